@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.nn.functional as F
 
+from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.hardware import Hardware
 from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.model import ModelConfig
@@ -91,11 +92,7 @@ class Case:
         tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
         def fill(name, offsets, out):
-            out.copy_(
-                tensors[name].detach()[
-                    tuple(slice(a, a + n) for a, n in zip(offsets, out.shape, strict=True))
-                ]
-            )
+            copy_box(tensors[name], offsets, out)
 
         return build_step(
             model, self.config, self.batch, world, fill=fill, parallel_plan=self.plan, **options

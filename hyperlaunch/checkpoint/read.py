@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from hyperlaunch.boxes import overlap, slices
 from hyperlaunch.checkpoint.manifest import INDEX, OPTIMIZER, Damaged, Manifest
 from hyperlaunch.checkpoint.shelf import Shelf, locate
 from hyperlaunch.errors import HyperlaunchError
@@ -34,18 +35,12 @@ class Reader:
     @torch.no_grad()
     def fill(self, name: str, offsets: tuple[int, ...], out: torch.Tensor) -> None:
         """Write the box of `name` that starts at `offsets` and has the shape of `out`."""
-        num_filled = 0
+        wanted, num_filled = slices(offsets, out.shape), 0
         for starts, sizes, file, position, length in self._index[name]["chunks"]:
-            source, target = [], []
-            for start, size, offset, extent in zip(starts, sizes, offsets, out.shape, strict=True):
-                low, high = max(start, offset), min(start + size, offset + extent)
-                if low >= high:
-                    break
-                source.append(slice(low - start, high - start))
-                target.append(slice(low - offset, high - offset))
-            else:
-                part = self._load(file, position, length)[tuple(source)]
-                out[tuple(target)].copy_(part)
+            if shared := overlap(slices(starts, sizes), wanted):
+                in_chunk, in_out = shared
+                part = self._load(file, position, length)[in_chunk]
+                out[in_out].copy_(part)
                 num_filled += part.numel()
         if num_filled != out.numel():
             raise ValueError(f"{name} has no box of shape {tuple(out.shape)} at {offsets} in {self.folder}")

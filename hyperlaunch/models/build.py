@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.model import ModelConfig
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.targets import import_target
@@ -25,13 +26,13 @@ from hyperlaunch.models.layers import initial_moments
 from hyperlaunch.models.random_weights import fill_normal
 from hyperlaunch.models.trainable import add_lora, freeze
 
-Fill = Callable[[tuple[int, ...], Tensor], None]
+_BoxWriter = Callable[[tuple[int, ...], Tensor], None]  # `BuiltModel.fill`, for one name
 
 
 @dataclass(frozen=True)
 class BuiltModel:
     module: nn.Module  # On the meta device.
-    sources: dict[str, Fill]
+    sources: dict[str, _BoxWriter]
     parallel_plan: dict[str, str] | None
     vocab_size: int | None
     takes_positions: bool
@@ -65,22 +66,21 @@ def build_model(run: Run, weights: bool = True) -> BuiltModel:
     return replace(built, sources=sources, pretrained_dir=folder)
 
 
-def _copy_box(value: Callable[[], Tensor], offsets: tuple[int, ...], out: Tensor) -> None:
+def _copy_computed(compute: Callable[[], Tensor], offsets: tuple[int, ...], out: Tensor) -> None:
     if out.numel():
-        box = tuple(slice(start, start + size) for start, size in zip(offsets, out.shape, strict=True))
-        out.detach().copy_(value()[box])
+        copy_box(compute(), offsets, out)
 
 
 def _build_builtin(run: Run, folder: Path | None) -> BuiltModel:
     shape = run.model if folder is None else read_shape(folder, run.train.seq_len)
     with torch.device("meta"):
         module = llama.Llama(shape) if shape.has_attention else shift.ShiftModel(shape)
-    sources: dict[str, Fill] = {
+    sources: dict[str, _BoxWriter] = {
         name: partial(fill_normal, run.run.seed, name, parameter.shape, *initial_moments(shape, name))
         for name, parameter in module.named_parameters()
     }
     if shape.has_attention:
-        sources["model.frequencies"] = partial(_copy_box, partial(llama.rotary_frequencies, shape))
+        sources["model.frequencies"] = partial(_copy_computed, partial(llama.rotary_frequencies, shape))
     plan = llama.PARALLEL_PLAN if shape.has_attention else shift.PARALLEL_PLAN
     hub_config = write_shape(shape, run.train.seq_len) if folder is None else read_config(folder)
     return BuiltModel(module, sources, plan, shape.vocab_size, shape.has_attention, shape, hub_config)
@@ -107,7 +107,7 @@ def _build_own(run: Run, name: str, folder: Path | None) -> BuiltModel:
         if each not in values and (folder is None or nn.parameter.is_lazy(tensor)):
             raise InputError(f"{given} leaves {each} without values. Create it in __init__, on the CPU.")
 
-    sources: dict[str, Fill] = {each: partial(_copy_box, value) for each, value in values.items()}
+    sources: dict[str, _BoxWriter] = {each: partial(_copy_computed, value) for each, value in values.items()}
     plan, hub_config = getattr(module, "parallel_plan", None), None
     if transformers_model.is_transformers_class(type(module)):
         model: Any = module

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from hyperlaunch.boxes import slices
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub import weight_files
 
@@ -77,16 +78,13 @@ class HubWeights:
         if unused:
             raise InputError(f"{mismatch} it has no place for {min(unused)}. {fix}")
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
-
     def fill(self, name: str, offsets: Sequence[int], out: Tensor) -> None:
         if out.numel():
             out.detach().copy_(self._read(self._stored[name], offsets, out.shape))
 
     def _read(self, stored: str, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
         """The file is mapped, and opened for each box, so that only this box's pages are ever resident."""
-        box = tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+        box = slices(offsets, sizes)
         with _opened(self._files[stored]) as tensors:
             return tensors.get_slice(stored)[box] if box else tensors.get_tensor(stored)
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperlaunch.boxes import overlap, slices
+
 TILE = 256  # Part of what a seed means: another size gives other weights.
 
 
@@ -21,18 +23,15 @@ def fill_normal(
 ) -> None:
     """Write the box that starts at `offsets`, of the tensor with this name and shape, into `out`."""
     box = torch.empty(out.shape, dtype=torch.float32, device="cpu")
-    values = box.numpy()
+    values, wanted = box.numpy(), slices(offsets, out.shape)
 
     def draw(corner: tuple[int, ...]) -> None:
         entropy = hashlib.sha256(repr((seed, name, corner)).encode()).digest()
         generator = np.random.Generator(np.random.SFC64(int.from_bytes(entropy[:16])))
         sizes = [min(TILE, whole - start) for whole, start in zip(shape, corner, strict=True)]
-        source, target = [], []
-        for start, size, offset, extent in zip(corner, sizes, offsets, out.shape, strict=True):
-            low, high = max(start, offset), min(start + size, offset + extent)
-            source.append(slice(low - start, high - start))
-            target.append(slice(low - offset, high - offset))
-        values[tuple(target)] = generator.standard_normal(sizes, np.float32)[tuple(source)] * std + mean
+        if shared := overlap(slices(corner, sizes), wanted):
+            in_tile, in_out = shared
+            values[in_out] = generator.standard_normal(sizes, np.float32)[in_tile] * std + mean
 
     if std == 0 or out.numel() == 0:
         box.fill_(mean)

@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from hyperlaunch.boxes import slices
 from hyperlaunch.graph.step import StepGraph
 from hyperlaunch.runtime.runner import Runner
 from hyperlaunch.runtime.state import Fill, allocate
@@ -99,10 +100,7 @@ class Step:
         spec, shard = self.graph.state[name], self.shards.get(name)
         whole = torch.zeros(spec.shape, dtype=spec.dtype)
         if shard is not None and shard.owner and (local := pick(shard.tensor)) is not None:
-            box = tuple(
-                slice(start, start + size) for start, size in zip(shard.offsets, shard.sizes, strict=True)
-            )
-            whole[box] = shard.box(local.detach()).cpu()
+            whole[slices(shard.offsets, shard.sizes)] = shard.box(local.detach()).cpu()
         # Each byte has one owner, so adding bytes joins tensors of any type exactly.
         self.world.add_up(whole.view(-1).view(torch.uint8))
         return whole

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.hardware import Hardware, known_hardware
 from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.pass_config import PassConfig
@@ -143,10 +144,4 @@ def _copying_from(model: nn.Module, world: World) -> Fill:
         raise InputError(
             "The model's weights differ between ranks. Call torch.manual_seed before you build it."
         )
-
-    def fill(name: str, offsets: tuple[int, ...], out: Tensor) -> None:
-        out.copy_(
-            tensors[name][tuple(slice(at, at + size) for at, size in zip(offsets, out.shape, strict=True))]
-        )
-
-    return fill
+    return lambda name, offsets, out: copy_box(tensors[name], offsets, out)
