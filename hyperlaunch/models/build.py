@@ -1,6 +1,5 @@
 """From a run's keys to a module without memory, and a function that fills any box of its tensors."""
 
-import inspect
 import sysconfig
 import traceback
 from collections.abc import Callable
@@ -35,7 +34,6 @@ class BuiltModel:
     sources: dict[str, _BoxWriter]
     parallel_plan: dict[str, str] | None
     vocab_size: int | None
-    takes_positions: bool
     shape: ModelConfig | None = None  # None for the user's own model.
     hub_config: dict[str, Any] | None = None  # What `transformers` needs to load the weights, if it can.
     pretrained_dir: Path | None = None
@@ -83,7 +81,7 @@ def _build_builtin(run: Run, folder: Path | None) -> BuiltModel:
         sources["model.frequencies"] = partial(_copy_computed, partial(llama.rotary_frequencies, shape))
     plan = llama.PARALLEL_PLAN if shape.has_attention else shift.PARALLEL_PLAN
     hub_config = write_shape(shape, run.train.seq_len) if folder is None else read_config(folder)
-    return BuiltModel(module, sources, plan, shape.vocab_size, shape.has_attention, shape, hub_config)
+    return BuiltModel(module, sources, plan, shape.vocab_size, shape, hub_config)
 
 
 def _build_own(run: Run, name: str, folder: Path | None) -> BuiltModel:
@@ -103,8 +101,9 @@ def _build_own(run: Run, name: str, folder: Path | None) -> BuiltModel:
         raise InputError(f"{given}: {_describe(error)}") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{given} gave a {type(module).__name__}. It must give an nn.Module.")
+    stored = () if folder is None else module.state_dict(keep_vars=True)
     for each, tensor in [*module.named_parameters(), *module.named_buffers()]:
-        if each not in values and (folder is None or nn.parameter.is_lazy(tensor)):
+        if each not in values and (each not in stored or nn.parameter.is_lazy(tensor)):
             raise InputError(f"{given} leaves {each} without values. Create it in __init__, on the CPU.")
 
     sources: dict[str, _BoxWriter] = {each: partial(_copy_computed, value) for each, value in values.items()}
@@ -114,8 +113,7 @@ def _build_own(run: Run, name: str, folder: Path | None) -> BuiltModel:
         hub_config = {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
         transformers_model.prepare(module, run.train.seq_len)
         plan = plan or (llama.PARALLEL_PLAN if hub_config.get("model_type") in FAMILIES else None)
-    takes_positions = bool({"positions", "position_ids"} & set(inspect.signature(module.forward).parameters))
-    return BuiltModel(module, sources, plan, _vocab_size(module), takes_positions, None, hub_config)
+    return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
 
 
 def _describe(error: Exception) -> str:

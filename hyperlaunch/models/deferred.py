@@ -7,12 +7,14 @@ that skips initialization for meta tensors still runs.
 
 import gc
 import itertools
-from collections.abc import Callable
-from contextlib import suppress
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
@@ -32,8 +34,7 @@ _READS_MEMORY = {"tolist", "numpy", "__array__", "__deepcopy__", "__dlpack__", "
 def construct(make: Callable[[], Any], seed: int) -> tuple[Any, dict[str, Callable[[], Tensor]]]:
     """What `make` returns, on the meta device, and a function for the value of each of its tensors."""
     recorder = _Recorder()
-    with torch.random.fork_rng(devices=[]), _DirectReads(recorder), recorder:
-        torch.default_generator.manual_seed(seed)
+    with _seeded(seed), _DirectReads(recorder), recorder:
         module = make()
     values = _move_to_meta(module, recorder) if isinstance(module, nn.Module) else {}
     # What still lives is a plain attribute, or lies in a cache or a closure, and must hold real values.
@@ -42,6 +43,21 @@ def construct(make: Callable[[], Any], seed: int) -> tuple[Any, dict[str, Callab
     for storage in list(recorder.memories):
         recorder.realize(storage)
     return module, values
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Each rank and each resume runs the constructor again, and must draw the same from every generator."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _move_to_meta(module: nn.Module, recorder: "_Recorder") -> dict[str, Callable[[], Tensor]]:

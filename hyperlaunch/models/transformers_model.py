@@ -1,5 +1,6 @@
 """Build a `transformers` causal model, and make its forward one that can be captured and sharded."""
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -52,6 +53,7 @@ def prepare(model: Any, seq_len: int) -> None:
     from transformers import AttentionInterface
 
     config = model.config.get_text_config()
+    _check_positions(model, getattr(config, "max_position_embeddings", None), seq_len)
     config.use_cache = False
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     if model.config._attn_implementation != "sdpa":
@@ -65,3 +67,16 @@ def prepare(model: Any, seq_len: int) -> None:
     # parallelism. It builds none for attention that is registered without a mask function.
     AttentionInterface.register(_UNMASKED, AttentionInterface()["sdpa"])
     model.set_attn_implementation(_UNMASKED)
+
+
+def _check_positions(model: Any, limit: int | None, seq_len: int) -> None:
+    """A model that computes its positions takes any length. One with a table would index past its end."""
+    if limit is None or seq_len <= limit:
+        return
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        # OPT and BART keep two spare rows.
+        if re.search("wpe|pos", name) and tensor.dim() == 2 and limit <= len(tensor) <= limit + 2:
+            raise InputError(
+                f"train.seq_len={seq_len}, and the model has only {limit} positions, in {name}. "
+                f"Use train.seq_len={limit} or less."
+            )

@@ -1,5 +1,8 @@
 import copy
 import functools
+import random
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -105,6 +108,21 @@ def test_a_small_model_gets_the_very_values_of_its_seed():
     torch.testing.assert_close(values, dict(Random(16).state_dict()), rtol=0, atol=0)
 
 
+def test_the_seed_decides_what_numpy_and_python_draw():
+    def make():
+        model = nn.Module()
+        model.register_buffer("drawn", torch.tensor([np.random.rand(), random.random()]), persistent=False)
+        return model
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
+
+    before = states()
+    first, again, other = (values_of(make, seed)[1]["drawn"] for seed in (0, 0, 2**32 + 1))
+    assert torch.equal(first, again) and (first != other).all()
+    assert states() == before
+
+
 def test_a_large_model_takes_no_memory():
     process, resident = psutil.Process(), []
 
@@ -139,6 +157,11 @@ def lazy():
 
 def nothing():
     return 3
+
+def on_meta():
+    model = Net(2)
+    model.register_buffer("table", model.head.bias.detach().to("meta"), persistent=False)
+    return model
 """
 
 
@@ -154,7 +177,7 @@ def own(tmp_path_factory):
 def test_a_class_beside_the_recipe(own):
     run = own("own_net.Net", width=2)
     built, out = build_model(run), torch.empty(100, 50)
-    assert (built.vocab_size, built.takes_positions) == (300, False)
+    assert built.vocab_size == 300
     assert built.parallel_plan == {"head": "vocabulary"}
     built.fill("head.weight", (200, 10), out)
     assert torch.equal(out, materialize(run).head.weight[200:, 10:60])
@@ -174,6 +197,21 @@ def test_a_class_beside_the_recipe(own):
 def test_mistakes_are_named(own, target, args, message):
     with pytest.raises(InputError, match=message):
         build_model(own(target, **args))
+
+
+def test_a_buffer_that_no_file_holds_needs_values(own, tmp_path):
+    run = own("own_net.on_meta")
+    with pytest.raises(InputError, match="leaves table without values"):
+        build_model(replace(run, model=replace(run.model, pretrained=str(tmp_path))), weights=False)
+
+
+@pytest.mark.parametrize(("name", "has_table"), [("GPT2LMHeadModel", True), ("LlamaForCausalLM", False)])
+def test_a_sequence_must_fit_in_a_table_of_positions(own, name, has_table):
+    shape = {"vocab_size": 255, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    build_model(own(f"transformers.{name}", max_position_embeddings=256, **shape))
+    refused = pytest.raises(InputError, match=r"only 255 positions.*Use train\.seq_len=255")
+    with refused if has_table else nullcontext():
+        build_model(own(f"transformers.{name}", max_position_embeddings=255, **shape))
 
 
 def test_a_transformers_class_gets_its_own_initial_values(own):

@@ -1,3 +1,4 @@
+import inspect
 import json
 import shutil
 
@@ -182,13 +183,15 @@ def test_a_hub_id_downloads_only_what_is_missing(folder, tmp_path, monkeypatch):
 def test_other_models_load_through_the_transformers_code(tmp_path, family, fields):
     expected = save_random(tmp_path, family, torch.bfloat16, **fields)(tokens()).logits
     run = run_of(tmp_path, _target_=AUTO)
-    assert torch.equal(materialize(run).eval()(tokens()).logits, expected)
-    assert build_model(run).takes_positions
+    model = materialize(run).eval()
+    assert torch.equal(model(tokens()).logits, expected)
+    assert "position_ids" in inspect.signature(model.forward).parameters
 
 
 def test_attention_that_is_written_out_takes_no_packed_batches(tmp_path):
     expected = save_random(tmp_path)(tokens()).logits
     edit_config(tmp_path, attn_implementation="eager")
     run = run_of(tmp_path, _target_=AUTO)
-    assert not build_model(run).takes_positions
-    torch.testing.assert_close(materialize(run)(tokens()).logits, expected, rtol=0, atol=1e-4)
+    model = materialize(run)
+    assert list(inspect.signature(model.forward).parameters) == ["tokens"]
+    torch.testing.assert_close(model(tokens()).logits, expected, rtol=0, atol=1e-4)
