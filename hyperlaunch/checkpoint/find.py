@@ -21,6 +21,7 @@ def open_together(source: Path, world: World) -> Reader:
 
 def open_newest(shelf: Shelf, world: World, say: Callable[[str], None]) -> Reader | None:
     """The checkpoint to resume from, or None if the run never had one. Damaged ones are set aside."""
+    shelf.check_readable()
     leads = world.rank == 0
     if leads:
         shelf.clear_partials()
@@ -33,15 +34,11 @@ def open_newest(shelf: Shelf, world: World, say: Callable[[str], None]) -> Reade
         if leads:
             say(f"Checkpoint {folder} is damaged: {damage}. It is kept as {shelf.set_aside(folder).name}.")
     if world.gather(leads and bool(shelf.damaged()))[0]:
-        raise nothing_left(shelf)
+        raise HyperlaunchError(
+            f"Every checkpoint in {shelf.folder} is damaged, so the run cannot resume. Restore one from a "
+            "copy. To start from step 1 instead, choose another run.dir, or move the damaged-* folders away."
+        )
     return None
-
-
-def nothing_left(shelf: Shelf) -> HyperlaunchError:
-    return HyperlaunchError(
-        f"Every checkpoint in {shelf.folder} is damaged, so the run cannot resume. Restore one from a copy. "
-        "To start from step 1 instead, choose another run.dir, or move the damaged-* folders away."
-    )
 
 
 def _damage(folder: Path, world: World, step: int | None = None) -> str:

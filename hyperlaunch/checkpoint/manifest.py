@@ -61,7 +61,7 @@ class Manifest:
         except ValueError:
             raise Damaged(f"{MANIFEST} is not valid JSON") from None
         except OSError as error:
-            raise _unreadable(folder / MANIFEST, error) from None
+            raise unreadable(folder / MANIFEST, error) from None
         # Every format seals itself in this way, so that a flipped digit cannot pass for a newer format.
         if not isinstance(content, dict) or content.pop("sha256", None) != _seal(content):
             raise Damaged(f"{MANIFEST} does not match its checksum")
@@ -81,7 +81,7 @@ class Manifest:
             except FileNotFoundError:
                 raise Damaged(f"{name} is missing") from None
             except OSError as error:
-                raise _unreadable(folder / name, error) from None
+                raise unreadable(folder / name, error) from None
             if found.size != written.size:
                 raise Damaged(f"{name} has {found.size} bytes, not {written.size}")
             if found != written:
@@ -92,6 +92,6 @@ def _seal(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _unreadable(file: Path, error: OSError) -> HyperlaunchError:
+def unreadable(file: Path, error: OSError) -> HyperlaunchError:
     """Not damage: a checkpoint behind a wrong permission or a lost mount must stay where it is."""
     return HyperlaunchError(f"Cannot read {file}: {error.strerror}. Fix that, and start again.")

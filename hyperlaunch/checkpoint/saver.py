@@ -47,7 +47,8 @@ class Saver:
         if self._group is None:
             # Collectives of two threads on one group would interleave differently on each rank.
             self._group = self.world.side_group()
-        source = self._stage(boxes) if background else boxes
+        # From a GPU, DCP makes a host copy of its own. That must not come on top of the one kept here.
+        source = self._stage(boxes) if background or self._copies else boxes
 
         def work() -> None:
             try:

@@ -12,7 +12,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from hyperlaunch.checkpoint.manifest import MANIFEST
+from hyperlaunch.checkpoint.manifest import MANIFEST, unreadable
 from hyperlaunch.errors import InputError
 
 _WHOLE = re.compile(r"step-(\d+)")
@@ -25,6 +25,14 @@ class Shelf:
     @property
     def folder(self) -> Path:
         return self.run_dir / "checkpoints"
+
+    def check_readable(self) -> None:
+        """A folder that cannot be listed looks empty, and a run with no checkpoint starts from step 1."""
+        try:
+            os.listdir(self.folder)
+        except OSError as error:
+            if os.path.lexists(self.folder):  # A link to a lost mount, too.
+                raise unreadable(self.folder, error) from None
 
     def steps(self) -> dict[int, Path]:
         """The committed checkpoints, newest first."""
@@ -71,7 +79,9 @@ def locate(source: Path) -> Path:
     """`source` if it is a checkpoint, else the newest checkpoint of the run in it."""
     if (source / MANIFEST).exists() or (source.is_dir() and _WHOLE.fullmatch(source.name)):
         return source
-    for folder in Shelf(source).steps().values():
+    shelf = Shelf(source)
+    shelf.check_readable()
+    for folder in shelf.steps().values():
         return folder
     problem = "holds no checkpoint" if source.exists() else "does not exist"
     raise InputError(f"{source} {problem}. Name a run folder, or a folder in its checkpoints/.")

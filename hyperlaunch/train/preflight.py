@@ -85,6 +85,7 @@ def _check_folder(folder: Path) -> None:
 
 def _newest_checkpoint(shelf: Shelf) -> tuple[Path, Manifest] | None:
     """The one that the ranks will try first, if its small files are whole. Damage is theirs to deal with."""
+    shelf.check_readable()
     for step, folder in shelf.steps().items():
         try:
             manifest = Manifest.read(folder)

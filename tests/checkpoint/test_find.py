@@ -86,6 +86,15 @@ def test_a_file_that_cannot_be_read_is_not_damage(tmp_path):
     assert list(shelf.steps()) == [1]
 
 
+def test_checkpoints_out_of_reach_are_not_taken_for_none(tmp_path):
+    shelf = Shelf(tmp_path)
+    shelf.folder.symlink_to(tmp_path / "lost mount")
+    with pytest.raises(HyperlaunchError, match=r"Cannot read .*checkpoints: No such file"):
+        open_newest(shelf, alone(), print)
+    with pytest.raises(HyperlaunchError, match="Cannot read"):
+        open_weights(tmp_path)
+
+
 @pytest.mark.parametrize("opener", [open_weights, lambda source: open_together(source, alone())])
 def test_readers_of_another_run_move_nothing(tmp_path, opener):
     shelf = shelf_with(tmp_path / "run [1], é", 1, 2)

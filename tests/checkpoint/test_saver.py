@@ -43,6 +43,21 @@ def test_a_background_save_holds_the_values_of_its_own_step(tmp_path, monkeypatc
         assert read(open_weights(tmp_path), "weight").eq(step).all()
 
 
+def test_a_blocking_save_copies_only_into_buffers_that_exist(tmp_path, monkeypatch):
+    written, write_boxes = [], write.write_boxes
+
+    def note(boxes, *args):
+        written.append(boxes["weight"].values)
+        return write_boxes(boxes, *args)
+
+    monkeypatch.setattr(write, "write_boxes", note)
+    saver, weight = Saver(Shelf(tmp_path), 1, alone()), torch.zeros(4)
+    for step, background in ((1, False), (2, True), (3, False)):
+        save(saver, step, background, weight=weight.fill_(step))
+    assert written[0] is weight and written[1] is not weight and written[2] is written[1]
+    assert read(open_weights(tmp_path), "weight").eq(3).all()
+
+
 @pytest.mark.parametrize(("keep", "left"), [(0, [10, 9, 2]), (2, [10, 9])])
 def test_the_newest_are_kept(tmp_path, keep, left):
     shelf = shelf_with(tmp_path, 2, 9, 10, keep=keep)
