@@ -2,7 +2,7 @@
 
 import math
 
-from hyperlaunch.config.layout import Mesh, check_batch, check_depth
+from hyperlaunch.config.layout import Mesh, check_batch, check_depth, divisors
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
 
@@ -13,6 +13,20 @@ def check_layout(run: Run, world_size: int) -> Mesh:
     mesh = Mesh.of(run.pass_config, world_size)
     check_batch(run.batch_shape(packed=False), run.pass_config, mesh)
     return mesh
+
+
+def usable_node_counts(run: Run, num_local_ranks: int) -> list[int]:
+    """The counts within `launch.nnodes` that the layout and the batch allow."""
+    counts, refusals = [], []
+    for count in run.launch.node_counts:
+        try:
+            check_layout(run, count * num_local_ranks)
+            counts.append(count)
+        except InputError as error:
+            refusals.append(error)
+    if not counts:
+        raise refusals[-1]
+    return counts
 
 
 def check_shape(run: Run) -> None:
@@ -26,9 +40,7 @@ def check_shape(run: Run) -> None:
         return
     for name, count in (("num_heads", model.num_heads), ("num_kv_heads", model.num_kv_heads)):
         if count % size:
-            shared = math.gcd(model.num_heads, model.num_kv_heads)
-            sizes = ", ".join(str(n) for n in range(1, min(shared, 1024) + 1) if shared % n == 0)
             raise InputError(
                 f"model.{name}={count} does not divide by tp.size={size}: each rank needs whole heads. "
-                f"Use a tp.size among {sizes}."
+                f"Use a tp.size among {divisors(math.gcd(model.num_heads, model.num_kv_heads))}."
             )

@@ -10,13 +10,15 @@ from typing import Any
 
 from hyperlaunch.config.model import SHAPE_KEYS
 from hyperlaunch.config.overrides import parse_value, split_override
-from hyperlaunch.config.places import find_recipe
+from hyperlaunch.config.places import find_recipe, group_files
 from hyperlaunch.config.recipes import MAX_RECIPES, Layers, chosen_settings
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import GROUPS, run_from_tree
 from hyperlaunch.config.settings import Choice, Origin, Setting, expand
 from hyperlaunch.config.values import coerce
 from hyperlaunch.errors import InputError
+
+_FIELDS = ("data", "fields")
 
 
 def compose(overrides: Sequence[str]) -> Run:
@@ -51,10 +53,10 @@ def _in_force(entries: list[Choice | Setting]) -> list[Setting]:
     """The settings that no later setting or choice has replaced."""
     settings: dict[tuple[str, ...], Setting] = {}
     for entry in entries:
+        added = list(chosen_settings(entry)) if isinstance(entry, Choice) else [entry]
         if isinstance(entry, Choice):
-            group, kept = entry.group, GROUPS[entry.group]
-            settings = {path: s for path, s in settings.items() if path[0] != group or path[1] in kept}
-        for setting in chosen_settings(entry) if isinstance(entry, Choice) else (entry,):
+            settings = {path: s for path, s in settings.items() if not _replaces(entry.group, added, path)}
+        for setting in added:
             size = len(setting.path)
             if isinstance(setting.value, dict) or setting.pending:  # `{}` empties a mapping.
                 settings = {path: s for path, s in settings.items() if path[:size] != setting.path}
@@ -62,6 +64,13 @@ def _in_force(entries: list[Choice | Setting]) -> list[Setting]:
                 settings.pop(setting.path[:length], None)
             settings[setting.path] = setting
     return list(settings.values())
+
+
+def _replaces(group: str, chosen: list[Setting], path: tuple[str, ...]) -> bool:
+    """Whether a choice undoes an earlier setting. One of a record format leaves the files and tokenizer."""
+    if all(setting.path[:2] == _FIELDS for setting in chosen) and group == "data":
+        return path[:2] == _FIELDS
+    return path[0] == group and path[1] not in GROUPS[group]
 
 
 def _without_replaced_shape(settings: list[Setting]) -> list[Setting]:
@@ -87,16 +96,27 @@ def _build(settings: list[Setting], search_path: tuple[str, ...]) -> Run:
     from hyperlaunch.config.merge import merge
 
     hardware = {setting.key.name: setting for setting in settings if setting.path[0] == "hardware"}
-    if hardware and "hardware.name" not in hardware:
-        name, setting = next(iter(hardware.items()))
-        raise setting.origin.error(
-            f"{name} changes the chosen hardware, and none is chosen. Add hardware=NAME."
-        )
+    _check_chosen(hardware)
     tree: dict[str, Any] = merge(settings)
     try:
         return run_from_tree(tree if hardware else tree | {"hardware": None}, search_path=search_path)
     except InputError as error:
         raise _origin_of(str(error), settings).error(error) from None
+
+
+def _check_chosen(hardware: dict[str, Setting]) -> None:
+    """The keys of `hardware` default to a CPU's figures, which must not pass for those of a GPU."""
+    named, gpus = hardware.get("hardware.name"), set(group_files("hardware")) - {"cpu"}
+    if hardware and named is None:
+        name, setting = next(iter(hardware.items()))
+        raise setting.origin.error(
+            f"{name} changes the chosen hardware, and none is chosen. Add hardware=NAME."
+        )
+    if named and "hardware.device" not in hardware and str(named.value) in gpus:
+        raise named.origin.error(
+            f"hardware.name={named.value} is only a label, and the other figures would be a CPU's. "
+            f"Choose hardware={named.value}, and set keys on top of it."
+        )
 
 
 def _origin_of(message: str, settings: list[Setting]) -> Origin:

@@ -1,6 +1,5 @@
 """The keys that say what to train on."""
 
-import math
 from dataclasses import dataclass, field
 
 from hyperlaunch.config.keys import Section, key
@@ -48,7 +47,7 @@ class DataConfig(Section):
                 f"data.weights has {len(self.weights)} entries and data.path has {len(self.path)}. "
                 "Give one weight for each path, or none."
             )
-        if not all(math.isfinite(weight) and weight > 0 for weight in self.weights):
+        if not all(weight > 0 for weight in self.weights):
             raise InputError(
                 f"data.weights={list(self.weights)} needs numbers above 0. To leave a source out, remove it "
                 "from data.path."

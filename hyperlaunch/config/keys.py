@@ -86,6 +86,12 @@ class Section:
     def check(self) -> None:
         """Refuse combinations of this section's keys that cannot work."""
 
+    def refuse_unused(self, names: Iterable[str], because: str, fix: str = "Remove it") -> None:
+        """Keys that would be ignored under the setting `because` must keep their defaults."""
+        for declared in map(keys_of(type(self)).__getitem__, names):
+            if getattr(self, declared.attribute) != declared.default:
+                raise InputError(f"{declared.name} has no effect with {because}. {fix}.")
+
     @classmethod
     def from_plain(cls, given: Any) -> Self:
         """The section from a mapping that spells the keys as a recipe does."""

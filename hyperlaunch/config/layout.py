@@ -27,14 +27,13 @@ class Mesh:
             "cp.size": config.cp.size,
             "tp.size": config.tp.size,
         }
-        taken = math.prod(asked.values())
+        taken = config.min_world_size
         if world_size % taken:
             factors = " x ".join(f"{name}={size}" for name, size in asked.items() if size > 1)
-            divisors = ", ".join(str(n) for n in range(1, world_size + 1) if world_size % n == 0)
             raise InputError(
                 f"{factors} needs a multiple of {taken} ranks, and there are {world_size}. Use "
                 f"{_nearest_multiples(world_size, taken)} ranks (launch.nproc_per_node x launch.nnodes), "
-                f"or sizes whose product is one of {divisors}."
+                f"or sizes whose product is one of {divisors(world_size)}."
             )
         left = world_size // taken
         replica, fsdp = (config.fsdp.replicas, left) if config.fsdp.enabled else (left, 1)
@@ -121,6 +120,11 @@ def check_depth(config: PassConfig, num_layers: int) -> None:
             f"{asked} needs {pp.num_pieces} layers, and the model has {num_layers}. "
             f"Use {'a product of ' if pp.chunks > 1 else ''}{max(num_layers, 1)} or less."
         )
+
+
+def divisors(number: int) -> str:
+    """For a message: the sizes that divide `number`, as far as anyone would use them."""
+    return ", ".join(str(n) for n in range(1, min(number, 1024) + 1) if number % n == 0)
 
 
 def _nearest_multiples(value: int, unit: int) -> str:

@@ -1,8 +1,7 @@
 """The keys that choose a model, and the part of it that trains."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from hyperlaunch.config.keys import Section, key
@@ -23,12 +22,6 @@ SHAPE_KEYS = (
     "tie_embeddings",
     *_LLAMA_KEYS,
 )
-
-
-def _changed(section: Section, names: Collection[str]) -> str | None:
-    """The first of these keys that does not have its default."""
-    declared = (field for field in fields(section) if field.name in names)
-    return next((field.name for field in declared if getattr(section, field.name) != field.default), None)
 
 
 @dataclass(frozen=True)
@@ -84,13 +77,10 @@ class ModelConfig(Section):
                 raise InputError(f"model.{name} is empty. Name a model, or use null.")
         if self.args and self.target is None:
             raise InputError("model.args needs model._target_. Name your class there, or remove model.args.")
-        if not self.has_attention and (changed := _changed(self, _LLAMA_KEYS)):
-            raise InputError(f"model.{changed} has no effect with model.kind={self.kind}. Remove it.")
-        for name in ("norm_eps", "rope_theta", "rope_factor", "rope_high_freq_factor"):
-            if not math.isfinite(getattr(self, name)):
-                raise InputError(f"model.{name}={getattr(self, name)} is not finite. Use a number.")
         if self.has_attention:
             self._check_llama()
+        else:
+            self.refuse_unused(_LLAMA_KEYS, f"model.kind={self.kind}")
 
     def _check_llama(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -109,8 +99,8 @@ class ModelConfig(Section):
             raise InputError(
                 f"model.padding_idx={self.padding_idx} is no token. Use less than {self.vocab_size}, or null."
             )
-        if self.rope_factor == 1 and (changed := _changed(self, _SCALING_KEYS)):
-            raise InputError(f"model.{changed} has no effect with model.rope_factor=1. Remove it.")
+        if self.rope_factor == 1:
+            self.refuse_unused(_SCALING_KEYS, "model.rope_factor=1")
         if not self.rope_high_freq_factor > self.rope_low_freq_factor:
             raise InputError(
                 f"model.rope_high_freq_factor={self.rope_high_freq_factor} is too small. "
@@ -132,7 +122,5 @@ class LoraConfig(Section):
         return 2.0 if self.alpha is None else self.alpha / self.rank
 
     def check(self) -> None:
-        if self.rank == 0 and (changed := _changed(self, ("alpha", "targets"))):
-            raise InputError(f"lora.{changed} has no effect with lora.rank=0. Set a rank, such as 16.")
-        if self.alpha is not None and not math.isfinite(self.alpha):
-            raise InputError(f"lora.alpha={self.alpha} is not finite. Use a number.")
+        if self.rank == 0:
+            self.refuse_unused(("alpha", "targets"), "lora.rank=0", "Set a rank, such as 16")

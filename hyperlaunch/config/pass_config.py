@@ -221,6 +221,11 @@ class PassConfig(Section):
     audit: AuditConfig = field(default_factory=AuditConfig)
     passes: PassesConfig = field(default_factory=PassesConfig)
 
+    @property
+    def min_world_size(self) -> int:
+        """The ranks that the axes of a fixed size take. A world is a multiple of it."""
+        return self.pp.stages * self.fsdp.replicas * self.cp.size * self.tp.size
+
     def check(self) -> None:
         if self.inductor.cuda_graphs and self.pp.stages > 1:
             raise InputError(

@@ -15,6 +15,7 @@ from hyperlaunch.errors import InputError, did_you_mean
 
 MAX_RECIPES = 16
 FORMAT_VERSION = 1
+CONFIG_FILE = "config.yaml"
 
 
 @dataclass
@@ -39,6 +40,11 @@ class Layers:
         defaults = defaults if isinstance(defaults, list) else [defaults]
         own = [entry for name, value in tree.items() for entry in expand(name, value, origins[name])]
         _refuse_repeats(own)
+        if stored and file.name == CONFIG_FILE and os.path.isdir(file.parent / "checkpoints"):
+            # The folder may have been moved or copied since. Its config never trains on in the old one.
+            own += expand("run.dir", str(file.parent), Origin(literal=True))
+        if defaults.count("_self_") > 1:
+            raise origins[Name("defaults")].error("defaults has _self_ more than once. Keep one.")
         for item in defaults if "_self_" in defaults else [*defaults, "_self_"]:
             if item == "_self_":
                 self.add(own)

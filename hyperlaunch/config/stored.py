@@ -8,14 +8,12 @@ from typing import Any
 
 from hyperlaunch.config.compose import compose_over
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.recipes import FORMAT_VERSION, Layers, pop_stored_keys
+from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, Layers, pop_stored_keys
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import run_from_tree, run_to_tree
 from hyperlaunch.config.settings import Origin, expand
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
-
-CONFIG_FILE = "config.yaml"
 
 
 def to_plain(run: Run) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -31,7 +32,9 @@ def import_target(key: str, target: str, search_path: Sequence[str | Path] = ())
                 f"{' or '.join(folders) or 'a folder on PYTHONPATH'}, or install its package."
             )
         for depth, name in enumerate(parts[1:], start=1):
-            owner, inner = ".".join(parts[:depth]), getattr(found, name, None)
+            owner = ".".join(parts[:depth])
+            with _faults_explained(given):  # Some packages import on first use.
+                inner = getattr(found, name, None)
             if inner is None and hasattr(found, "__path__"):
                 inner = _import(given, f"{owner}.{name}")
             if inner is None:
@@ -53,16 +56,27 @@ def _refuse_shadowed(given: str, name: str, folders: list[str]) -> None:
 
 
 def _import(given: str, name: str) -> ModuleType | None:
-    """The module, or None if there is none. A fault inside it is reported with its line."""
+    """The module, or None if there is none."""
+    with _faults_explained(given):
+        try:
+            return import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name != name:
+                raise
+    return None
+
+
+@contextmanager
+def _faults_explained(given: str) -> Iterator[None]:
+    """Report a fault in the user's module with its line."""
     try:
-        return import_module(name)
+        yield
     except SyntaxError as error:
         raise InputError(f"{given}: {error.filename}:{error.lineno}: {error.msg}") from error
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == name:
-            return None
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         frame = next((frame for frame in frames if frame.name == "<module>"), frames[-1])
-        raise InputError(
-            f"{given}: {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
-        ) from error
+        problem = f"{type(error).__name__}: {error}"
+        if isinstance(error, SystemExit):
+            problem = 'it exits when imported. Put its script under `if __name__ == "__main__":`.'
+        raise InputError(f"{given}: {frame.filename}:{frame.lineno}: {problem}") from error

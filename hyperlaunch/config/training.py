@@ -1,20 +1,11 @@
 """The keys of the training loop and of its side jobs."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from hyperlaunch.config.keys import Section, key
 from hyperlaunch.errors import InputError
 
-
-def _refuse_unused(section: Section, names: tuple[str, ...], kind: str) -> None:
-    """A key that this kind would ignore must keep its default."""
-    for declared in fields(section):
-        if declared.name in names and getattr(section, declared.name) != declared.default:
-            raise InputError(
-                f"{section.prefix}.{declared.name} has no effect with {section.prefix}.kind={kind}. "
-                "Remove it, or choose another kind."
-            )
+_OTHER_KIND = "Remove it, or choose another kind"
 
 
 @dataclass(frozen=True)
@@ -43,10 +34,8 @@ class OptimizerConfig(Section):
             raise InputError(
                 f"optimizer.betas={list(self.betas)} needs two numbers from 0 to below 1, such as [0.9,0.95]."
             )
-        for name in ("lr", "eps", "weight_decay", "momentum"):
-            if not math.isfinite(getattr(self, name)):
-                raise InputError(f"optimizer.{name}={getattr(self, name)} is not finite. Use a number.")
-        _refuse_unused(self, ("momentum",) if self.kind == "adamw" else ("betas", "eps"), self.kind)
+        unused = ("momentum",) if self.kind == "adamw" else ("betas", "eps")
+        self.refuse_unused(unused, f"optimizer.kind={self.kind}", _OTHER_KIND)
 
 
 @dataclass(frozen=True)
@@ -68,9 +57,9 @@ class LrScheduleConfig(Section):
         if self.min_ratio > 1:
             raise InputError(f"lr_schedule.min_ratio={self.min_ratio} is too large. Use 1 or less.")
         if self.kind != "wsd":
-            _refuse_unused(self, ("decay_steps",), self.kind)
+            self.refuse_unused(("decay_steps",), f"lr_schedule.kind={self.kind}", _OTHER_KIND)
         if self.kind == "constant":
-            _refuse_unused(self, ("total_steps", "min_ratio"), self.kind)
+            self.refuse_unused(("total_steps", "min_ratio"), "lr_schedule.kind=constant", _OTHER_KIND)
 
 
 @dataclass(frozen=True)

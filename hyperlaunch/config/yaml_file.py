@@ -104,7 +104,8 @@ class _Tree:
     def __init__(self, events: Iterator[Any], label: str, slack: int) -> None:
         self.events, self.label = events, label
         self.max_values, self.max_depth = MAX_VALUES * slack, MAX_DEPTH * min(slack, 4)
-        self.num_values = 0
+        self.max_characters = MAX_BYTES * slack
+        self.num_values = self.num_characters = 0
         self.anchors: dict[str, Any] = {}
 
     def document(self) -> dict[Name, Any]:
@@ -128,6 +129,12 @@ class _Tree:
         self.num_values += 1
         if self.num_values > self.max_values:
             raise self.error(event, f"more than the limit of {self.max_values} values, aliases expanded.")
+        texts = value if isinstance(value, dict) else [value] if isinstance(value, str) else ()
+        self.num_characters += sum(map(len, texts))
+        if self.num_characters > self.max_characters:
+            raise self.error(
+                event, f"aliases expand to more than the limit of {self.max_characters // 1024} KiB."
+            )
         if depth > self.max_depth:
             raise self.error(event, f"nested deeper than the limit of {self.max_depth} levels.")
         for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():

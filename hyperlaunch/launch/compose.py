@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from hyperlaunch.config.checks import usable_node_counts
 from hyperlaunch.config.launch import DEFAULT_PORT
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import SUFFIXES, absolute, shipped
@@ -17,7 +18,6 @@ from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import to_plain
 from hyperlaunch.launch.machine import count_cores, has_gpu_driver
 from hyperlaunch.launch.portable import run_folder, run_name, train_arguments
-from hyperlaunch.launch.start import usable_node_counts
 from hyperlaunch.version import __version__
 
 _HEADER = """\

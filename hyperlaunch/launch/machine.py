@@ -33,7 +33,7 @@ def has_gpu_driver() -> bool:
 
 def choose_ranks(run: Run) -> tuple[str, int]:
     """The kind of device, and the number of ranks on this node."""
-    launch, passes = run.launch, run.pass_config
+    launch = run.launch
     num_gpus = 0 if launch.device == "cpu" else count_gpus()
     if launch.device == "cuda" and not num_gpus:
         raise InputError(
@@ -41,7 +41,7 @@ def choose_ranks(run: Run) -> tuple[str, int]:
             "launch.device=cpu trains without one."
         )
     if not num_gpus:
-        needed = passes.pp.stages * passes.fsdp.replicas * passes.cp.size * passes.tp.size
+        needed = run.pass_config.min_world_size
         return "cpu", launch.nproc_per_node or needed // math.gcd(needed, launch.node_counts[-1])
     if (launch.nproc_per_node or 0) > num_gpus:
         raise InputError(

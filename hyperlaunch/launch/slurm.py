@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hyperlaunch.config.checks import usable_node_counts
 from hyperlaunch.config.launch import DEFAULT_PORT
 from hyperlaunch.config.run import Run
 from hyperlaunch.launch.portable import run_name, train_arguments
-from hyperlaunch.launch.start import usable_node_counts
 
 _SCRIPT = """\
 #!/bin/bash

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hyperlaunch.config.checks import check_layout
+from hyperlaunch.config.checks import usable_node_counts
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.crew import Crew, Job
@@ -32,6 +32,7 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
 
     What fails before the ranks have their work is raised. What fails later is printed.
     """
+    _refuse_outer_torchrun()
     signals = StopSignals()
     try:
         with signals.installed(), ExitStack() as stack:
@@ -58,18 +59,13 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
     return verdict.status
 
 
-def usable_node_counts(run: Run, num_local_ranks: int) -> list[int]:
-    """The counts within `launch.nnodes` that the layout and the batch allow."""
-    counts, refusals = [], []
-    for count in run.launch.node_counts:
-        try:
-            check_layout(run, count * num_local_ranks)
-            counts.append(count)
-        except InputError as error:
-            refusals.append(error)
-    if not counts:
-        raise refusals[-1]
-    return counts
+def _refuse_outer_torchrun() -> None:
+    """Each of torchrun's processes would start all the ranks again, and train by itself."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(
+            "hyperlaunch starts its own ranks. Run it once on each node without torchrun, and set "
+            "launch.nproc_per_node, launch.nnodes and launch.rdzv_endpoint."
+        )
 
 
 def _supervise(

@@ -1,6 +1,6 @@
 import pytest
 
-from hyperlaunch.config.checks import check_layout
+from hyperlaunch.config.checks import check_layout, usable_node_counts
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.hardware import known_hardware
 from hyperlaunch.config.layout import Mesh
@@ -42,6 +42,7 @@ def test_the_tiny_recipe_has_every_pass_at_work():
         ("pp.stages=4 train.global_batch_size=2", 4, "Use 4 or more, or pp.schedule=gpipe."),
         ("pp.stages=2", 3, "needs a multiple of 2 ranks, and there are 3. Use 2 or 4 ranks"),
         ("train.global_batch_size=12 train.micro_batch_size=2", 4, "Use 8 or 16."),
+        ("tp.size=2", 10**15 + 1, "product is one of 1, 7, 11, 13,"),
         ("tp.size=3", 3, "model.num_heads=4 does not divide by tp.size=3"),
         ("model=llama8b tp.size=16", 16, "model.num_kv_heads=8 does not divide by tp.size=16"),
         ("model=llama8b tp.size=3", 3, "Use a tp.size among 1, 2, 4, 8."),
@@ -56,6 +57,13 @@ def test_an_impossible_layout_is_refused_with_values_that_work(overrides, world_
 @pytest.mark.parametrize("model", ["model.pretrained=org/name", "model._target_=my.Net"])
 def test_the_default_shape_says_nothing_about_other_models(model):
     assert check_layout(compose([model, "tp.size=3", "pp.stages=8"]), 24) == Mesh(pp=8, tp=3)
+
+
+def test_a_range_keeps_the_node_counts_that_share_the_batch():
+    run = compose(["launch.nnodes=1:6", "train.global_batch_size=8", "train.micro_batch_size=1"])
+    assert usable_node_counts(run, 2) == [1, 2, 4]
+    with pytest.raises(InputError, match="global_batch_size=8"):
+        usable_node_counts(run, 3)
 
 
 def test_known_devices():

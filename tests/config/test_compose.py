@@ -71,6 +71,14 @@ def test_choosing_an_optimizer_keeps_the_rate(write):
     assert (optimizer.kind, optimizer.lr, optimizer.momentum) == ("sgd", 0.5, 0)
 
 
+def test_choosing_a_record_format_keeps_the_files_and_the_tokenizer(write):
+    recipe = write("data: {path: /a.jsonl, tokenizer: org/name, fields: {text: body}}")
+    data = compose([recipe, "data=alpaca"]).data
+    assert (data.path, data.tokenizer) == (("/a.jsonl",), "org/name")
+    assert (data.fields.text, data.fields.completion) == ((), ("output",))
+    assert compose([recipe, "data=stdlib"]).data == compose([]).data
+
+
 def test_hardware_by_name_by_file_and_by_key(write):
     assert compose(["hardware=h100", "hardware.memory_gib=96"]).hardware.memory_gib == 96
     write("devices_per_node: 3\nlink_gb_per_s: 2e1\n", "my box.yaml")
@@ -137,6 +145,7 @@ log.wandb_project: \\${kept}
         ("defaults: [tyni]", "my.yaml:1: there is no recipe tyni."),
         ("defaults:\n- modle: tiny", "my.yaml:2: defaults has no group modle. Did you mean model?"),
         ("defaults:\n- model: lama8b", "my.yaml:2: model=lama8b is not known. Did you mean llama8b?"),
+        ("defaults: [_self_, tiny, _self_]", "my.yaml:1: defaults has _self_ more than once"),
         ("defaults: [[tiny]]", "my.yaml:1: defaults cannot hold [tiny]"),
         ("defaults: [./my.yaml]", "extend each other: my.yaml -> my.yaml"),
         ("defaults: [" + "tiny," * 20 + "]", "limit of 16 recipes"),

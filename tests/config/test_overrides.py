@@ -78,6 +78,7 @@ def test_lists_and_mappings(name, text, value):
         ("model=org/name", "use model.pretrained"),
         ("data=a.jsonl", "use data.path"),
         ("hardware.memory_gib=4", "Add hardware=NAME"),
+        ("hardware.name=h100", "Choose hardware=h100"),
     ],
     ids=lambda value: value[:30],
 )

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import yaml
@@ -36,6 +37,14 @@ def test_a_moved_folder_is_the_runs_folder(run, tmp_path):
     changed = load_run("moved", ["cp.size=1", "data.eval_path=a.txt"])
     assert (changed.run.dir, changed.data.eval_path) == (str(tmp_path / "moved"), (str(tmp_path / "a.txt"),))
     assert (changed.pass_config.cp.size, changed.model) == (1, run.model)
+
+
+def test_the_config_of_a_copied_run_folder_trains_on_in_the_copy(run, tmp_path):
+    shutil.copytree(run.run.dir, "copy")
+    assert compose(["+recipe=copy/config.yaml"]).run.dir == run.run.dir  # Only the file, with no run.
+    (tmp_path / "copy/checkpoints").mkdir()
+    assert compose(["+recipe=copy/config.yaml"]).run.dir == str(tmp_path / "copy")
+    assert compose(["+recipe=copy/config.yaml", "run.dir=/other"]).run.dir == "/other"
 
 
 def test_keys_that_a_stored_run_lacks_take_their_defaults():

@@ -36,6 +36,12 @@ def test_a_class_comes_from_the_first_folder_that_has_it(write, tmp_path):
         ("\nclass Net(:", "own_net.Net", "own_net.py:2: invalid syntax"),
         ("\n\nimport own_missing", "own_net.Net", "own_net.py:3: ModuleNotFoundError"),
         ("\n1 / 0", "own_net.Net", "own_net.py:2: ZeroDivisionError"),
+        ("import sys\nsys.exit()", "own_net.Net", "own_net.py:2: it exits when imported"),
+        (
+            "def __getattr__(name):\n    return getattr(object, name) if '_' in name else 1 / 0",
+            "own_net.Net",
+            "py:2: Zero",
+        ),
         ("", "random.Net", "Python already has a module called random. Rename"),
     ],
 )

@@ -1,4 +1,5 @@
 import codecs
+import time
 
 import pytest
 
@@ -49,6 +50,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_recipe_means_the_same_however_it_is_saved(form, write):
     run = compose([write(SAVED_AS[form])])
+    assert run == compose([write(CLEAN)])
     assert (run.train.steps, run.optimizer.lr) == (10, 2e-5)
     assert run.pass_config.fsdp.reshard_after_forward is True
     assert run.pass_config.overlap.enabled is False
@@ -103,12 +105,15 @@ model:
         ("a: " + "[" * 30000, "deeper than the limit of 16"),
         ("a: &a [[[[[[[[[[x]]]]]]]]]]\nb: [[[[[[[[[[*a]]]]]]]]]]\n", "my.yaml:2: nested deeper"),
         (BOMB, "my.yaml:4: more than the limit of 2000 values"),
+        (f"data.path: [&a {'x' * 50000}{', *a' * 1900}]", "my.yaml:1: aliases expand to more than the limit"),
         ("pp:\n  cuts: [" + "a," * 30000 + "]", "more than the limit of 2000 values"),
     ],
     ids=lambda value: ascii(value[:30]),
 )
 def test_a_broken_file_is_refused_with_its_line(content, message, write):
+    started = time.thread_time()  # Not the clock, which a busy machine would stretch.
     with pytest.raises(InputError) as refusal:
         compose([write(content)])
+    assert time.thread_time() - started < 2
     assert message in str(refusal.value)
     assert "\n" not in str(refusal.value)

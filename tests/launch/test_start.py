@@ -11,7 +11,7 @@ import pytest
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import count_cores
-from hyperlaunch.launch.start import launch, usable_node_counts
+from hyperlaunch.launch.start import launch
 from tests.launch.launchers import Launcher, all_gone, eventually, job_command, take_note
 
 
@@ -124,11 +124,11 @@ def test_a_signal_or_a_refusal_in_the_preflight_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_range_keeps_the_node_counts_that_share_the_batch():
-    run = compose(["launch.nnodes=1:6", "train.global_batch_size=8", "train.micro_batch_size=1"])
-    assert usable_node_counts(run, 2) == [1, 2, 4]
-    with pytest.raises(InputError, match="global_batch_size=8"):
-        usable_node_counts(run, 3)
+def test_a_launch_inside_torchrun_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    with pytest.raises(InputError, match="without torchrun"):
+        launch(compose([f"run.dir={tmp_path}/run"]), "tests.launch.jobs:missing")
 
 
 def test_several_nodes_need_an_endpoint(tmp_path):
