@@ -3,7 +3,8 @@
 import shutil
 import textwrap
 
-from hyperlaunch.cli.commands import COMMANDS
+from hyperlaunch.cli.commands import COMMANDS, Parser
+from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, combinations
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.model import SHAPE_KEYS
@@ -11,7 +12,6 @@ from hyperlaunch.config.places import group_files, recipe_files
 from hyperlaunch.config.reference import default_text
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import GROUPS, KEYS, run_to_tree
-from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import dump_yaml
 
 _COLUMN = 40
@@ -49,8 +49,10 @@ def print_config(command: str, args: list[str]) -> int:
     # Hydra's users write `--cfg job`.
     words = [arg for before, arg in zip(["", *args], args, strict=False) if (before, arg) != ("--cfg", "job")]
     words = [word for word in words if word != "--cfg"]
-    if command == "eval" and words:
-        runs = [load_run(words[0], words[1:])]
+    if command == "eval":
+        if not words:
+            Parser("eval").error("the following arguments are required: RUN_DIR")
+        runs = [run_to_evaluate(words[0], words[1:])]
     elif command == "train" and set(words) & set(SWEEP_FLAGS):
         runs = [compose(overrides) for overrides in combinations([w for w in words if w not in SWEEP_FLAGS])]
     else:

@@ -1,5 +1,6 @@
 """The `hyperlaunch` command: dispatch, and the one place where an error becomes an exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ from hyperlaunch.version import __version__
 def main(argv: Sequence[str] | None = None) -> int:
     """0: done. 1: the run failed. 2: bad input. 128 + N: stopped by signal N."""
     args = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="surrogateescape")  # A path need not be in the locale's encoding.
     return status_of(lambda: _dispatch(args))
 
 

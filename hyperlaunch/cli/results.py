@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.places import absolute
+from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import load_run
 
 
@@ -11,12 +12,30 @@ def evaluate(args: list[str]) -> int:
     parser = Parser("eval")
     parser.add_argument("RUN_DIR", help="the folder that was run.dir in training")
     given = parser.parse(args)
-    run = load_run(given.RUN_DIR, given.overrides)
+    run = run_to_evaluate(given.RUN_DIR, given.overrides)
 
     from hyperlaunch.launch.start import launch
     from hyperlaunch.train.preflight import preflight_eval
 
     return launch(run, "hyperlaunch.train.evaluate:evaluate_run", preflight=preflight_eval, own_folder=False)
+
+
+def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:
+    """The stored run on this machine alone, unless the overrides name other nodes.
+
+    The nodes that trained it may be gone, or still be meeting at its endpoint.
+    """
+    stored = load_run(run_dir).launch
+    if stored.rdzv_endpoint is None and stored.node_counts[-1] == 1:
+        return load_run(run_dir, overrides)
+    run = load_run(run_dir, overrides, forget=("launch.nnodes", "launch.rdzv_endpoint"))
+    if run.launch.rdzv_endpoint is not None or run.launch.node_counts[-1] > 1:
+        return load_run(run_dir, overrides, forget=("launch.rdzv_endpoint",))
+    forget = ("launch.nnodes", "launch.rdzv_endpoint", "fsdp.replicas")
+    run = load_run(run_dir, overrides, forget)
+    if (run.launch.nproc_per_node or 0) % run.pass_config.min_world_size:  # Its axes spanned nodes.
+        return load_run(run_dir, overrides, (*forget, "launch.nproc_per_node"))
+    return run
 
 
 def export(args: list[str]) -> int:

@@ -1,7 +1,7 @@
 """A `Run` as it is kept in a run folder, and as it travels to the ranks."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from hyperlaunch.config.places import absolute
 from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, Layers, pop_stored_keys
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import run_from_tree, run_to_tree
-from hyperlaunch.config.settings import Origin, expand
+from hyperlaunch.config.settings import Origin, Setting, expand
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
 
@@ -38,8 +38,11 @@ def save_run(run: Run, file: str | Path) -> None:
     partial.replace(file)
 
 
-def load_run(run_dir: str | Path, overrides: Sequence[str] = ()) -> Run:
-    """The run that a folder holds, wherever the folder has moved to, with overrides on top."""
+def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collection[str] = ()) -> Run:
+    """The run that a folder holds, wherever the folder has moved to, with overrides on top.
+
+    The keys in `forget` take their defaults in place of their stored values.
+    """
     folder = Path(absolute(str(run_dir), Path.cwd()))
     file = folder / CONFIG_FILE
     if not os.path.isfile(file):
@@ -50,9 +53,10 @@ def load_run(run_dir: str | Path, overrides: Sequence[str] = ()) -> Run:
     tree = read_yaml(file, slack=16)
     if "format_version" not in tree:
         raise InputError(f"{short_path(file)} has no format_version, so training did not write it.")
-    if overrides:
+    if overrides or forget:
         layers = Layers()
         layers.add_tree(tree, file)
+        layers.entries = [e for e in layers.entries if not (isinstance(e, Setting) and e.key.name in forget)]
         layers.add(list(expand("run.dir", str(folder), Origin(literal=True))))
         return compose_over(layers, overrides)
     try:

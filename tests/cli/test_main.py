@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import yaml
 
 from hyperlaunch import __version__
 from hyperlaunch.cli.commands import COMMANDS
+from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import recipe_files
 from hyperlaunch.config.schema import KEYS
@@ -31,6 +33,7 @@ REFUSALS = {
     "+recipe=tiny plan": "the command comes first",
     "--fast": "unrecognized arguments: --fast",
     "eval": "RUN_DIR",
+    "eval --cfg": "RUN_DIR",
     "eval nowhere": "nowhere is not a run folder",
     "export nowhere out": "nowhere is not a run folder",
     "export nowhere out --dtype int4": "invalid choice",
@@ -96,6 +99,28 @@ def test_cfg_of_a_sweep_and_of_a_run_folder(call, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("trained", "typed", "expected"),
+    [
+        ("", "", ("1", None, 2, 1)),
+        ("fsdp.replicas=4", "", ("1", None, 2, 1)),
+        ("pp.stages=4", "", ("1", None, None, 1)),
+        ("", "launch.nnodes=1 launch.nproc_per_node=3", ("1", None, 3, 1)),
+        ("fsdp.replicas=4", "launch.rdzv_endpoint=new", ("4", "new", 2, 4)),
+        ("", "launch.nnodes=2", ("2", None, 2, 1)),
+        ("fsdp.replicas=2 launch.nnodes=1 launch.rdzv_endpoint=null", "", ("1", None, 2, 2)),
+    ],
+)
+def test_eval_runs_on_this_machine_unless_nodes_are_named(trained, typed, expected, call, monkeypatch):
+    nodes = ["launch.nnodes=4", "launch.rdzv_endpoint=old", "launch.nproc_per_node=2"]
+    save_run(compose([*nodes, *trained.split()]), "config.yaml")
+    runs = []
+    monkeypatch.setattr("hyperlaunch.launch.start.launch", lambda run, *_, **__: runs.append(run) or 0)
+    call("eval", ".", *typed.split())
+    launch, fsdp = runs[0].launch, runs[0].pass_config.fsdp
+    assert (launch.nnodes, launch.rdzv_endpoint, launch.nproc_per_node, fsdp.replicas) == expected
+
+
+@pytest.mark.parametrize(
     ("failure", "status", "message"),
     [
         (HyperlaunchError("rank 1 [died]"), 1, "rank 1 [died]\n"),
@@ -118,6 +143,12 @@ def test_a_closed_pipe_is_quiet():
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == (b"", 141)
     process.stderr.close()
+
+
+def test_a_name_that_is_not_utf8_is_printed_as_it_is(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "utf-8"))
+    assert main(["slurm", "run.dir=caf\udce9"]) == 0
+    assert b"caf\xe9'" in sys.stdout.buffer.getvalue()
 
 
 def test_data_show(call):
