@@ -14,7 +14,7 @@ from hyperlaunch.config.places import find_recipe, group_files
 from hyperlaunch.config.recipes import MAX_RECIPES, Layers, chosen_settings
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import GROUPS, run_from_tree
-from hyperlaunch.config.settings import Choice, Origin, Setting, expand
+from hyperlaunch.config.settings import Choice, Origin, Setting, expand, texts
 from hyperlaunch.config.values import coerce
 from hyperlaunch.errors import InputError
 
@@ -28,6 +28,25 @@ def compose(overrides: Sequence[str]) -> Run:
 
 def compose_over(layers: Layers, overrides: Sequence[str]) -> Run:
     """The same, on top of layers that have been read already."""
+    label = _add_overrides(layers, overrides)
+    settings = _without_replaced_shape(_in_force(layers.entries))
+    run = _build(settings, tuple(dict.fromkeys([*layers.search_path, str(Path.cwd())])))
+    if run.run.dir:
+        return run
+    # The random part keeps two launches within one second apart.
+    folder = Path.cwd() / "runs" / f"{label[:64]}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return replace(run, run=replace(run.run, dir=str(folder)), dir_is_generated=True)
+
+
+def environment_variables(overrides: Sequence[str]) -> list[str]:
+    """The names that the run reads through `${oc.env:NAME}`."""
+    _add_overrides(layers := Layers(), overrides)
+    pending = (text for s in _in_force(layers.entries) if s.pending for text in texts(s.value))
+    return sorted({name for text in pending for name in re.findall(r"\$\{oc\.env:[\s'\"]*(\w+)", text)})
+
+
+def _add_overrides(layers: Layers, overrides: Sequence[str]) -> str:
+    """Returns a label for the run: the name of its last recipe."""
     label, typed = "run", list[Choice | Setting]()
     for name, text in map(split_override, overrides):
         value = parse_value(name, text)
@@ -40,13 +59,7 @@ def compose_over(layers: Layers, overrides: Sequence[str]) -> Run:
         layers.add_recipe(file)
         label = file.stem
     layers.add(typed)
-    settings = _without_replaced_shape(_in_force(layers.entries))
-    run = _build(settings, tuple(dict.fromkeys([*layers.search_path, str(Path.cwd())])))
-    if run.run.dir:
-        return run
-    # The random part keeps two launches within one second apart.
-    folder = Path.cwd() / "runs" / f"{label[:64]}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return replace(run, run=replace(run.run, dir=str(folder)), dir_is_generated=True)
+    return label
 
 
 def _in_force(entries: list[Choice | Setting]) -> list[Setting]:

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hyperlaunch.config.keys import plain
 from hyperlaunch.config.schema import KEYS
-from hyperlaunch.config.settings import REQUIRED, Setting, texts
+from hyperlaunch.config.settings import REQUIRED, Setting, escaped, texts
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import MAX_VALUES
 from hyperlaunch.errors import InputError, did_you_mean
@@ -30,9 +30,9 @@ def merge(settings: Sequence[Setting]) -> dict[str, Any]:
     _refuse_excess(settings)
     for setting in pending:
         _check_references(setting, pending)
-    defaults = _tree([(tuple(name.split(".")), _escape(plain(key.default))) for name, key in KEYS.items()])
+    defaults = _tree([(tuple(name.split(".")), escaped(plain(key.default))) for name, key in KEYS.items()])
     layers = [
-        _tree([(s.path, s.value if s.pending else _escape(s.value)) for s in layer])
+        _tree([(s.path, s.value if s.pending else escaped(s.value)) for s in layer])
         for _, layer in groupby(settings, key=lambda setting: setting.origin.file)
     ]
     try:
@@ -52,7 +52,7 @@ def merge(settings: Sequence[Setting]) -> dict[str, Any]:
             problem = _first_line(error).split("resolving interpolation: ")[-1].strip('"')
             raise setting.origin.error(f"{setting.key.name}={shown(setting.value)}: {problem}.") from None
         holder[last] = None
-        holder[last] = _escape(setting.settle(value))
+        holder[last] = escaped(setting.settle(value))
     tree: Any = OmegaConf.to_container(config, resolve=True)
     return tree
 
@@ -83,17 +83,6 @@ def _tree(values: list[tuple[tuple[str, ...], Any]]) -> dict[str, Any]:
             holder = holder[name]
         holder[last] = value
     return tree
-
-
-def _escape(value: Any) -> Any:
-    """Keep OmegaConf from reading finished text, such as the name of a folder, as a reference."""
-    if isinstance(value, dict):
-        return {name: _escape(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_escape(item) for item in value]
-    if isinstance(value, str) and "${" in value:
-        return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
-    return value
 
 
 def _size(value: Any) -> int:

@@ -118,6 +118,17 @@ def texts(value: Any) -> Iterator[str]:
             yield from texts(item)
 
 
+def escaped(value: Any) -> Any:
+    """Keep OmegaConf from reading finished text, such as the name of a folder, as a reference."""
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str) and "${" in value:
+        return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+    return value
+
+
 def _is_mapping(key: Key) -> bool:
     return get_origin(without_none(key.kind)) is dict
 

@@ -11,13 +11,14 @@ from typing import Any
 import yaml
 
 from hyperlaunch.config.checks import usable_node_counts
+from hyperlaunch.config.compose import environment_variables
 from hyperlaunch.config.launch import DEFAULT_PORT
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import SUFFIXES, absolute, shipped
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import to_plain
 from hyperlaunch.launch.machine import count_cores, has_gpu_driver
-from hyperlaunch.launch.portable import run_folder, run_name, train_arguments
+from hyperlaunch.launch.portable import run_name, train_arguments
 from hyperlaunch.version import __version__
 
 _HEADER = """\
@@ -44,7 +45,9 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
     command = [_literal(word) for word in train_arguments(run, overrides, {"launch.device": device})]
     if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
         command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
-    environment: dict[str, str | None] = {"HF_TOKEN": None}  # null passes the caller's value on.
+    # null passes the caller's value on. With the caller's home, `~` in a path means what it does outside.
+    environment: dict[str, str | None] = dict.fromkeys(["HF_TOKEN", *environment_variables(overrides)])
+    environment["HOME"] = _literal(os.path.expanduser("~"))
     if run.log.wandb_project:
         environment["WANDB_API_KEY"] = None
     if counts[-1] > 1 and not many_hosts:  # Each node would take every core.
@@ -100,7 +103,7 @@ def _mounts(run: Run, overrides: Sequence[str]) -> list[dict[str, Any]]:
     named = {*_paths_in(plain), *(absolute(t, Path.cwd()) for t in typed if t.lower().endswith(SUFFIXES))}
     inputs = {Path.cwd(), *(_existing_part(Path(path)) for path in named)} - {shipped("recipes")}
     inputs = {path for given in inputs for path in (given, given.resolve()) if path != path.parent}
-    output = _existing_part(run_folder(run))
+    output = _existing_part(Path(run.run.dir))
     mounts = {output: False}
     for path in sorted(inputs):
         if not any(path.is_relative_to(mounted) for mounted in mounts):

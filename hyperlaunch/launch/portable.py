@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.run import Run
+from hyperlaunch.config.settings import escaped
 
 
 def run_name(run: Run) -> str:
@@ -13,15 +14,12 @@ def run_name(run: Run) -> str:
     return re.sub(r"[^a-z0-9]+", "-", Path(run.run.dir).name.lower()).strip("-") or "run"
 
 
-def run_folder(run: Run) -> Path:
-    return Path.cwd() / "runs" / run_name(run) if run.dir_is_generated else Path(run.run.dir)
-
-
 def train_arguments(run: Run, overrides: Sequence[str], settled: Mapping[str, object]) -> list[str]:
     """The user's overrides, with `settled` in place of their own. They hold in the present working folder.
 
-    The run folder is always named, so that the same command resumes.
+    The run folder is always named in full, so that every node and every restart finds the same one, also
+    where `run.dir` refers to the time.
     """
-    settled = {**({"run.dir": f"runs/{run_name(run)}"} if run.dir_is_generated else {}), **settled}
+    settled = {"run.dir": escaped(run.run.dir), **settled}
     kept = [override for override in overrides if split_override(override)[0] not in settled]
     return ["train", *kept, *(f"{name}={value}" for name, value in settled.items())]

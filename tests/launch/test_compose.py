@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import yaml
 
 from benchmarks.namespaces import linked_hosts, why_unavailable
 from hyperlaunch import __version__
@@ -117,6 +118,16 @@ def test_it_mounts_the_inputs_to_read_and_the_run_folder_to_write(tmp_path, monk
     }
     assert service["working_dir"] == str(Path.cwd())
     assert run_of(service) == compose([*overrides, "launch.device=cpu"])
+
+
+def test_a_container_reads_the_home_and_the_variables_that_the_recipe_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my.yaml").write_text("data.path: ${oc.env:CORPUS,other}/a.txt\ndata.eval_path: ~/b.txt\n")
+    overrides = ["+recipe=~/my.yaml", "run.seed=${oc.env:SEED,1}"]
+    environment = yaml.safe_load(compose_file(compose(overrides), overrides))["services"]["node0"][
+        "environment"
+    ]
+    assert environment == {"HF_TOKEN": None, "CORPUS": None, "SEED": None, "HOME": str(tmp_path)}
 
 
 def test_gpu_nodes_get_their_devices_and_the_hosts_network(tmp_path):

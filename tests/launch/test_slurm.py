@@ -12,6 +12,7 @@ import pytest
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
+from hyperlaunch.launch.portable import train_arguments
 from hyperlaunch.launch.slurm import slurm_script
 from tests.launch.launchers import eventually
 
@@ -85,6 +86,14 @@ def test_it_requeues_after_the_save_and_only_when_interrupted(script, sent, pree
     run = compose(words[words.index("train") + 1 :])
     assert run.data.path == (str(Path.cwd() / ODD),)
     assert run.launch.endpoint == ("gpu-1", 29400) and not run.dir_is_generated
+
+
+@pytest.mark.parametrize("folder", ["null", "runs/${now:%f}", "a \\${b}"])
+def test_every_start_of_the_command_finds_the_same_run_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my.yaml").write_text(f"run.dir: {folder}")
+    run = compose(["+recipe=my.yaml"])
+    assert compose(train_arguments(run, ["+recipe=my.yaml"], {})[1:]).run.dir == run.run.dir
 
 
 def test_it_asks_for_what_the_run_needs():
