@@ -1,4 +1,4 @@
-# Pre-train the shape of Llama 3.1 70B on 8 to 64 nodes of 8 GPUs: 4 pipeline stages, each with FSDP.
+# Pre-train the shape of Llama 3.1 70B on 8, 16, 32 or 64 nodes of 8 GPUs: 4 pipeline stages, each with FSDP.
 # See what it needs first: hyperlaunch plan +recipe=llama70b hardware=h100 launch.nnodes=64
 defaults:
   - llama8b
@@ -8,14 +8,15 @@ launch:
   nnodes: 8  # to train, give every node the same launch.rdzv_endpoint and run.dir
 
 train:
-  global_batch_size: 512  # 4M tokens: 32 micro-batches on 8 nodes, 4 on 64
+  global_batch_size: 1024  # 8M tokens: 64 micro-batches on 8 nodes, 8 on 64
 
 optimizer:
   lr: 1.5e-4
 
 pp:
   stages: 4
-  schedule: 1f1b
+  schedule: interleaved
+  chunks: 4  # on 64 nodes a stage idles about 12% of a step; 1f1b, which needs chunks: 1, idles over twice that
 
 recompute:
   policy: full

@@ -26,6 +26,12 @@ def test_every_recipe_fits_the_machines_that_it_is_for():
         assert [check_layout(run, mesh.world_size) for mesh in meshes] == meshes
 
 
+def test_the_70b_recipe_keeps_its_pipeline_busy_on_64_nodes():
+    run = compose(["+recipe=llama70b"])
+    pp, count = run.pass_config.pp, run.batch_shape(packed=False).num_micro_batches(check_layout(run, 512))
+    assert (pp.stages - 1) / (count * pp.chunks) < 0.1
+
+
 def test_the_tiny_recipe_has_every_pass_at_work():
     run = compose(["+recipe=tiny"])
     config = run.pass_config
