@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -102,17 +103,26 @@ def inductor_settings() -> str:
 def compile_to_file(module: torch.fx.GraphModule, likes: Sequence[Tensor], file: Path) -> Callable[..., Any]:
     """Compile for inputs laid out as `likes`. No file is written for a graph that torch cannot cache."""
     from torch._guards import TracingContext, tracing
-    from torch._inductor import standalone_compile
+    from torch._inductor import config, standalone_compile
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = FakeTensorMode(shape_env=ShapeEnv())
     with mode:
         inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in likes]
-    with tracing(TracingContext(mode)), torch.no_grad():
+        # On GPUs Inductor may pad a matmul, and then returns the result with the padded strides.
+        may_pad = config.shape_padding and not _returns_unaligned_product(module, inputs)
+    with tracing(TracingContext(mode)), torch.no_grad(), config.patch(shape_padding=may_pad):
         compiled: Any = standalone_compile(module, list(inputs), dynamic_shapes="from_tracing_context")
     if compiled._artifacts is not None and len(compiled._artifacts[1].aot_autograd_artifacts) == 1:
         compiled.save(path=str(file), format="binary")
     return compiled
+
+
+def _returns_unaligned_product(module: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> bool:
+    products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+    is_product = [node.target in products for node in tree_leaves(module.graph.output_node().args)]
+    results = compress(module(*inputs), is_product) if any(is_product) else ()
+    return any(size % 8 for x in results for size in x.shape[1:])
 
 
 def load_compiled(file: Path) -> Callable[..., Any]:
