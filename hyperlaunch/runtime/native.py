@@ -16,6 +16,7 @@ from torch import Tensor
 from hyperlaunch.compat import coalesced
 from hyperlaunch.config.layout import Mesh
 from hyperlaunch.graph.collectives import Collective, Message
+from hyperlaunch.runtime.cuda_graph import release_graphs
 
 Wait = Callable[[], Sequence[Tensor]]
 
@@ -32,7 +33,7 @@ class NativeTransport:
         for collective in collectives:
             if (mesh, collective.lane) not in self._groups:
                 self._open(mesh, collective.lane, {collective.members(mesh, rank) for rank in ranks})
-        # A group for each directed link: a receive that is posted early then holds up nothing else.
+        # A group for each directed link: a send that waits for its receive then holds up nothing else.
         for message in messages:
             if (mesh, message) not in self._groups:
                 self._open(mesh, message, {tuple(sorted(message.ranks(mesh, rank))) for rank in ranks})
@@ -65,7 +66,8 @@ class NativeTransport:
         def all_gather(tensors: Sequence[Tensor]) -> Wait:
             outputs = [x.new_empty((size * len(x), *x.shape[1:]), dtype=collective.dtype) for x in tensors]
             # The cast lands in this rank's part of the output, and NCCL gathers in place around it.
-            inputs = [out.tensor_split(size)[me].copy_(x) for out, x in zip(outputs, tensors, strict=True)]
+            pairs = zip(outputs, tensors, strict=True)
+            inputs = [out.narrow(0, me * len(x), len(x)).copy_(x) for out, x in pairs]
             return _wait_for([coalesced(group, "all_gather", outputs, inputs, op)], inputs, outputs)
 
         def reduce_scatter(tensors: Sequence[Tensor]) -> Wait:
@@ -113,6 +115,7 @@ class NativeTransport:
         return post
 
     def close(self) -> None:
+        release_graphs()
         self._sending.clear()
 
 
