@@ -41,7 +41,8 @@ class Attention:
     ) -> Tensor:
         width = q.shape[-1]
         has_kernel = q.dtype == torch.bfloat16 and width == v.shape[-1] and width % 8 == 0 and width <= 256
-        if self._on_gpu and has_kernel and runs:
+        # The kernel takes runs of one query for decoding, where every segment must have a query.
+        if self._on_gpu and has_kernel and 0 < runs < q.shape[2]:
             return self._flash(q, k, v, positions, places, runs, scale)
         mask = self._share(_additive_mask, positions, places, k.shape[2], q.dtype, q.device)
         return self.sdpa(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
@@ -110,7 +111,8 @@ def _boundaries(
     if positions is None:
         ends = torch.full((batch, 1), length, device=device)
     else:
-        numbers = torch.arange(1, max_documents(length) + 1, device=device)
+        # Document 0 is whatever comes before the first position 0.
+        numbers = torch.arange(max_documents(length) + 1, device=device)
         ends = ((positions == 0).cumsum(1)[:, None, :] <= numbers[:, None]).sum(-1)
     start = torch.zeros((), dtype=torch.int64, device=device) if places is None else places[run * run_length]
     key_ends = F.pad(torch.minimum(ends, start + run_length), (0, 1), value=length)

@@ -41,6 +41,8 @@ def test_variable_length_attention_equals_the_mask(monkeypatch, packed, places):
     monkeypatch.setattr(attention, "FLASH_ATTENTION", plain_kernel)
     torch.manual_seed(0)
     positions = Case(rows=3, packed=packed).data()[2]
+    if packed:
+        positions[0] = torch.arange(5, 21) % 11  # it begins in the middle of a document
     q, (k, v) = torch.randn(3, 4, 8 if places else 16, 8), torch.randn(2, 3, 2, 16, 8)
     args = (q, k, v, positions, places and torch.tensor(places), 2 if places else 1, 0.3)
     lowering = attention.Attention(SimpleNamespace(hardware=Hardware()))
@@ -53,6 +55,17 @@ def test_a_gpu_graph_uses_the_fused_kernel(cp, count):
         cp, hardware=Hardware(device="cuda")
     )
     assert sum(node.target is FLASH_ATTENTION for node in step.nodes()) == count
+
+
+def test_runs_of_one_query_keep_away_from_the_kernel():
+    q, (k, v) = torch.randn(1, 2, 2, 8).bfloat16(), torch.randn(2, 1, 1, 4, 8).bfloat16()
+    on_gpu, on_cpu = (
+        attention.Attention(SimpleNamespace(hardware=Hardware(device=device)))(
+            q, k, v, None, torch.tensor([0, 3]), 2, None
+        )
+        for device in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(on_gpu, on_cpu)
 
 
 @pytest.mark.parametrize(("precision", "num_key_heads"), [("fp32", 4), ("bf16", 2)])
