@@ -37,6 +37,7 @@ class Corpus:
     largest_token: int
     largest_at: int
     closed: bool  # whether every document that needs an end token got one
+    absent_fields: Sequence[str] = ()  # named beside others for one part of a record, and in no record
 
     def open(self, name: str) -> np.ndarray:
         dtypes = {"tokens": np.dtype(self.dtype), "ignored": np.dtype(bool), "documents": DOCUMENT}
@@ -71,12 +72,18 @@ def prepare(
 
     def tokenize(folder: Path) -> dict[str, Any]:
         loaded = tokenizer()
+        groups = [set(names) for names in astuple(fields) if isinstance(names, tuple) and len(names) > 1]
+        unseen = {name for group in groups for name in group}
         with progress("Tokenizing", num_bytes, show_progress) as advance:
             # Reading, tokenizing and writing each have a thread, so that the tokenizer never waits.
-            batches = prefetch(_batches(files, fields, loaded, advance))
+            batches = prefetch(_batches(files, fields, loaded, advance, unseen))
             encoded = prefetch((batch, loaded.encode([p.text for _, p in batch])) for batch in batches)
             with closing(batches), closing(encoded):
-                return unchanged(write_documents(folder, encoded, loaded))
+                facts = unchanged(write_documents(folder, encoded, loaded))
+        # A group of which none was seen belongs to a kind of record that these files do not hold.
+        if absent := {name for group in groups if group - unseen for name in group & unseen}:
+            facts["absent_fields"] = sorted(absent)
+        return facts
 
     _, identity = cached("files", before, identify)
     folder, facts = cached("tokens", [identity, tokenizer_files.digest(), astuple(fields)], tokenize)
@@ -96,11 +103,11 @@ def _hash(file: Path, advance: Advance) -> str:
 
 
 def _batches(
-    files: Sequence[Path], fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance
+    files: Sequence[Path], fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance, unseen: set[str]
 ) -> Iterator[list[tuple[int, Passage]]]:
     batch, size = [], 0
     for index, file in enumerate(files):
-        for passage in read_passages(file, fields, tokenizer, advance):
+        for passage in read_passages(file, fields, tokenizer, advance, unseen):
             batch.append((index, passage))
             size += len(passage.text) + 64  # short passages cost more than their text
             if size >= BATCH_CHARS:

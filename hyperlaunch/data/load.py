@@ -27,13 +27,14 @@ _RECORDS = ("json", "parquet")
 
 @dataclass(frozen=True)
 class Data:
-    """`fingerprint` stands for the training tokens and their order, and for no path or time."""
+    """A fingerprint stands for tokens and their order, and for no path or time."""
 
     train: Samples
     eval: Samples | None
     packed: bool
     notes: list[str]
     fingerprint: str
+    eval_fingerprint: str
 
 
 def check_sources(run: "Run") -> None:
@@ -48,14 +49,21 @@ def is_packed(run: "Run") -> bool:
 
 
 def load_data(
-    run: "Run", pretrained_dir: Path | None, vocab_size: int | None, show_progress: bool = False
+    run: "Run",
+    pretrained_dir: Path | None,
+    vocab_size: int | None,
+    show_progress: bool = False,
+    training: bool = True,
 ) -> Data:
-    """Builds what the cache lacks under a file lock, so every rank may call it at once."""
+    """Builds what the cache lacks under a file lock, so every rank may call it at once.
+
+    Without `training`, the files of `data.path` need not exist, and `train` is empty.
+    """
     config, seq_len = run.data, run.train.seq_len
-    train, held_out = find_sources(run)
+    train, held_out = find_sources(run, training)
     packed = _is_packed(run, [*train, *held_out])
     loader = _Loader(run, pretrained_dir, vocab_size, show_progress)
-    if not config.path:
+    if training and not config.path:
         loader.notes.append("data.path is not set: training on the text of Python's standard library.")
     if shared := {f for s in train for f in s.files} & {f for s in held_out for f in s.files}:
         loader.notes.append(f"{min(shared)} is in data.path and data.eval_path, so it is not held out.")
@@ -64,21 +72,26 @@ def load_data(
     parts = [loader.parts("data.path", source) for source in train]
     fingerprint = digest_of(loader.digests, seq_len, seed, str(shares_of(config.weights or [1])))
     samples = Samples(parts, seq_len, packed=packed, endless=True, seed=seed, weights=config.weights)
+    loader.digests.clear()
     parts = [loader.parts("data.eval_path", source) for source in held_out]
     evaluated = Samples(parts, seq_len, packed=packed, endless=False) if parts else None
-    return Data(samples, evaluated, packed, list(dict.fromkeys(loader.notes)), fingerprint)
+    notes = list(dict.fromkeys(loader.notes))
+    return Data(samples, evaluated, packed, notes, fingerprint, digest_of(loader.digests))
 
 
-def find_sources(run: "Run") -> tuple[list[Source], list[Source]]:
+def find_sources(run: "Run", training: bool = True) -> tuple[list[Source], list[Source]]:
     """The sources to train on, and those to evaluate on."""
     config = run.data
-    train = [find_source("data.path", entry) for entry in config.path] or [default_source()]
+    train = []
+    if training:
+        train = [find_source("data.path", entry) for entry in config.path] or [default_source()]
     held_out = [find_source("data.eval_path", entry) for entry in config.eval_path]
     if config.tokenizer not in (None, "bytes"):
         local_tokenizer(str(config.tokenizer))
     if config.chat_template and not Path(config.chat_template).is_file():
         raise InputError(f"data.chat_template: {config.chat_template} is not a file. Name a Jinja file.")
-    if config.fields != FieldsConfig() and not any(s.of_format(*_RECORDS) for s in (*train, *held_out)):
+    has_records = any(source.of_format(*_RECORDS) for source in (*train, *held_out))
+    if training and config.fields != FieldsConfig() and not has_records:
         raise InputError("data.fields has no effect: data.path names no JSON or Parquet file. Remove it.")
     return train, held_out
 
@@ -117,10 +130,10 @@ class _Loader:
         num_notes = len(self.notes)
         parts = [self._windows(check_token_file(f, self.shown)) for f in source.of_format("tokens")]
         if files := source.of_format("text"):
-            corpus, apart = self._corpus(files), _files_are_documents(self.run, source)
+            corpus, apart = self._corpus(source, files), _files_are_documents(self.run, source)
             parts.append(self._packed(source, corpus) if apart else self._windows(corpus, source.name))
         if files := source.of_format(*_RECORDS):
-            parts.append(self._packed(source, self._corpus(files)))
+            parts.append(self._packed(source, self._corpus(source, files)))
         if not any(part.num_rows for part in parts):
             reasons = " ".join(self.notes[num_notes:]) or "It is empty. Add data, or remove it."
             raise InputError(f"{key}: {source.name} gives no sample. {reasons}")
@@ -132,7 +145,7 @@ class _Loader:
         self.digests.append([part.num_rows for part in parts])
         return parts
 
-    def _corpus(self, files: Sequence[Path]) -> Corpus:
+    def _corpus(self, source: Source, files: Sequence[Path]) -> Corpus:
         fields = self.run.data.fields
         corpus = prepare(files, fields, self.tokenizer_files, lambda: self.tokenizer, self.shown)
         if self.tokenizer_files.main and not corpus.closed:
@@ -140,6 +153,8 @@ class _Loader:
                 f"{self.tokenizer_files.main} names no end token, so documents end without one. "
                 "Set eos_token in a tokenizer_config.json beside it."
             )
+        for name in corpus.absent_fields:
+            self.notes.append(f"data.fields names {name}, and no record of {source.name} has that field.")
         return corpus
 
     def _windows(self, stream: Corpus | TokenFile, name: str = "") -> Rows:

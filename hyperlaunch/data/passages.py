@@ -33,8 +33,9 @@ class Passage(NamedTuple):
 
 
 def read_passages(
-    file: Path, fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance
+    file: Path, fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance, unseen: set[str] | None = None
 ) -> Iterator[Passage]:
+    """The fields of each record are taken out of `unseen`."""
     if format_of(file) == "text":
         yield from _split(1, _ended(read_text(file, advance)), tokenizer)
         return
@@ -47,6 +48,8 @@ def read_passages(
                 raise BadRecord(
                     f'{_shown(record)} is not a record. Write an object such as {{"text": "Hi"}}.'
                 )
+            if unseen:
+                unseen.difference_update(record)
             values = {
                 part: found
                 for part, group in names.items()

@@ -80,7 +80,7 @@ class Samples:
         self._seq_len, self._packed, self._endless, self._seed = seq_len, packed, endless, seed
 
     def __len__(self) -> int:
-        return sum(ends[-1] for ends in self._ends)
+        return sum(ends[-1] for ends in self._ends if ends)
 
     def batch(self, indices: range) -> Batch:
         tokens = np.zeros((len(indices), self._seq_len), np.int64)

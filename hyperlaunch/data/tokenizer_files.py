@@ -63,8 +63,11 @@ class TokenizerFiles:
         for name in ("chat_template.json", "tokenizer_config.json"):
             source = self.read_json(self._beside(name)).get("chat_template")
             if isinstance(source, list):
-                source = next((one["template"] for one in source if one["name"] == "default"), None)
-            if source:
+                named = (one for one in source if isinstance(one, dict) and one.get("name") == "default")
+                source = next(named, {}).get("template")
+            elif isinstance(source, dict):
+                source = source.get("default")
+            if source and isinstance(source, str):
                 return source, str(self._beside(name))
         raise InputError(
             f"The data has messages, and the tokenizer in {self.main.parent} has no chat template. Set "

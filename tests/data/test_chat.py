@@ -113,6 +113,8 @@ def test_a_template_file_beside_the_tokenizer_wins_and_the_key_wins_over_that(tm
     ("template", "message"),
     [
         (None, r"has no chat template\. Set data\.tokenizer"),
+        (["default", {"name": "default"}], "has no chat template"),
+        ({"default": "{% for %}"}, "line 1 of the chat template is broken"),
         ("{% for %}", "line 1 of the chat template is broken"),
         ("nothing", "leaves out what the assistant says"),
         ("{{ messages.__class__.__mro__ }}", "tokenizer_config.json: .* is unsafe"),

@@ -108,6 +108,16 @@ def test_the_shipped_choices_map_their_fields(tmp_path, choice, record, expected
     assert marked(load_data(run, None, None).train) == [expected]
 
 
+def test_a_named_field_that_no_record_has_is_reported(tmp_path):
+    records = [{"question": "a", "answer": "b"}, {"question": "a", "context": "c", "answer": "b"}]
+    file = write_records(tmp_path / "a.jsonl", records)
+    fields = {"prompt": ("question", "context", "hnit"), "completion": ("answer",), "text": ("x", "y")}
+    for _ in range(2):  # the second time from the cache
+        assert load(file, fields=fields).notes == [
+            f"data.fields names hnit, and no record of {file} has that field."
+        ]
+
+
 def test_a_missing_file_ends_the_command_with_one_message(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "hyperlaunch", "data.path=gone.jsonl"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
