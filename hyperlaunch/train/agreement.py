@@ -34,7 +34,7 @@ def check_same_setup(run: Run, world: World) -> None:
 def check_same_data(data: Data, world: World) -> None:
     facts = {
         "The fingerprint of the training data": data.fingerprint,
-        "The number of evaluation sequences": str(0 if data.eval is None else len(data.eval)),
+        "The fingerprint of the evaluation data": data.eval_fingerprint,
     }
     _check_same(facts, world, "Give every node the same files and tokenizer.")
 

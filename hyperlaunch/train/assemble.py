@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hyperlaunch.checkpoint.read import Reader
-from hyperlaunch.config.hardware import known_hardware
+from hyperlaunch.config.hardware import Hardware, known_hardware
+from hyperlaunch.config.layout import Mesh
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import load_data
 from hyperlaunch.launch.supervisor import Supervisor
@@ -20,20 +21,37 @@ from hyperlaunch.train.parallelize import build_step
 from hyperlaunch.train.state import fill_from
 
 
+def stated_hardware(run: Run, world: World) -> Hardware | None:
+    """The recipe's `hardware`, unless it was named only to plan for another kind of device."""
+    return run.hardware if run.hardware is not None and run.hardware.device == world.device.type else None
+
+
+def describe_axes(mesh: Mesh) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in vars(mesh).items() if size > 1)
+
+
 class Assembly:
-    def __init__(self, run: Run, world: World, supervisor: Supervisor, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        world: World,
+        supervisor: Supervisor,
+        say: Callable[[str], None],
+        training: bool = True,
+    ) -> None:
         self.run, self.world, self.supervisor, self.say = run, world, supervisor, say
+        self.training = training
         with supervisor.busy("loading the model and the data"):
             self.model = build_model(run)
-            self.data = load_data(run, self.model.pretrained_dir, self.model.vocab_size)
+            self.data = load_data(run, self.model.pretrained_dir, self.model.vocab_size, training=training)
             check_same_data(self.data, world)
+        for note in self.data.notes:
+            say(note)
         # Costs decide the order of collectives, so all ranks must assume the same device.
         self.device_name = world.gather(device_name(world.device))[0]
-        self.hardware = known_hardware(self.device_name)
-        if run.hardware is not None and run.hardware.device == world.device.type:
-            self.hardware = run.hardware
+        self.hardware = stated_hardware(run, world) or known_hardware(self.device_name)
 
-    def build(self, weights: Reader | None, dump_dir: Path | None = None, training: bool = True) -> Step:
+    def build(self, weights: Reader | None, dump_dir: Path | None = None) -> Step:
         run, model = self.run, self.model
         fill: Fill = model.fill
         if weights is not None:
@@ -52,9 +70,9 @@ class Assembly:
                 on_pass=self._report,
                 dump_dir=dump_dir,
                 search_path=run.search_path,
-                training=training,
+                training=self.training,
             )
-        axes = ", ".join(f"{axis}={size}" for axis, size in vars(step.mesh).items() if size > 1)
+        axes = describe_axes(step.mesh)
         self.say(
             f"{step.num_parameters:,} parameters in {str(step.dtype).removeprefix('torch.')} on "
             f"{self.world.size} x {self.device_name}{f' ({axes})' if axes else ''}, "

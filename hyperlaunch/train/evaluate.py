@@ -15,6 +15,7 @@ from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_setup
 from hyperlaunch.train.assemble import Assembly
+from hyperlaunch.train.changes import model_changes
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.feed import evaluation_batches
 from hyperlaunch.train.journal import Row
@@ -56,11 +57,12 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     check_eval_path(run)
     check_same_setup(run, world)
     display = Display(supervisor.console)
-    assembly = Assembly(run, world, supervisor, display.say)
+    assembly = Assembly(run, world, supervisor, display.say, training=False)
     assert assembly.data.eval is not None
-    for note in assembly.data.notes:
-        display.say(note)
     with supervisor.busy("checking a checkpoint"):
         saved = open_together(Path(run.run.dir), world)
-    step = assembly.build(saved, training=False)
+    # The run folder's config may be that of a later launch that saved nothing.
+    for change in model_changes(run, saved.folder):
+        display.say(f"Changed since the checkpoint: {change}.")
+    step = assembly.build(saved)
     display.say(describe(saved.step, evaluate(step, assembly.data.eval, run, world, supervisor)))

@@ -39,8 +39,6 @@ def train(run: Run, world: World, supervisor: Supervisor) -> None:
         check_same_setup(run, world)
         check_shared_folder(folder, world)
     assembly = Assembly(run, world, supervisor, display.say)
-    for note in assembly.data.notes:
-        display.say(note)
     with supervisor.busy("checking a checkpoint"):
         start = find_start(run, assembly.data.fingerprint, world, display.say)
     if start.resumes and start.progress.step == run.train.steps and assembly.data.eval is None:

@@ -36,7 +36,7 @@ def preflight(run: Run, world_size: int) -> None:
             locate(Path(run.checkpoint.init_from))
         except InputError as error:
             raise InputError(f"checkpoint.init_from: {error}") from None
-    data = _prepare(run, world_size, run.train.check_memory)
+    data = _prepare(run, world_size, training=True)
     if saved is not None and saved[1].progress.data_fingerprint != data.fingerprint:
         check_changes(run, saved[0], data_changed=True)
 
@@ -44,7 +44,7 @@ def preflight(run: Run, world_size: int) -> None:
 def preflight_eval(run: Run, world_size: int) -> None:
     check_eval_path(run)
     locate(Path(run.run.dir))
-    _prepare(run, world_size, check_memory=False)  # The estimate is one of training.
+    _prepare(run, world_size, training=False)
 
 
 def check_eval_path(run: Run) -> None:
@@ -97,7 +97,8 @@ def _newest_checkpoint(shelf: Shelf) -> tuple[Path, Manifest] | None:
     return None
 
 
-def _prepare(run: Run, world_size: int, check_memory: bool) -> Data:
+def _prepare(run: Run, world_size: int, training: bool) -> Data:
+    check_memory = training and run.train.check_memory  # The estimate is one of training.
     device, local_size = choose_ranks(run)
     check_toolchain(run.pass_config, device)
     pretrained, shape = run.model.pretrained, None
@@ -115,7 +116,7 @@ def _prepare(run: Run, world_size: int, check_memory: bool) -> Data:
 
             refuse_if_too_large(run, model, run.batch_shape(is_packed(run)), world_size, run.hardware)
     # A broken record should not wait for a download of many gigabytes.
-    data = load_data(run, folder, vocab_size, show_progress=True)
+    data = load_data(run, folder, vocab_size, show_progress=True, training=training)
     if pretrained is not None:
         weight_files(resolve_pretrained(pretrained))
     return data

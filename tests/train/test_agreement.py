@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.supervisor import Supervisor
 from hyperlaunch.train import pulse
 from hyperlaunch.train.agreement import check_same_data, check_same_setup, check_shared_folder
-from tests.train.runs import small_run
+from tests.train.runs import small_run, token_file
 
 
 def on_two_ranks(work):
@@ -49,11 +50,12 @@ def test_configs_may_differ_only_in_what_belongs_to_a_node(tmp_path):
     all_refuse(futures, r"optimizer.lr is 0.01 on rank 0 \(.*\) and 0.5 on rank 1")
 
 
-def test_other_data_is_refused():
-    futures = on_two_ranks(
-        lambda world: check_same_data(SimpleNamespace(fingerprint=world.rank, eval=None), world)
-    )
-    all_refuse(futures, "training data is 0 on rank 0")
+@pytest.mark.parametrize(("key", "named"), [("data.path", "training"), ("data.eval_path", "evaluation")])
+def test_other_data_of_the_same_length_is_refused(tmp_path, key, named):
+    files = [token_file(tmp_path / f"{seed}.npy", 4, seed) for seed in range(2)]
+    data = [load_data(small_run(tmp_path, "run", f"{key}={file}"), None, None) for file in files]
+    futures = on_two_ranks(lambda world: check_same_data(data[world.rank], world))
+    all_refuse(futures, rf"The nodes differ\. The fingerprint of the {named} data is \w+ on rank 0")
 
 
 def test_a_folder_must_be_shared_under_any_name(tmp_path):

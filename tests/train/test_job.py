@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +24,7 @@ from hyperlaunch.launch.supervisor import Stopped, Supervisor
 from hyperlaunch.train import assemble
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.job import train
+from hyperlaunch.train.preflight import preflight_eval
 from tests.checkpoint.saving import SHARD, flip, read
 from tests.train.runs import EagerStep, column, rows, run_here, small_run, token_file
 
@@ -242,6 +244,18 @@ def test_evaluation_counts_each_sample_once(tmp_path, go, max_samples):
     assert f"step 6  eval loss {last['eval_loss']:.6f}" in run_here(evaluate_run, run)
     older = load_run(Shelf(tmp_path / "run").final(6))
     assert f"over {8 * count} tokens" in run_here(evaluate_run, older)
+
+
+def test_eval_needs_no_training_data_and_names_a_changed_model(tmp_path, go):
+    go("run", f"data.eval_path={token_file(tmp_path / 'held_out.npy', 6)}", "train.steps=1")
+    (tmp_path / "train.npy").unlink()
+    run = load_run(tmp_path / "run")
+    preflight_eval(run, 1)
+    shown = run_here(evaluate_run, run)
+    assert f"eval loss {rows(tmp_path / 'run', 'eval')[0]['eval_loss']:.6f}" in shown
+    assert "Changed" not in shown
+    changed = run_here(evaluate_run, replace(run, model=replace(run.model, rope_theta=500.0)))
+    assert "Changed since the checkpoint: model.rope_theta was 10000.0 and is 500.0" in changed
 
 
 def test_an_evaluation_that_a_signal_cut_short_is_made_up(tmp_path, go, on_step):
