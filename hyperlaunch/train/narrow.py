@@ -3,14 +3,15 @@
 import math
 from dataclasses import replace
 
-import psutil
+import torch
 
 from hyperlaunch.config.layout import Mesh
 from hyperlaunch.config.model import ModelConfig
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
-from hyperlaunch.models.build import build_model
+from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.runtime.device import available_memory_bytes
 
 
 def on_one_node(run: Run) -> Run:
@@ -24,18 +25,17 @@ def on_one_node(run: Run) -> Run:
 
 def narrowed(run: Run) -> Run | None:
     """None where the run fits as it is. A narrower one keeps the layers, the heads and the layout."""
-    model, num_ranks = build_model(run, weights=False), choose_ranks(run)[1]
-    num_parameters = sum(parameter.numel() for parameter in model.module.parameters())
-    widths = sum(len(parameter) for parameter in model.module.parameters() if parameter.dim() == 2)
-    num_tokens = run.train.seq_len * (1 + run.train.micro_batch_size * num_ranks)
-    # Each rank has whole weights and gradients at some time, and so has the plain process.
-    needed = 4 * (num_parameters * (4 + 3 * num_ranks) + 3 * widths * num_tokens)
-    if needed < (available := psutil.virtual_memory().available):
+    model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run)
+    for device, needed in _needs(run, model, kind, num_ranks).items():
+        if needed >= (available := available_memory_bytes(device, 1)):
+            break
+    else:
         return None
     if model.shape is None:
         raise InputError(
-            f"Verifying model._target_={run.model.target} takes about {needed / 2**30:.0f} GiB, and "
-            f"{available / 2**30:.0f} are free. Make it narrower with model.args, or lower train.seq_len."
+            f"Verifying model._target_={run.model.target} takes about {needed / 2**30:.0f} GiB of "
+            f"{'CPU' if device.type == 'cpu' else 'GPU'} memory, and there are {available / 2**30:.0f}. "
+            "Make it narrower with model.args, or lower train.seq_len."
         )
     config = run.pass_config
     unit = Mesh.of(config, num_ranks * run.launch.node_counts[0]).num_data_ranks * run.train.micro_batch_size
@@ -47,6 +47,20 @@ def narrowed(run: Run) -> Run | None:
     return replace(
         run, model=replace(_narrow(model.shape, config.tp.size), freeze=run.model.freeze), train=train
     )
+
+
+def _needs(run: Run, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
+    """Bytes. Each rank has whole weights and gradients at some time, and so has the plain process."""
+    train, shape, parameters = run.train, model.shape, list(model.module.parameters())
+    weights = 4 * sum(parameter.numel() for parameter in parameters)
+    sequence = 4 * 3 * train.seq_len * sum(len(parameter) for parameter in parameters if parameter.dim() == 2)
+    host = weights * (4 + 3 * num_ranks)
+    if kind == "cpu":
+        return {torch.device("cpu"): host + sequence * (1 + train.micro_batch_size * num_ranks)}
+    # The plain process runs on the first GPU, which has no fused kernel for grouped heads in fp32.
+    if shape is not None and shape.has_attention:
+        sequence += 4 * 2 * shape.num_layers * shape.num_heads * train.seq_len**2
+    return {torch.device("cpu"): host, torch.device(kind, 0): 4 * weights + sequence * train.micro_batch_size}
 
 
 def _narrow(shape: ModelConfig, tp: int) -> ModelConfig:

@@ -12,6 +12,7 @@ from hyperlaunch.config.layout import Mesh
 from hyperlaunch.config.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import is_packed, load_data
+from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.supervisor import Supervisor
 from hyperlaunch.models.build import BuiltModel, build_model
@@ -19,6 +20,7 @@ from hyperlaunch.models.random_weights import fill_normal
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import has_bf16
 from hyperlaunch.runtime.world import World
+from hyperlaunch.train.assemble import describe_axes, stated_hardware
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.parallelize import build_step
 from hyperlaunch.train.reference import Distance, Outcome, distance, plain_step
@@ -31,26 +33,21 @@ _BF16_LOSS_FLOOR = 1e-3  # rounding errors in a loss may cancel by luck
 def verify(run: Run, world: World, supervisor: Supervisor) -> None:
     with supervisor.busy("verifying"):
         model = build_model(run)
-        first = load_data(run, model.pretrained_dir, model.vocab_size).train.batch(
-            range(run.train.global_batch_size)
-        )
-        batch = [torch.from_numpy(x) for x in (first.tokens, first.labels, first.positions) if x is not None]
+        samples = load_data(run, model.pretrained_dir, model.vocab_size).train
+        first = samples.batch(range(run.train.global_batch_size))
+        batch = [torch.from_numpy(x) for x in first if x is not None]
         Comparison(run, world, model, batch).run(Display(supervisor.console).say)
 
 
 def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> None:
     """For a narrowed model, whose vocabulary is not the data's."""
-    shape, random = (
-        (run.train.global_batch_size, run.train.seq_len),
-        torch.Generator().manual_seed(run.run.seed),
-    )
+    num_rows, length = shape = run.train.global_batch_size, run.train.seq_len
+    random = torch.Generator().manual_seed(run.run.seed)
     batch = [*torch.randint(run.model.vocab_size, (2, *shape), generator=random)]
-    batch[1][torch.rand(shape, generator=random) < 0.2] = -100
+    batch[1][torch.rand(shape, generator=random) < 0.2] = IGNORED
     if is_packed(run):
-        batch.append(
-            torch.arange(shape[1])
-            % torch.randint(shape[1] // 4 + 1, shape[1] + 1, (shape[0], 1), generator=random)
-        )
+        document_lengths = torch.randint(length // 4 + 1, length + 1, (num_rows, 1), generator=random)
+        batch.append(torch.arange(length) % document_lengths)
     with supervisor.busy("verifying"):
         Comparison(run, world, build_model(run), batch).run(Display(supervisor.console).say)
 
@@ -63,8 +60,7 @@ class Comparison:
 
     def run(self, say: Callable[[str], None]) -> None:
         config, world = self._run.pass_config, self._world
-        mesh = Mesh.of(config, world.size)
-        axes = ", ".join(f"{axis}={size}" for axis, size in vars(mesh).items() if size > 1) or "one rank"
+        axes = describe_axes(Mesh.of(config, world.size)) or "one rank"
         say(f"Comparing {axes} with one plain process, on {len(self._batch[0])} sequences, with dropout off.")
         self._check(replace(config, precision="fp32"), Distance(LOSS_TOLERANCE, GRADIENT_TOLERANCE, ""), say)
         if config.precision == "bf16" or (
@@ -81,9 +77,8 @@ class Comparison:
 
         found = self._measure(config, ())
         figures = (
-            f"In {config.precision} the loss is off by {found.loss:.1e} (limit {limit.loss:.1e}), "
-            "and the worst "
-            f"gradient, of {found.parameter}, by {found.gradient:.1e} (limit {limit.gradient:.1e})."
+            f"In {config.precision} the loss is off by {found.loss:.1e} (limit {limit.loss:.1e}), and the "
+            f"worst gradient, of {found.parameter}, by {found.gradient:.1e} (limit {limit.gradient:.1e})."
         )
         if not is_off(found):
             return say(figures)
@@ -110,15 +105,13 @@ class Comparison:
             "context_parallel": {"cp": type(config.cp)()},
         }
         for name, sections in plainer.items():
-            if (simpler := replace(config, **sections)) != config and not differs(
-                config := simpler, optional
-            ):
+            before, config = config, replace(config, **sections)
+            if config != before and not differs(config, optional):
                 return f"The first pass that causes it is {name}."
         return (
-            "It stays with every optional pass off, so capture, pack_documents, "
-            "differentiate or fsdp causes it. "
-            "Or the model's result depends on random numbers, "
-            "or on the other sequences or documents of a batch."
+            "It stays with every optional pass off, so capture, pack_documents, differentiate or fsdp causes "
+            "it. Or the model's result depends on random numbers, or on the other sequences or documents of "
+            "a batch."
         )
 
     def _measure(self, config: PassConfig, without: Collection[str]) -> Distance:
@@ -136,6 +129,7 @@ class Comparison:
             world,
             fill=self._fill,
             parallel_plan=self._model.parallel_plan,
+            hardware=stated_hardware(run, world),
             seed=run.run.seed,
             search_path=run.search_path,
             without=without,
@@ -145,12 +139,9 @@ class Comparison:
         return self._distance(Outcome(result.loss.item(), step.gradients()))
 
     def _plain(self, dtype: torch.dtype) -> Outcome | None:
-        world = self._world
-        return (
-            None
-            if world.rank
-            else plain_step(self._model.module, self._fill, self._batch, world.device, dtype)
-        )
+        if self._world.rank != 0:
+            return None
+        return plain_step(self._model.module, self._fill, self._batch, self._world.device, dtype)
 
     def _distance(self, outcome: Outcome | None) -> Distance:
         found = astuple(distance(outcome, self._reference)) if outcome and self._reference else None
@@ -158,14 +149,7 @@ class Comparison:
 
     def _fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
         if name.endswith(".lora_b"):  # it starts at zero, which would hide the gradient of lora_a
-            fill_normal(
-                self._run.run.seed,
-                name,
-                self._model.module.get_parameter(name).shape,
-                0.0,
-                0.02,
-                offsets,
-                out,
-            )
+            shape = self._model.module.get_parameter(name).shape
+            fill_normal(self._run.run.seed, name, shape, 0.0, 0.02, offsets, out)
         else:
             self._model.fill(name, offsets, out)

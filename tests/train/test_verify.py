@@ -96,3 +96,14 @@ def test_only_a_model_that_is_too_large_is_narrowed():
     run = narrow.narrowed(narrow.on_one_node(compose(["+recipe=llama70b", "launch.device=cpu"])))
     assert (run.model.num_layers, run.model.num_heads, run.model.num_kv_heads) == (80, 64, 8)
     assert (run.model.dim, run.launch.nproc_per_node, run.pass_config.pp.stages) == (32, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("override", "fits"),
+    [("train.seq_len=16", True), ("train.seq_len=8192", False), ("model.dim=4096", False)],
+)
+def test_the_plain_process_must_fit_on_one_gpu(monkeypatch, override, fits):
+    memory = {"cpu": 2**41, "cuda": 2**30}
+    monkeypatch.setattr(narrow, "choose_ranks", lambda run: ("cuda", 2))
+    monkeypatch.setattr(narrow, "available_memory_bytes", lambda device, local_size: memory[device.type])
+    assert (narrow.narrowed(compose(["model.num_layers=2", override])) is None) == fits
