@@ -22,6 +22,7 @@ from hyperlaunch.runtime.device import device_name, has_bf16
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
+from hyperlaunch.train.toolchain import check_toolchain
 
 
 def parallelize(
@@ -47,14 +48,19 @@ def parallelize(
         raise InputError(f"device={device} is not one of auto, cpu, cuda.")
     if min(global_batch_size, micro_batch_size, seq_len) < 1:
         raise InputError("global_batch_size, micro_batch_size and seq_len must each be 1 or more.")
-    world = World.join(
-        ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device, timeout_s
-    )
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device=cuda, but torch sees no GPU. `hyperlaunch doctor` says why. Or use cpu.")
+    config = config or PassConfig()
+    if config.passes.dump:
+        raise InputError("passes.dump writes into a run folder, and parallelize has none. Remove it.")
+    check_toolchain(config, device)
+    world = World.join(device, timeout_s)
     batch = BatchShape(global_batch_size, micro_batch_size, seq_len, packed)
     fill = fill or _copying_from(model, world)
-    return build_step(
-        model, config or PassConfig(), batch, world, fill=fill, parallel_plan=parallel_plan, seed=seed
-    )
+    plan = parallel_plan or getattr(model, "parallel_plan", None)
+    return build_step(model, config, batch, world, fill=fill, parallel_plan=plan, seed=seed)
 
 
 def build_step(
@@ -105,14 +111,8 @@ def build_step(
         pipeline.passes = [graph_pass for graph_pass in pipeline.passes if graph_pass.name not in without]
         started = time.perf_counter()
         graph = capture(model, target)
-        report(
-            PassReport(
-                "capture",
-                time.perf_counter() - started,
-                f"{len(graph.blocks)} repeated blocks",
-                len(graph.graph.nodes),
-            )
-        )
+        effect = f"{len(graph.blocks)} repeated blocks"
+        report(PassReport("capture", time.perf_counter() - started, effect, len(graph.graph.nodes)))
         graph.gather, graph.rank = world.gather, world.rank
         pipeline.run(graph, report, dump_dir)
         return graph
