@@ -46,7 +46,7 @@ class Team:
         seconds, losses, peaks = zip(*(pipe.recv() for pipe in self.pipes), strict=True)
         self.losses += map(statistics.mean, zip(*losses, strict=True))
         self.peak_bytes = max(peaks)
-        return list(map(statistics.mean, zip(*seconds, strict=True)))
+        return max(seconds, key=sum)  # a job is as fast as its slowest rank, whether or not they meet
 
     @property
     def median(self) -> float:

@@ -103,27 +103,22 @@ def pipeline() -> None:
 
 
 def passes() -> None:
-    names = (
-        "regional_inductor",
-        "bucketing",
-        "overlap",
-        "simplify_collectives",
-        "fuse_accumulation",
-        "cheap_recompute",
-        "canonicalize",
-        "dce",
-    )
-    for policy, chosen in ((RESHARD, names[:4]), (KEEP, names[4:])):
-        contenders = [
-            Contender(f"without `{name}`", "ours", (*TINY, policy, f"passes.disable=[{name}]"))
-            for name in chosen
+    """Each pass is turned off on a workload that gives it something to do."""
+    wide = (*SMOL, KEEP, "model.num_layers=4", "train.seq_len=64", f"train.global_batch_size={4 * NUM_RANKS}")
+    workloads = {
+        "tiny, resharded": ((*TINY, RESHARD), ("regional_inductor", "bucketing", "overlap")),
+        "tiny, kept": ((*TINY, KEEP), ("cheap_recompute", "canonicalize", "dce")),
+        "tiny, resharded, as a pipeline": (
+            (*TINY, RESHARD, f"pp.stages={NUM_RANKS}"),
+            ("simplify_collectives",),
+        ),
+        "4 layers of SmolLM2-135M, 4 micro-batches of 64 tokens": (wide, ("fuse_accumulation",)),
+    }
+    for title, (keys, names) in workloads.items():
+        without = [
+            Contender(f"without `{name}`", "ours", (*keys, f"passes.disable=[{name}]")) for name in names
         ]
-        contest(
-            f"Passes: tiny, `{policy}`",
-            [Contender("all passes", "ours", (*TINY, policy)), *contenders],
-            10,
-            3,
-        )
+        contest(f"Passes: {title}", [Contender("all passes", "ours", keys), *without], 8, 2)
 
 
 def memory() -> None:
@@ -156,14 +151,19 @@ def link() -> None:
         Contender("FSDP2, compiled", "fsdp2", keys, {**COMPILED, "prefetch": True}),
     ]
     with linked_hosts(f"{8 * rate:.0f}bit") as hosts, ready(contenders, hosts) as teams:
-        race(teams, 6, 1)
+        for _ in range(2):  # headers, bursts and the machine's drift put the first guess off
+            race(teams[:2], 4, 1)
+            rate *= (teams[1].median - teams[0].median) / teams[0].median
+            for host in hosts:
+                host.limit_rate(f"{8 * rate:.0f}bit")
+        race(teams, 10, 1)
         table(
             f"Slow link: the tiny model with 16 layers, {8 * rate / 1e6:.0f} Mbit/s", teams, same_maths=False
         )
         compute, serial, overlapped, rival = (team.median for team in teams)
         for host in hosts:
             host.limit_rate("100gbit")
-        race(teams[2:], 6, 1)
+        race(teams[2:], 10, 1)
         table("The same with the link open", teams[2:])
     wire = serial - compute
     print(f"\nCommunication takes {1e3 * wire:.0f} ms. hyperlaunch hides {(serial - overlapped) / wire:.0%}.")
@@ -216,7 +216,7 @@ def growth() -> None:
 
 SECTIONS = {
     "tiny": lambda: data_parallel("Tiny", TINY, 8, 3),
-    "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 3, 1),
+    "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 5, 1),
     **{section.__name__: section for section in (pipeline, passes, memory, link, startup, growth)},
 }
 

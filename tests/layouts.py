@@ -72,7 +72,7 @@ class Case:
         if not self.packed:
             return tokens, labels, None
         places = torch.arange(self.length).expand(self.rows, -1)
-        begins = torch.rand(self.rows, self.length, generator=random) < 0.2
+        begins = torch.rand(self.rows, self.length, generator=random) < min(0.2, 8 / self.length)
         return tokens, labels, places - (places * begins).cummax(1).values
 
     def graph(self, world_size=1, until=None, hardware=None, training=True):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from hyperlaunch.compat import FLASH_ATTENTION
 from hyperlaunch.config.layout import max_documents
-from hyperlaunch.graph.step import Target
+from hyperlaunch.graph.step import Target, named_arguments
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_CPU_KEY_BLOCK = 512  # the CPU kernel multiplies by this many keys at once, be they hidden or not
 
 
 def same_document(positions: Tensor, places: Tensor | None) -> Tensor:
@@ -45,16 +46,28 @@ class Attention:
         if self._on_gpu and has_kernel and 0 < runs < q.shape[2]:
             return self._flash(q, k, v, positions, places, runs, scale)
         mask = self._share(_additive_mask, positions, places, k.shape[2], q.dtype, q.device)
-        return self.sdpa(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+        if not self._on_gpu and places is None and q.shape[2] >= _CPU_KEY_BLOCK:
+            return _in_bands(q, k, v, mask, options)
+        return self.sdpa(q, k, v, mask, **options)
 
-    def sdpa(
-        self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        """With a mask or in fp32, a GPU's only fused kernel wants as many key heads as query heads."""
-        if self._on_gpu and kwargs.get("enable_gqa") and (attn_mask is not None or q.dtype == torch.float32):
+    def sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
+        call = named_arguments(SDPA, args, kwargs)
+        q, k, v = (call.pop(name) for name in ("query", "key", "value"))
+        # With a mask or in fp32, a GPU's only fused kernel wants as many key heads as query heads.
+        if (
+            self._on_gpu
+            and call["enable_gqa"]
+            and (call["attn_mask"] is not None or q.dtype == torch.float32)
+        ):
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-            kwargs["enable_gqa"] = False
-        return F.scaled_dot_product_attention(q, k, v, attn_mask, *args, **kwargs)
+            call["enable_gqa"] = False
+        is_square = q.dim() == k.dim() == 4 and q.shape[2] == k.shape[2]
+        # Over more blocks of keys, the kernel skips as much as bands would, and reads no mask.
+        is_short = is_square and _CPU_KEY_BLOCK <= q.shape[2] <= 2 * _CPU_KEY_BLOCK
+        if not self._on_gpu and call["is_causal"] and is_short:
+            return self(q, k, v, None, None, 1, call["scale"])
+        return F.scaled_dot_product_attention(q, k, v, **call)
 
     def _flash(
         self,
@@ -82,6 +95,16 @@ class Attention:
         if key not in self._shared:
             self._shared[key] = make(*args)
         return self._shared[key]
+
+
+def _in_bands(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+    """Each quarter of the queries meets only the keys up to its end, which is 5/8 of the work."""
+    outputs, stop = [], 0
+    for queries in q.chunk(4, 2):
+        start, stop = stop, stop + queries.shape[2]
+        seen = k[:, :, :stop], v[:, :, :stop], mask[..., start:stop, :stop]
+        outputs.append(F.scaled_dot_product_attention(queries, *seen, **options).transpose(1, 2))
+    return torch.cat(outputs, 1).transpose(1, 2)
 
 
 def _additive_mask(

@@ -12,7 +12,8 @@ from hyperlaunch.config.hardware import Hardware
 from hyperlaunch.graph import attention
 from hyperlaunch.graph.effects import is_attention
 from hyperlaunch.graph.step import value
-from tests.layouts import Case
+from hyperlaunch.runtime.world import World
+from tests.layouts import Case, assert_matches, run_cases
 
 
 def plain_kernel(q, k, v, query_ends, key_ends, max_q, max_k, dropout, is_causal, debug, scale):
@@ -72,3 +73,12 @@ def test_runs_of_one_query_keep_away_from_the_kernel():
 def test_a_gpu_repeats_grouped_keys_only_where_its_kernel_needs_that(precision, num_key_heads):
     step = Case({"precision": precision}).graph(hardware=Hardware(device="cuda"))
     assert value(next(filter(is_attention, step.nodes())).args[1]).shape[1] == num_key_heads
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_cpu_attends_to_long_sequences_in_bands(packed):
+    case = Case(shape={"num_layers": 1}, rows=2, length=515, packed=packed)
+    forward = [node for node in case.graph(training=False).nodes() if is_attention(node)]
+    assert [value(node.args[1]).shape[2] for node in forward] == [129, 258, 387, 515]
+    assert sum(map(is_attention, case.graph(hardware=Hardware(device="cuda"), training=False).nodes())) == 1
+    assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())
