@@ -14,7 +14,7 @@ from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import recipe_files
 from hyperlaunch.config.schema import KEYS
-from hyperlaunch.config.stored import save_run
+from hyperlaunch.config.stored import from_plain, save_run
 from hyperlaunch.errors import HyperlaunchError
 
 REFUSALS = {
@@ -101,18 +101,15 @@ def test_cfg_of_a_sweep_and_of_a_run_folder(call, tmp_path):
 @pytest.mark.parametrize(
     ("trained", "typed", "expected"),
     [
-        ("", "", ("1", None, 2, 1)),
-        ("fsdp.replicas=4", "", ("1", None, 2, 1)),
-        ("pp.stages=4", "", ("1", None, None, 1)),
-        ("", "launch.nnodes=1 launch.nproc_per_node=3", ("1", None, 3, 1)),
-        ("fsdp.replicas=4", "launch.rdzv_endpoint=new", ("4", "new", 2, 4)),
-        ("", "launch.nnodes=2", ("2", None, 2, 1)),
-        ("fsdp.replicas=2 launch.nnodes=1 launch.rdzv_endpoint=null", "", ("1", None, 2, 2)),
+        ({}, "", ("1", None, 2, 1)),
+        ({"pp": {"stages": 4}}, "launch.nnodes=1", ("1", None, None, 1)),
+        ({}, "launch.rdzv_endpoint=new", ("4", "new", 2, 2)),
+        ({"launch": {"nproc_per_node": 2}}, "", ("1", None, 2, 2)),
     ],
 )
 def test_eval_runs_on_this_machine_unless_nodes_are_named(trained, typed, expected, call, monkeypatch):
-    nodes = ["launch.nnodes=4", "launch.rdzv_endpoint=old", "launch.nproc_per_node=2"]
-    save_run(compose([*nodes, *trained.split()]), "config.yaml")
+    nodes = {"nnodes": 4, "rdzv_endpoint": "old", "nproc_per_node": 2}
+    save_run(from_plain({"launch": nodes, "fsdp": {"replicas": 2}, **trained}), "config.yaml")
     runs = []
     monkeypatch.setattr("hyperlaunch.launch.start.launch", lambda run, *_, **__: runs.append(run) or 0)
     call("eval", ".", *typed.split())

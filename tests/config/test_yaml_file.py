@@ -2,9 +2,10 @@ import codecs
 import time
 
 import pytest
+import yaml
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.schema import run_to_tree
+from hyperlaunch.config.schema import run_from_tree, run_to_tree
 from hyperlaunch.config.yaml_file import MAX_BYTES
 from hyperlaunch.errors import InputError
 
@@ -48,12 +49,10 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_a_recipe_means_the_same_however_it_is_saved(form, write):
+def test_a_recipe_means_the_same_however_it_is_saved(form, write, tmp_path):
     run = compose([write(SAVED_AS[form])])
-    assert run == compose([write(CLEAN)])
-    assert (run.train.steps, run.optimizer.lr) == (10, 2e-5)
-    assert run.pass_config.fsdp.reshard_after_forward is True
-    assert run.pass_config.overlap.enabled is False
+    clean = yaml.safe_load(CLEAN) | {"run": {"dir": str(tmp_path / "out")}}
+    assert run == run_from_tree(clean, search_path=(str(tmp_path),))
 
 
 @pytest.mark.parametrize("name", ["a.yml", "a.YAML", "a.Yml", "sub dir/a=b,[é].yaml", "recipes/a.YML"])
