@@ -47,6 +47,8 @@ def what_to_try(run: Run, machine: Machine, mesh: Mesh, needs: Mapping[str, floa
             options.append((state, f"{count} or more ranks of this size (launch.nnodes)"))
     else:
         options.append((state / 2, "more ranks (launch.nnodes)"))
+    if copy := needs.get("checkpoint"):
+        options.append((copy, "checkpoint.async=false"))
     if not run.lora.rank and needs["optimizer"]:
         options.append((needs["optimizer"] / 2, "lora.rank=16 to fine-tune"))
     options.append((0, "a smaller model"))

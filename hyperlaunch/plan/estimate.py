@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from hyperlaunch.config.checks import check_layout
+from hyperlaunch.config.hardware import Hardware
 from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
@@ -60,6 +61,11 @@ class Plan:
     @property
     def fullest(self) -> RankPlan:
         return max(self.ranks, key=lambda rank: rank.peak_bytes)
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of memory to show. Most plans have no copy of a checkpoint."""
+        return [kind for kind in KINDS if kind != "checkpoint" or self.ranks[0].at_peak[kind]]
 
     @property
     def fits(self) -> bool:
@@ -110,20 +116,20 @@ def make_plan(
         effect = f"{len(step.blocks)} repeated blocks"
         reports = [PassReport("capture", time.perf_counter() - started, effect, len(step.graph.nodes))]
         reports += pipeline.run(step, dump_dir=dump_dir)
-        step_s, ranks = estimate(step, num_moments(run), machine.slowdown)
+        step_s, ranks = _estimate(step, run, machine)
     num_parameters = sum(math.prod(spec.shape) for spec in step.state.values() if spec.is_parameter)
     return Plan(run, machine, target, num_parameters, step.flops, step_s, reports, ranks)
 
 
-def estimate(step: StepGraph, num_moments: int, slowdown: float = 1.0) -> tuple[float, list[RankPlan]]:
+def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[RankPlan]]:
     """The seconds of a step that has been through the passes, and a plan for each of its stages."""
-    mesh, kernels = step.target.mesh, Kernels(step.target)
+    mesh, kernels, moments = step.target.mesh, Kernels(step.target), num_moments(run)
     programs = [list(turns(step, stage)) for stage in range(mesh.pp)]
-    clocks = time_step(step, programs, kernels, num_moments, slowdown)
+    clocks = time_step(step, programs, kernels, moments, machine.slowdown)
     step_s, ranks = max(clock.now for clock in clocks), []
     for stage, (program, clock) in enumerate(zip(programs, clocks, strict=True)):
         idle = round((clock.now - clock.compute_s - clock.exposed_s) / step_s, 9)
-        memory = memory_over_step(step, stage, program, kernels, num_moments)
+        memory = memory_over_step(step, stage, program, kernels, moments, keeps_copy(run, machine.hardware))
         ranks.append(RankPlan(stage * mesh.stride("pp"), memory, clock, max(0.0, idle)))
     return step_s, ranks
 
@@ -142,6 +148,12 @@ def target_of(run: Run, batch: BatchShape, machine: Machine) -> Target:
 def num_moments(run: Run) -> int:
     """The tensors that the optimizer keeps for each weight."""
     return 2 if run.optimizer.kind == "adamw" else int(run.optimizer.momentum > 0)
+
+
+def keeps_copy(run: Run, hardware: Hardware) -> bool:
+    """A save in the background leaves a copy of the state in host memory. The last step's is not one."""
+    saves_early = 0 < run.checkpoint.every < run.train.steps
+    return saves_early and run.checkpoint.background and hardware.device == "cpu"
 
 
 @contextmanager

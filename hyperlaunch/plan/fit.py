@@ -10,7 +10,7 @@ from hyperlaunch.graph.schedules import actions_of, most_in_flight
 from hyperlaunch.graph.step import Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.advice import size_text, what_to_try
-from hyperlaunch.plan.estimate import make_plan, num_moments, target_of
+from hyperlaunch.plan.estimate import keeps_copy, make_plan, num_moments, target_of
 from hyperlaunch.plan.machine import Machine, this_machine
 
 
@@ -41,6 +41,8 @@ def most_bytes(run: Run, model: BuiltModel, target: Target) -> float:
     """A generous bound: nothing sharded or recomputed, and three copies of all that meets a matrix."""
     batch, (trainable, frozen) = target.batch, _count(model)
     state = 4 * (trainable * (4 + num_moments(run)) + 2 * frozen)
+    if keeps_copy(run, target.hardware):
+        state += 4 * (trainable * (1 + num_moments(run)) + frozen)
     matrices = [parameter for parameter in model.module.parameters() if parameter.dim() > 1]
     widths = sum(len(matrix) + matrix[0].numel() for matrix in matrices if len(matrix))
     # A mask has a row for each token. Attention that a model writes out has one for each head as well.

@@ -4,6 +4,7 @@ In a region, a pointwise result exists only if it leaves the region or a library
 are computed again inside each kernel that needs them.
 """
 
+import math
 from dataclasses import dataclass
 from operator import getitem
 
@@ -13,11 +14,12 @@ from hyperlaunch.graph import ops
 from hyperlaunch.graph.cost import arithmetic_seconds
 from hyperlaunch.graph.effects import Effect, base, effect, is_attention, is_heavy, is_pointwise, op_name
 from hyperlaunch.graph.regions import Region
-from hyperlaunch.graph.step import Target, num_bytes, tensors, value
+from hyperlaunch.graph.step import Target, named_arguments, num_bytes, tensors, value
 
 _LOOKUPS = {"embedding", "index_select", "gather", "index", "take_rows", "own_rows"}
 _FACTORIES = {"arange", "full", "zeros", "ones", "scalar_tensor", "new_zeros", "zeros_like", "ones_like"}
 _FUSED = {*_LOOKUPS, *_FACTORIES, "constant_pad_nd", "slice_backward", "select_backward", "silu_backward"}
+_SPARE_ROWS = 128  # that flash attention adds to the queries' gradient, for each segment of variable length
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ class Kernels:
         """Flash attention's backward sums the queries' gradient in fp32, and the keys' for every head."""
         if self._on_gpu and is_attention(node) and "backward" in op_name(node):
             queries = value(node.all_input_nodes[0])
-            return queries.numel() * (4 + 2 * queries.itemsize)
+            ends = named_arguments(node.target, node.args, node.kwargs).get("cum_seq_q")
+            num_spare = 0 if ends is None else _SPARE_ROWS * (len(value(ends)) - 1)
+            return queries.numel() * (4 + 2 * queries.itemsize) + 4 * num_spare * math.prod(queries.shape[1:])
         return 0
 
     def _region(self, region: Region) -> Work:

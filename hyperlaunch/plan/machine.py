@@ -25,7 +25,7 @@ class Machine:
 
     @property
     def usable_bytes(self) -> int:
-        return int(USABLE_SHARE * self.memory_bytes)
+        return max(int(USABLE_SHARE * self.memory_bytes), 1)
 
 
 def machine_for(run: Run) -> Machine:

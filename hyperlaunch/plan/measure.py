@@ -47,7 +47,10 @@ def measure_into(file: Path) -> None:
         f"# Measured by `hyperlaunch doctor --measure` on {size} x {figures['name']} ({platform.machine()}), "
         f"with torch {torch.__version__}.\n# {assumed} assumed, not measured: set your cluster's.\n"
     )
-    file.write_text(heading + dump_yaml({**figures, "name": file.stem}), encoding="utf-8")
+    try:
+        file.write_text(heading + dump_yaml({**figures, "name": file.stem}), encoding="utf-8")
+    except OSError as error:
+        raise HyperlaunchError(f"Cannot write {file}: {error.strerror}. Name another file.") from None
 
 
 def on_each_rank(run: Run, world: World, supervisor: Any) -> None:

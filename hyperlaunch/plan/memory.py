@@ -14,10 +14,10 @@ from hyperlaunch.graph import ops
 from hyperlaunch.graph.effects import Effect, effect, first_input, is_sole_use
 from hyperlaunch.graph.program import Turn, lasts_the_step
 from hyperlaunch.graph.saved import is_weight
-from hyperlaunch.graph.step import StepGraph, tensors, value
+from hyperlaunch.graph.step import StateSpec, StepGraph, tensors, value
 from hyperlaunch.plan.kernels import Kernels
 
-KINDS = ("weights", "optimizer", "gradients", "gathered", "activations")
+KINDS = ("weights", "optimizer", "gradients", "gathered", "activations", "checkpoint")
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ Buffers = Sequence[_Buffer]
 
 
 def memory_over_step(
-    step: StepGraph, stage: int, turns: Sequence[Turn], kernels: Kernels, num_moments: int
+    step: StepGraph, stage: int, turns: Sequence[Turn], kernels: Kernels, num_moments: int, keeps_copy: bool
 ) -> np.ndarray:
     """Bytes of each of KINDS: a row for the height of each instruction, and a last one for the update."""
     replay = _Replay(step, kernels)
@@ -48,15 +48,27 @@ def memory_over_step(
     num_tokens = len(batch.rows(step.target.mesh, 0)) * batch.seq_len
     constants = sum((c.values[0] if c.axes else c.values).nbytes for c in step.constants.values())
     weights, trainable = state_bytes(step, stage)
-    changes[0] += (weights, num_moments * trainable, 0, 0, 8 * (2 + batch.packed) * num_tokens + constants)
+    inputs = 8 * (2 + batch.packed) * num_tokens + constants
+    copy = _saved_bytes(step, stage, num_moments) if keeps_copy else 0
+    changes[0] += (weights, num_moments * trainable, 0, 0, inputs, copy)
     return changes[:-1].cumsum(0)
 
 
 def state_bytes(step: StepGraph, stage: int) -> tuple[int, int]:
     """A rank's parameters and buffers, and the part of them that trains."""
     held = [spec for spec in step.state.values() if stage in spec.stages or not spec.is_parameter]
-    sizes = [(math.prod(spec.local_shape(step.target.mesh)) * spec.dtype.itemsize, spec) for spec in held]
+    sizes = [(_shard_bytes(step, spec), spec) for spec in held]
     return sum(size for size, _ in sizes), sum(size for size, spec in sizes if spec.trainable)
+
+
+def _saved_bytes(step: StepGraph, stage: int, num_moments: int) -> int:
+    """Of the ranks that hold the same shard, the first saves it."""
+    saved = [spec for spec in step.state.values() if spec.persistent and spec.stages[0] == stage]
+    return sum(_shard_bytes(step, spec) * (1 + num_moments * spec.trainable) for spec in saved)
+
+
+def _shard_bytes(step: StepGraph, spec: StateSpec) -> int:
+    return math.prod(spec.local_shape(step.target.mesh)) * spec.dtype.itemsize
 
 
 class _Replay:

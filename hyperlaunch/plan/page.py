@@ -33,7 +33,6 @@ def render_page(plan: Plan) -> str:
     return template.render(
         plan=plan,
         text=text,
-        kinds=KINDS,
         top=top,
         areas=[_areas(rank, plan.step_s, top) for rank in plan.ranks],
         rows=rows,

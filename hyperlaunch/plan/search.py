@@ -17,7 +17,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture import capture
 from hyperlaunch.graph.step import Target
 from hyperlaunch.models.build import BuiltModel
-from hyperlaunch.plan.estimate import Plan, make_plan, num_moments, target_of
+from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, num_moments, target_of
 from hyperlaunch.plan.machine import Machine
 from hyperlaunch.plan.sketch import Guess, Sketch
 from hyperlaunch.plan.text import verdict
@@ -105,7 +105,7 @@ def _most_promising(
 def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
     plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
     target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"), has_bf16=machine.has_bf16)
-    return Sketch(capture(model.module, target), num_moments(run))
+    return Sketch(capture(model.module, target), num_moments(run), keeps_copy(run, machine.hardware))
 
 
 def candidates(
@@ -130,7 +130,7 @@ def candidates(
             found.append(Candidate(overrides, changed, target, sketch.guess(target)))
     if not found:
         raise InputError(
-            f"No layout of {machine.world_size} ranks suits the keys that you gave. {refusal or ''}"
+            f"No layout of {machine.world_size} ranks suits the keys that you gave. {refusal or ''}".strip()
         )
     return found
 

@@ -24,13 +24,13 @@ class Guess:
 class Sketch:
     """Totals for one sequence, from a step that was captured with micro-batches of one."""
 
-    def __init__(self, step: StepGraph, num_moments: int) -> None:
+    def __init__(self, step: StepGraph, num_moments: int, keeps_copy: bool) -> None:
         calls = [
             node for node in step.nodes() if node.op == "call_function" and effect(node) is not Effect.VIEW
         ]
         inside = [node for node in calls if label(node).block]
         heavy = [node for node in inside if is_heavy(node)]
-        self.num_moments = num_moments
+        self.num_moments, self.keeps_copy = num_moments, keeps_copy
         self.num_blocks = max(len({label(node).unit for node in inside}), 1)
         self.num_calls = len(calls)
         self.blocks_s = sum(compute_seconds(node, step.target) for node in inside)
@@ -60,6 +60,7 @@ class Sketch:
         trainable, frozen = (count / (mesh.pp * mesh.tp) for count in (self.trainable, self.frozen))
         num_shards = mesh.fsdp * mesh.cp if config.fsdp.enabled else 1
         state = (4 * trainable * (1 + self.num_moments) + itemsize * frozen) / num_shards
+        state *= 1 + self.keeps_copy
         gradients = 4 * trainable / (1 if _reduces_once(target) else num_shards)
         gathered = itemsize * (trainable * (num_shards > 1 or itemsize < 4) + frozen * (num_shards > 1))
         share = target.batch.micro_batch_size / (mesh.tp * mesh.cp)

@@ -9,7 +9,6 @@ from rich.text import Text
 
 from hyperlaunch.plan.advice import size_text, what_to_try
 from hyperlaunch.plan.estimate import Plan
-from hyperlaunch.plan.memory import KINDS
 
 
 def time_text(seconds: float) -> str:
@@ -52,8 +51,11 @@ def verdict(plan: Plan) -> str:
 def show_plan(plan: Plan, console: Console) -> None:
     _say(console, f"{headline(plan)}: {mesh_text(plan)}", "bold")
     _say(console, f"{batch_text(plan)}.\n")
-    memory = [[rank.rank, *map(size_text, [*rank.at_peak.values(), rank.peak_bytes])] for rank in plan.ranks]
-    console.print(_table(["rank", *KINDS, "peak"], memory), "")
+    memory = [
+        [rank.rank, *(size_text(rank.at_peak[kind]) for kind in plan.kinds), size_text(rank.peak_bytes)]
+        for rank in plan.ranks
+    ]
+    console.print(_table(["rank", *plan.kinds, "peak"], memory), "")
     traffic = [
         [rank.rank, kind, axis, f"{count:,}", size_text(size)]
         for rank in plan.ranks

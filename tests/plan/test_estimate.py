@@ -1,5 +1,7 @@
 import pytest
 
+from hyperlaunch.config.compose import compose
+from hyperlaunch.plan.estimate import keeps_copy
 from tests.plan.planning import SMALL, WIDE, plan_of
 
 BLOCK = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336 + 2 * 4096
@@ -13,7 +15,7 @@ def test_a_gpu_plan_gathers_in_bf16_and_keeps_its_state_in_fp32():
     assert plan.num_parameters == PARAMETERS
     assert rank.clock.traffic["all_gather", "fsdp"][1] == 2 * PARAMETERS
     assert rank.clock.traffic["reduce_scatter", "fsdp"][1] == 4 * PARAMETERS
-    weights, optimizer, gradients, gathered, activations = rank.memory[-1]
+    weights, optimizer, gradients, gathered, activations, _ = rank.memory[-1]
     assert (weights - 4 * 64, optimizer, gradients) == (PARAMETERS // 2, PARAMETERS, PARAMETERS // 2)
     assert gathered == 0 and activations < 2**20
     assert plan.mfu < plan.machine.hardware.matmul_share
@@ -33,6 +35,15 @@ def test_packed_attention_on_gpus_holds_no_mask():
         plan_of(*long, f"hardware={name}", packed=True).fullest.peak_bytes for name in ("h100", "cpu")
     )
     assert on_gpu < 8192**2 < on_cpu
+
+
+@pytest.mark.parametrize(
+    "keys", ["checkpoint.async=false", "checkpoint.every=0", "train.steps=2", "hardware=h100"]
+)
+def test_only_a_background_save_on_cpus_keeps_a_copy(keys):
+    saving = ["hardware=cpu", "checkpoint.every=2"]
+    run = compose([*(key for key in saving if key.split("=")[0] not in keys), keys])
+    assert not keeps_copy(run, run.hardware)
 
 
 def test_the_bubble_is_that_of_the_schedule():

@@ -30,12 +30,21 @@ def test_a_close_case_is_decided_by_the_plan_and_the_advice_helps():
     check(*large, f"hardware.memory_gib={0.99 * needed}", "train.micro_batch_size=1")
 
 
+def test_the_copy_of_a_background_save_counts_on_cpus():
+    saving = [*SMALL, "hardware=cpu", "checkpoint.every=2"]
+    needs = plan_of(*saving).fullest.at_peak
+    assert needs["checkpoint"] == pytest.approx(needs["weights"] + needs["optimizer"], rel=1e-3)
+    tight = f"hardware.memory_gib={(sum(needs.values()) - needs['checkpoint'] / 2) / 2**30 / 0.92}"
+    with pytest.raises(InputError, match=r"checkpoint [\d.]+ .iB.* checkpoint\.async=false"):
+        check(*saving, tight)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
         "pp.stages=2 pp.schedule=gpipe",
         "cp.size=2 train.seq_len=4096 lora.rank=2",
-        "model.vocab_size=50000 optimizer=sgd",
+        "model.vocab_size=50000 optimizer=sgd checkpoint.every=2",
     ],
 )
 def test_the_bounds_hold_the_plan_between_them(layout):
