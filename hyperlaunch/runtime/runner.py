@@ -67,9 +67,14 @@ class Runner:
     @torch.no_grad()
     def __call__(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int) -> Outcome:
         """All ranks' summed loss, counted tokens and squared gradient norm; and this rank's gradients."""
-        if self._draws:
+        device = self._world.device
+        packed = upload(self._feeds.pack(tokens, labels, positions, index), device)
+        if not self._draws:
+            return self._run(packed)
+        # The caller's generators stay as they were: its ranks may be drawing one global batch from them.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed_of(self._seed, index, self._world.rank))
-        return self._run(upload(self._feeds.pack(tokens, labels, positions, index), self._world.device))
+            return self._run(packed)
 
     def _step(self, packed: Tensor) -> Outcome:
         feeds = self._feeds.unpack(packed)

@@ -167,6 +167,15 @@ def test_a_batch_of_another_shape_is_refused():
     assert (result.loss, result.grad_norm, result.num_tokens) == (0, 0, 0)
 
 
+def test_random_ops_draw_by_the_step_and_leave_the_callers_generator_alone():
+    case = Case(make=Mixing, shape={"way": "noise"})
+    step = case.step(World.join("cpu", 60))
+    before = torch.get_rng_state()
+    first, second, again = (step(*case.feed(step), index=index).loss for index in (1, 2, 1))
+    assert first == again != second
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def on_gpus(size, function, *args):
     if torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
@@ -183,12 +192,11 @@ def test_layouts_match_on_gpus(name):
 
 @pytest.mark.gpu
 @pytest.mark.ranks
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("cp", [1, 2])
-def test_fused_attention_on_gpus(cp):
-    assert (
-        on_gpus(cp, bf16_error, Case({"precision": "bf16", "cp": {"size": cp}, **REGIONAL}, packed=True))
-        < 0.1
-    )
+def test_fused_attention_on_gpus(cp, packed):
+    keys = {"precision": "bf16", "cp": {"size": cp}, "recompute": {"policy": "selective"}}
+    assert on_gpus(cp, bf16_error, Case({**keys, **RESHARD, **REGIONAL}, packed=packed)) < 0.1
 
 
 def without_synchronizing(world, case):
@@ -197,12 +205,18 @@ def without_synchronizing(world, case):
     torch.cuda.set_sync_debug_mode("error")
     losses.append(step(*case.feed(step)).loss)
     torch.cuda.set_sync_debug_mode("default")
-    return [loss.item() for loss in losses]
+    values = [loss.item() for loss in losses]
+    world.transport.close()
+    for group in world.transport._groups.values():  # This hangs while a CUDA graph holds the group.
+        if group is not None:
+            torch.distributed.destroy_process_group(group)
+    return values
 
 
 @pytest.mark.gpu
 @pytest.mark.ranks
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_a_gpu_step_never_waits_for_the_device(cuda_graphs):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_gpu_step_never_waits_for_the_device(size, cuda_graphs):
     case = Case({"inductor": {"mode": "regional", "cuda_graphs": cuda_graphs}})
-    assert on_gpus(1, without_synchronizing, case) == pytest.approx([case.reference()[0]] * 5, rel=1e-5)
+    assert on_gpus(size, without_synchronizing, case) == pytest.approx([case.reference()[0]] * 5, rel=1e-5)
