@@ -17,8 +17,7 @@ from hyperlaunch.runtime.device import available_memory_bytes
 def on_one_node(run: Run) -> Run:
     """The layout's own axes, with as few data ranks as this machine's devices leave."""
     run = replace(run, launch=replace(run.launch, nnodes="1"))
-    config = run.pass_config
-    needed = config.pp.stages * config.fsdp.replicas * config.cp.size * config.tp.size
+    needed = run.pass_config.min_world_size
     count = max(choose_ranks(run)[1] // needed, 1) * needed
     return replace(run, launch=replace(run.launch, nproc_per_node=count))
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -141,6 +142,12 @@ def test_gpu_nodes_get_their_devices_and_the_hosts_network(tmp_path):
         assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     (alone,) = services_of(ROOT / "docker/compose.gpu.yaml").values()
     assert run_of(alone).launch.rdzv_endpoint is None
+
+
+def test_the_image_is_given_all_that_the_wheel_holds():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    let_in = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    assert {*wheel["packages"], *wheel["force-include"]} <= let_in
 
 
 def test_the_dockerfile_builds_the_images_that_generated_files_name_and_not_as_root():
