@@ -1,7 +1,7 @@
 """What a device and its links can do. The defaults describe one core of a server CPU."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hyperlaunch.config.keys import Section, key
 from hyperlaunch.config.places import group_files
@@ -22,7 +22,7 @@ class Hardware(Section):
     name: str = key("cpu", "The name in reports.")
     device: str = key("cpu", "The kind of device.", choices=("cpu", "cuda"))
     devices_per_node: int = key(2, "Ranks on one machine.", minimum=1)
-    memory_gib: float = key(8.0, "Memory for each rank.", above=0)
+    memory_gib: float = key(8.0, "Memory for each rank.", above=0, maximum=2**20)
     bf16_tflops: float = key(0.02, "Peak dense matmul rate in bf16.", above=0)
     fp32_tflops: float = key(0.07, "Peak dense matmul rate in fp32.", above=0)
     matmul_share: float = key(1.0, "The share of the peak rate that large matmuls sustain.", above=0)
@@ -38,5 +38,16 @@ def known_hardware(device_name: str) -> Hardware | None:
     """The built-in figures of the device that CUDA calls `device_name`, if there are any."""
     for name, pattern in _DEVICE_NAMES.items():
         if re.fullmatch(f"(NVIDIA )?({pattern})", device_name.strip()):
-            return Hardware.from_plain(read_yaml(group_files("hardware")[name]))
+            return _built_in(name)
     return None
+
+
+def assumed_hardware(kind: str, device_name: str) -> Hardware:
+    """What to schedule and time by, where a run names none. A GPU that is not listed counts as an A100."""
+    if kind != "cuda":
+        return Hardware()
+    return known_hardware(device_name) or replace(_built_in("a100"), name=f"{device_name}, timed as a100")
+
+
+def _built_in(name: str) -> Hardware:
+    return Hardware.from_plain(read_yaml(group_files("hardware")[name]))

@@ -16,6 +16,7 @@ def key(
     *,
     choices: Sequence[str] = (),
     minimum: float | None = None,
+    maximum: float | None = None,
     above: float | None = None,
     path: bool = False,
     or_name: bool = False,
@@ -30,6 +31,7 @@ def key(
         "help": help,
         "choices": tuple(choices),
         "minimum": minimum,
+        "maximum": maximum,
         "above": above,
         "path": path or or_name,
         "or_name": or_name,
@@ -51,6 +53,7 @@ class Key:
     help: str = ""
     choices: tuple[str, ...] = ()
     minimum: float | None = None
+    maximum: float | None = None
     above: float | None = None
     path: bool = False
     or_name: bool = False
@@ -67,6 +70,8 @@ class Key:
                 raise InputError(f"{given} is not one of {', '.join(self.choices)}.{hint}")
             if self.minimum is not None and item < self.minimum:
                 raise InputError(f"{given} is too small. Use {self.minimum} or more.")
+            if self.maximum is not None and item > self.maximum:
+                raise InputError(f"{given} is too large. Use {self.maximum} or less.")
             if self.above is not None and item <= self.above:
                 raise InputError(f"{given} is too small. Use more than {self.above}.")
         return value

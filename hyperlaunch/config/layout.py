@@ -47,6 +47,10 @@ class Mesh:
     def num_data_ranks(self) -> int:
         return self.replica * self.fsdp
 
+    def describe(self) -> str:
+        """The axes of more than one rank, as in `pp=2, fsdp=4`."""
+        return ", ".join(f"{axis}={size}" for axis in AXES if (size := self.size([axis])) > 1) or "one rank"
+
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
 

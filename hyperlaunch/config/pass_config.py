@@ -36,6 +36,10 @@ class FsdpConfig(Section):
         "null: yes, unless reshard_after_forward is on.",
     )
 
+    @property
+    def reduces_once(self) -> bool:
+        return not self.reshard_after_forward if self.reduce_once is None else self.reduce_once
+
     def check(self) -> None:
         if self.enabled:
             return

@@ -24,9 +24,10 @@ def type_text(key: Key) -> str:
         return ", ".join(key.choices)
     if container := get_origin(without_none(key.kind)):
         return f"list of {word}s".replace("texts", "text") if container is tuple else "mapping"
+    most = "" if key.maximum is None else f", up to {key.maximum}"
     if key.minimum is not None:
-        return f"{word}, {key.minimum} or more"
-    return word if key.above is None else f"{word} above {key.above}"
+        return f"{word}, {key.minimum} or more{most}"
+    return (word if key.above is None else f"{word} above {key.above}") + most
 
 
 def markdown() -> str:
@@ -99,7 +100,7 @@ def _value(kind: Any, key: Key) -> dict[str, Any]:
         return {"enum": list(key.choices)}
     if kind is Any:
         return {}
-    bounds = {"minimum": key.minimum, "exclusiveMinimum": key.above}
+    bounds = {"minimum": key.minimum, "maximum": key.maximum, "exclusiveMinimum": key.above}
     types = ["string", "number"] if kind is str else _JSON_TYPES[kind]
     return {"type": types, **{name: bound for name, bound in bounds.items() if bound is not None}}
 

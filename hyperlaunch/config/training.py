@@ -12,7 +12,7 @@ _OTHER_KIND = "Remove it, or choose another kind"
 class TrainConfig(Section):
     prefix = "train"
     steps: int = key(100, "The step to stop at. A resume may raise or lower it.", minimum=0)
-    seq_len: int = key(256, "Tokens in a sequence.", minimum=1)
+    seq_len: int = key(256, "Tokens in a sequence.", minimum=1, maximum=2**24)
     global_batch_size: int = key(8, "Sequences in a step, over all ranks.", minimum=1)
     micro_batch_size: int = key(1, "Sequences that a rank works on at one time.", minimum=1)
     max_grad_norm: float | None = key(1.0, "Clip the gradient to this norm. null: no clipping.", above=0)

@@ -10,8 +10,9 @@ from torch.fx import Graph, Node
 from hyperlaunch.config.pass_config import AXES
 from hyperlaunch.graph import ops
 from hyperlaunch.graph.collectives import Collective
+from hyperlaunch.graph.effects import is_sole_use
 from hyperlaunch.graph.schedules import Action, actions_of
-from hyperlaunch.graph.step import StepGraph, label
+from hyperlaunch.graph.step import StepGraph, label, value
 
 # Three float64 numbers: the loss, the counted tokens and the gradients' sum of squares.
 TOTALS = Collective("all_reduce", AXES)
@@ -73,6 +74,14 @@ def _listing(graph: Graph, is_first: bool, is_last: bool) -> dict[str, list[Inst
 def lasts_the_step(node: Node) -> bool:
     """Made in the first micro-batch, and read in the others."""
     return label(node).when == "first" and any(label(user).when != "first" for user in node.users)
+
+
+def donated(inputs: list[Node]) -> list[bool]:
+    """Which of a collective's inputs it may overwrite."""
+    return [
+        is_sole_use(x) and value(x).is_contiguous() and inputs.count(x) == 1 and not lasts_the_step(x)
+        for x in inputs
+    ]
 
 
 def tied_sums(step: StepGraph) -> dict[Collective, list[str]]:

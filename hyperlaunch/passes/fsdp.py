@@ -95,9 +95,8 @@ def _reduce(step: StepGraph, sink: Node, gradient: Node, end: Node) -> None:
     target, spec = step.target, step.state[str(sink.args[1])]
     config, at = target.config.fsdp, replace(label(sink), of_state=True)
     last = replace(at, when=target.once("last"))
-    reduce_once = not config.reshard_after_forward if config.reduce_once is None else config.reduce_once
     size = target.mesh.size(spec.axes)
-    scatters_each = size > 1 and not reduce_once
+    scatters_each = size > 1 and not config.reduces_once
     if scatters_each:
         gradient = step.insert(end, ops.reduce_scatter, gradient, "+".join(spec.axes), size, at=at)
     if target.num_micro_batches > 1:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hyperlaunch.config.hardware import Hardware, known_hardware
+from hyperlaunch.config.hardware import Hardware, assumed_hardware
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks, count_cores, count_gpus
@@ -59,14 +59,8 @@ def this_machine(run: Run, world_size: int, named: Hardware | None) -> Machine:
         hardware = named
         share = 1.0 if kind == "cuda" else named.devices_per_node / local_size
         memory_bytes = min(memory_bytes, int(named.memory_gib * 2**30 * share))
-    elif kind == "cuda":
-        # As in `build_step`, a GPU that is not listed is scheduled as an A100.
-        listed = known_hardware(name)
-        hardware = listed or replace(
-            known_hardware("A100-SXM4-80GB") or Hardware(), name=f"{name}, timed as a100"
-        )
     else:
-        hardware = Hardware()
+        hardware = assumed_hardware(kind, name)
     slowdown = 1.0 if kind == "cuda" else local_size / count_cores()
     hardware = replace(hardware, devices_per_node=local_size)
     return Machine(hardware, world_size, memory_bytes, has_bf16(device), slowdown, is_here=True)

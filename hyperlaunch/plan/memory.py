@@ -11,8 +11,8 @@ import numpy as np
 from torch.fx import Node
 
 from hyperlaunch.graph import ops
-from hyperlaunch.graph.effects import Effect, effect, first_input, is_sole_use
-from hyperlaunch.graph.program import Turn, lasts_the_step
+from hyperlaunch.graph.effects import Effect, effect, first_input
+from hyperlaunch.graph.program import Turn, donated, lasts_the_step
 from hyperlaunch.graph.saved import is_weight
 from hyperlaunch.graph.step import StateSpec, StepGraph, tensors, value
 from hyperlaunch.plan.kernels import Kernels
@@ -165,8 +165,8 @@ class _Replay:
             self.on_gpu or self.target.mesh.size(collective.axes) == 2
         )
         return [
-            buffer if may_overwrite and _is_donated(x, inputs) else self.new(size, kind)
-            for x, buffer, size in zip(inputs, held, sizes, strict=True)
+            buffer if may_overwrite and is_donated else self.new(size, kind)
+            for is_donated, buffer, size in zip(donated(inputs), held, sizes, strict=True)
         ]
 
     def read(self, node: Node) -> Buffers:
@@ -197,12 +197,3 @@ def _as_gradients(buffers: Iterable[_Buffer]) -> Buffers:
     for buffer in (buffers := list(buffers)):
         buffer.kind = "gradients"
     return buffers
-
-
-def _is_donated(node: Node, inputs: list[Node]) -> bool:
-    return (
-        is_sole_use(node)
-        and value(node).is_contiguous()
-        and inputs.count(node) == 1
-        and not lasts_the_step(node)
-    )

@@ -131,9 +131,7 @@ def _in_flight(name: str, num_stages: int, num_chunks: int, count: int) -> float
 
 
 def _reduces_once(target: Target) -> bool:
-    fsdp = target.config.fsdp
-    asked = not fsdp.reshard_after_forward if fsdp.reduce_once is None else fsdp.reduce_once
-    return asked and target.num_micro_batches > 1
+    return target.config.fsdp.reduces_once and target.num_micro_batches > 1
 
 
 def _exchange(kind: str, axes: tuple[str, ...], size: float, target: Target) -> float:

@@ -1,7 +1,6 @@
 """A plan, or a search's result, for the terminal."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 
 from rich.console import Console
 from rich.table import Table
@@ -13,13 +12,6 @@ from hyperlaunch.plan.estimate import Plan
 
 def time_text(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.{2 if seconds < 0.01 else 0}f} ms"
-
-
-def mesh_text(plan: Plan) -> str:
-    return (
-        ", ".join(f"{axis}={size}" for axis, size in asdict(plan.target.mesh).items() if size > 1)
-        or "one rank"
-    )
 
 
 def headline(plan: Plan) -> str:
@@ -49,7 +41,7 @@ def verdict(plan: Plan) -> str:
 
 
 def show_plan(plan: Plan, console: Console) -> None:
-    _say(console, f"{headline(plan)}: {mesh_text(plan)}", "bold")
+    _say(console, f"{headline(plan)}: {plan.target.mesh.describe()}", "bold")
     _say(console, f"{batch_text(plan)}.\n")
     memory = [
         [rank.rank, *(size_text(rank.at_peak[kind]) for kind in plan.kinds), size_text(rank.peak_bytes)]
@@ -88,7 +80,7 @@ def show_search(found: Sequence[tuple[Sequence[str], Plan]], summary: str, conso
     rows = [
         [
             place,
-            mesh_text(plan),
+            plan.target.mesh.describe(),
             time_text(plan.step_s),
             f"{plan.mfu:.1%}",
             size_text(plan.fullest.peak_bytes),

@@ -24,6 +24,7 @@ def claim(kind: str, local_rank: int) -> torch.device:
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
     if kind == "cuda":
         torch.cuda.set_device(local_rank)
+        torch.backends.cudnn.allow_tf32 = False  # fp32 convolutions would keep only 10 bits
         return torch.device("cuda", local_rank)
     keep_freed_memory()
     return torch.device("cpu")

@@ -14,8 +14,8 @@ from torch import Tensor
 from hyperlaunch.config.layout import Mesh
 from hyperlaunch.graph.collectives import Collective, Message
 from hyperlaunch.runtime.mailbox import Mailbox, Packet
+from hyperlaunch.runtime.transport import Wait
 
-Wait = Callable[[], Sequence[Tensor]]
 _REDUCERS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,

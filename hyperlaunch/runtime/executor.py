@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from hyperlaunch.graph import ops
-from hyperlaunch.graph.effects import is_sole_use
-from hyperlaunch.graph.program import lasts_the_step, turns
+from hyperlaunch.graph.program import donated, lasts_the_step, turns
 from hyperlaunch.graph.regions import Region
 from hyperlaunch.graph.step import StepGraph, tensors, value
 from hyperlaunch.runtime.state import Shard
@@ -107,11 +106,10 @@ class Executor:
             if target is ops.region:
                 compiled = self._regions[what]
                 return lambda _, inputs: compiled(*inputs)
-            donated = [is_sole_use(x) and inputs.count(x) == 1 and not lasts_the_step(x) for x in inputs]
             start = (
                 transport.sender(mesh, what, likes)
                 if target is ops.send
-                else transport.collective(mesh, what, likes, donated)
+                else transport.collective(mesh, what, likes, donated(inputs))
             )
             return lambda _, inputs: start(inputs)
         if target is ops.receive:
@@ -154,10 +152,11 @@ def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _own_rows(index: int, x: Tensor, axes: str, size: int) -> Tensor:
-    return x.tensor_split(size)[index].clone(memory_format=torch.contiguous_format)
+    count = len(x) // size
+    return x.narrow(0, index * count, count).clone(memory_format=torch.contiguous_format)
 
 
 def _spread_rows(index: int, x: Tensor, axes: str, size: int) -> Tensor:
     whole = x.new_zeros((size * len(x), *x.shape[1:]))
-    whole.tensor_split(size)[index].copy_(x)
+    whole.narrow(0, index * len(x), len(x)).copy_(x)
     return whole

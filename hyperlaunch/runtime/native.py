@@ -17,8 +17,7 @@ from hyperlaunch.compat import coalesced
 from hyperlaunch.config.layout import Mesh
 from hyperlaunch.graph.collectives import Collective, Message
 from hyperlaunch.runtime.cuda_graph import release_graphs
-
-Wait = Callable[[], Sequence[Tensor]]
+from hyperlaunch.runtime.transport import Wait
 
 
 class NativeTransport:

@@ -9,7 +9,11 @@ import torch
 import torch.distributed as dist
 
 from hyperlaunch.runtime.device import claim
-from hyperlaunch.runtime.transport import Transport, open_transport
+from hyperlaunch.runtime.direct import DirectTransport
+from hyperlaunch.runtime.mailbox_gloo import GlooMailbox
+from hyperlaunch.runtime.mailbox_shared import SharedMailbox
+from hyperlaunch.runtime.native import NativeTransport
+from hyperlaunch.runtime.transport import Transport
 
 # Ranks meet on the control group after compiling and saving, which may take any time.
 # Telling a slow rank from a silent one is the launcher's job.
@@ -39,8 +43,17 @@ class World:
     def transport(self) -> Transport:
         """What carries tensors. The first use is collective."""
         if self._transport is None:
-            self._transport = open_transport(self)
+            self._transport = self._open_transport()
         return self._transport
+
+    def _open_transport(self) -> Transport:
+        if self.device.type == "cuda":
+            return NativeTransport(self.rank, self.device, "nccl", self.timeout_s)
+        if self.local_size == self.size and hasattr(os, "memfd_create"):
+            return DirectTransport(
+                self.rank, SharedMailbox(self.rank, self.size, self.gather, self.timeout_s)
+            )
+        return DirectTransport(self.rank, GlooMailbox(self.side_group(), self.timeout_s))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, sent as JSON. It never waits for a GPU."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.config.hardware import Hardware, known_hardware
-from hyperlaunch.config.layout import Mesh
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import load_data
 from hyperlaunch.launch.supervisor import Supervisor
@@ -24,10 +23,6 @@ from hyperlaunch.train.state import fill_from
 def stated_hardware(run: Run, world: World) -> Hardware | None:
     """The recipe's `hardware`, unless it was named only to plan for another kind of device."""
     return run.hardware if run.hardware is not None and run.hardware.device == world.device.type else None
-
-
-def describe_axes(mesh: Mesh) -> str:
-    return ", ".join(f"{axis}={size}" for axis, size in vars(mesh).items() if size > 1)
 
 
 class Assembly:
@@ -72,10 +67,10 @@ class Assembly:
                 search_path=run.search_path,
                 training=self.training,
             )
-        axes = describe_axes(step.mesh)
+        axes = f" ({step.mesh.describe()})" if self.world.size > 1 else ""
         self.say(
             f"{step.num_parameters:,} parameters in {str(step.dtype).removeprefix('torch.')} on "
-            f"{self.world.size} x {self.device_name}{f' ({axes})' if axes else ''}, "
+            f"{self.world.size} x {self.device_name}{axes}, "
             f"ready in {time.perf_counter() - started:.1f} s."
         )
         return step

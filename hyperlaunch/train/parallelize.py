@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hyperlaunch.boxes import copy_box
-from hyperlaunch.config.hardware import Hardware, known_hardware
+from hyperlaunch.config.hardware import Hardware, assumed_hardware
 from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.pass_config import PassConfig
 from hyperlaunch.errors import InputError
@@ -95,14 +95,7 @@ def build_step(
     name, bf16, local_size = world.gather(
         [device_name(world.device), has_bf16(world.device), world.local_size]
     )[0]
-    # A GPU that is not listed is scheduled as an A100.
-    hardware = (
-        hardware
-        or known_hardware(name)
-        or (kind == "cuda" and known_hardware("A100-SXM4-80GB"))
-        or Hardware()
-    )
-    hardware = replace(hardware, device=kind, devices_per_node=local_size)
+    hardware = replace(hardware or assumed_hardware(kind, name), device=kind, devices_per_node=local_size)
     target = Target.of(config, batch, world.size, hardware, world.device, has_bf16=bf16)
     report = on_pass or (lambda _: None)
 

@@ -20,7 +20,7 @@ from hyperlaunch.models.random_weights import fill_normal
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import has_bf16
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train.assemble import describe_axes, stated_hardware
+from hyperlaunch.train.assemble import stated_hardware
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.parallelize import build_step
 from hyperlaunch.train.reference import Distance, Outcome, distance, plain_step
@@ -60,7 +60,7 @@ class Comparison:
 
     def run(self, say: Callable[[str], None]) -> None:
         config, world = self._run.pass_config, self._world
-        axes = describe_axes(Mesh.of(config, world.size)) or "one rank"
+        axes = Mesh.of(config, world.size).describe()
         say(f"Comparing {axes} with one plain process, on {len(self._batch[0])} sequences, with dropout off.")
         self._check(replace(config, precision="fp32"), Distance(LOSS_TOLERANCE, GRADIENT_TOLERANCE, ""), say)
         if config.precision == "bf16" or (

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from hyperlaunch import PassConfig
+from hyperlaunch.config.compose import compose
 from hyperlaunch.config.data import DataConfig
 from hyperlaunch.config.pass_config import ExtraPass, FsdpConfig
 from hyperlaunch.config.schema import KEYS
@@ -59,3 +60,9 @@ def test_every_key_has_help_and_a_valid_default():
     for key in KEYS.values():
         assert key.help.strip(), key.name
         assert key.convert(key.default) == key.default, key.name
+
+
+@pytest.mark.parametrize("override", ["train.seq_len=10000000000", "hardware.memory_gib=1e300"])
+def test_a_size_that_no_plan_could_handle_is_refused(override):
+    with pytest.raises(InputError, match=rf"{override.partition('=')[0]}=\S+ is too large. Use \d+ or less"):
+        compose(["hardware=h100", override])
