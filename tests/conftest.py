@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -12,3 +13,4 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # the tests' tensors are too small to share out
+    gc.freeze()  # else each collection walks all that torch has imported

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from difflib import get_close_matches
 from functools import cache
-from typing import Any, ClassVar, Self, get_type_hints
+from typing import Any, ClassVar, Self, cast, get_type_hints
 
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean
@@ -109,12 +109,14 @@ class Section:
         return cls(**{keys[name].attribute: value for name, value in given.items()})
 
 
-_type_hints: Any = cache(get_type_hints)
-
-
-def keys_of(section: type[Section]) -> dict[str, Key]:
+def keys_of(section: type[Section]) -> Mapping[str, Key]:
     """The keys of a section, by their spelling inside it."""
-    kinds, keys = _type_hints(section), {}
+    return _keys_of(cast(Any, section))
+
+
+@cache
+def _keys_of(section: Any) -> dict[str, Key]:
+    kinds, keys = get_type_hints(section), {}
     for declared in fields(section):
         rules = dict(declared.metadata)
         name = rules.pop("name", None) or declared.name

@@ -1,8 +1,10 @@
 """Merge layers of settings with Hydra, and resolve their `${references}`."""
 
+import json
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from functools import lru_cache
+from itertools import groupby, takewhile
 from typing import Any
 
 import hydra
@@ -32,11 +34,14 @@ def merge(settings: Sequence[Setting]) -> dict[str, Any]:
         _check_references(setting, pending)
     defaults = _tree([(tuple(name.split(".")), escaped(plain(key.default))) for name, key in KEYS.items()])
     layers = [
-        _tree([(s.path, s.value if s.pending else escaped(s.value)) for s in layer])
-        for _, layer in groupby(settings, key=lambda setting: setting.origin.file)
+        (file, _tree([(s.path, s.value if s.pending else escaped(s.value)) for s in layer]))
+        for file, layer in groupby(settings, key=lambda setting: setting.origin.file)
     ]
+    of_files = [tree for _, tree in takewhile(lambda layer: layer[0], layers)]
     try:
-        config = _compose([defaults, *layers])
+        # As in Hydra, the command line goes on top. So the runs of a sweep or a search compose only once.
+        composed = _compose(json.dumps([defaults, *of_files]))
+        config: Any = OmegaConf.merge(composed, *(tree for _, tree in layers[len(of_files) :]))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"the settings do not merge: {_first_line(error)}") from None
     # Those that name a key come last, so that they get its finished value.
@@ -57,9 +62,10 @@ def merge(settings: Sequence[Setting]) -> dict[str, Any]:
     return tree
 
 
-def _compose(layers: list[dict[str, Any]]) -> Any:
+@lru_cache(maxsize=16)
+def _compose(layers_as_json: str) -> Any:
     """Hydra gets nodes and not files, so its rules on headers, extensions and encodings do not apply."""
-    store = ConfigStore.instance()
+    store, layers = ConfigStore.instance(), json.loads(layers_as_json)
     try:
         for number, layer in enumerate(layers):
             store.store(f"layer{number}", layer, group=_GROUP, package="_global_")

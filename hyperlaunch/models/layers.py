@@ -48,4 +48,5 @@ def initial_moments(config: ModelConfig, name: str) -> tuple[float, float]:
 
 def initialize(model: nn.Module, config: ModelConfig) -> None:
     for name, parameter in model.named_parameters():
-        nn.init.normal_(parameter, *initial_moments(config, name))
+        if not parameter.is_meta:  # there it would take a millisecond to do nothing
+            nn.init.normal_(parameter, *initial_moments(config, name))

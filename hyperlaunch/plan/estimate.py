@@ -1,10 +1,8 @@
 """A run's plan: its real graph after the real passes, and what each distinct rank would need."""
 
-import gc
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture import capture
+from hyperlaunch.graph.garbage import without_collection
 from hyperlaunch.graph.program import turns
 from hyperlaunch.graph.step import StepGraph, Target
 from hyperlaunch.models.build import BuiltModel
@@ -110,7 +109,7 @@ def make_plan(
 ) -> Plan:
     target = target_of(run, batch, machine)
     pipeline = PassPipeline.from_config(target.config, model.parallel_plan, search_path=run.search_path)
-    with _without_collection():
+    with without_collection():
         started = time.perf_counter()
         step = capture(model.module, target)
         effect = f"{len(step.blocks)} repeated blocks"
@@ -154,15 +153,3 @@ def keeps_copy(run: Run, hardware: Hardware) -> bool:
     """A save in the background leaves a copy of the state in host memory. The last step's is not one."""
     saves_early = 0 < run.checkpoint.every < run.train.steps
     return saves_early and run.checkpoint.background and hardware.device == "cpu"
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A graph only grows while it is built, and each of Python's collections would walk all of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -15,6 +15,7 @@ from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.pass_config import PassConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture import capture
+from hyperlaunch.graph.garbage import without_collection
 from hyperlaunch.graph.step import StepGraph, Target
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
@@ -99,6 +100,7 @@ def build_step(
     target = Target.of(config, batch, world.size, hardware, world.device, has_bf16=bf16)
     report = on_pass or (lambda _: None)
 
+    @without_collection()
     def lower(target: Target, report: Callable[[PassReport], None], dump_dir: Path | None) -> StepGraph:
         pipeline = PassPipeline.from_config(target.config, parallel_plan, search_path=search_path)
         pipeline.passes = [graph_pass for graph_pass in pipeline.passes if graph_pass.name not in without]

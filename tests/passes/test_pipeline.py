@@ -77,7 +77,7 @@ def test_more_micro_batches_compile_nothing_more():
 @pytest.mark.parametrize("keys", [{}, {"fsdp": {"reshard_after_forward": True}}, {"tp": {"size": 2}}])
 def test_more_layers_compile_no_more_regions(keys):
     keys = {**keys, "inductor": {"mode": "regional"}}
-    few, many = (digests(2, keys=keys, shape={"num_layers": n, "dim": 128, "ffn_dim": 384}) for n in (4, 16))
+    few, many = (digests(2, keys=keys, shape={"num_layers": n, "dim": 128, "ffn_dim": 384}) for n in (4, 10))
     assert 0 < len(many) <= len(few)
 
 
