@@ -93,4 +93,5 @@ def _pieces(corpus: Corpus, seq_len: int, facts: dict[str, Any]) -> Iterator[Pie
 def _documents(corpus: Corpus) -> Iterator[tuple[int, ...]]:
     with (corpus.folder / "documents").open("rb") as file:
         while block := file.read(WINDOW * DOCUMENT.itemsize):
-            yield from np.frombuffer(block, DOCUMENT).tolist()
+            documents: Any = np.frombuffer(block, DOCUMENT)
+            yield from documents.tolist()

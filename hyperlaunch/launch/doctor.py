@@ -9,7 +9,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from rich.console import Console
@@ -149,6 +149,7 @@ def add_up(run: Run, world: "World", supervisor: Supervisor) -> None:
 
     values = torch.full((1 << 20,), world.rank + 1.0, device=world.device)
     if world.size > 1:
-        dist.all_reduce(values, group=dist.new_group(backend="nccl" if values.is_cuda else "gloo"))
+        group: Any = dist.new_group(backend="nccl" if values.is_cuda else "gloo")
+        dist.all_reduce(values, group=group)
     if not (values == world.size * (world.size + 1) // 2).all():
         raise HyperlaunchError(f"The sum over the ranks came out wrong on {world.device}.")
