@@ -216,8 +216,8 @@ def growth() -> None:
 
 SECTIONS = {
     "tiny": lambda: data_parallel("Tiny", TINY, 8, 3),
-    "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 5, 1),
-    **{section.__name__: section for section in (pipeline, passes, memory, link, startup, growth)},
+    "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 4, 1),
+    **{section.__name__: section for section in (link, startup, growth, passes, memory, pipeline)},
 }
 
 if __name__ == "__main__":
