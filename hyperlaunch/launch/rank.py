@@ -141,6 +141,8 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
         if supervisor.console:
             supervisor.console.flush()
     world.close()
+    # Before the return frees the process groups, which can take long and is no silence.
+    reporter.channel.send({"end": "stopped" if status else "done", "status": status})
     return status
 
 
@@ -166,7 +168,6 @@ def main(entry_name: str, channel_fd: str, console_fd: str) -> NoReturn:
         # Before this rank's connections close, so that the launcher hears the cause before its echoes.
         channel.send(_describe(error))
         os._exit(1)  # A clean exit would wait for threads that wait for other ranks.
-    channel.send({"end": "stopped" if status else "done", "status": status})
     sys.exit(status)
 
 

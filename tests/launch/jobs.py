@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -45,6 +46,8 @@ def mishaps(run, world, supervisor):
     world.gather(None)
     if supervisor.console:
         print("finished", file=supervisor.console)
+    if mishap == "slow":  # Freeing the world takes long too, as that of process groups can.
+        weakref.finalize(world, time.sleep, 2 * run.launch.timeout_s)
 
 
 def count(run, world, supervisor):
