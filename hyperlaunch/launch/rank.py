@@ -141,7 +141,7 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
         if supervisor.console:
             supervisor.console.flush()
     world.close()
-    # Before the return frees the process groups, which can take long and is no silence.
+    # Before the return frees the process groups, which may take long and is no silence.
     reporter.channel.send({"end": "stopped" if status else "done", "status": status})
     return status
 

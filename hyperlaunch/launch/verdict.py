@@ -67,7 +67,8 @@ def judge(
     if all(state.droppable for state in ranks):
         return stopped_by(max(state.status for state in ranks) - 128)
     mute = [state for state in running if state.mute_s > timeout_s]
-    if mute or all(state.idle_s > timeout_s for state in running):
+    # An end is progress too: the ranks that waited long for this one need a moment to follow it.
+    if mute or all((state.ended_s if state.end else state.idle_s) > timeout_s for state in ranks):
         return _name_silent(running, mute, timeout_s)
     return None
 

@@ -80,3 +80,9 @@ def test_exits_are_explained():
     assert "out of memory" in describe_exit(-signal.SIGKILL)
     assert "SIGSEGV" in describe_exit(-signal.SIGSEGV)
     assert "status 0" in describe_exit(0)
+
+
+@pytest.mark.parametrize("end", ["done", "stopped"])
+def test_ranks_that_waited_for_a_slow_one_get_time_to_end_after_it(end):
+    assert verdict_on(WAITING, ended(end, 0.1, status=0)) is None
+    assert verdict_on(WAITING, ended(end, TIMEOUT_S + 1, status=0)).again
