@@ -29,8 +29,12 @@ class Host:
 
     def limit_rate(self, rate: str) -> None:
         """Limit what this host sends, in the units of `tc`, such as 200mbit. It replaces an earlier limit."""
-        shape = ["tbf", "rate", rate, "burst", "256kb", "latency", "200ms"]
+        # An idle link saves up a burst, which leaves at once. A large one would carry most of a message.
+        shape = ["tbf", "rate", rate, "burst", "32kb", "latency", "200ms"]
         _run("tc", "-n", self.namespace, "qdisc", "replace", "dev", INTERFACE, "root", *shape)
+
+    def lift_limit(self) -> None:
+        _run("tc", "-n", self.namespace, "qdisc", "delete", "dev", INTERFACE, "root")
 
     def set_link(self, up: bool) -> None:
         """Plug or pull the cable. With it pulled, the other host's connections get no answer at all."""

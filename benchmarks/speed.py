@@ -151,7 +151,7 @@ def link() -> None:
         Contender("FSDP2, compiled", "fsdp2", keys, {**COMPILED, "prefetch": True}),
     ]
     with linked_hosts(f"{8 * rate:.0f}bit") as hosts, ready(contenders, hosts) as teams:
-        for _ in range(2):  # headers, bursts and the machine's drift put the first guess off
+        for _ in range(2):  # headers and the machine's drift put the first guess off
             race(teams[:2], 4, 1)
             rate *= (teams[1].median - teams[0].median) / teams[0].median
             for host in hosts:
@@ -162,7 +162,7 @@ def link() -> None:
         )
         compute, serial, overlapped, rival = (team.median for team in teams)
         for host in hosts:
-            host.limit_rate("100gbit")
+            host.lift_limit()
         race(teams[2:], 10, 1)
         table("The same with the link open", teams[2:])
     wire = serial - compute
@@ -170,8 +170,8 @@ def link() -> None:
     print(f"Against its own time on the open link, FSDP2 hides {1 - (rival - teams[3].median) / wire:.0%}.")
 
 
-def startup() -> None:
-    print("\nStart-up, to the end of the first step\n")
+def cold() -> None:
+    print("\nCold start, to the end of the first step\n")
     for layers in (4, 32):
         with tempfile.TemporaryDirectory() as empty:
             before = dict(os.environ)
@@ -182,17 +182,21 @@ def startup() -> None:
                 print(f"- cold, {layers} layers: {team.ready_s:.1f} s", flush=True)
             os.environ.clear()
             os.environ.update(before)
+
+
+def warm() -> None:
+    print("\nWarm start, to the end of the first step\n")
     contenders = [
         Contender("hyperlaunch", "ours", TINY),
         Contender("compiled FSDP2", "fsdp2", TINY, COMPILED),
     ]
     times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-    for _ in range(4):
-        with ready(contenders, fresh=True) as teams:
+    for number in range(8):
+        with ready(contenders[:: (-1) ** number], fresh=True) as teams:
             for team in teams:
                 times[team.contender.name].append(team.ready_s)
-    for name, (_, *warm) in times.items():
-        print(f"- warm, {name}: {statistics.median(warm):.1f} s ({min(warm):.1f} to {max(warm):.1f})")
+    for name, (_, *later) in times.items():
+        print(f"- warm, {name}: {statistics.median(later):.1f} s ({min(later):.1f} to {max(later):.1f})")
 
 
 def growth() -> None:
@@ -217,7 +221,7 @@ def growth() -> None:
 SECTIONS = {
     "tiny": lambda: data_parallel("Tiny", TINY, 8, 3),
     "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 4, 1),
-    **{section.__name__: section for section in (link, startup, growth, passes, memory, pipeline)},
+    **{section.__name__: section for section in (link, cold, warm, growth, passes, memory, pipeline)},
 }
 
 if __name__ == "__main__":
