@@ -71,7 +71,7 @@ class ChatTemplate:
         # What follows the end-of-turn token is the template's to write, not the model's.
         closers = [(after.find(token), -len(token)) for token in specials if token.strip() and token in after]
         at, minus_length = min(closers, default=(len(after), 0))
-        self._trailer = after[at - minus_length :]
+        self.end_of_turn, self._trailer = after[at : at - minus_length], after[at - minus_length :]
 
     def texts(
         self, messages: Sequence[Message], turns: Sequence[int], tools: Any

@@ -43,6 +43,10 @@ class Tokenizer(ABC):
                 f"{origin}: given one question and its answer, {reason} Name another in data.chat_template."
             ) from None
 
+    def end_of_turn(self) -> int | None:
+        """The special token with which the chat template ends an answer."""
+        return None
+
     @cached_property
     def adds_space(self) -> bool:
         """Whether every text gets a space in front, even one that has it, as with Llama 2."""
@@ -140,6 +144,9 @@ class JsonTokenizer(Tokenizer):
             else:
                 pieces[index] = (" " * (self._decoder == "null") + token.replace("\u2581", " ")).encode()
         return pieces
+
+    def end_of_turn(self) -> int | None:
+        return self._id(self.chat.end_of_turn) if self.chat.end_of_turn else None
 
     def _id(self, token: str) -> int:
         if token not in self._vocabulary:

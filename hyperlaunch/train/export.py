@@ -19,7 +19,7 @@ from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.models.hub import CONFIG, INDEX, WEIGHTS, read_json
 from hyperlaunch.models.hub_weights import saved_names
 from hyperlaunch.models.trainable import LoraLinear
-from hyperlaunch.train.export_tokenizer import write_tokenizer
+from hyperlaunch.train.export_tokenizer import end_of_turn, write_tokenizer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHARD_BYTES = 2**31
@@ -83,11 +83,19 @@ def _write_configs(run: Run, model: BuiltModel, dtype: torch.dtype, folder: Path
     token_ids = write_tokenizer(run, model, folder)
     if model.hub_config is None:
         return
-    name = str(dtype).removeprefix("torch.")
+    name, stop = str(dtype).removeprefix("torch."), end_of_turn(run, model)
     # transformers 5 reads `dtype`; earlier releases, and most servers, read `torch_dtype`.
-    _write_json(folder / CONFIG, model.hub_config | token_ids | {"dtype": name, "torch_dtype": name})
+    configs = {CONFIG: model.hub_config | {"dtype": name, "torch_dtype": name}}
     if model.pretrained_dir and (generation := model.pretrained_dir / "generation_config.json").is_file():
-        _write_json(folder / generation.name, read_json(generation) | token_ids)
+        configs[generation.name] = read_json(generation)
+    for file, config in configs.items():
+        _write_json(folder / file, _stopping_at(stop, config | token_ids))
+
+
+def _stopping_at(token: int | None, config: dict[str, Any]) -> dict[str, Any]:
+    ends = config.get("eos_token_id")
+    ends = [ends] if isinstance(ends, int) else ends or []
+    return config if token is None or token in ends else config | {"eos_token_id": [*ends, token]}
 
 
 def _write_weights(module: nn.Module, saved: Reader, dtype: torch.dtype, folder: Path) -> None:

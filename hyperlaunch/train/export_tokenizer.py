@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
+from hyperlaunch.errors import InputError
 from hyperlaunch.models.build import BuiltModel
 
 _COMPANIONS = (
@@ -49,6 +50,16 @@ def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]
             json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
         )
     return token_ids
+
+
+def end_of_turn(run: Run, model: BuiltModel) -> int | None:
+    """The token that ends an answer, where the run brought a tokenizer or a template of its own."""
+    if run.data.tokenizer is None and run.data.chat_template is None:
+        return None
+    try:
+        return load_tokenizer(find_tokenizer(run.data, model.pretrained_dir)).end_of_turn()
+    except InputError:  # Then the run has trained on no chats.
+        return None
 
 
 def _copy(source: Path, names: tuple[str, ...], folder: Path) -> None:
