@@ -21,6 +21,7 @@ import torch.distributed as dist
 from contenders import Contender
 from namespaces import INTERFACE, Host
 
+from hyperlaunch.graph.garbage import freeze_survivors
 from hyperlaunch.runtime.device import synchronize
 from hyperlaunch.runtime.world import World
 
@@ -131,6 +132,8 @@ def _rank(
             losses.append(train(index))
             synchronize(world.device)
             seconds.append(time.perf_counter() - started)
+        if index == 1:
+            freeze_survivors()  # as hyperlaunch's trainer does
         pipe.send((seconds, [loss.item() for loss in losses], _peak_bytes()))
 
 

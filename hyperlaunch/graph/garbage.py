@@ -1,4 +1,4 @@
-"""Keep Python's garbage collector away from a graph that is being built."""
+"""Keep Python's garbage collector away from the graph, while it is built and while it runs."""
 
 import gc
 from collections.abc import Iterator
@@ -15,3 +15,13 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def freeze_survivors() -> None:
+    """Leave all that lives now out of later collections.
+
+    A full collection walks torch, the graph and what Inductor keeps. Each rank would stop for that at a time
+    of its own, and hold up all the others.
+    """
+    gc.collect()
+    gc.freeze()

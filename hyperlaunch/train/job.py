@@ -17,6 +17,7 @@ from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_setup, check_shared_folder
 from hyperlaunch.train.assemble import Assembly
+from hyperlaunch.train.disk import writing
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.evaluate import evaluate
 from hyperlaunch.train.feed import training_batches
@@ -48,7 +49,8 @@ def train(run: Run, world: World, supervisor: Supervisor) -> None:
     # Only now is the launch accepted. One that was refused has left the folder as it was.
     with supervisor.busy("opening the logs"):
         if leads:
-            _write_config(run, folder)
+            with writing(folder / CONFIG_FILE):
+                save_run(run, folder / CONFIG_FILE)
         logbook = Logbook(run, start.progress.step, display, writes=leads)
     failed = True
     try:
@@ -121,15 +123,6 @@ def _saver(run: Run, world: World, logbook: Logbook) -> Saver:
         logbook.display.say(f"Saved {checkpoint.parent.name}/{checkpoint.name}.")
 
     return Saver(Shelf(Path(run.run.dir)), run.checkpoint.keep, world, before_commit, after_commit)
-
-
-def _write_config(run: Run, folder: Path) -> None:
-    try:
-        save_run(run, folder / CONFIG_FILE)
-    except OSError as error:
-        raise HyperlaunchError(
-            f"Cannot write {folder / CONFIG_FILE}: {error.strerror}. Free some space or fix the disk."
-        ) from None
 
 
 def _ideal_step_s(step: Step, hardware: Hardware | None, world_size: int) -> float | None:

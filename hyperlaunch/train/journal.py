@@ -5,7 +5,7 @@ import math
 import os
 from pathlib import Path
 
-from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.train.disk import writing
 
 Row = dict[str, float]
 
@@ -17,7 +17,8 @@ class Journal:
         self.file = file
         self.last_step: int | None = None
         if file.exists():
-            os.truncate(file, self._length_until(resumed_step))
+            with writing(file):
+                os.truncate(file, self._length_until(resumed_step))
 
     def _length_until(self, resumed_step: int) -> int:
         length = 0
@@ -38,14 +39,8 @@ class Journal:
 
     def append(self, row: Row) -> None:
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
-        try:
-            with self.file.open("ab") as stream:
-                stream.write(line.encode() + b"\n")
-        except OSError as error:
-            raise HyperlaunchError(
-                f"Cannot write {self.file}: {error.strerror}. The checkpoints are whole. "
-                "Free some space or fix the disk, and start the same command again."
-            ) from None
+        with writing(self.file), self.file.open("ab") as stream:
+            stream.write(line.encode() + b"\n")
         self.last_step = int(row["step"])
 
     def sync(self) -> None:

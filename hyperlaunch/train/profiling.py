@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from hyperlaunch.launch.supervisor import Supervisor
 from hyperlaunch.runtime.step import StepResult
 from hyperlaunch.runtime.world import World
+from hyperlaunch.train.disk import writing
 from hyperlaunch.train.loop import Callback
 from hyperlaunch.train.metrics import Recorder
 
@@ -41,7 +42,12 @@ class Profiling(Callback):
             return
         finished, self._profile = self._profile, None
         span = str(self._first) if self._first == self._last else f"{self._first}-{self._last}"
-        with self.supervisor.busy("writing a trace"):
+        file = self.folder / f"step-{span}.rank-{self.world.rank}.json"
+        with self.supervisor.busy("writing a trace"), writing(file):
             finished.stop()
             self.folder.mkdir(exist_ok=True)
-            finished.export_chrome_trace(str(self.folder / f"step-{span}.rank-{self.world.rank}.json"))
+            file.unlink(missing_ok=True)
+            finished.export_chrome_trace(str(file))
+            if not file.exists():  # The profiler only logs its failure, and leaves what it had written.
+                Path(f"{file}.tmp").unlink(missing_ok=True)
+                raise OSError("the profiler could not finish it")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.config.run import Run
+from hyperlaunch.graph.garbage import freeze_survivors
 from hyperlaunch.launch.supervisor import Stopped, Supervisor
 from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.train.loop import Callback
@@ -34,6 +35,8 @@ class Heartbeat(Callback):
             self.warming_up.enter_context(self.pulse.supervisor.busy("running the first step"))
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
+        if number == self.first:
+            freeze_survivors()
         self.pulse.beat()
         self.warming_up.close()
 

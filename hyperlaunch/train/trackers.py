@@ -1,6 +1,7 @@
 """Send rows to TensorBoard and Weights & Biases. Both are optional extras."""
 
 import secrets
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +9,7 @@ from typing import Protocol
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import to_plain
 from hyperlaunch.errors import InputError
+from hyperlaunch.train.disk import writing
 from hyperlaunch.train.journal import Row
 
 
@@ -41,15 +43,20 @@ class _TensorBoard:
     def __init__(self, run: Run, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(f"{run.run.dir}/tensorboard", purge_step=resumed_step + 1, flush_secs=10)
+        self._folder = Path(run.run.dir) / "tensorboard"
+        with writing(self._folder):
+            self._writer = SummaryWriter(str(self._folder), purge_step=resumed_step + 1, flush_secs=10)
 
     def log(self, row: Row) -> None:
-        for name, value in row.items():
-            if name != "step":
-                self._writer.add_scalar(name, value, int(row["step"]))
+        with writing(self._folder):
+            for name, value in row.items():
+                if name != "step":
+                    self._writer.add_scalar(name, value, int(row["step"]))
 
     def close(self, failed: bool) -> None:
-        self._writer.close()
+        # A run that has failed has its message already.
+        with suppress(OSError) if failed else writing(self._folder):
+            self._writer.close()
 
 
 class _Wandb:
@@ -59,7 +66,8 @@ class _Wandb:
         folder = Path(run.run.dir)
         id_file = folder / "wandb_id"
         run_id = (id_file.read_text().strip() if id_file.exists() else "") or secrets.token_hex(6)
-        id_file.write_text(run_id)
+        with writing(id_file):
+            id_file.write_text(run_id)
         try:
             self._run = wandb.init(
                 project=run.log.wandb_project, name=folder.name, id=run_id, resume="allow", dir=str(folder)

@@ -1,9 +1,11 @@
 """A run's life in one process. test_layouts.py does the same with real ranks and the real step."""
 
+import gc
 import io
 import json
 import math
 import os
+import resource
 import signal
 import sys
 from dataclasses import replace
@@ -291,6 +293,34 @@ def test_tensorboard_gets_every_step(tmp_path, go):
     go("run", "log.tensorboard=true")
     scalars = events.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("loss")
     assert [(scalar.step, scalar.value) for scalar in scalars] == list(enumerate(column(tmp_path / "run"), 1))
+
+
+@pytest.mark.parametrize(
+    ("key", "name"), [("profile.steps=[2]", "traces"), ("log.tensorboard=true", "tensorboard")]
+)
+def test_a_folder_that_cannot_be_made_is_named(tmp_path, go, key, name):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).touch()
+    with pytest.raises(HyperlaunchError, match=f"Cannot write .*run/{name}.*: File exists"):
+        go("run", key)
+
+
+def test_a_trace_that_does_not_fit_is_reported_and_removed(tmp_path, go):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
+    try:
+        with pytest.raises(HyperlaunchError, match=r"Cannot write .*step-2\.rank-0\.json"):
+            go("run", "profile.steps=[2]")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any((tmp_path / "run/traces").iterdir())
+
+
+def test_collections_after_the_first_step_leave_out_what_was_there(go, on_step):
+    old, is_walked = [], []
+    on_step(lambda *_: is_walked.append(any(each is old for each in gc.get_objects())))
+    go("run", "train.steps=2")
+    assert is_walked == [True, False]
 
 
 def test_a_resume_continues_the_same_wandb_run(tmp_path, go, monkeypatch):
