@@ -1,6 +1,6 @@
 """Two hosts on one machine: network namespaces joined by a veth pair. Needs root and iproute2.
 
-    with linked_hosts(rate="200mbit") as (first, second):
+    with linked_hosts(bytes_per_s=25e6) as (first, second):
         subprocess.run(first.wrap(["hyperlaunch", f"launch.rdzv_endpoint={first.address}", ...]))
 
 The pair has no route to anything else, and no packet leaves the machine.
@@ -27,10 +27,13 @@ class Host:
         """The command that runs `command` on this host, under the same process id."""
         return ["ip", "netns", "exec", self.namespace, *command]
 
-    def limit_rate(self, rate: str) -> None:
-        """Limit what this host sends, in the units of `tc`, such as 200mbit. It replaces an earlier limit."""
-        # An idle link saves up a burst, which leaves at once. A large one would carry most of a message.
-        shape = ["tbf", "rate", rate, "burst", "32kb", "latency", "200ms"]
+    def limit_rate(self, bytes_per_s: float) -> None:
+        """Limit what this host sends. It replaces an earlier limit."""
+        # An idle link saves up a burst, which leaves at once, so a large one would carry messages for free.
+        # TCP hands over a millisecond's bytes at a time, and tbf spends processor time on cutting what is
+        # larger than its burst.
+        burst = max(0.002 * bytes_per_s, 2**15)
+        shape = ["tbf", "rate", f"{8 * bytes_per_s:.0f}bit", "burst", f"{burst:.0f}", "latency", "200ms"]
         _run("tc", "-n", self.namespace, "qdisc", "replace", "dev", INTERFACE, "root", *shape)
 
     def lift_limit(self) -> None:
@@ -56,8 +59,8 @@ def why_unavailable() -> str | None:
 
 
 @contextmanager
-def linked_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:
-    """`rate` limits each direction. The namespaces are removed on the way out."""
+def linked_hosts(bytes_per_s: float | None = None) -> Iterator[tuple[Host, Host]]:
+    """`bytes_per_s` limits each direction. The namespaces are removed on the way out."""
     label = secrets.token_hex(4)
     first, second = (Host(f"hyperlaunch-{label}-{number}", f"10.77.0.{number}") for number in (1, 2))
     with ExitStack() as cleanup:
@@ -69,9 +72,10 @@ def linked_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:
         for host in (first, second):
             _run("ip", "-n", host.namespace, "address", "add", f"{host.address}/24", "dev", INTERFACE)
             _run("ip", "-n", host.namespace, "link", "set", "lo", "up")
+            _run("ip", "-n", host.namespace, "link", "set", INTERFACE, "mtu", "9000")  # as in a cluster
             host.set_link(up=True)
-            if rate:
-                host.limit_rate(rate)
+            if bytes_per_s:
+                host.limit_rate(bytes_per_s)
         yield first, second
 
 

@@ -11,6 +11,8 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
 from arena import DEVICE, NUM_RANKS, Team, race, ready
 from contenders import Contender
@@ -132,42 +134,54 @@ def memory() -> None:
 
 
 def link() -> None:
-    """Communication takes `no overlap - compute`. The share hidden is how much of that a contender saves."""
     if reason := why_unavailable() or (DEVICE == "cuda" and "it is for CPUs"):
         return print(f"\nSlow link: not run, since {reason}.")
-    keys = (*TINY, RESHARD, "model.num_layers=16", "train.micro_batch_size=12")
-    with ready([Contender("compute", "ours", keys, {"silent": True})]) as (alone,):
-        race([alone], 3, 2)
-    run = compose(keys)
+    for size, rounds in ((12, 10), (48, 7)):
+        batch = (f"train.micro_batch_size={size}", f"train.global_batch_size={size * NUM_RANKS}")
+        slow_link(
+            f"the tiny model with 16 layers, {size} sequences", (*TINY, "model.num_layers=16", *batch), rounds
+        )
+    slow_link("SmolLM2-135M", SMOL, 4)
+
+
+def slow_link(name: str, keys: tuple[str, ...], rounds: int) -> None:
+    """Communication takes `no overlap - compute`. The share hidden is how much of that a contender saves.
+
+    At most three contenders are in memory at once.
+    """
     from hyperlaunch.models.build import build_model
 
+    keys = (*keys, RESHARD)
     # Two gathers and a reduction each send half of the weights' bytes.
-    rate = 1.5 * 4 * sum(p.numel() for p in build_model(run).module.parameters()) / alone.median
-    keys = (*keys, "hardware=cpu", f"hardware.network_gb_per_s={rate / 1e9}")
-    contenders = [
-        Contender("hyperlaunch, no communication", "ours", keys, {"silent": True}),
-        Contender("hyperlaunch, `overlap.enabled=false`", "ours", (*keys, "overlap.enabled=false")),
-        Contender("hyperlaunch", "ours", keys),
-        Contender("FSDP2, compiled", "fsdp2", keys, {**COMPILED, "prefetch": True}),
-    ]
-    with linked_hosts(f"{8 * rate:.0f}bit") as hosts, ready(contenders, hosts) as teams:
-        for _ in range(2):  # headers and the machine's drift put the first guess off
-            race(teams[:2], 4, 1)
-            rate *= (teams[1].median - teams[0].median) / teams[0].median
+    num_bytes = 1.5 * 4 * sum(p.numel() for p in build_model(compose(keys)).module.parameters())
+    with linked_hosts() as hosts, ExitStack() as kept, ExitStack() as bounds:
+
+        def start(stack: ExitStack, *contender: Any) -> Team:
+            return stack.enter_context(ready([Contender(*contender)], hosts))[0]
+
+        def limit(rate: float) -> float:
             for host in hosts:
-                host.limit_rate(f"{8 * rate:.0f}bit")
-        race(teams, 10, 1)
-        table(
-            f"Slow link: the tiny model with 16 layers, {8 * rate / 1e6:.0f} Mbit/s", teams, same_maths=False
-        )
-        compute, serial, overlapped, rival = (team.median for team in teams)
-        for host in hosts:
-            host.lift_limit()
-        race(teams[2:], 10, 1)
-        table("The same with the link open", teams[2:])
-    wire = serial - compute
-    print(f"\nCommunication takes {1e3 * wire:.0f} ms. hyperlaunch hides {(serial - overlapped) / wire:.0%}.")
-    print(f"Against its own time on the open link, FSDP2 hides {1 - (rival - teams[3].median) / wire:.0%}.")
+                host.limit_rate(rate)
+            return rate
+
+        compute = start(bounds, "hyperlaunch, no communication", "ours", keys, {"silent": True})
+        race([compute], 2, 1)
+        rate = num_bytes / compute.median
+        keys = (*keys, "hardware=cpu", f"hardware.network_gb_per_s={rate / 1e9}")
+        serial = start(bounds, "hyperlaunch, no overlap", "ours", (*keys, "overlap.enabled=false"))
+        ours = start(kept, "hyperlaunch", "ours", keys)
+        limit(rate)
+        race([compute, serial], rounds // 2 + 1, 1)  # headers and the machine's drift put the first guess off
+        rate = limit(rate * (serial.median - compute.median) / compute.median)
+        race([compute, serial, ours], rounds, 1)
+        table(f"Slow link: {name}, {8 * rate / 1e6:.0f} Mbit/s", [compute, serial, ours], same_maths=False)
+        wire = serial.median - compute.median
+        hidden = (serial.median - ours.median) / wire
+        print(f"\nCommunication takes {1e3 * wire:,.0f} ms. hyperlaunch hides {hidden:.0%}.")
+        bounds.close()
+        rival = start(kept, "FSDP2, compiled", "fsdp2", keys, {**COMPILED, "prefetch": True})
+        race([rival, ours], max(rounds // 2, 3), 1)
+        table("On the same link", [rival, ours])
 
 
 def cold() -> None:
@@ -220,7 +234,7 @@ def growth() -> None:
 
 SECTIONS = {
     "tiny": lambda: data_parallel("Tiny", TINY, 8, 3),
-    "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 4, 1),
+    "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 6, 1),
     **{section.__name__: section for section in (link, cold, warm, growth, passes, memory, pipeline)},
 }
 
