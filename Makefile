@@ -18,12 +18,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 # Where Python may not write bytecode, each rank would compile the package again.
-# The tests of one file share runs, so they stay in one process. The launcher's have short timeouts, and run alone.
 test: lint
 	$(BIN)/python -m compileall -q hyperlaunch
 	$(BIN)/pytest -m "not slow and not ranks" --numprocesses 2
-	$(BIN)/pytest -m "not slow and ranks" --numprocesses 2 --dist loadfile --ignore tests/launch
-	$(BIN)/pytest -m "not slow and ranks" tests/launch
+	$(BIN)/pytest -m "not slow and ranks"
 
 test-all: lint
 	$(BIN)/pytest

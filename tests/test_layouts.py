@@ -124,6 +124,7 @@ def test_bucketing_and_overlap_change_no_bit(name):
     assert all(torch.equal(gradients[key], expected[key]) for key in expected)
 
 
+@pytest.mark.slow
 def test_between_machines_too():
     cases = {
         name: CASES[4][name]

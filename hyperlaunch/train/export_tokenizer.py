@@ -53,9 +53,7 @@ def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]
 
 
 def end_of_turn(run: Run, model: BuiltModel) -> int | None:
-    """The token that ends an answer, where the run brought a tokenizer or a template of its own."""
-    if run.data.tokenizer is None and run.data.chat_template is None:
-        return None
+    """The token that ends an answer. A base model's configs seldom name it."""
     try:
         return load_tokenizer(find_tokenizer(run.data, model.pretrained_dir)).end_of_turn()
     except InputError:  # Then the run has trained on no chats.

@@ -81,7 +81,7 @@ def _run_steps(assembly: Assembly, step: Step, start: Start, logbook: Logbook) -
     saver = _saver(run, world, logbook)
     checkpointing = Checkpointing(run, step, optimizer, saver, recorder, supervisor, start)
     profiling = Profiling(run.profile.steps, Path(run.run.dir) / "traces", world, supervisor, recorder)
-    callbacks: list[Callback] = [Heartbeat(pulse, numbers.start), recorder, profiling, checkpointing]
+    callbacks: list[Callback] = [Heartbeat(pulse, numbers.start), recorder, checkpointing, profiling]
     evaluation = None
     if data.eval is not None:
         measure = partial(evaluate, step, data.eval, run, world, supervisor)

@@ -14,7 +14,10 @@ from hyperlaunch.train.metrics import Recorder
 
 
 class Profiling(Callback):
-    """Consecutive steps share a trace, so that it shows what happens between them."""
+    """Consecutive steps share a trace, so that it shows what happens between them.
+
+    It follows `Checkpointing`, so that a trace that cannot be written costs no checkpoint.
+    """
 
     def __init__(
         self, steps: Collection[int], folder: Path, world: World, supervisor: Supervisor, recorder: Recorder

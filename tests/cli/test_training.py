@@ -35,6 +35,7 @@ def test_a_sweep_of_the_8b_recipe_on_a_small_model():
     assert text.splitlines()[-1].split()[:4] == ["1e-2", "done", "4", f"{moving[-1]:.4f}"]
 
 
+@pytest.mark.slow
 def test_the_shift_recipe_passes_its_own_audit():
     hyperlaunch("+recipe=shift", "run.dir=out", "train.steps=8", "launch.device=cpu", "inductor.mode=none")
     assert losses("out")[-1] < losses("out")[0] - 0.5

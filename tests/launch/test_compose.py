@@ -89,6 +89,7 @@ def test_the_cpu_file_trains_on_two_nodes(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_a_generated_file_trains_with_odd_paths_and_a_name_that_resolves_to_loopback(tmp_path, monkeypatch):
     work, text = tmp_path / ODD, tmp_path / f"data {ODD}.txt"
     (work / "runs").mkdir(parents=True)

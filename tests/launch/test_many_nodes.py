@@ -59,6 +59,7 @@ def test_two_nodes_give_the_losses_of_one_though_one_is_killed(start, tmp_path):
     assert dict(losses(folder)) == pytest.approx(dict(losses(tmp_path / "one")), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_range_goes_on_as_nodes_join_leave_and_die(start, tmp_path):
     def node(index):
         return start(index, job_command("count"), "launch.nnodes=1:2", "launch.timeout_s=12")

@@ -74,7 +74,14 @@ def test_more_micro_batches_compile_nothing_more():
     assert digests(2, keys=keys, rows=8) == digests(2, keys=keys, rows=64)
 
 
-@pytest.mark.parametrize("keys", [{}, {"fsdp": {"reshard_after_forward": True}}, {"tp": {"size": 2}}])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"fsdp": {"reshard_after_forward": True}},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"tp": {"size": 2}}, marks=pytest.mark.slow),
+    ],
+)
 def test_more_layers_compile_no_more_regions(keys):
     keys = {**keys, "inductor": {"mode": "regional"}}
     few, many = (digests(2, keys=keys, shape={"num_layers": n, "dim": 128, "ffn_dim": 384}) for n in (4, 10))

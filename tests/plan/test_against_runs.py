@@ -44,6 +44,7 @@ def test_collectives_are_exact_and_the_peak_is_within_five_percent(size, layouts
             assert own.peak_bytes == pytest.approx(peak, rel=0.05), layouts[index]
 
 
+@pytest.mark.slow
 def test_a_measured_machine_can_be_planned_for(tmp_path):
     measure_into(tmp_path / "my box.yaml")
     measured = plan_of(*SMALL, "hardware=my box.yaml").run.hardware

@@ -145,17 +145,18 @@ def test_the_tokenizer_and_template_are_those_of_training(tmp_path, replaced):
         assert json.loads((out / name).read_text())["eos_token_id"] == end
 
 
-@pytest.mark.parametrize("replaced", ["tokenizer", "chat_template"])
+@pytest.mark.parametrize("replaced", [None, "tokenizer", "chat_template"])
 @pytest.mark.parametrize(("closer", "stops"), [("<end>", [0, 2]), ("?", 0), ("", 0)])
 def test_generation_stops_where_the_template_ends_a_turn(tmp_path, replaced, closer, stops):
     source, out = tmp_path / "source", tmp_path / "out"
     template = "{% for message in messages %}{{ message.content }}" + closer + " {% endfor %}"
     settings = {"eos_token": "?", "additional_special_tokens": ["<end>"]}
     save_random(source, eos_token_id=0)
-    save_tokenizer(source, **settings)
+    save_tokenizer(source, chat_template=None if replaced else template, **settings)
     save_tokenizer(tmp_path / "tokenizer", chat_template=template, **settings)
     (tmp_path / "chat_template").write_text(template)
-    run = make_run(model={"pretrained": str(source)}, data={replaced: str(tmp_path / replaced)})
+    data = {replaced: str(tmp_path / replaced)} if replaced else {}
+    run = make_run(model={"pretrained": str(source)}, data=data)
     export(save_checkpoint(tmp_path / "run", run), out)
     model = load(out)
     assert model.generation_config.eos_token_id == model.config.eos_token_id == stops

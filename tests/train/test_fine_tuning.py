@@ -72,11 +72,11 @@ def assert_same_update(folder, reference, start):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("llama2", "fsdp.reshard_after_forward=true"),
         ("llama3", "pp.stages=2"),
         ("qwen2", "tp.size=2"),
-        ("qwen3", "cp.size=2"),
         ("llama3", AUTO),
+        pytest.param("llama2", "fsdp.reshard_after_forward=true", marks=slow),
+        pytest.param("qwen3", "cp.size=2", marks=slow),
         pytest.param("llama2", "tp.size=2", marks=slow),
         pytest.param("qwen3", "tp.size=2", marks=slow),
         pytest.param("mistral", "inductor.mode=regional", marks=slow),

@@ -305,6 +305,14 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path, go, key, name):
         go("run", key)
 
 
+def test_a_trace_that_fails_costs_no_checkpoint(tmp_path, go):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/traces").touch()
+    with pytest.raises(HyperlaunchError, match="Cannot write"):
+        go("run", "train.steps=2", "profile.steps=[2]")
+    assert list(Shelf(tmp_path / "run").steps()) == [2]
+
+
 def test_a_trace_that_does_not_fit_is_reported_and_removed(tmp_path, go):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))

@@ -67,6 +67,7 @@ def test_each_layout_passes():
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_a_layouts_own_pass_is_named():
     (said,) = on_ranks(2, verdicts, [["tp.size=2"]], True)[0]
     assert said.endswith("The first pass that causes it is tensor_parallel.")
