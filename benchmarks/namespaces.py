@@ -1,6 +1,6 @@
 """Two hosts on one machine: network namespaces joined by a veth pair. Needs root and iproute2.
 
-    with linked_hosts(bytes_per_s=25e6) as (first, second):
+    with linked_hosts() as (first, second):
         subprocess.run(first.wrap(["hyperlaunch", f"launch.rdzv_endpoint={first.address}", ...]))
 
 The pair has no route to anything else, and no packet leaves the machine.
@@ -36,9 +36,6 @@ class Host:
         shape = ["tbf", "rate", f"{8 * bytes_per_s:.0f}bit", "burst", f"{burst:.0f}", "latency", "200ms"]
         _run("tc", "-n", self.namespace, "qdisc", "replace", "dev", INTERFACE, "root", *shape)
 
-    def lift_limit(self) -> None:
-        _run("tc", "-n", self.namespace, "qdisc", "delete", "dev", INTERFACE, "root")
-
     def set_link(self, up: bool) -> None:
         """Plug or pull the cable. With it pulled, the other host's connections get no answer at all."""
         _run("ip", "-n", self.namespace, "link", "set", INTERFACE, "up" if up else "down")
@@ -59,8 +56,8 @@ def why_unavailable() -> str | None:
 
 
 @contextmanager
-def linked_hosts(bytes_per_s: float | None = None) -> Iterator[tuple[Host, Host]]:
-    """`bytes_per_s` limits each direction. The namespaces are removed on the way out."""
+def linked_hosts() -> Iterator[tuple[Host, Host]]:
+    """The namespaces are removed on the way out."""
     label = secrets.token_hex(4)
     first, second = (Host(f"hyperlaunch-{label}-{number}", f"10.77.0.{number}") for number in (1, 2))
     with ExitStack() as cleanup:
@@ -74,8 +71,6 @@ def linked_hosts(bytes_per_s: float | None = None) -> Iterator[tuple[Host, Host]
             _run("ip", "-n", host.namespace, "link", "set", "lo", "up")
             _run("ip", "-n", host.namespace, "link", "set", INTERFACE, "mtu", "9000")  # as in a cluster
             host.set_link(up=True)
-            if bytes_per_s:
-                host.limit_rate(bytes_per_s)
         yield first, second
 
 
