@@ -26,7 +26,8 @@ def same_document(positions: Tensor, places: Tensor | None) -> Tensor:
 class Attention:
     """Writes out the `attend` ops of one graph. Its layers share their masks and boundaries."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, on_host: Callable[[Tensor], Tensor] = Tensor.cpu) -> None:
+        self._on_host = on_host
         self._on_gpu = target.hardware.device == "cuda"
         self._shared: dict[tuple[Any, ...], Tensor] = {}
 

@@ -117,6 +117,14 @@ class Recorder(TorchDispatchMode):
             Input("constant", name), values.shape[1:] if axes else values.shape, values.dtype, device=device
         )
 
+    def on_host(self, given: Tensor) -> Tensor:
+        """The same feed or constant in the host's memory, where reading it does not wait for the device."""
+        source, host = self.node(given).meta["input"], torch.device("cpu")
+        if source.kind == "constant":
+            constant = self.step.constants[source.name]
+            return self.constant(constant.values, constant.axes, device=host)
+        return self.input(Input("feed", f"host_{source.name}"), given.shape, given.dtype, device=host)
+
     def run(self, node: Node, args: Any, kwargs: Any) -> Any:
         """Record `node` of another graph again, on these arguments."""
         if node.op == "placeholder":

@@ -43,7 +43,7 @@ class _Tracer:
     def __init__(self, step: StepGraph) -> None:
         self.step, self.target = step, step.target
         self.recorder = Recorder(step)
-        self.attention = Attention(step.target)
+        self.attention = Attention(step.target, self.recorder.on_host)
         self.leaves: list[tuple[str, Tensor, Label]] = []
         self.seeds: list[tuple[Tensor, Tensor]] = []
         self.labelled: set[Any] = set()
