@@ -30,6 +30,9 @@ class ModelConfig(Section):
     pretrained: str | None = key(
         None, "A Hugging Face folder or hub id. Its config replaces the shape.", or_name=True
     )
+    revision: str | None = key(
+        None, "The branch, tag or commit of a hub id. null: main. A run stays at the commit it started from."
+    )
     target: str | None = key(
         None, "Your own model: a class or function, as module.Name, that gives an nn.Module.", name="_target_"
     )
@@ -75,6 +78,10 @@ class ModelConfig(Section):
         for name, value in (("pretrained", self.pretrained), ("_target_", self.target)):
             if value is not None and not value.strip():
                 raise InputError(f"model.{name} is empty. Name a model, or use null.")
+        if self.revision is not None and not self.revision.strip():
+            raise InputError("model.revision is empty. Name a branch, a tag or a commit, or use null.")
+        if self.pretrained is None:
+            self.refuse_unused(("revision",), "model.pretrained=null", "Use model.revision=null")
         if self.args and self.target is None:
             raise InputError("model.args needs model._target_. Name your class there, or remove model.args.")
         if self.has_attention:

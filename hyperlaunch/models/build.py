@@ -46,7 +46,9 @@ class BuiltModel:
 def build_model(run: Run, weights: bool = True) -> BuiltModel:
     """Without `weights`, pretrained ones are neither downloaded nor checked, and cannot be filled."""
     config = run.model
-    folder = None if config.pretrained is None else resolve_pretrained(config.pretrained, weights)
+    folder = None
+    if config.pretrained is not None:
+        folder = resolve_pretrained(config.pretrained, weights, config.revision)
     built = _build_builtin(run, folder) if config.target is None else _build_own(run, config.target, folder)
     module, sources = built.module, dict(built.sources)
     if folder is not None:

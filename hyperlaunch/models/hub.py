@@ -1,59 +1,47 @@
 """Find a pretrained model's folder, downloading it if need be, and read its JSON files. No torch."""
 
+import glob
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def resolve_pretrained(name_or_folder: str | Path, weights: bool = True) -> Path:
+def resolve_pretrained(name_or_folder: str | Path, weights: bool = True, revision: str | None = None) -> Path:
     """The model's local folder. Without `weights`, only its config and tokenizer are downloaded."""
+    if folder := local_model(name_or_folder, revision):
+        return folder
+    name = str(name_or_folder)
+    folder = download("model.pretrained", name, revision)
+    if weights:
+        download("model.pretrained", name, folder.name, [glob.escape(file) for file in _weight_names(folder)])
+    return folder
+
+
+def local_model(name_or_folder: str | Path, revision: str | None) -> Path | None:
+    """The folder of this name. None where only the hub can have it."""
     given, folder = f"model.pretrained={name_or_folder}", Path(name_or_folder).expanduser()
     if folder.is_file():
         raise InputError(f"{given} is a file. Name the model's folder, such as {folder.parent}.")
     if (folder / "checkpoints").is_dir() and not (folder / CONFIG).exists():
         raise InputError(f"{given} is a run folder. Use checkpoint.init_from, or export the run first.")
     if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"{given} is a folder, which has no revisions. Use model.revision=null.")
         return folder.absolute()
     if not _HUB_ID.fullmatch(str(name_or_folder)):
         raise InputError(
             f"{given}: there is no such folder. Name a model's folder, or a hub id as owner/name."
         )
-    return _download(given, str(name_or_folder), weights)
-
-
-def _download(given: str, name: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    # A model that is here already is not looked up again: ranks need no network, and a resumed run
-    # keeps its revision. Another program may have fetched the weights without the tokenizer.
-    with suppress(OSError, ValueError, InputError):
-        folder = Path(snapshot_download(name, allow_patterns=[CONFIG], local_files_only=True))
-        needed = (CONFIG, "tokenizer.json", "tokenizer_config.json")
-        if all((folder / file).is_file() for file in needed) and (not weights or weight_files(folder)):
-            return folder
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]))
-        if weights:
-            snapshot_download(name, revision=folder.name, allow_patterns=_weight_names(folder))
-    except InputError:
-        raise
-    except Exception as error:  # The client's HTTP library, and so its errors, differ between its versions.
-        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise InputError(
-            f"{given} is not a folder, and the hub did not give it: {reason.rstrip('.')}. Check the name and "
-            "the network. For a gated or private model, accept its terms and run `hf auth login`."
-        ) from error
-    return folder
+    return None
 
 
 def read_json(file: Path) -> dict[str, Any]:

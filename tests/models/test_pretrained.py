@@ -2,7 +2,6 @@ import inspect
 import json
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.hub import resolve_pretrained
+from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import (
     FAMILIES,
     LLAMA3_ROPE,
@@ -143,33 +143,28 @@ def test_broken_folders_are_named(folder):
 
 
 def test_a_hub_id_downloads_only_what_is_missing(folder, tmp_path, monkeypatch):
-    cache, calls = tmp_path / "snapshot", []
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         (folder / name).write_text("{}")
+    with serving_hub(tmp_path / "cache", monkeypatch) as hub:
+        commit = hub.push(folder)
+        with pytest.raises(InputError, match="the hub did not give it: 404"):
+            resolve_pretrained("owner/absent")
+        cache = resolve_pretrained(NAME, weights=False)
+        assert cache.name == commit and not (cache / "model.safetensors").exists()
+        assert (resolve_pretrained(NAME) / "model.safetensors").exists()
+        hub.requests.clear()
+        assert resolve_pretrained(NAME) == cache
+        assert not hub.requests
+        for name in ("tokenizer.json", "chat_template.jinja"):
+            (cache / name).unlink()
+            assert (resolve_pretrained(NAME) / name).exists()
 
-    def download(name, allow_patterns, local_files_only=False, **_):
-        if not local_files_only:
-            calls.append(name)
-            if name != "owner/model":
-                raise RuntimeError("404 Client Error.\n\nRepository Not Found")
-            cache.mkdir(exist_ok=True)
-            for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
-                shutil.copy(file, cache)
-        if not cache.exists():
-            raise FileNotFoundError(name)
-        return str(cache)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(InputError, match="the hub did not give it: 404"):
-        resolve_pretrained("owner/absent")
-    assert resolve_pretrained("owner/model", weights=False) == cache
-    assert not (cache / "model.safetensors").exists()
-    assert (resolve_pretrained("owner/model") / "model.safetensors").exists()
-    calls.clear()
-    assert resolve_pretrained("owner/model") == cache
-    assert not calls
-    (cache / "tokenizer.json").unlink()
-    assert (resolve_pretrained("owner/model") / "tokenizer.json").exists()
+def test_a_revision_needs_a_hub_id(folder):
+    with pytest.raises(InputError, match="is a folder, which has no revisions"):
+        build_model(run_of(folder, revision="main"))
+    with pytest.raises(InputError, match="revision has no effect"):
+        make_run(model={"revision": "main"})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,112 @@
+"""A stand-in for the Hugging Face hub on loopback, which the real client downloads from."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+
+NAME = "owner/model"
+_INFO = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<kind>revision|tree)/(?P<revision>[^/]+))?/?")
+_FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)")
+
+
+class Hub(ThreadingHTTPServer):
+    """It has one repository, NAME. The files in `withheld` fail to download, and with `is_down` all does."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.branches, self.requests = {}, {}, []
+        self.withheld, self.is_down = set(), False
+
+    def push(self, folder: Path, branch="main") -> str:
+        files = {str(f.relative_to(folder)): f.read_bytes() for f in sorted(folder.rglob("*")) if f.is_file()}
+        commit = _digest(repr(files).encode())
+        self.commits[commit], self.branches[branch] = files, commit
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        asked = _INFO.fullmatch(path) or _FILE.fullmatch(path)
+        if hub.is_down:
+            return self.answer(403)
+        if not asked or asked["name"] != NAME:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        commit = hub.branches.get(asked["revision"] or "main", asked["revision"])
+        if commit not in hub.commits:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit]
+        if asked["kind"] == "resolve":
+            return self.send_file(asked["file"], files, commit)
+        if asked["kind"] == "tree":
+            content = [
+                {"type": "file", "path": name, "size": len(body), "oid": _digest(body)}
+                for name, body in files.items()
+            ]
+        else:
+            content = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(200, body=json.dumps(content).encode())
+
+    do_HEAD = do_GET
+
+    def send_file(self, name, files, commit):
+        if name not in files:
+            self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        elif name in self.server.withheld:
+            self.answer(400)  # The client would try again after a 5xx, for many seconds.
+        else:
+            self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'}, files[name])
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha1(content).hexdigest()
+
+
+@contextmanager
+def serving_hub(folder: Path, monkeypatch):
+    """This process and those that it starts use the stand-in, with empty caches in `folder`."""
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        variables = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": folder,
+            "HF_HUB_CACHE": folder / "hub",
+            "HF_HUB_OFFLINE": 0,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+            "HYPERLAUNCH_CACHE": folder / "hyperlaunch",
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        # The client has read these variables already.
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
