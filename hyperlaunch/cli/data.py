@@ -20,7 +20,7 @@ def main(args: list[str]) -> int:
     from hyperlaunch.models.hub import resolve_pretrained
 
     check_sources(run)
-    pretrained = run.model.pretrained
-    pretrained_dir = resolve_pretrained(pretrained, weights=False) if pretrained else None
+    pretrained, revision = run.model.pretrained, run.model.revision
+    pretrained_dir = resolve_pretrained(pretrained, weights=False, revision=revision) if pretrained else None
     show(run, pretrained_dir, given.count, Console())
     return 0

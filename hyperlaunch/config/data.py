@@ -34,6 +34,9 @@ class DataConfig(Section):
         "bytes, a folder, a tokenizer.json or a hub id. null: the pretrained model's, else bytes.",
         or_name=True,
     )
+    tokenizer_revision: str | None = key(
+        None, "The branch, tag or commit of a hub id in data.tokenizer. null: main."
+    )
     chat_template: str | None = key(
         None, "A Jinja file to use in place of the tokenizer's chat template.", path=True
     )
@@ -57,3 +60,11 @@ class DataConfig(Section):
                 raise InputError(f"data.{name} has an empty entry. Name a file, a folder or a glob.")
         if self.tokenizer == "":
             raise InputError("data.tokenizer is empty. Use bytes, a folder, a hub id or null.")
+        if self.tokenizer_revision == "":
+            raise InputError("data.tokenizer_revision is empty. Use a branch, a tag, a commit or null.")
+        if self.tokenizer in (None, "bytes"):
+            self.refuse_unused(
+                ("tokenizer_revision",),
+                "a data.tokenizer that is no hub id",
+                "Use model.revision for the model's own tokenizer",
+            )

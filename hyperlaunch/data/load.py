@@ -86,8 +86,12 @@ def find_sources(run: "Run", training: bool = True) -> tuple[list[Source], list[
     if training:
         train = [find_source("data.path", entry) for entry in config.path] or [default_source()]
     held_out = [find_source("data.eval_path", entry) for entry in config.eval_path]
-    if config.tokenizer not in (None, "bytes"):
-        local_tokenizer(str(config.tokenizer))
+    is_local = config.tokenizer not in (None, "bytes") and local_tokenizer(str(config.tokenizer))
+    if is_local and config.tokenizer_revision:
+        raise InputError(
+            f"data.tokenizer={config.tokenizer} is a folder or file, which has no revisions. "
+            "Use data.tokenizer_revision=null."
+        )
     if config.chat_template and not Path(config.chat_template).is_file():
         raise InputError(f"data.chat_template: {config.chat_template} is not a file. Name a Jinja file.")
     has_records = any(source.of_format(*_RECORDS) for source in (*train, *held_out))

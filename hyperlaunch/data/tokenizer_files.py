@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.data import DataConfig
 from hyperlaunch.data.text import read_text
+from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
@@ -94,7 +94,9 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
     if config.tokenizer == "bytes":
         return TokenizerFiles(None, template)
     if config.tokenizer is not None:
-        path = local_tokenizer(config.tokenizer) or _download(config.tokenizer)
+        path = local_tokenizer(config.tokenizer) or download(
+            "data.tokenizer", config.tokenizer, config.tokenizer_revision
+        )
     elif pretrained_dir and any((pretrained_dir / n).exists() for n in ("tokenizer.json", *_OLDER_FORMATS)):
         path = pretrained_dir
     else:
@@ -117,25 +119,6 @@ def local_tokenizer(name: str) -> Path | None:
             f"data.tokenizer: {name} does not exist. Use bytes, a folder, a tokenizer.json or a hub id."
         )
     return None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    wanted = ["tokenizer.json", *_BESIDE]
-    # The copy on disk comes first, so that all ranks and a resumed run get the same one.
-    with suppress(Exception):
-        folder = Path(snapshot_download(name, allow_patterns=wanted, local_files_only=True))
-        if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
-            return folder
-    try:
-        return Path(snapshot_download(name, allow_patterns=wanted))
-    except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"data.tokenizer={name} is no folder, and the hub does not give it ({reason}). "
-            "Check the name; a gated model needs `hf auth login`."
-        ) from None
 
 
 def _read(file: Path) -> str:
