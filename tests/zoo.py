@@ -8,6 +8,16 @@ from hyperlaunch.config.model import ModelConfig
 from hyperlaunch.models import shift
 
 
+class Doing(nn.Module):
+    def __init__(self, what):
+        super().__init__()
+        self.embed, self.head, self.what = nn.Embedding(257, 8), nn.Linear(8, 257), what
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, tokens):
+        return self.head(self.what(self, self.embed(tokens) * 2))
+
+
 class Mixing(nn.Module):
     """Mixes positions in the named way, in each of its blocks."""
 
@@ -155,3 +165,34 @@ class Gpt(nn.Module):
                 size = x.abs().mean()
             x = HalfGradient.apply(x) / size.clamp(max=0.01) / 100
         return self.head((x + first) * self.scalar * self.single)
+
+
+class ScaledBlock(nn.Module):
+    def __init__(self, dim, scale):
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.mlp = nn.Sequential(nn.Linear(dim, 2 * dim), nn.GELU(), nn.Linear(2 * dim, dim))
+        self.scale = nn.Parameter(torch.full((dim,), scale))
+
+    def forward(self, x):
+        return x + self.scale * self.mlp(self.norm(x))
+
+
+class LayerScaled(nn.Module):
+    def __init__(self, dim=16, scale=1e-6):
+        super().__init__()
+        self.embed = nn.Embedding(257, dim)
+        self.blocks = nn.Sequential(ScaledBlock(dim, scale), ScaledBlock(dim, scale))
+        self.head = nn.Linear(dim, 257)
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embed(tokens)))
+
+
+def zero_initialized():
+    """The head and the end of each block start at zero."""
+    model = LayerScaled(scale=1.0)
+    for linear in (model.head, *(block.mlp[2] for block in model.blocks)):
+        nn.init.zeros_(linear.weight)
+        nn.init.zeros_(linear.bias)
+    return model

@@ -10,7 +10,7 @@ import torch
 
 _NOT_THE_MODEL = (
     str(Path(torch.__file__).parent) + "/",
-    *(f"{Path(__file__).parent.parent / name}/" for name in ("graph", "passes")),
+    *(f"{Path(__file__).parent.parent / name}/" for name in ("graph", "passes", "train")),
     str(Path(__file__).parent.parent / "compat.py"),
     "<",
 )

@@ -13,6 +13,8 @@ from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.runtime.device import available_memory_bytes
 
+_MOST_FLOPS = 2e13  # of a step that is meant for GPUs: the plain process takes several such steps on the CPU
+
 
 def on_one_node(run: Run) -> Run:
     """The layout's own axes, with as few data ranks as this machine's devices leave."""
@@ -29,7 +31,8 @@ def narrowed(run: Run) -> Run | None:
         if needed >= (available := available_memory_bytes(device, 1)):
             break
     else:
-        return None
+        if kind == "cpu" or model.shape is None or _step_flops(run, model) < _MOST_FLOPS:
+            return None
     if model.shape is None:
         raise InputError(
             f"Verifying model._target_={run.model.target} takes about {needed / 2**30:.0f} GiB of "
@@ -50,16 +53,18 @@ def narrowed(run: Run) -> Run | None:
 
 def _needs(run: Run, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
     """Bytes. Each rank has whole weights and gradients at some time, and so has the plain process."""
-    train, shape, parameters = run.train, model.shape, list(model.module.parameters())
+    train, parameters = run.train, list(model.module.parameters())
     weights = 4 * sum(parameter.numel() for parameter in parameters)
     sequence = 4 * 3 * train.seq_len * sum(len(parameter) for parameter in parameters if parameter.dim() == 2)
-    host = weights * (4 + 3 * num_ranks)
+    host = weights * (5 + 3 * num_ranks) + sequence  # the plain process runs on the CPU, a sequence at a time
     if kind == "cpu":
-        return {torch.device("cpu"): host + sequence * (1 + train.micro_batch_size * num_ranks)}
-    # The plain process runs on the first GPU, which has no fused kernel for grouped heads in fp32.
-    if shape is not None and shape.has_attention:
-        sequence += 4 * 2 * shape.num_layers * shape.num_heads * train.seq_len**2
+        return {torch.device("cpu"): host + sequence * train.micro_batch_size * num_ranks}
     return {torch.device("cpu"): host, torch.device(kind, 0): 4 * weights + sequence * train.micro_batch_size}
+
+
+def _step_flops(run: Run, model: BuiltModel) -> int:
+    num_parameters = sum(parameter.numel() for parameter in model.module.parameters())
+    return 6 * num_parameters * run.train.global_batch_size * run.train.seq_len
 
 
 def _narrow(shape: ModelConfig, tp: int) -> ModelConfig:

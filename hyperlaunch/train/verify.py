@@ -13,21 +13,23 @@ from hyperlaunch.config.pass_config import OPTIONAL_PASSES, PassConfig, Pipeline
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import is_packed, load_data
 from hyperlaunch.data.samples import IGNORED
-from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.graph.source import raised_at
 from hyperlaunch.launch.supervisor import Supervisor
 from hyperlaunch.models.build import BuiltModel, build_model
-from hyperlaunch.models.random_weights import fill_normal
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import has_bf16
+from hyperlaunch.runtime.state import Fill
+from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import stated_hardware
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.parallelize import build_step
-from hyperlaunch.train.reference import Distance, Outcome, distance, plain_step
+from hyperlaunch.train.perturb import jittered, perturbed
+from hyperlaunch.train.plain_step import Outcome, first_nan, plain_step
+from hyperlaunch.train.reference import Distance, Limits, bf16_limits, distance, fp32_limits
 
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
-_BF16_FACTOR = 3  # of the error that plain PyTorch itself makes in bf16
-_BF16_LOSS_FLOOR = 1e-3  # rounding errors in a loss may cancel by luck
+_NUM_CALLS_TO_CAPTURE = 3  # of a step, until it is a CUDA graph
 
 
 def verify(run: Run, world: World, supervisor: Supervisor) -> None:
@@ -53,40 +55,84 @@ def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> N
 
 
 class Comparison:
+    """Every rank takes part. The first alone runs the plain process, and tells the others what it finds."""
+
     def __init__(self, run: Run, world: World, model: BuiltModel, batch: list[Tensor]) -> None:
         self._run, self._world, self._model, self._batch = run, world, model, batch
+        self._fill: Fill = perturbed(model.module, model.fill, run.run.seed)
+        self._limits: dict[str, Limits] = {}
         model.module.eval()  # plain PyTorch cannot draw our dropout masks
-        self._reference = self._plain(torch.float32)
 
     def run(self, say: Callable[[str], None]) -> None:
         config, world = self._run.pass_config, self._world
         axes = Mesh.of(config, world.size).describe()
-        say(f"Comparing {axes} with one plain process, on {len(self._batch[0])} sequences, with dropout off.")
-        self._check(replace(config, precision="fp32"), Distance(LOSS_TOLERANCE, GRADIENT_TOLERANCE, ""), say)
+        say(f"Comparing {axes} with one plain process on the CPU, on {len(self._batch[0])} sequences.")
+        if not self._on_first_rank(self._make_reference):
+            say("The model gives NaN at perturbed weights, so its own are used.")
+            self._fill = self._model.fill
+        self._check(replace(config, precision="fp32"), say)
         if config.precision == "bf16" or (
             config.precision == "auto" and world.gather(has_bf16(world.device))[0]
         ):
-            own = self._distance(self._plain(torch.bfloat16))
-            limit = Distance(max(_BF16_FACTOR * own.loss, _BF16_LOSS_FLOOR), _BF16_FACTOR * own.gradient, "")
-            self._check(replace(config, precision="bf16"), limit, say)
+            self._check(replace(config, precision="bf16"), say)
         say("The layout computes what one process would.")
 
-    def _check(self, config: PassConfig, limit: Distance, say: Callable[[str], None]) -> None:
-        def is_off(found: Distance) -> bool:
-            return not (found.loss <= limit.loss and found.gradient <= limit.gradient)
+    def _make_reference(self) -> bool:
+        """Whether the model takes perturbed weights."""
+        if not (self._batch[1] >= 0).any():
+            raise InputError("The first batch has no counted token, so it tests nothing. Change run.seed.")
+        self._reference = self._plain(self._model.fill)
+        if result := self._reference.not_finite():
+            origin = first_nan(self._model.module, self._model.fill, self._batch)
+            raise InputError(
+                f"The model itself is at fault, not the layout: {result} is NaN or infinite in plain "
+                f"PyTorch too. {f'The first NaN comes from {origin}. ' if origin else ''}Fix the model."
+            )
+        outcome = self._plain(self._fill)
+        if outcome.not_finite():
+            return False
+        self._reference = outcome
+        return True
 
+    def _make_limits(self, precision: str) -> list[str]:
+        """The names of the parameters whose gradients can't be tested."""
+        module = self._model.module
+        if precision == "fp32":
+            again = self._plain(jittered(module, self._fill, self._run.run.seed))
+            limits = fp32_limits(self._reference, again)
+        else:
+            limits = bf16_limits(
+                self._reference, self._plain(self._fill, torch.bfloat16), self._limits["fp32"]
+            )
+        if not limits.gradients:
+            raise InputError(
+                f"Nothing can be verified in {precision}: in plain PyTorch, each of the model's gradients is "
+                "zero, or changes too much from one run to the next. Check the model and what is frozen."
+            )
+        self._limits[precision] = limits
+        return [
+            name for name, x in module.named_parameters() if x.requires_grad and name not in limits.gradients
+        ]
+
+    def _check(self, config: PassConfig, say: Callable[[str], None]) -> None:
+        untested = self._on_first_rank(lambda: self._make_limits(config.precision))
         found = self._measure(config, ())
-        figures = (
-            f"In {config.precision} the loss is off by {found.loss:.1e} (limit {limit.loss:.1e}), and the "
-            f"worst gradient, of {found.parameter}, by {found.gradient:.1e} (limit {limit.gradient:.1e})."
-        )
-        if not is_off(found):
-            return say(figures)
-        say("They differ. Looking for the first pass that causes it.")
-        cause = self._blame(config, lambda config, without: is_off(self._measure(config, without)))
-        raise HyperlaunchError(f"The layout differs from one plain process. {figures} {cause}")
+        figures = f"In {config.precision} {found}."
+        if found.is_off:
+            say("They differ. Looking for the first pass that causes it.")
+            cause = self._blame(config, lambda config, without: self._measure(config, without).is_off)
+            raise HyperlaunchError(f"The layout differs from one plain process. {figures} {cause}")
+        say(figures)
+        if config.inductor.cuda_graphs:
+            say("That is a replay of a CUDA graph that was captured on another batch.")
+        if untested:
+            say(f"Not tested, as their gradients are zero or mere rounding noise: {', '.join(untested)}.")
 
     def _blame(self, config: PassConfig, differs: Callable[[PassConfig, Collection[str]], bool]) -> str:
+        if config.inductor.cuda_graphs:
+            config = replace(config, inductor=replace(config.inductor, cuda_graphs=False))
+            if not differs(config, ()):
+                return "Replaying the CUDA graph causes it. Use inductor.cuda_graphs=false."
         passes = PassPipeline.from_config(config, search_path=self._run.search_path).passes
         required = {
             each.name
@@ -110,8 +156,8 @@ class Comparison:
                 return f"The first pass that causes it is {name}."
         return (
             "It stays with every optional pass off, so capture, pack_documents, differentiate or fsdp causes "
-            "it. Or the model's result depends on random numbers, or on the other sequences or documents of "
-            "a batch."
+            f"it, or a kernel of the {self._world.device.type} device. Or the model's result depends on the "
+            "other sequences or documents of a batch."
         )
 
     def _measure(self, config: PassConfig, without: Collection[str]) -> Distance:
@@ -134,22 +180,46 @@ class Comparison:
             search_path=run.search_path,
             without=without,
         )
-        tokens, labels, *positions = (x[step.rows.start : step.rows.stop] for x in batch)
-        result = step(tokens, labels, positions[0] if positions else None)
-        return self._distance(Outcome(result.loss.item(), step.gradients()))
+        if config.inductor.cuda_graphs:
+            for _ in range(_NUM_CALLS_TO_CAPTURE):
+                _call(step, _another(batch), index=0)
+        outcome = Outcome(_call(step, batch, index=1), step.gradients())
+        return Distance(
+            *self._on_first_rank(
+                lambda: astuple(distance(outcome, self._reference, self._limits[config.precision]))
+            )
+        )
 
-    def _plain(self, dtype: torch.dtype) -> Outcome | None:
-        if self._world.rank != 0:
-            return None
-        return plain_step(self._model.module, self._fill, self._batch, self._world.device, dtype)
+    def _plain(self, fill: Fill, dtype: torch.dtype = torch.float32) -> Outcome:
+        try:
+            return plain_step(self._model.module, fill, self._batch, dtype)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"{raised_at(error)}: the model fails in plain PyTorch: {type(error).__name__}: {reason}. "
+                "To be verified, it must run on the CPU, on one document of any length."
+            ) from error
 
-    def _distance(self, outcome: Outcome | None) -> Distance:
-        found = astuple(distance(outcome, self._reference)) if outcome and self._reference else None
-        return Distance(*self._world.gather(found)[0])
+    def _on_first_rank(self, function: Callable[[], Any]) -> Any:
+        """Every rank gets the result, or the refusal."""
+        result, refusal = None, None
+        try:
+            result = function() if self._world.rank == 0 else None
+        except InputError as error:
+            refusal = str(error)
+        result, refusal = self._world.gather([result, refusal])[0]
+        if refusal:
+            raise InputError(refusal)
+        return result
 
-    def _fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
-        if name.endswith(".lora_b"):  # it starts at zero, which would hide the gradient of lora_a
-            shape = self._model.module.get_parameter(name).shape
-            fill_normal(self._run.run.seed, name, shape, 0.0, 0.02, offsets, out)
-        else:
-            self._model.fill(name, offsets, out)
+
+def _call(step: Step, batch: list[Tensor], index: int) -> float:
+    tokens, labels, *positions = (x[step.rows.start : step.rows.stop] for x in batch)
+    return step(tokens, labels, positions[0] if positions else None, index).loss.item()
+
+
+def _another(batch: list[Tensor]) -> list[Tensor]:
+    """A batch with other tokens, another count of labels and other documents in each row."""
+    tokens, labels = batch[0].flip(1), batch[1].clone()
+    labels[:, ::3] = IGNORED
+    return [tokens, labels, *(positions.roll(1, 0) for positions in batch[2:])]

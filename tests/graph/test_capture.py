@@ -9,17 +9,7 @@ from hyperlaunch.graph.blocks import find_blocks
 from hyperlaunch.graph.dropout import dropout
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
-from tests.zoo import Gpt, HalfGradient, Mixing
-
-
-class Doing(nn.Module):
-    def __init__(self, what):
-        super().__init__()
-        self.embed, self.head, self.what = nn.Embedding(257, 8), nn.Linear(8, 257), what
-        self.register_buffer("count", torch.zeros(()))
-
-    def forward(self, tokens):
-        return self.head(self.what(self, self.embed(tokens) * 2))
+from tests.zoo import Doing, Gpt, HalfGradient, Mixing
 
 
 def through_views(_, x):

@@ -13,7 +13,8 @@ from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph import ops
 from hyperlaunch.passes.tensor_parallel import TensorParallel
 from hyperlaunch.train import narrow
-from hyperlaunch.train.reference import Outcome, distance
+from hyperlaunch.train.plain_step import Outcome
+from hyperlaunch.train.reference import distance
 from hyperlaunch.train.verify import verify_on_random_tokens
 from tests.ranks import on_ranks
 
@@ -103,8 +104,14 @@ def test_only_a_model_that_is_too_large_is_narrowed():
     ("override", "fits"),
     [("train.seq_len=16", True), ("train.seq_len=8192", False), ("model.dim=4096", False)],
 )
-def test_the_plain_process_must_fit_on_one_gpu(monkeypatch, override, fits):
+def test_the_step_must_fit_on_one_gpu(monkeypatch, override, fits):
     memory = {"cpu": 2**41, "cuda": 2**30}
     monkeypatch.setattr(narrow, "choose_ranks", lambda run: ("cuda", 2))
     monkeypatch.setattr(narrow, "available_memory_bytes", lambda device, local_size: memory[device.type])
     assert (narrow.narrowed(compose(["model.num_layers=2", override])) is None) == fits
+
+
+def test_a_step_that_would_take_the_cpu_too_long_is_narrowed(monkeypatch):
+    monkeypatch.setattr(narrow, "choose_ranks", lambda run: ("cuda", 2))
+    monkeypatch.setattr(narrow, "available_memory_bytes", lambda device, local_size: 2**50)
+    assert narrow.narrowed(compose(["model=llama1b", "model.num_layers=2", "train.seq_len=4096"])) is not None
