@@ -73,8 +73,13 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
+def weights_entry(folder: Path) -> str:
+    """The file that holds or lists the weights. As in `transformers`, a single file comes first."""
+    return WEIGHTS if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file() else INDEX
+
+
 def _weight_names(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
+    if weights_entry(folder) == WEIGHTS:
         return [WEIGHTS]
     places = read_json(folder / INDEX).get("weight_map")
     names = list(places.values()) if isinstance(places, dict) else []

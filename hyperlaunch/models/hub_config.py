@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 from hyperlaunch.config.model import ModelConfig
 from hyperlaunch.config.values import coerce
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.hub import CONFIG, read_json
+from hyperlaunch.models.hub import CONFIG, INDEX, WEIGHTS, read_json, weights_entry
 
 _FIELDS = {
     "vocab_size": "vocab_size",
@@ -29,10 +29,15 @@ _SCALING_FIELDS = {
 }
 # What `transformers` assumes for a field that the file leaves out.
 _DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "pad_token_id": None, "head_dim": None}
-_QWEN_DEFAULTS = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "max_position_embeddings": 32768,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
 }
@@ -45,6 +50,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1, None),
     "rope_interleaved": (False, None),
     "is_causal": (True, None),
+    "per_layer_config": ({}, None),
+    "configuration_files": ([], None),  # `transformers` reads one of these in place of config.json.
 }
 _WAY_OUT = "Add model._target_=transformers.AutoModelForCausalLM to train it with the transformers code."
 
@@ -58,6 +65,11 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{folder / CONFIG} has an auto_map, and code that comes with a model is never run. Remove the "
             "field if the standard code for its model_type computes the same."
+        )
+    if (weights := content.pop("transformers_weights", None)) not in (None, weights_entry(folder)):
+        raise InputError(
+            f"{folder / CONFIG} names {weights} in transformers_weights, and only {WEIGHTS} or {INDEX} is "
+            "read. Give the file that name, and remove the field."
         )
     return content
 
@@ -86,13 +98,7 @@ def _shape(content: dict[str, Any], seq_len: int) -> ModelConfig:
             if name in part and part[name] not in values:
                 raise InputError(f"{name}={json.dumps(part[name])} is not supported. {_WAY_OUT}")
 
-    shape = _take(content, _FIELDS)
-    shape |= _take({"rope_theta": 10000.0, **content, **rope}, {"rope_theta": "rope_theta"})
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3") or any(isinstance(value, dict) for value in rope.values()):
-        raise InputError(f"the RoPE scaling {json.dumps(rope)} is not supported. {_WAY_OUT}")
-    if rope_type == "llama3" and rope.get("factor") != 1:
-        shape |= _take(rope, _SCALING_FIELDS)
+    shape = _take(content, _FIELDS) | _rope_shape(content, rope)
     if shape["padding_idx"] is not None and -shape["vocab_size"] <= shape["padding_idx"] < 0:
         shape["padding_idx"] += shape["vocab_size"]
     window = _window(content, shape["num_layers"])
@@ -102,6 +108,19 @@ def _shape(content: dict[str, Any], seq_len: int) -> ModelConfig:
             f"not supported. Use train.seq_len={window} or less."
         )
     return ModelConfig(**shape, qkv_bias=family == "qwen2", qk_norm=family == "qwen3")
+
+
+def _rope_shape(content: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """A field may stand at the top of the config and in `rope`. The same one wins as in `transformers`."""
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ("default", "llama3") or any(isinstance(value, dict) for value in rope.values()):
+        raise InputError(f"the RoPE scaling {json.dumps(rope)} is not supported. {_WAY_OUT}")
+    shape = _take({"rope_theta": 10000.0, **content, **rope}, {"rope_theta": "rope_theta"})
+    if rope_type == "default" or rope.get("factor") == 1:
+        return shape
+    field = _SCALING_FIELDS["rope_original_len"]
+    original_len = content.get(field, rope.get(field, content["max_position_embeddings"]))
+    return shape | _take({**rope, field: original_len}, _SCALING_FIELDS)
 
 
 def _take(content: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
@@ -116,7 +135,7 @@ def _window(content: dict[str, Any], num_layers: int) -> int | None:
     family, kinds = content["model_type"], coerce(content.get("layer_types"), tuple[str, ...], "layer_types")
     if other := set(kinds) - {"full_attention", "sliding_attention"}:
         raise InputError(f"layer_types has {min(other)}, which is not supported. {_WAY_OUT}")
-    slides = family == "mistral"
+    slides = family == "mistral" and (not kinds or "sliding_attention" in kinds)
     if family.startswith("qwen") and content.get("use_sliding_window"):
         first = coerce(content["max_window_layers"], int, "max_window_layers")
         slides = "sliding_attention" in kinds if kinds else first < num_layers

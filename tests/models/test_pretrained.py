@@ -76,6 +76,37 @@ def test_an_older_config_in_any_encoding_means_the_same(saved, folder, encoding)
     torch.testing.assert_close(materialize(run_of(folder))(tokens()), saved[1], rtol=0, atol=1e-4)
 
 
+def rope_without(field):
+    return {name: value for name, value in LLAMA3_ROPE.items() if name != field}
+
+
+UNSIZED_ROPE = rope_without("original_max_position_embeddings")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"original_max_position_embeddings": 16},
+        {"original_max_position_embeddings": 16, "rope_scaling": LLAMA3_ROPE, "remove": ["rope_parameters"]},
+        {"original_max_position_embeddings": 16, "rope_parameters": UNSIZED_ROPE},
+        {"max_position_embeddings": 64, "rope_parameters": UNSIZED_ROPE},
+        {"remove": ["max_position_embeddings"], "rope_parameters": UNSIZED_ROPE | {"rope_theta": 1e4}},
+        {"rope_theta": 7.0},
+        {"rope_theta": 7.0, "rope_parameters": rope_without("rope_theta")},
+        {"rope_scaling": rope_without("rope_theta") | {"factor": 2.0}},
+        {"rope_scaling": {}, "factor": 2.0, "rope_type": "default"},
+        {"rope_parameters": LLAMA3_ROPE | {"type": "default"}},
+        {"sliding_window": 8},
+        {"model_type": "mistral", "sliding_window": 8, "layer_types": ["full_attention"] * 2},
+        {"transformers_weights": "model.safetensors"},
+    ],
+)
+def test_fields_that_overlap_rank_as_in_transformers(folder, fields):
+    edit_config(folder, **fields)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens()).logits
+    torch.testing.assert_close(materialize(run_of(folder))(tokens()), expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -87,6 +118,9 @@ def test_an_older_config_in_any_encoding_means_the_same(saved, folder, encoding)
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling .*yarn"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"transformers_weights": "tuned.safetensors"}, "names tuned.safetensors in transformers_weights"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"model_type": "mistral", "sliding_window": 47}, "Use train.seq_len=47 or less"),
         (
