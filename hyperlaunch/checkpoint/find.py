@@ -19,6 +19,19 @@ def open_together(source: Path, world: World) -> Reader:
     return Reader(folder, Manifest.read(folder))
 
 
+def open_step(shelf: Shelf, step: int, world: World) -> Reader:
+    """The checkpoint that the user chose to resume from. No other will do."""
+    if world.rank == 0:
+        shelf.clear_partials()
+    folder = shelf.steps()[step]
+    if damage := _damage(folder, world, step):
+        raise HyperlaunchError(
+            f"Checkpoint {folder} is damaged: {damage}. Restore it from a copy, or give "
+            "checkpoint.resume_from another step."
+        )
+    return Reader(folder, Manifest.read(folder))
+
+
 def open_newest(shelf: Shelf, world: World, say: Callable[[str], None]) -> Reader | None:
     """The checkpoint to resume from, or None if the run never had one. Damaged ones are set aside."""
     shelf.check_readable()
@@ -32,7 +45,7 @@ def open_newest(shelf: Shelf, world: World, say: Callable[[str], None]) -> Reade
         if not damage:
             return Reader(folder, Manifest.read(folder))
         if leads:
-            say(f"Checkpoint {folder} is damaged: {damage}. It is kept as {shelf.set_aside(folder).name}.")
+            say(f"Checkpoint {folder} is damaged: {damage}. It is kept as {shelf.set_aside(step).name}.")
     if world.gather(leads and bool(shelf.damaged()))[0]:
         raise HyperlaunchError(
             f"Every checkpoint in {shelf.folder} is damaged, so the run cannot resume. Restore one from a "

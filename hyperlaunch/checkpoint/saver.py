@@ -1,7 +1,8 @@
 """Save checkpoints one at a time, in the background if asked, and commit each only when it is whole."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from hyperlaunch.checkpoint.box import Box
+from hyperlaunch.checkpoint.health import Diverged
 from hyperlaunch.checkpoint.manifest import MANIFEST, Checksum, Manifest, Progress
 from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.errors import HyperlaunchError
@@ -21,6 +23,7 @@ class Saver:
     """Every rank makes the same calls of `save`.
 
     On rank 0, `before_commit` may add files to the partial folder, and `after_commit` gets the final one.
+    `protected` names those of the checkpoints that must stay although they are beyond the newest `keep`.
     """
 
     def __init__(
@@ -30,9 +33,12 @@ class Saver:
         world: World,
         before_commit: Callable[[Path], None] = lambda folder: None,
         after_commit: Callable[[Path], None] = lambda folder: None,
+        protected: Callable[[Sequence[int]], Collection[int]] = lambda steps: (),
     ) -> None:
         self.shelf, self.keep, self.world = shelf, keep, world
         self._before_commit, self._after_commit = before_commit, after_commit
+        self._protected = protected
+        self._steps_left: list[int] = []  # by the last pruning, newest first
         self._group: dist.ProcessGroup | None = None
         self._copies: dict[str, torch.Tensor] = {}
         self._thread: threading.Thread | None = None
@@ -64,6 +70,21 @@ class Saver:
         else:
             work()
             self.check()
+
+    def prune_in_background(self) -> None:
+        """Remove checkpoints that are no longer protected, so that the next save finds their room free."""
+        if self._thread is not None and self._thread.is_alive():
+            return
+        protected = self._protected(self._steps_left)
+        if all(step in protected for step in self._steps_left[self.keep :]):
+            return
+
+        def work() -> None:
+            with suppress(OSError):  # The next save tries again, and reports it.
+                self._prune()
+
+        self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
+        self._thread.start()
 
     def check(self) -> None:
         """Raise the failure of a save that has ended."""
@@ -114,8 +135,14 @@ class Saver:
         files |= {file.name: Checksum.of(file) for file in folder.iterdir() if file.name not in files}
         (folder / MANIFEST).write_text(Manifest(replace(progress, num_updates=num_updates), files).to_text())
         self.shelf.commit(progress.step)
-        self.shelf.prune(self.keep)
+        self._prune()
         self._after_commit(self.shelf.final(progress.step))
+
+    def _prune(self) -> None:
+        self._steps_left = []
+        if self.keep:
+            self.shelf.prune(self.keep, self._protected(list(self.shelf.steps())))
+            self._steps_left = list(self.shelf.steps())
 
     def _abandon(self, step: int, error: OSError | FloatingPointError) -> HyperlaunchError:
         if self.world.rank == 0:
@@ -123,7 +150,7 @@ class Saver:
         newest = next(iter(self.shelf.steps()), None)
         left = "There is no earlier one." if newest is None else f"The one of step {newest} is whole."
         if isinstance(error, FloatingPointError):
-            return HyperlaunchError(
+            return Diverged(
                 f"The checkpoint of step {step} is not saved, because {error} is not finite. {left} "
                 "Start again with a lower optimizer.lr."
             )

@@ -68,7 +68,14 @@ class CheckpointConfig(Section):
     every: int = key(
         500, "Steps between checkpoints. The last step is always saved. 0: only that.", minimum=0
     )
-    keep: int = key(3, "How many of the newest checkpoints stay. 0: all.", minimum=0)
+    keep: int = key(
+        3,
+        "How many of the newest checkpoints stay, beside the last that gave a healthy step. 0: all.",
+        minimum=0,
+    )
+    resume_from: int | None = key(
+        None, "Go back to the checkpoint of this step, and set later ones aside. null: the newest.", minimum=0
+    )
     background: bool = key(True, "Write while training goes on, from a copy in host memory.", name="async")
     init_from: str | None = key(
         None, "A run folder or checkpoint whose weights a new run starts from.", path=True

@@ -2,46 +2,51 @@
 
 import fcntl
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from hyperlaunch.errors import InputError
+from hyperlaunch.launch.held_folder import HeldFolder, hold_folder, unwritable
 from hyperlaunch.launch.notices import say
 
 LOCK_FILE = ".lock"
 _DYING_S = 3.0
 """The ranks of a killed launcher hold the lock until they are gone too."""
+_LEASE_S = 120.0
+"""An NFS server keeps the locks of a dead host until their lease ends, which takes 90 s by default."""
 
 
 @contextmanager
-def lock_folder(folder: Path) -> Iterator[int]:
-    """Yields the descriptor that holds the lock; the kernel frees it with the last process that has it open.
+def lock_folder(name: Path) -> Iterator[tuple[HeldFolder, int]]:
+    """Yields the folder, and the descriptor that holds its lock.
 
-    A launch that wrote nothing else leaves no folder behind.
+    The kernel frees the lock with the last process that has that open. A launch that wrote nothing else
+    leaves no folder behind.
     """
-    try:
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        descriptor = _acquire(folder)
-    except OSError as error:
-        raise InputError(
-            f"run.dir={folder} cannot be written: {error.strerror}. Choose another folder."
-        ) from None
-    try:
-        yield descriptor
-    finally:
-        with suppress(OSError):
-            (folder / LOCK_FILE).unlink()
-        os.close(descriptor)
-        with suppress(OSError):
-            for path in made:
-                path.rmdir()
+    made = [path for path in (name, *name.parents) if not os.path.exists(path)]
+    with ExitStack() as stack:
+        stack.callback(_remove_empty, made)
+        try:
+            descriptor = _acquire(name)
+        except OSError as error:
+            raise unwritable(name, error) from None
+        stack.callback(os.close, descriptor)
+        folder = stack.enter_context(hold_folder(name))
+        try:
+            yield folder, descriptor
+        finally:
+            with suppress(OSError):
+                (folder.path / LOCK_FILE).unlink()
 
 
 def _acquire(folder: Path) -> int:
-    file, deadline = folder / LOCK_FILE, time.monotonic() + _DYING_S
+    file, started, is_announced = folder / LOCK_FILE, time.monotonic(), False
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
@@ -53,12 +58,30 @@ def _acquire(folder: Path) -> int:
             return descriptor
         holder = os.read(descriptor, 200).decode(errors="replace").strip()
         os.close(descriptor)
-        if time.monotonic() > deadline:
+        waited_s = time.monotonic() - started
+        if waited_s > (_DYING_S if _is_alive_here(holder) else _LEASE_S):
             raise InputError(
                 f"run.dir={folder} is in use by another launch ({holder}). Stop that one, or choose another "
                 "folder."
             )
+        if waited_s > _DYING_S and not is_announced:
+            is_announced = True
+            say(
+                f"run.dir={folder} is locked by {holder}. Waiting up to {_LEASE_S:g} s, in case that host "
+                "has died and the file server still keeps its lock."
+            )
         time.sleep(0.1)
+
+
+def _is_alive_here(holder: str) -> bool:
+    match = re.fullmatch(r"process (\d{1,9}) on (.*)", holder)
+    return match is not None and match[2] == socket.gethostname() and psutil.pid_exists(int(match[1]))
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _try_lock(descriptor: int, folder: Path) -> bool:

@@ -14,6 +14,7 @@ from hyperlaunch.config.run import Run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.crew import Crew, Job
 from hyperlaunch.launch.endpoint import Endpoint
+from hyperlaunch.launch.held_folder import HeldFolder, hold_folder, shared_with_ranks
 from hyperlaunch.launch.lock import lock_folder
 from hyperlaunch.launch.machine import choose_ranks, count_cores, shared_memory_warning
 from hyperlaunch.launch.notices import restore_terminal, say
@@ -24,7 +25,8 @@ from hyperlaunch.launch.verdict import Verdict, stopped_by
 if TYPE_CHECKING:
     from hyperlaunch.launch.many_nodes import ManyNodes
 
-Preflight = Callable[[Run, int], None]
+Preflight = Callable[[Run, int], Run | None]
+"""It may return the run with what it has settled, such as a hub model's commit."""
 
 
 def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_folder: bool = True) -> int:
@@ -44,12 +46,14 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
             endpoint = (
                 Endpoint(run.launch) if run.launch.rdzv_endpoint or run.launch.node_counts[-1] > 1 else None
             )
+            folder = None
             if not own_folder:
                 job.scratch = Path(tempfile.mkdtemp(prefix="hyperlaunch-logs-"))
                 stack.callback(_remove_if_empty, job.scratch)
             elif endpoint is None or endpoint.is_here:
-                job.lock = stack.enter_context(lock_folder(Path(run.run.dir)))
-            verdict = _supervise(job, endpoint, preflight, signals)
+                folder, job.lock = stack.enter_context(lock_folder(Path(run.run.dir)))
+                stack.enter_context(shared_with_ranks(folder))
+            verdict = _supervise(job, folder, endpoint, preflight, signals)
             # The message of a crash names a log. A refusal says all by itself.
             if job.scratch and str(job.scratch) not in verdict.message:
                 shutil.rmtree(job.scratch, ignore_errors=True)
@@ -69,7 +73,11 @@ def _refuse_outer_torchrun() -> None:
 
 
 def _supervise(
-    job: Job, endpoint: Endpoint | None, preflight: Preflight | None, signals: StopSignals
+    job: Job,
+    folder: HeldFolder | None,
+    endpoint: Endpoint | None,
+    preflight: Preflight | None,
+    signals: StopSignals,
 ) -> Verdict:
     crew, reason = Crew(job), None
     with ExitStack() as stack:
@@ -82,10 +90,14 @@ def _supervise(
             stack.callback(lambda: many.leave(reason))
         try:
             with many.preparing() if many else nullcontext():
+                if folder is None and job.scratch is None and os.path.isdir(job.run.run.dir):
+                    # The node with the endpoint has made and locked it by now.
+                    folder = stack.enter_context(hold_folder(Path(job.run.run.dir)))
+                    stack.enter_context(shared_with_ranks(folder))
                 if preflight:
-                    preflight(job.run, job.node_counts[0] * job.num_local_ranks)
+                    job.run = preflight(job.run, job.node_counts[0] * job.num_local_ranks) or job.run
             crew.start()
-            verdict = _run_rounds(crew, many, signals)
+            verdict = _run_rounds(crew, folder, many, signals)
         except HyperlaunchError as error:
             reason = Verdict(error.exit_status, str(error))
             raise
@@ -113,7 +125,9 @@ def _torch_imported_quietly() -> Iterator[None]:
         yield
 
 
-def _run_rounds(crew: Crew, many: "ManyNodes | None", signals: StopSignals) -> Verdict:
+def _run_rounds(
+    crew: Crew, folder: HeldFolder | None, many: "ManyNodes | None", signals: StopSignals
+) -> Verdict:
     from hyperlaunch.launch.agent import Agent
     from hyperlaunch.launch.nodes import Nodes, RoundMissed
 
@@ -121,6 +135,8 @@ def _run_rounds(crew: Crew, many: "ManyNodes | None", signals: StopSignals) -> V
     limit, num_restarts = crew.job.run.launch.max_restarts, 0
     last_failure = None
     while True:
+        if folder is not None:
+            _follow(folder, crew.job)
         try:
             agent = Agent(crew, nodes, signals, num_restarts)
             agent.run()
@@ -145,6 +161,14 @@ def _run_rounds(crew: Crew, many: "ManyNodes | None", signals: StopSignals) -> V
             num_restarts, last_failure = num_restarts + 1, verdict.detail or verdict.message
             say(f"Restarting from the last checkpoint ({num_restarts} of {limit}).")
         crew.start()
+
+
+def _follow(folder: HeldFolder, job: Job) -> None:
+    """The next round's logs and config go by the folder's present name."""
+    name = folder.find()
+    if name is None:
+        raise folder.lost()
+    job.run = replace(job.run, run=replace(job.run.run, dir=str(name)))
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -4,16 +4,18 @@ import hashlib
 import secrets
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
+from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import Data
 from hyperlaunch.errors import InputError
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.changes import flat_keys
+from hyperlaunch.train.disk import try_writing
 from hyperlaunch.version import __version__
 
 # Nodes may reach the same things by different paths. The data and the run folder are compared by content.
@@ -39,7 +41,19 @@ def check_same_data(data: Data, world: World) -> None:
     _check_same(facts, world, "Give every node the same files and tokenizer.")
 
 
-def check_shared_folder(folder: Path, world: World, patience_s: float = _PATIENCE_S) -> None:
+def check_writable(folder: Path, world: World, with_names: Callable[[str], str] = str) -> None:
+    """Every node tries, since each has its own mounts. The first save may be hours away."""
+    shelf, problem = Shelf(folder), ""
+    shelf.check_readable()
+    if world.local_rank == 0:
+        problem = with_names(try_writing(folder, appends=True) or try_writing(shelf.folder))
+    if problems := [each for each in world.gather(problem) if each]:
+        raise InputError(f"{problems[0]} Fix that, or choose a run.dir on another file system.")
+
+
+def check_shared_folder(
+    folder: Path, world: World, patience_s: float = _PATIENCE_S, with_names: Callable[[str], str] = str
+) -> None:
     """Each rank writes its part of a checkpoint, and may need any other part to resume."""
     name = f".shared-{secrets.token_hex(8)}"
     if world.rank == 0:
@@ -52,7 +66,7 @@ def check_shared_folder(folder: Path, world: World, patience_s: float = _PATIENC
     # Listing the folder refreshes what NFS has cached about it.
     while not (seen := probe in folder.glob(".shared-*")) and time.monotonic() < deadline:
         time.sleep(0.2)
-    reports = world.gather([seen, f"{folder} on {_who(world)}"])
+    reports = world.gather([seen, with_names(f"{folder} on {_who(world)}")])
     if world.rank == 0:
         probe.unlink(missing_ok=True)
     for seen, place in reports:

@@ -16,6 +16,7 @@ from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_data
+from hyperlaunch.train.display import log
 from hyperlaunch.train.parallelize import build_step
 from hyperlaunch.train.state import fill_from
 
@@ -76,4 +77,4 @@ class Assembly:
         return step
 
     def _report(self, report: PassReport) -> None:
-        self.say(f"pass {report.name:<22}{report.seconds:6.2f} s  {report.effect}")
+        log(f"pass {report.name:<22}{report.seconds:6.2f} s  {report.effect}")

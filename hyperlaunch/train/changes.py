@@ -50,11 +50,20 @@ def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> lis
     return [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
 
 
+def is_same_attempt(run: Run, checkpoint: Path) -> bool:
+    """Whether the checkpoint was written after going back to the same step, with the same settings."""
+    deciding = (*_MEANING, *_TUNING, "checkpoint.resume_from")
+    # A longer run is the same attempt, and a launch takes its revision from the checkpoint.
+    changed = _changed_keys(run, checkpoint).keys() - {"train.steps", "model.revision"}
+    return not any(key.startswith(deciding) for key in changed)
+
+
 def check_steps(run: Run, saved_step: int) -> None:
     if saved_step > run.train.steps:
         raise InputError(
             f"train.steps={run.train.steps}, and the run in {run.run.dir} is at step {saved_step}. "
-            f"Use more than {saved_step}, or choose another run.dir for a new run."
+            f"Use more than {saved_step}, go back with checkpoint.resume_from=STEP, or choose another "
+            "run.dir for a new run."
         )
 
 

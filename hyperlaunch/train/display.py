@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import threading
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, TextIO
 
@@ -13,25 +14,37 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 
+def log(text: str) -> None:
+    """For the rank's log alone. One write, so that the lines of two threads stay apart."""
+    with contextlib.suppress(OSError):
+        print(f"{text}\n", end="", flush=True)
+
+
 class Display:
     """Lines also go to the rank's log. `console` is None on all ranks but the first."""
 
-    def __init__(self, console: TextIO | None, num_steps: int = 0, every: int = 1) -> None:
+    def __init__(
+        self,
+        console: TextIO | None,
+        num_steps: int = 0,
+        every: int = 1,
+        with_names: Callable[[str], str] = str,
+    ) -> None:
         self.console, self.num_steps, self.every = console, num_steps, every
+        self._with_names = with_names
         self._recent: deque[Row] = deque(maxlen=20)
         self._bar: Progress | None = None
         self._lock = threading.Lock()  # The checkpoint thread speaks too.
 
     def say(self, text: str) -> None:
+        text = self._with_names(text)
+        log(text)
         # A closed terminal or a full disk under the log is no reason to lose a run.
-        with self._lock:
-            with contextlib.suppress(OSError):
-                print(text, flush=True)
-            with contextlib.suppress(OSError):
-                if self._bar is not None:
-                    self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
-                elif self.console is not None:
-                    print(text, file=self.console, flush=True)
+        with self._lock, contextlib.suppress(OSError):
+            if self._bar is not None:
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            elif self.console is not None:
+                print(text, file=self.console, flush=True)
 
     def show_step(self, row: Row) -> None:
         step, first = int(row["step"]), not self._recent

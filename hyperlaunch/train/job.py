@@ -1,26 +1,30 @@
 """What each rank of `hyperlaunch train` does."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from hyperlaunch.checkpoint.health import Diverged, Health
 from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.config.hardware import Hardware
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import CONFIG_FILE, save_run
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.launch.held_folder import hold_folder
 from hyperlaunch.launch.supervisor import Stopped, Supervisor
 from hyperlaunch.runtime.device import peak_memory_bytes
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train.agreement import check_same_setup, check_shared_folder
+from hyperlaunch.train.agreement import check_same_setup, check_shared_folder, check_writable
 from hyperlaunch.train.assemble import Assembly
 from hyperlaunch.train.disk import writing
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.evaluate import evaluate
 from hyperlaunch.train.feed import training_batches
+from hyperlaunch.train.journal import Row
 from hyperlaunch.train.logbook import Logbook
 from hyperlaunch.train.loop import Callback, fit
 from hyperlaunch.train.metrics import Recorder
@@ -34,35 +38,65 @@ from hyperlaunch.train.state import restore_optimizer
 
 
 def train(run: Run, world: World, supervisor: Supervisor) -> None:
-    folder, leads = Path(run.run.dir), world.rank == 0
-    display = Display(supervisor.console, run.train.steps, run.log.every)
-    with supervisor.busy("comparing the nodes"):
-        check_same_setup(run, world)
-        check_shared_folder(folder, world)
-    assembly = Assembly(run, world, supervisor, display.say)
+    with hold_folder(Path(run.run.dir)) as folder:
+        display = Display(supervisor.console, run.train.steps, run.log.every, folder.with_names)
+        with supervisor.busy("comparing the nodes"):
+            check_same_setup(run, world)
+            check_writable(folder.path, world, folder.with_names)
+            check_shared_folder(folder.path, world, with_names=folder.with_names)
+        _train_in(folder.path, Assembly(run, world, supervisor, display.say), display)
+
+
+def _train_in(folder: Path, assembly: Assembly, display: Display) -> None:
+    run, world, supervisor = assembly.run, assembly.world, assembly.supervisor
     with supervisor.busy("checking a checkpoint"):
-        start = find_start(run, assembly.data.fingerprint, world, display.say)
-    if start.resumes and start.progress.step == run.train.steps and assembly.data.eval is None:
+        start = find_start(run, folder, assembly.data.fingerprint, world, display.say)
+    is_finished = start.resumes and start.progress.step == run.train.steps and not start.goes_back
+    if is_finished and assembly.data.eval is None:
         display.say(f"The run has reached train.steps={run.train.steps}. Raise that key to go on.")
         return
     step = assembly.build(start.weights, folder / "graphs" if run.pass_config.passes.dump else None)
     # Only now is the launch accepted. One that was refused has left the folder as it was.
     with supervisor.busy("opening the logs"):
-        if leads:
+        if world.rank == 0:
+            if start.goes_back:
+                _abandon_after(start.progress.step, folder, display)
+            # A later launch from this file must not go back again.
+            stored = replace(run, checkpoint=replace(run.checkpoint, resume_from=None))
             with writing(folder / CONFIG_FILE):
-                save_run(run, folder / CONFIG_FILE)
-        logbook = Logbook(run, start.progress.step, display, writes=leads)
+                save_run(stored, folder / CONFIG_FILE)
+        logbook = Logbook(run, folder, start.progress.step, display, writes=world.rank == 0)
+        health = _health_so_far(folder, logbook, world)
     failed = True
     try:
-        _run_steps(assembly, step, start, logbook)
+        _run_steps(assembly, step, start, folder, logbook, health)
         failed = False
+    except Diverged as error:
+        raise Diverged(f"{error}{health.way_back()}") from None
     finally:
         with supervisor.busy("closing the logs"):
             logbook.close(failed)
     display.say(f"Done. The run is in {folder}.")
 
 
-def _run_steps(assembly: Assembly, step: Step, start: Start, logbook: Logbook) -> None:
+def _abandon_after(step: int, folder: Path, display: Display) -> None:
+    shelf = Shelf(folder)
+    with writing(shelf.folder):
+        files = [file for name in ("metrics.jsonl", "eval.jsonl") if (file := folder / name).exists()]
+        kept = shelf.abandon_after(step, files)
+    display.say(f"The checkpoints and metrics after step {step} are kept in {kept}.")
+
+
+def _health_so_far(folder: Path, logbook: Logbook, world: World) -> Health:
+    """The same on every rank, so that all give the same advice."""
+    health = Health(Shelf(folder).steps() if world.rank == 0 else ())
+    logbook.replay(health)
+    return Health.from_plain(world.gather(health.to_plain())[0])
+
+
+def _run_steps(
+    assembly: Assembly, step: Step, start: Start, folder: Path, logbook: Logbook, health: Health
+) -> None:
     run, world, supervisor, data = assembly.run, assembly.world, assembly.supervisor, assembly.data
     numbers = range(start.progress.step + 1, run.train.steps + 1)
     optimizer = Optimizer(step, run.optimizer, run.train.max_grad_norm)
@@ -76,11 +110,11 @@ def _run_steps(assembly: Assembly, step: Step, start: Start, logbook: Logbook) -
         run.train.global_batch_size * run.train.seq_len,
         _ideal_step_s(step, assembly.hardware, world.size),
         lambda: max(pulse.peak_memory_bytes, peak_memory_bytes(world.device)),
-        logbook.record_step,
+        partial(_record_step, logbook, health),
     )
-    saver = _saver(run, world, logbook)
-    checkpointing = Checkpointing(run, step, optimizer, saver, recorder, supervisor, start)
-    profiling = Profiling(run.profile.steps, Path(run.run.dir) / "traces", world, supervisor, recorder)
+    saver = _saver(run, folder, world, logbook, health)
+    checkpointing = Checkpointing(run, step, optimizer, saver, recorder, supervisor, start, health)
+    profiling = Profiling(run.profile.steps, folder / "traces", world, supervisor, recorder)
     callbacks: list[Callback] = [Heartbeat(pulse, numbers.start), recorder, checkpointing, profiling]
     evaluation = None
     if data.eval is not None:
@@ -114,7 +148,18 @@ def _run_steps(assembly: Assembly, step: Step, start: Start, logbook: Logbook) -
         raise
 
 
-def _saver(run: Run, world: World, logbook: Logbook) -> Saver:
+def _record_step(logbook: Logbook, health: Health, row: Row) -> None:
+    logbook.record_step(row)
+    number, loss, grad_norm = int(row["step"]), row["loss"], row["grad_norm"]
+    if health.record(number, loss, grad_norm) and health.is_warning_due():
+        logbook.display.say(
+            f"The checkpoint of step {number - 1} may have diverged: the next step has loss {loss:.4g} and "
+            f"gradient norm {grad_norm:.3g}, and the loss had been {health.level:.4g} or less."
+            f"{health.way_back()}"
+        )
+
+
+def _saver(run: Run, folder: Path, world: World, logbook: Logbook, health: Health) -> Saver:
     def before_commit(checkpoint: Path) -> None:
         save_run(run, checkpoint / CONFIG_FILE)
         logbook.sync()
@@ -122,7 +167,7 @@ def _saver(run: Run, world: World, logbook: Logbook) -> Saver:
     def after_commit(checkpoint: Path) -> None:
         logbook.display.say(f"Saved {checkpoint.parent.name}/{checkpoint.name}.")
 
-    return Saver(Shelf(Path(run.run.dir)), run.checkpoint.keep, world, before_commit, after_commit)
+    return Saver(Shelf(folder), run.checkpoint.keep, world, before_commit, after_commit, health.protected)
 
 
 def _ideal_step_s(step: Step, hardware: Hardware | None, world_size: int) -> float | None:

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from hyperlaunch.train.disk import writing
@@ -36,6 +38,13 @@ class Journal:
                     self.last_step = step
                 length += len(line)
         return length
+
+    def rows(self) -> Iterator[Row]:
+        if self.file.exists():
+            with self.file.open("rb") as lines:
+                for line in lines:
+                    with suppress(ValueError):
+                        yield json.loads(line)
 
     def append(self, row: Row) -> None:
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})

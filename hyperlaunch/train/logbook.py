@@ -1,7 +1,9 @@
 """Everywhere that a run's rows go. Only rank 0 writes files and trackers."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from hyperlaunch.checkpoint.health import Health
 from hyperlaunch.config.run import Run
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.evaluate import describe
@@ -10,15 +12,21 @@ from hyperlaunch.train.trackers import open_trackers
 
 
 class Logbook:
-    def __init__(self, run: Run, resumed_step: int, display: Display, writes: bool) -> None:
+    def __init__(self, run: Run, folder: Path, resumed_step: int, display: Display, writes: bool) -> None:
         self.display = display
         self._trackers = open_trackers(run, resumed_step) if writes else []
         names = ("metrics", "eval") if writes else ()
-        self._journals = {name: Journal(Path(run.run.dir) / f"{name}.jsonl", resumed_step) for name in names}
+        self._journals = {name: Journal(folder / f"{name}.jsonl", resumed_step) for name in names}
 
     @property
     def last_evaluated_step(self) -> int | None:
         return self._journals["eval"].last_step if self._journals else None
+
+    def replay(self, health: Health) -> None:
+        """Tell `health` of the steps that earlier launches took."""
+        for row in self._journals["metrics"].rows() if self._journals else ():
+            with suppress(KeyError, TypeError):  # A row that someone else has put there.
+                health.record(int(row["step"]), row["loss"], row["grad_norm"])
 
     def record_step(self, row: Row) -> None:
         self._write("metrics", row)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.checkpoint.health import Diverged
 from hyperlaunch.runtime.step import StepResult
 from hyperlaunch.train.journal import Row
 from hyperlaunch.train.loop import Callback
@@ -77,7 +77,7 @@ class Recorder(Callback):
         seconds = step.end.wait_since(step.start)
         loss, grad_norm, num_tokens = step.values.tolist()
         if not math.isfinite(loss + grad_norm):
-            raise HyperlaunchError(
+            raise Diverged(
                 f"Step {step.number} has loss {loss:.4g} and gradient norm {grad_norm:.4g}. "
                 "It changed no weight and no checkpoint. Start again with a lower optimizer.lr or a longer "
                 "lr_schedule.warmup_steps."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from hyperlaunch.checkpoint.manifest import MANIFEST, Damaged, Manifest
+from hyperlaunch.checkpoint.manifest import MANIFEST
 from hyperlaunch.checkpoint.shelf import Shelf, locate
 from hyperlaunch.config.model import ModelConfig
 from hyperlaunch.config.run import Run
@@ -18,6 +18,7 @@ from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.hub import resolve_pretrained, weight_files
 from hyperlaunch.models.hub_config import read_shape
 from hyperlaunch.train.changes import check_changes, check_steps
+from hyperlaunch.train.resume_point import newest_checkpoint, step_to_go_back_to
 from hyperlaunch.train.toolchain import check_toolchain
 from hyperlaunch.train.trackers import check_installed
 
@@ -27,7 +28,8 @@ _FITS_ANYWHERE_BYTES = 4 * 2**30
 def preflight(run: Run, world_size: int) -> None:
     _check_side_jobs(run)
     _check_folder(Path(run.run.dir))
-    saved = _newest_checkpoint(Shelf(Path(run.run.dir)))
+    shelf = Shelf(Path(run.run.dir))
+    saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf))
     if saved is not None:
         check_changes(run, saved[0])
         check_steps(run, saved[1].progress.step)
@@ -37,6 +39,7 @@ def preflight(run: Run, world_size: int) -> None:
         except InputError as error:
             raise InputError(f"checkpoint.init_from: {error}") from None
     data = _prepare(run, world_size, training=True)
+    saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf, data.fingerprint))
     if saved is not None and saved[1].progress.data_fingerprint != data.fingerprint:
         check_changes(run, saved[0], data_changed=True)
 
@@ -81,20 +84,6 @@ def _check_folder(folder: Path) -> None:
                     f"run.dir={folder} holds a {name} that training would replace. {error}"
                 ) from None
             return
-
-
-def _newest_checkpoint(shelf: Shelf) -> tuple[Path, Manifest] | None:
-    """The one that the ranks will try first, if its small files are whole. Damage is theirs to deal with."""
-    shelf.check_readable()
-    for step, folder in shelf.steps().items():
-        try:
-            manifest = Manifest.read(folder)
-            manifest.check_files(folder, [CONFIG_FILE])
-        except Damaged:
-            continue
-        if manifest.progress.step == step:
-            return folder, manifest
-    return None
 
 
 def _prepare(run: Run, world_size: int, training: bool) -> Data:

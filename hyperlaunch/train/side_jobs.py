@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
+from hyperlaunch.checkpoint.health import Health
 from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.config.run import Run
 from hyperlaunch.graph.garbage import freeze_survivors
@@ -51,9 +52,10 @@ class Checkpointing(Callback):
         recorder: Recorder,
         supervisor: Supervisor,
         start: Start,
+        health: Health,
     ) -> None:
         self.run, self.step, self.optimizer, self.saver = run, step, optimizer, saver
-        self.recorder, self.supervisor = recorder, supervisor
+        self.recorder, self.supervisor, self.health = recorder, supervisor, health
         self.start, self.current_step = start.progress, start.progress.step
         self.saved_step = start.progress.step if start.resumes else None
 
@@ -63,6 +65,8 @@ class Checkpointing(Callback):
         if _is_due(number, self.run.checkpoint.every, self.run.train.steps):
             # Nothing follows the last step that would be worth a second copy of the state.
             self.save(background=self.run.checkpoint.background and number < self.run.train.steps)
+        else:
+            self.saver.prune_in_background()
 
     def save(self, background: bool) -> None:
         """Save the current step, unless that has been done."""
@@ -79,6 +83,7 @@ class Checkpointing(Callback):
                 )
                 self.saver.save(boxes, progress, background)
                 self.saved_step = self.current_step
+                self.health.add_checkpoint(self.current_step)
             if not background:
                 self.saver.wait()
 

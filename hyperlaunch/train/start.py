@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hyperlaunch.checkpoint.find import open_newest, open_together
+from hyperlaunch.checkpoint.find import open_newest, open_step, open_together
 from hyperlaunch.checkpoint.manifest import Progress
 from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.config.run import Run
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.changes import check_changes, check_steps, model_changes
+from hyperlaunch.train.resume_point import step_to_go_back_to
 
 
 @dataclass(frozen=True)
@@ -18,21 +19,33 @@ class Start:
     progress: Progress
     weights: Reader | None = None
     resumes: bool = False
+    goes_back: bool = False
+    """The run has later checkpoints, which are to be set aside."""
 
 
-def find_start(run: Run, data_fingerprint: str, world: World, say: Callable[[str], None]) -> Start:
-    folder = Path(run.run.dir)
-    if (saved := open_newest(Shelf(folder), world, say)) is not None:
+def find_start(
+    run: Run, folder: Path, data_fingerprint: str, world: World, say: Callable[[str], None]
+) -> Start:
+    shelf = Shelf(folder)
+    chosen = step_to_go_back_to(run, shelf, data_fingerprint)
+    saved = open_newest(shelf, world, say) if chosen is None else open_step(shelf, chosen, world)
+    if saved is not None:
         progress = saved.progress
         data_changed = progress.data_fingerprint != data_fingerprint
         changes = check_changes(run, saved.folder, data_changed)
         check_steps(run, saved.step)
+        if run.checkpoint.resume_from not in (None, saved.step):
+            say(
+                f"The run has gone back to checkpoint.resume_from={run.checkpoint.resume_from} with these "
+                "settings before, so it goes on from its newest checkpoint."
+            )
         for line in (f"Resuming after step {saved.step}, from {saved.folder}.", *changes):
             say(line)
         if data_changed:
             say("The new data is read from its first sample.")
             progress = replace(progress, num_samples=0, data_fingerprint=data_fingerprint)
-        return Start(progress, saved, resumes=True)
+        goes_back = world.gather(chosen is not None and max(shelf.steps()) > chosen)[0]
+        return Start(progress, saved, resumes=True, goes_back=goes_back)
     if (folder / "metrics.jsonl").exists():
         say(f"The run in {folder} ended before its first checkpoint, and starts again from step 1.")
     fresh = Progress(step=0, num_samples=0, data_fingerprint=data_fingerprint, num_updates={})

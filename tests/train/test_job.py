@@ -25,29 +25,11 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.supervisor import Stopped, Supervisor
 from hyperlaunch.train import assemble
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight_eval
 from tests.checkpoint.saving import SHARD, flip, read
-from tests.train.runs import EagerStep, column, rows, run_here, small_run, token_file
+from tests.train.runs import column, rows, run_here, small_run, token_file
 
-
-@pytest.fixture(autouse=True)
-def eager(monkeypatch):
-    monkeypatch.setattr(assemble, "build_step", EagerStep)
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # On a busy machine, threads spend far longer waiting for each other.
-    yield
-    torch.set_num_threads(num_threads)
-
-
-@pytest.fixture
-def go(tmp_path):
-    return lambda name, *overrides, **more: run_here(train, small_run(tmp_path, name, *overrides), **more)
-
-
-@pytest.fixture
-def on_step(monkeypatch):
-    return lambda hook: monkeypatch.setattr(EagerStep, "on_step", staticmethod(hook))
+pytestmark = pytest.mark.usefixtures("eager")
 
 
 @pytest.mark.parametrize("optimizer", [(), ("optimizer=sgd", "optimizer.momentum=0.9")], ids=["adamw", "sgd"])

@@ -64,7 +64,8 @@ def test_thirty_steps_as_7_9_and_14_are_exactly_thirty_steps(folder):
     )
     done = subprocess.run([sys.executable, "-m", "hyperlaunch", *keys], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Resuming after step 16" in done.stdout and "pass fsdp" in done.stdout
+    assert "Resuming after step 16" in done.stdout and "pass fsdp" not in done.stdout
+    assert "pass fsdp" in (folder / "parts/logs/rank0.log").read_text()
     assert any((folder / "parts/graphs").iterdir())
     assert column(folder / "parts", "step") == list(range(1, 31))
     for key in ("loss", "grad_norm", "lr"):
