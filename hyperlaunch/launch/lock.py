@@ -43,6 +43,8 @@ def lock_folder(name: Path) -> Iterator[tuple[HeldFolder, int]]:
         finally:
             with suppress(OSError):
                 (folder.path / LOCK_FILE).unlink()
+            if folder.find() != name:
+                made.clear()  # What has that name now is someone else's.
 
 
 def _acquire(folder: Path) -> int:

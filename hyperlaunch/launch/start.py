@@ -143,6 +143,9 @@ def _run_rounds(
             verdict = agent.verdict
         except RoundMissed as missed:
             verdict = missed.verdict
+        if folder is not None and (name := folder.find()) is not None:
+            logs = crew.job.logs
+            verdict = replace(verdict, message=verdict.message.replace(str(logs), str(name / logs.name)))
         if verdict.failed or signals.insisted:
             restore_terminal()
         if verdict.again and signals.received:

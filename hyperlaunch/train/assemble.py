@@ -18,6 +18,7 @@ from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_data
 from hyperlaunch.train.display import log
 from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.provenance import Provenance
 from hyperlaunch.train.state import fill_from
 
 
@@ -39,6 +40,8 @@ class Assembly:
         self.training = training
         with supervisor.busy("loading the model and the data"):
             self.model = build_model(run)
+            self.provenance = Provenance(run)
+            self.provenance.note_imports()
             self.data = load_data(run, self.model.pretrained_dir, self.model.vocab_size, training=training)
             check_same_data(self.data, world)
         for note in self.data.notes:
@@ -68,6 +71,7 @@ class Assembly:
                 search_path=run.search_path,
                 training=self.training,
             )
+        self.provenance.note_imports()
         axes = f" ({step.mesh.describe()})" if self.world.size > 1 else ""
         self.say(
             f"{step.num_parameters:,} parameters in {str(step.dtype).removeprefix('torch.')} on "
@@ -77,4 +81,6 @@ class Assembly:
         return step
 
     def _report(self, report: PassReport) -> None:
+        if report.name == "capture":  # It has imported the user's passes, and run the model's forward.
+            self.provenance.note_imports()
         log(f"pass {report.name:<22}{report.seconds:6.2f} s  {report.effect}")

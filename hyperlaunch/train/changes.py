@@ -13,6 +13,8 @@ from hyperlaunch.errors import InputError
 _MEANING = ("model.", "lora.", "run.seed", "train.seq_len", "train.global_batch_size", "optimizer.kind")
 # These are what people turn on a resume. The data's keys are in neither: its fingerprint speaks for them.
 _TUNING = ("optimizer.", "lr_schedule.", "train.steps", "train.max_grad_norm", "precision")
+# Each key that pins a hub commit, and the key that names the repository.
+_REVISIONS = {"model.revision": "model.pretrained", "data.tokenizer_revision": "data.tokenizer"}
 
 
 def flat_keys(run: Run) -> dict[str, str]:
@@ -47,7 +49,8 @@ def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> lis
             "choose another run.dir for a new run, or add checkpoint.allow_changes=true to resume anyway."
         )
     tuning = [text for key, text in changed.items() if key.startswith(_TUNING) and text not in meaning]
-    return [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
+    changes = [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
+    return changes + _unknown_commits(run, checkpoint)
 
 
 def is_same_attempt(run: Run, checkpoint: Path) -> bool:
@@ -78,5 +81,16 @@ def _changed_keys(run: Run, checkpoint: Path) -> dict[str, str]:
     return {
         key: f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and not (key in _REVISIONS and old[key] == "null")
     }
+
+
+def _unknown_commits(run: Run, checkpoint: Path) -> list[str]:
+    """Release 0.1.0 stored none, so there is nothing to compare."""
+    old, new = flat_keys(load_run(checkpoint)), flat_keys(run)
+    return [
+        f"The checkpoint does not say which commit of {new[name]} it started from. The run goes on with "
+        f"{new[key]}; {key} names another."
+        for key, name in _REVISIONS.items()
+        if old[key] == "null" and new[key] != "null" and old[name] == new[name]
+    ]

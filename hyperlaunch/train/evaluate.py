@@ -20,6 +20,7 @@ from hyperlaunch.train.display import Display
 from hyperlaunch.train.feed import evaluation_batches
 from hyperlaunch.train.journal import Row
 from hyperlaunch.train.preflight import check_eval_path
+from hyperlaunch.train.provenance import code_changes
 from hyperlaunch.train.pulse import Pulse
 
 
@@ -64,5 +65,7 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     # The run folder's config may be that of a later launch that saved nothing.
     for change in model_changes(run, saved.folder):
         display.say(f"Changed since the checkpoint: {change}.")
+    for line in code_changes(run, saved.folder):
+        display.say(line)
     step = assembly.build(saved)
     display.say(describe(saved.step, evaluate(step, assembly.data.eval, run, world, supervisor)))

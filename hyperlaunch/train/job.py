@@ -65,6 +65,8 @@ def _train_in(folder: Path, assembly: Assembly, display: Display) -> None:
             stored = replace(run, checkpoint=replace(run.checkpoint, resume_from=None))
             with writing(folder / CONFIG_FILE):
                 save_run(stored, folder / CONFIG_FILE)
+            with writing(folder):
+                assembly.provenance.keep_in(folder)
         logbook = Logbook(run, folder, start.progress.step, display, writes=world.rank == 0)
         health = _health_so_far(folder, logbook, world)
     failed = True
@@ -112,7 +114,7 @@ def _run_steps(
         lambda: max(pulse.peak_memory_bytes, peak_memory_bytes(world.device)),
         partial(_record_step, logbook, health),
     )
-    saver = _saver(run, folder, world, logbook, health)
+    saver = _saver(assembly, folder, logbook, health)
     checkpointing = Checkpointing(run, step, optimizer, saver, recorder, supervisor, start, health)
     profiling = Profiling(run.profile.steps, folder / "traces", world, supervisor, recorder)
     callbacks: list[Callback] = [Heartbeat(pulse, numbers.start), recorder, checkpointing, profiling]
@@ -159,9 +161,12 @@ def _record_step(logbook: Logbook, health: Health, row: Row) -> None:
         )
 
 
-def _saver(run: Run, folder: Path, world: World, logbook: Logbook, health: Health) -> Saver:
+def _saver(assembly: Assembly, folder: Path, logbook: Logbook, health: Health) -> Saver:
+    run, world = assembly.run, assembly.world
+
     def before_commit(checkpoint: Path) -> None:
         save_run(run, checkpoint / CONFIG_FILE)
+        assembly.provenance.write(checkpoint)
         logbook.sync()
 
     def after_commit(checkpoint: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from hyperlaunch.checkpoint.manifest import MANIFEST
+from hyperlaunch.checkpoint.manifest import MANIFEST, Damaged, Manifest
 from hyperlaunch.checkpoint.shelf import Shelf, locate
 from hyperlaunch.config.model import ModelConfig
 from hyperlaunch.config.run import Run
@@ -19,35 +19,53 @@ from hyperlaunch.models.hub import resolve_pretrained, weight_files
 from hyperlaunch.models.hub_config import read_shape
 from hyperlaunch.train.changes import check_changes, check_steps
 from hyperlaunch.train.resume_point import newest_checkpoint, step_to_go_back_to
+from hyperlaunch.train.revisions import pin_revisions
 from hyperlaunch.train.toolchain import check_toolchain
 from hyperlaunch.train.trackers import check_installed
 
 _FITS_ANYWHERE_BYTES = 4 * 2**30
 
 
-def preflight(run: Run, world_size: int) -> None:
+def preflight(run: Run, world_size: int) -> Run:
+    """Returns the run with its hub commits pinned."""
     _check_side_jobs(run)
     _check_folder(Path(run.run.dir))
     shelf = Shelf(Path(run.run.dir))
     saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf))
+    run = pin_revisions(run, _initial_checkpoint(run) if saved is None else saved[0])
     if saved is not None:
         check_changes(run, saved[0])
         check_steps(run, saved[1].progress.step)
-    elif run.checkpoint.init_from is not None:
-        try:
-            locate(Path(run.checkpoint.init_from))
-        except InputError as error:
-            raise InputError(f"checkpoint.init_from: {error}") from None
     data = _prepare(run, world_size, training=True)
     saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf, data.fingerprint))
     if saved is not None and saved[1].progress.data_fingerprint != data.fingerprint:
         check_changes(run, saved[0], data_changed=True)
+    return run
 
 
-def preflight_eval(run: Run, world_size: int) -> None:
+def preflight_eval(run: Run, world_size: int) -> Run:
     check_eval_path(run)
-    locate(Path(run.run.dir))
+    run = pin_revisions(run, _with_whole_config(locate(Path(run.run.dir))))
     _prepare(run, world_size, training=False)
+    return run
+
+
+def _initial_checkpoint(run: Run) -> Path | None:
+    if run.checkpoint.init_from is None:
+        return None
+    try:
+        return _with_whole_config(locate(Path(run.checkpoint.init_from)))
+    except InputError as error:
+        raise InputError(f"checkpoint.init_from: {error}") from None
+
+
+def _with_whole_config(checkpoint: Path) -> Path | None:
+    """None if it is damaged, which the ranks will report."""
+    try:
+        Manifest.read(checkpoint).check_files(checkpoint, [CONFIG_FILE])
+    except Damaged:
+        return None
+    return checkpoint
 
 
 def check_eval_path(run: Run) -> None:
@@ -90,8 +108,8 @@ def _prepare(run: Run, world_size: int, training: bool) -> Data:
     check_memory = training and run.train.check_memory  # The estimate is one of training.
     device, local_size = choose_ranks(run)
     check_toolchain(run.pass_config, device)
-    pretrained, shape = run.model.pretrained, None
-    folder = None if pretrained is None else resolve_pretrained(pretrained, weights=False)
+    pretrained, revision, shape = run.model.pretrained, run.model.revision, None
+    folder = None if pretrained is None else resolve_pretrained(pretrained, weights=False, revision=revision)
     if run.model.target is None:
         shape = run.model if folder is None else read_shape(folder, run.train.seq_len)
     vocab_size = None if shape is None else shape.vocab_size
@@ -107,7 +125,7 @@ def _prepare(run: Run, world_size: int, training: bool) -> Data:
     # A broken record should not wait for a download of many gigabytes.
     data = load_data(run, folder, vocab_size, show_progress=True, training=training)
     if pretrained is not None:
-        weight_files(resolve_pretrained(pretrained))
+        weight_files(resolve_pretrained(pretrained, revision=revision))
     return data
 
 

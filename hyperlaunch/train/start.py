@@ -11,6 +11,7 @@ from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.config.run import Run
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.changes import check_changes, check_steps, model_changes
+from hyperlaunch.train.provenance import code_changes
 from hyperlaunch.train.resume_point import step_to_go_back_to
 
 
@@ -39,7 +40,11 @@ def find_start(
                 f"The run has gone back to checkpoint.resume_from={run.checkpoint.resume_from} with these "
                 "settings before, so it goes on from its newest checkpoint."
             )
-        for line in (f"Resuming after step {saved.step}, from {saved.folder}.", *changes):
+        for line in (
+            f"Resuming after step {saved.step}, from {saved.folder}.",
+            *changes,
+            *code_changes(run, saved.folder),
+        ):
             say(line)
         if data_changed:
             say("The new data is read from its first sample.")
@@ -55,4 +60,6 @@ def find_start(
     say(f"Starting from the weights of {weights.folder}.")
     for change in model_changes(run, weights.folder):
         say(f"Changed since that run: {change}.")
+    for line in code_changes(run, weights.folder, loaded_only=True):
+        say(line)
     return Start(fresh, weights)

@@ -53,7 +53,7 @@ def test_the_run_folder_and_the_printed_lines(tmp_path, go, monkeypatch):
     )
     shown = go("[red]run", *keys)
     folder = tmp_path / "[red]run"
-    assert sorted(os.listdir(folder)) == ["checkpoints", "config.yaml", "metrics.jsonl"]
+    assert sorted(os.listdir(folder)) == ["checkpoints", "config.yaml", "metrics.jsonl", "provenance.json"]
     assert list(Shelf(folder).steps()) == [7, 6]
     assert load_run(folder) == small_run(tmp_path, "[red]run", *keys)
     assert [line.split()[1] for line in shown.splitlines() if " loss " in line] == [

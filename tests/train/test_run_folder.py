@@ -57,7 +57,7 @@ def test_a_run_whose_folder_is_replaced_stops(tmp_path, go, on_step):
 
 @pytest.mark.ranks
 @pytest.mark.slow
-def test_a_restart_follows_a_renamed_folder(tmp_path):
+def test_a_restart_follows_a_renamed_folder(tmp_path, capfd):
     keys = small_overrides(tmp_path, "run", "train.steps=1000000", "checkpoint.every=5", "log.every=1000000")
     launcher = subprocess.Popen([sys.executable, "-m", "hyperlaunch", *keys], stdout=subprocess.DEVNULL)
 
@@ -77,6 +77,7 @@ def test_a_restart_follows_a_renamed_folder(tmp_path):
         launcher.terminate()
         launcher.wait()
     assert not os.listdir(tmp_path / "run") and not (folder / ".lock").exists()
+    assert f"Its log: {log}" in capfd.readouterr().err
 
 
 def test_checkpoints_that_cannot_be_written_are_found_before_the_first_step(tmp_path, go, on_step):
