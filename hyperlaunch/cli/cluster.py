@@ -45,9 +45,17 @@ def doctor(args: list[str]) -> int:
 
 
 def _run_and_overrides(command: str, args: list[str]) -> tuple[Run, list[str]]:
+    """What a look at the files can refuse should not wait in a queue first."""
     overrides = Parser(command).parse(args).overrides
     run = compose(overrides)
     check_shape(run)
+
+    from hyperlaunch.data.load import check_sources
+    from hyperlaunch.models.hub import local_model
+
+    check_sources(run)
+    if run.model.pretrained is not None:
+        local_model(run.model.pretrained, run.model.revision)
     return run, overrides
 
 

@@ -22,10 +22,15 @@ set -u
 folder={folder}
 cd "$folder" || exit 1
 # shellcheck disable=SC1003,SC1112,SC2016,SC2088
+run_dir={run_dir}
+# shellcheck disable=SC1003,SC1112,SC2016,SC2088
 command=(
 {command}
 )
 {endpoint}
+checkpoints() {{ printf '%s\\n' "$run_dir"/checkpoints/step-*/manifest.json; }}
+saved_before=$(checkpoints)
+
 # srun passes SIGUSR1 on to the launchers. It would answer SIGTERM by killing them.
 received=""
 trap 'received=USR1; kill -USR1 "$step"' USR1
@@ -38,18 +43,31 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 
-# scancel sends SIGTERM too, but only pre-emption sets PreemptTime.
 if ((status > 128)); then
     job=$(scontrol show job "$SLURM_JOB_ID")
-    if [[ $received == USR1 || $job =~ PreemptTime=[0-9] ]]; then
+    # scancel sends SIGTERM too, but only pre-emption sets PreemptTime.
+    if [[ $job =~ PreemptTime=[0-9] ]]; then
         scontrol requeue "$SLURM_JOB_ID"
+    elif [[ $received == USR1 ]]; then
+        # A job's first start may go to downloading, tokenizing and compiling, which are cached.
+        if [[ $(checkpoints) != "$saved_before" || ${{SLURM_RESTART_COUNT:-0}} == 0 ]]; then
+            scontrol requeue "$SLURM_JOB_ID"
+        else
+            echo "Not requeued: the run had to stop after $SECONDS s, before it had a new step to save." \\
+                "The signal comes 5 minutes before the time limit. Submit with a longer --time, or with" \\
+                "a later signal, such as --signal=B:USR1@60." >&2
+        fi
     fi
 fi
 exit "$status"
 """
 _ENDPOINT = f"""\
+# A node's name in Slurm need not be a host name. Its NodeAddr is what Slurm itself connects to.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-command+=("launch.rdzv_endpoint=${{nodes[0]}}:{DEFAULT_PORT}")
+address=${{nodes[0]}}
+if [[ $(scontrol show node "$address") =~ NodeAddr=([^[:space:]]+) ]]; then address=${{BASH_REMATCH[1]}}; fi
+if [[ $address == *:* ]]; then address="[$address]"; fi
+command+=("launch.rdzv_endpoint=$address:{DEFAULT_PORT}")
 """
 
 
@@ -76,6 +94,7 @@ def slurm_script(run: Run, overrides: Sequence[str]) -> str:
     return _SCRIPT.format(
         options="\n".join(f"#SBATCH --{option}" for option in options),
         folder=shlex.quote(str(Path.cwd())),
+        run_dir=shlex.quote(run.run.dir),
         command="\n".join(f"    {line}" for line in [shlex.join(words[:5]), *map(_quote, words[5:])]),
         endpoint=_ENDPOINT if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None else "",
     )

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from hyperlaunch.checkpoint.manifest import MANIFEST
+from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.cli import cluster
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.portable import train_arguments
@@ -27,11 +30,15 @@ if os.environ["STATUS"] == "138":
     signal.sigwait([signal.SIGUSR1])
     time.sleep(0.1)
 open("saved", "w")
+if checkpoint := os.environ.get("CHECKPOINT"):
+    os.makedirs(checkpoint)
+    open(f"{checkpoint}/manifest.json", "w")
 sys.exit(int(os.environ["STATUS"]))
 """
 SCONTROL = """#!/bin/sh
 case "$1 $2" in
     "show hostnames") printf 'gpu-1\\ngpu-2\\n' ;;
+    "show node") test "$3" = gpu-1 && echo "NodeName=gpu-1 ${ADDRESS:+NodeAddr=$ADDRESS} Port=6818" ;;
     "show job") echo "JobId=7 PreemptEligibleTime=2026-01-01T00:00:00 PreemptTime=$PREEMPTED" ;;
     "requeue 7") test -e saved && touch requeued ;;
 esac
@@ -43,8 +50,29 @@ def script(tmp_path, monkeypatch):
     (tmp_path / ODD).mkdir()
     monkeypatch.chdir(tmp_path / ODD)
     overrides = ["+recipe=llama8b", "launch.nnodes=2", "train.global_batch_size=16", f"data.path=./{ODD}"]
+    overrides.append("run.dir=my run [1]")
     (tmp_path / "job.sh").write_text(slurm_script(compose(overrides), overrides))
     return tmp_path / "job.sh"
+
+
+def run_script(script, sent=None, preempted="None", status=0, **variables):
+    for name, text in (("srun", f"#!{sys.executable}{SRUN}"), ("scontrol", SCONTROL)):
+        script.with_name(name).write_text(text)
+        script.with_name(name).chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "gpu-[1-2]", "PREEMPTED": preempted}
+    environment = (
+        os.environ | slurm | {"STATUS": str(status), "PATH": f"{script.parent}:{os.environ['PATH']}"}
+    )
+    job = subprocess.Popen(["bash", script], cwd="/", env=environment | variables)
+    eventually(Path("srun.json").exists)
+    if sent:
+        job.send_signal(sent)
+    assert job.wait(60) == status
+
+
+def started_run():
+    words = json.loads(Path("srun.json").read_text())
+    return compose(words[words.index("train") + 1 :])
 
 
 def test_shellcheck_has_no_remark(script):
@@ -68,24 +96,39 @@ def test_shellcheck_has_no_remark(script):
     ],
 )
 def test_it_requeues_after_the_save_and_only_when_interrupted(script, sent, preempted, status, requeued):
-    for name, text in (("srun", f"#!{sys.executable}{SRUN}"), ("scontrol", SCONTROL)):
-        script.with_name(name).write_text(text)
-        script.with_name(name).chmod(0o755)
-    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "gpu-[1-2]", "PREEMPTED": preempted}
-    environment = (
-        os.environ | slurm | {"STATUS": str(status), "PATH": f"{script.parent}:{os.environ['PATH']}"}
-    )
-    job = subprocess.Popen(["bash", script], cwd="/", env=environment)
-    eventually(Path("srun.json").exists)
-    if sent:
-        job.send_signal(sent)
-    assert job.wait(60) == status
+    run_script(script, sent, preempted, status)
     assert Path("requeued").exists() == requeued and not Path("x").exists()
-
-    words = json.loads(Path("srun.json").read_text())
-    run = compose(words[words.index("train") + 1 :])
+    run = started_run()
     assert run.data.path == (str(Path.cwd() / ODD),)
     assert run.launch.endpoint == ("gpu-1", 29400) and not run.dir_is_generated
+
+
+@pytest.mark.parametrize("address", ["10.0.0.7", "gpu-1-ib.cluster", "fd00::7"])
+def test_the_nodes_meet_at_the_address_that_slurm_has_for_the_first(script, address):
+    run_script(script, ADDRESS=address)
+    assert started_run().launch.endpoint == (address, 29400)
+
+
+@pytest.mark.parametrize(
+    ("saves", "preempted", "requeued"),
+    [(True, "None", True), (False, "None", False), (False, "2026-01-01T00:00:00", True)],
+)
+def test_a_requeued_job_that_runs_out_of_time_must_have_saved(script, capfd, saves, preempted, requeued):
+    earlier = Shelf(Path("my run [1]")).final(1)
+    earlier.mkdir(parents=True)
+    (earlier / MANIFEST).touch()
+    checkpoint = str(Shelf(Path("my run [1]")).final(2)) if saves else ""
+    run_script(script, signal.SIGUSR1, preempted, 138, SLURM_RESTART_COUNT="1", CHECKPOINT=checkpoint)
+    assert Path("requeued").exists() == requeued
+    assert ("Submit with a longer --time" in capfd.readouterr().err) != requeued
+
+
+@pytest.mark.parametrize("command", [cluster.slurm, cluster.compose_file])
+@pytest.mark.parametrize("key", ["data.path", "data.eval_path", "data.chat_template", "model.pretrained"])
+def test_a_missing_file_is_refused_before_the_job_waits_in_a_queue(command, key, tmp_path, capsys):
+    with pytest.raises(InputError, match=key):
+        command(["+recipe=tiny", f"{key}={tmp_path}/absent.txt"])
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("folder", ["null", "runs/${now:%f}", "a \\${b}"])
