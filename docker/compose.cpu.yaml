@@ -11,6 +11,14 @@ x-node: &node
     launch.nnodes=2 launch.nproc_per_node=1 launch.rdzv_endpoint=node0:29400 ${OVERRIDES:-}
   environment:
     OMP_NUM_THREADS: ${THREADS:-1}  # Otherwise each node takes every core.
+    # These take the caller's values, if there are any.
+    HF_TOKEN:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
+    WANDB_API_KEY:
+    WANDB_BASE_URL:
+    WANDB_ENTITY:
+    WANDB_MODE:
   volumes:
     - runs:/runs
     - cache:/cache

@@ -12,8 +12,21 @@ services:
     command: >-
       hyperlaunch train +recipe=${RECIPE:-llama8b} run.dir=/runs/${RECIPE:-llama8b} launch.device=cuda
       launch.nnodes=${NNODES:-1} launch.rdzv_endpoint=${ENDPOINT:-null} ${OVERRIDES:-}
-    environment:
+    environment:  # Each takes the caller's value, if there is one. Add any other that you need.
       HF_TOKEN:
+      HF_ENDPOINT:
+      HF_HUB_OFFLINE:
+      WANDB_API_KEY:
+      WANDB_BASE_URL:
+      WANDB_ENTITY:
+      WANDB_MODE:
+      NCCL_DEBUG:
+      NCCL_IB_DISABLE:
+      NCCL_IB_GID_INDEX:
+      NCCL_IB_HCA:
+      NCCL_P2P_DISABLE:
+      NCCL_SOCKET_IFNAME:
+      GLOO_SOCKET_IFNAME:
     volumes:
       - ${RUNS:-runs}:/runs
       - cache:/cache

@@ -4,7 +4,7 @@ The containers see the user's files under the paths that they have outside, so t
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import to_plain
 from hyperlaunch.launch.machine import count_cores, has_gpu_driver
 from hyperlaunch.launch.portable import run_name, train_arguments
+from hyperlaunch.launch.service_settings import service_settings
 from hyperlaunch.version import __version__
 
 _HEADER = """\
@@ -46,10 +47,10 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
     if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
         command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
     # null passes the caller's value on. With the caller's home, `~` in a path means what it does outside.
-    environment: dict[str, str | None] = dict.fromkeys(["HF_TOKEN", *environment_variables(overrides)])
+    settings = service_settings(host_network=many_hosts)
+    environment: dict[str, str | None] = dict.fromkeys([*settings.passed, *environment_variables(overrides)])
     environment["HOME"] = _literal(os.path.expanduser("~"))
-    if run.log.wandb_project:
-        environment["WANDB_API_KEY"] = None
+    environment |= {name: _literal(str(path)) for name, path in settings.mounted.items()}
     if counts[-1] > 1 and not many_hosts:  # Each node would take every core.
         num_ranks = counts[-1] * (launch.nproc_per_node or 1)
         environment["OMP_NUM_THREADS"] = str(max(1, count_cores() // num_ranks))
@@ -62,7 +63,7 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         "working_dir": _literal(str(Path.cwd())),
         "command": ["hyperlaunch", *command],
         "environment": environment,
-        "volumes": [*_mounts(run, overrides), "cache:/cache"],
+        "volumes": [*_mounts(run, overrides, settings.mounted.values()), "cache:/cache"],
         "shm_size": "16gb",
         "stop_grace_period": "5m",
     }
@@ -70,7 +71,7 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         gpus = {"driver": "nvidia", "count": launch.nproc_per_node or "all", "capabilities": ["gpu"]}
         node["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
         node["ulimits"] = {"memlock": -1}
-    if many_hosts:
+    if many_hosts or (device == "cuda" and "NCCL_SOCKET_IFNAME" in os.environ):
         node["network_mode"] = "host"
     services = {f"node{index}": node for index in range(counts[-1])}
     header = _HEADER.format(
@@ -80,7 +81,11 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         image=image,
         usage=_MANY_HOSTS if many_hosts else _ONE_HOST,
     )
-    file = {"name": run_name(run), "services": services, "volumes": {"cache": {"name": "hyperlaunch-cache"}}}
+    if settings.left_out:
+        header += f"# Not passed on, as the containers lack their paths: {', '.join(settings.left_out)}.\n"
+    # One for each user, who could not write into the folders that another has made.
+    cache = {"name": f"hyperlaunch-cache-{os.getuid()}"}
+    file = {"name": run_name(run), "services": services, "volumes": {"cache": cache}}
     return header + yaml.dump(file, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
@@ -96,15 +101,17 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _mounts(run: Run, overrides: Sequence[str]) -> list[dict[str, Any]]:
-    """The run folder to write, and all else that the run names to read."""
+def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -> list[dict[str, Any]]:
+    """The run folder and the hub's cache to write, and all else that the run names to read."""
     plain = {name: value for name, value in to_plain(run).items() if name != "run"}
     typed = (split_override(override)[1].strip("'\"") for override in overrides)
     named = {*_paths_in(plain), *(absolute(t, Path.cwd()) for t in typed if t.lower().endswith(SUFFIXES))}
-    inputs = {Path.cwd(), *(_existing_part(Path(path)) for path in named)} - {shipped("recipes")}
+    inputs = {Path.cwd(), *of_settings, *(_existing_part(Path(path)) for path in named)} - {
+        shipped("recipes")
+    }
     inputs = {path for given in inputs for path in (given, given.resolve()) if path != path.parent}
     output = _existing_part(Path(run.run.dir))
-    mounts = {output: False}
+    mounts = {output: False} | {path: False for path in of_settings if path.is_dir()}
     for path in sorted(inputs):
         if not any(path.is_relative_to(mounted) for mounted in mounts):
             mounts[path] = True

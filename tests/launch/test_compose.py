@@ -17,9 +17,16 @@ from benchmarks.namespaces import linked_hosts, why_unavailable
 from hyperlaunch import __version__
 from hyperlaunch.config.compose import compose
 from hyperlaunch.launch.compose import compose_file
+from hyperlaunch.launch.service_settings import USUAL
 from tests.launch.launchers import ROOT, SMALL_TRAINING, Launcher, losses
 
 ODD = "a b=c,[é]: #1 $HOME 'q'"
+
+
+@pytest.fixture(autouse=True)
+def without_this_machines_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "WANDB_", "NCCL_", "TORCH_NCCL_"))]:
+        monkeypatch.delenv(name)
 
 
 def services_of(file, **variables):
@@ -129,7 +136,44 @@ def test_a_container_reads_the_home_and_the_variables_that_the_recipe_names(tmp_
     environment = yaml.safe_load(compose_file(compose(overrides), overrides))["services"]["node0"][
         "environment"
     ]
-    assert environment == {"HF_TOKEN": None, "CORPUS": None, "SEED": None, "HOME": str(tmp_path)}
+    assert environment == dict.fromkeys([*USUAL, "CORPUS", "SEED"]) | {"HOME": str(tmp_path)}
+
+
+def test_the_settings_of_outside_services_reach_the_containers_and_not_the_file(tmp_path, monkeypatch):
+    early = {"WANDB_API_KEY": "secret", "WANDB_TAGS": "a,b", "NCCL_ALGO": "Ring", "HF_HUB_DISABLE_XET": "1"}
+    late = {"WANDB_MODE": "offline", "WANDB_BASE_URL": "http://localhost", "HF_HUB_OFFLINE": "1"}
+    for name, value in early.items():
+        monkeypatch.setenv(name, value)
+    generated(tmp_path, "+recipe=tiny", "launch.device=cuda")
+    assert "secret" not in (tmp_path / "compose.yaml").read_text()
+    for file, expected in (
+        (tmp_path / "compose.yaml", early | late),
+        (ROOT / "docker/compose.cpu.yaml", late),
+        (ROOT / "docker/compose.gpu.yaml", late | dict.fromkeys(USUAL, "1")),
+    ):
+        for service in services_of(file, **expected).values():
+            assert expected.items() <= service["environment"].items()
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", "HF_HUB_OFFLINE"])
+def test_a_setting_that_names_a_path_is_mounted_or_reported(tmp_path, monkeypatch, variable):
+    cache, topology = tmp_path / ".cache/huggingface", tmp_path / "topology.xml"
+    for folder in (cache, tmp_path / "work"):
+        folder.mkdir(parents=True)
+    topology.touch()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    variables = {"HOME": tmp_path, "NCCL_TOPO_FILE": topology, "NCCL_ROOT": "/usr"}
+    for name, value in (variables | {variable: cache if variable == "HF_HOME" else 1}).items():
+        monkeypatch.setenv(name, str(value))
+    text = compose_file(compose([]), [])
+    file = yaml.safe_load(text)
+    environment, volumes = (file["services"]["node0"][part] for part in ("environment", "volumes"))
+    assert (environment["HF_HOME"], environment["NCCL_TOPO_FILE"]) == (str(cache), str(topology))
+    read_only = {volume["source"]: volume["read_only"] for volume in volumes[:-1]}
+    assert read_only == {str(cache): False, str(topology): True, str(Path.cwd()): False}
+    assert "NCCL_ROOT" not in environment and "lack their paths: NCCL_ROOT." in text
+    assert file["volumes"]["cache"]["name"].endswith(f"-{os.getuid()}")
 
 
 def test_gpu_nodes_get_their_devices_and_the_hosts_network(tmp_path):

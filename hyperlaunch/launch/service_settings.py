@@ -1,0 +1,38 @@
+"""Which of the caller's settings for the hub, W&B and NCCL a container gets."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+# Compose has no wildcard. These are named in every file, so that they may also be set after it is written.
+USUAL = (
+    *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
+    *("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"),
+    *("NCCL_DEBUG", "NCCL_IB_DISABLE", "NCCL_IB_GID_INDEX", "NCCL_IB_HCA", "NCCL_P2P_DISABLE"),
+)
+_PREFIXES = ("HF_", "WANDB_", "NCCL_", "TORCH_NCCL_")
+_INTERFACES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+_MOUNTED = ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "NCCL_CONF_FILE", "NCCL_TOPO_FILE")
+
+
+@dataclass(frozen=True)
+class ServiceSettings:
+    passed: list[str]
+    """They take the values that they have when the container starts. So no secret stands in the file."""
+    mounted: dict[str, Path]
+    left_out: list[str]
+    """They name other paths of this machine."""
+
+
+def service_settings(host_network: bool) -> ServiceSettings:
+    given = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_PREFIXES)}
+    paths = {name: Path(os.path.expanduser(given[name])).absolute() for name in _MOUNTED if given.get(name)}
+    # Offline, a model can only come from the caller's own cache.
+    if "HF_HOME" not in paths and given.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        paths["HF_HOME"] = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
+    mounted = {name: path for name, path in paths.items() if os.path.exists(path)}
+    others = [name for name in given if name not in mounted]
+    left_out = [name for name in others if name in paths or given[name].startswith("/")]
+    passed = [*USUAL, *(_INTERFACES if host_network else ())]
+    passed += [name for name in others if name not in left_out]
+    return ServiceSettings(passed, mounted, left_out)
