@@ -1,4 +1,5 @@
-# Records with `instruction`, `input` and `output`. Set data.path.
+# Records with `instruction`, `input` and `output`, and perhaps `system` and `history`. Set data.path.
 fields:
   prompt: [instruction, input]
   completion: output
+  as_chat: true

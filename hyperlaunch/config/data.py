@@ -5,6 +5,16 @@ from dataclasses import dataclass, field
 from hyperlaunch.config.keys import Section, key
 from hyperlaunch.errors import InputError
 
+DROPPABLE = {
+    "system": "the system prompt",
+    "user": "a user's text",
+    "assistant": "an assistant's text",
+    "reasoning": "reasoning",
+    "tool_calls": "tool_calls",
+    "tool": "a tool's result",
+    "tools": "the list of tools",
+}
+
 
 @dataclass(frozen=True)
 class FieldsConfig(Section):
@@ -17,6 +27,8 @@ class FieldsConfig(Section):
     messages: tuple[str, ...] = key((), "Fields to read in place of `messages`.")
     role: str = key("role", "The field of a message that says who speaks.")
     content: str = key("content", "The field of a message that holds its text.")
+    system: str = key("system", "The field of a chat's record that holds its system prompt.")
+    as_chat: bool = key(False, "Write a prompt and its completion as a user's message and the answer to it.")
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,11 @@ class DataConfig(Section):
     )
     chat_template: str | None = key(
         None, "A Jinja file to use in place of the tokenizer's chat template.", path=True
+    )
+    allow_dropped: tuple[str, ...] = key(
+        (),
+        "The parts of a chat that the template may leave out. Any other is refused.",
+        choices=tuple(DROPPABLE),
     )
     shuffle: bool = key(True, "Take the sequences in a new order each epoch, drawn from run.seed.")
     pack: bool = key(True, "Put several documents in a sequence, with no attention between them.")

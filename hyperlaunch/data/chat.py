@@ -1,120 +1,146 @@
-"""Conversations as text, with the stretches that the assistant wrote.
-
-A turn is what the template adds to the generation prompt, up to its end-of-turn token:
-
-    <|im_start|>user\\nHi<|im_end|>\\n<|im_start|>assistant\\nHello<|im_end|>\\n
-                                                           ^^^^^^^^^^^^^^^
-
-Turns are found by rendering and never by searching for their text, which the user's turn may hold as well.
-"""
+"""Conversations as text, with the stretches that the assistant wrote. Nothing in them is lost in silence."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from datetime import datetime
-from os.path import commonprefix
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 
-from jinja2 import TemplateError, TemplateSyntaxError
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from hyperlaunch.data.conversation import TOOL_ROLES, Conversation, function_of, other_fields
+from hyperlaunch.data.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
+from hyperlaunch.data.dialect import Dialect, sample_tool
+from hyperlaunch.data.fields import parsed, shown_name
+from hyperlaunch.data.findings import Findings
+from hyperlaunch.data.template import Message, Template, TemplateFailure
+from hyperlaunch.data.turns import TurnWriter
 
-from hyperlaunch.errors import InputError
-
-Message = dict[str, Any]
 Span = tuple[int, int]
 
-_PROBE = "7c1e0probe5d9b"
-# The same files must give the same tokens on every day, or a run could not resume.
-_TODAY = datetime(2025, 1, 1)
-_GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
+_LIKE_A_TOKEN = re.compile(r"<[^\s<>]+>")
+_NOT_AS_GENERATED = (
+    "an answer does not follow the template's generation prompt, as only one of them has reasoning. It is "
+    "trained as the template writes it. To match them, add the reasoning, or give the record the template's "
+    'switch, as in "chat_template_kwargs": {"enable_thinking": true}.'
+)
 
 
-class BadRecord(Exception):
-    """What is wrong with a record, and the fix. Whoever reads the file adds the place."""
+class Chat:
+    """`for_tools` marks a template that is only ever given records with tools."""
 
+    def __init__(self, template: Template, specials: Sequence[str], eos: str, for_tools: bool) -> None:
+        self._template, self._has_specials = template, bool(specials)
+        least = {"tools": [sample_tool("f")]} if for_tools else {}
+        self._dialect = Dialect(template, least)
+        self.writer = TurnWriter(template, self._dialect, least, specials, eos)
+        self._missing_in_outline = lru_cache(maxsize=4096)(self._check_outline)
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Templates ask for these numbers at every message, and vetting them is most of the time to render.
-        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
-class ChatTemplate:
-    """A Jinja template in the dialect of `transformers`. It comes with a model, so it runs in a sandbox."""
-
-    def __init__(self, source: str, origin: str, tokens: dict[str, str], specials: Iterable[str]) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        environment.filters["tojson"] = _to_json
-        source = _GENERATION_TAG.sub(lambda m: f"{m[1]} {'endif' if m[2] else 'if true'} {m[3]}", source)
-        try:
-            self._template = environment.from_string(source)
-        except TemplateSyntaxError as error:
-            raise InputError(
-                f"{origin}: line {error.lineno} of the chat template is broken: {error.message}. "
-                "Fix it, or name another in data.chat_template."
-            ) from None
-        # One flat dict: Jinja would otherwise copy its chain of globals, slowly, at every call.
-        extras = {"raise_exception": _raise_exception, "strftime_now": _TODAY.strftime}
-        self._template.globals = {**environment.globals, **tokens, **extras}
-
-        question = [{"role": "user", "content": "?"}]
-        self._prompts = self._render(question, None, True) != self._render(question, None, False)
-        _, shown, after = self._render([*question, _probe()], None, False).partition(_PROBE)
-        if not shown:
-            raise InputError(
-                f"{origin}: the chat template leaves out what the assistant says. "
-                "Name another in data.chat_template."
-            )
-        # What follows the end-of-turn token is the template's to write, not the model's.
-        closers = [(after.find(token), -len(token)) for token in specials if token.strip() and token in after]
-        at, minus_length = min(closers, default=(len(after), 0))
-        self.end_of_turn, self._trailer = after[at : at - minus_length], after[at - minus_length :]
-
-    def texts(
-        self, messages: Sequence[Message], turns: Sequence[int], tools: Any
-    ) -> list[tuple[str, list[Span]]]:
-        """The conversation up to the last of `turns`, with their spans.
+    def texts(self, conversation: Conversation, findings: Findings) -> list[tuple[str, list[Span]]]:
+        """The conversation up to its last counted turn, with the spans of those turns.
 
         Some templates rewrite a turn once another follows, to drop its reasoning. Such a turn gets a text
         of its own, so that each is trained in the context in which the model will have to write it.
         """
+        if not any(conversation.counted):
+            return []
+        given, counted, missing = self._without_refused_roles(conversation)
+        messages = [self._dialect.message(message) for message in given]
+        variables = self._dialect.variables(conversation.variables)
+        tools = variables.get("tools")
+        shapes = tuple(map(shape_of, given))
+        options = {name: value for name, value in variables.items() if name != "tools"}
+        setting = (shape_of_tools(tools), json.dumps(options, default=str) if options else "{}")
+
         texts: list[tuple[str, list[Span]]] = []
-        for index in reversed(turns):
-            text = self._render(messages[: index + 1], tools, False)
-            through = text.removesuffix(self._trailer)
-            if not (texts and texts[0][0].startswith(through)):
-                texts.insert(0, (text, []))
-            texts[0][1].insert(0, (self._start(messages[:index], tools, through), len(through)))
+        first = 0  # The messages before it stand in a text already.
+        for index in (index for index, is_counted in enumerate(counted) if is_counted):
+            through = messages[: index + 1]
+            turn = self.writer.write(through, variables)
+            lost = self._missing_in_outline(shapes[: index + 1], first, *setting)
+            lost = lost + left_out(through, first, None if first else tools, turn.text, turn.start)
+            missing += lost
+            if not self._has_answer(messages[index], lost, findings):
+                continue
+            if not turn.as_generated:
+                findings.note(_NOT_AS_GENERATED)
+            spans = []
+            if texts and turn.text.startswith(texts[-1][0][: texts[-1][1][-1][1]]):
+                spans = texts.pop()[1]
+            texts.append((turn.text, [*spans, (turn.start, turn.end)]))
+            first = index + 1
+        if missing:
+            findings.dropped(missing)
+        if texts:
+            self._report(messages, first, texts, findings)
         return texts
 
-    def _start(self, before: Sequence[Message], tools: Any, through: str) -> int:
-        if self._prompts and before and through.startswith(prompt := self._render(before, tools, True)):
-            return len(prompt)
-        header = self._render([*before, _probe()], tools, False).partition(_PROBE)[0]
-        return len(commonprefix([header, through]))  # noqa: RUF071
+    def _without_refused_roles(
+        self, conversation: Conversation
+    ) -> tuple[list[Message], list[bool], list[Part]]:
+        """A template that fails on a system prompt loses it, as one that skips it does."""
+        messages, counted = conversation.messages, conversation.counted
+        if messages[0]["role"] in ("system", "developer") and self._dialect.refuses_system:
+            return messages[1:], counted[1:], [("system", "the system prompt, which it does not support")]
+        return messages, counted, []
 
-    def _render(self, messages: Sequence[Message], tools: Any, prompt: bool) -> str:
+    def _check_outline(
+        self, shapes: Sequence[MessageShape], first: int, tool_shapes: Sequence[bool], options: str
+    ) -> list[Part]:
+        messages, tools = outline(shapes, tool_shapes)
+        messages = [self._dialect.message(message) for message in messages]
         try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=prompt
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRecord(
-                f"the chat template fails on it ({error}). Fix the record, or set data.chat_template."
-            ) from None
+            turn = self.writer.write(messages, json.loads(options) | {"tools": tools or None})
+        except TemplateFailure:  # It needs more of a record than an outline has. The other search remains.
+            return []
+        return left_out(messages, first, None if first else tools, turn.text, turn.start)
 
+    def _has_answer(self, answer: Message, lost: list[Part], findings: Findings) -> bool:
+        """False where the template has left nothing of it: the model must not learn to say nothing."""
+        if answer["content"] and not lost:
+            return True
+        parts = {"assistant": "content", "tool_calls": "tool_calls", "reasoning": "reasoning_content"}
+        written = {kind for kind, field in parts.items() if answer.get(field)}
+        if not written:
+            findings.note("an answer is empty, which teaches the model to say nothing.")
+        elif written <= {kind for kind, _ in lost}:
+            findings.note("an answer is not counted, as the chat template leaves nothing of it.")
+            return False
+        return True
 
-def _probe() -> Message:
-    return {"role": "assistant", "content": _PROBE}
+    def _report(
+        self, messages: list[Message], num_used: int, texts: list[tuple[str, list[Span]]], findings: Findings
+    ) -> None:
+        if num_used < len(messages):
+            findings.note("the messages after the last counted answer are not used.")
+        if self._no_stop_note:
+            findings.note(self._no_stop_note)
+        for message in messages[:num_used]:
+            if len(message) == 2:
+                continue
+            for name in other_fields(message):
+                if not self._uses(message, name, texts):
+                    findings.unused(f"the field {shown_name(name)} of messages")
+            calls = message.get("tool_calls")
+            for call in calls if isinstance(calls, list) else ():
+                if isinstance(parsed(function_of(call).get("arguments") or {}), str):
+                    findings.note("the arguments of a call are not a JSON object, and are trained as text.")
 
+    def _uses(self, message: Message, name: str, texts: list[tuple[str, list[Span]]]) -> bool:
+        if name in ("id", "tool_call_id") or (name == "name" and message["role"] in TOOL_ROLES):
+            return True  # These only tie a result to its call.
+        if name not in self._template.source:
+            return False
+        return name != "name" or any(str(message[name]) in text for text, _ in texts)
 
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    @cached_property
+    def _no_stop_note(self) -> str:
+        if self.writer.end_of_turn:
+            return ""
+        if marker := _LIKE_A_TOKEN.search(self.writer.after_answer):
+            cause = f"ends an answer with {marker[0]}, which is no token of this tokenizer"
+        elif self._has_specials:
+            cause = "ends an answer with no special token"
+        else:
+            return ""  # Bytes have no token to stop at.
+        return (
+            f"the chat template {cause}, so no stop token is trained or exported. End its answers with "
+            "{{ eos_token }}, or set data.tokenizer to the one that it was written for."
+        )

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hyperlaunch.config.data import FieldsConfig
+from hyperlaunch.config.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
 from hyperlaunch.data.documents import DOCUMENT, write_documents
 from hyperlaunch.data.files import format_of
+from hyperlaunch.data.findings import Findings
 from hyperlaunch.data.passages import Passage, read_passages
 from hyperlaunch.data.prefetch import prefetch
 from hyperlaunch.data.progress import progress
@@ -24,6 +25,8 @@ from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
 
 BATCH_CHARS = (1 << 18) * min(os.cpu_count() or 1, 32)
+
+Read = Callable[[Path, FieldsConfig, Tokenizer, Advance, Findings], Iterator[Passage]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Corpus:
     largest_token: int
     largest_at: int
     closed: bool  # whether every document that needs an end token got one
+    tokenizer_size: int
+    counted_specials: dict[str, int]
+    findings: list[list[Any]]  # from `Findings.to_plain`
     absent_fields: Sequence[str] = ()  # named beside others for one part of a record, and in no record
 
     def open(self, name: str) -> np.ndarray:
@@ -48,16 +54,28 @@ class Corpus:
         file = self.files[found["file"]]
         return str(file) if format_of(file) == "text" else place(file, int(found["line"]))
 
+    def document_at(self, token: int) -> int:
+        return int(self.open("documents")["start"].searchsorted(token, "right")) - 1
+
+    def notes(self) -> Iterator[str]:
+        for text, count, file, line in self.findings:
+            others = f" and {count - 1:,} more" if count > 1 else ""
+            yield f"{place(self.files[file], line)}{others}: {text}"
+
 
 def prepare(
     files: Sequence[Path],
-    fields: FieldsConfig,
+    config: DataConfig,
     tokenizer_files: TokenizerFiles,
     tokenizer: Callable[[], Tokenizer],
     show_progress: bool,
+    read: Read | None = None,
 ) -> Corpus:
-    """Entries are keyed by content, so a file that was only moved or touched is not tokenized again."""
-    before = stamp(files)
+    """Entries are keyed by content, so a file that was only moved or touched is not tokenized again.
+
+    `read` takes the place of `read_passages`, and must come with `tokenizer_files` of another digest.
+    """
+    fields, before = config.fields, stamp(files)
     num_bytes = sum(size for _, size, _, _ in before)
 
     def unchanged(facts: dict[str, Any]) -> dict[str, Any]:
@@ -73,20 +91,22 @@ def prepare(
     def tokenize(folder: Path) -> dict[str, Any]:
         loaded = tokenizer()
         groups = [set(names) for names in astuple(fields) if isinstance(names, tuple) and len(names) > 1]
-        unseen = {name for group in groups for name in group}
+        findings = Findings(config.allow_dropped)
+        unseen = findings.unseen = {name for group in groups for name in group}
         with progress("Tokenizing", num_bytes, show_progress) as advance:
             # Reading, tokenizing and writing each have a thread, so that the tokenizer never waits.
-            batches = prefetch(_batches(files, fields, loaded, advance, unseen))
+            batches = prefetch(_batches(files, read or read_passages, fields, loaded, advance, findings))
             encoded = prefetch((batch, loaded.encode([p.text for _, p in batch])) for batch in batches)
             with closing(batches), closing(encoded):
                 facts = unchanged(write_documents(folder, encoded, loaded))
         # A group of which none was seen belongs to a kind of record that these files do not hold.
         if absent := {name for group in groups if group - unseen for name in group & unseen}:
             facts["absent_fields"] = sorted(absent)
-        return facts
+        return facts | {"findings": findings.to_plain()}
 
     _, identity = cached("files", before, identify)
-    folder, facts = cached("tokens", [identity, tokenizer_files.digest(), astuple(fields)], tokenize)
+    key = [identity, tokenizer_files.digest(), astuple(fields), sorted(config.allow_dropped)]
+    folder, facts = cached("tokens", key, tokenize)
     return Corpus(files, folder, **facts)
 
 
@@ -103,11 +123,17 @@ def _hash(file: Path, advance: Advance) -> str:
 
 
 def _batches(
-    files: Sequence[Path], fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance, unseen: set[str]
+    files: Sequence[Path],
+    read: Read,
+    fields: FieldsConfig,
+    tokenizer: Tokenizer,
+    advance: Advance,
+    findings: Findings,
 ) -> Iterator[list[tuple[int, Passage]]]:
     batch, size = [], 0
     for index, file in enumerate(files):
-        for passage in read_passages(file, fields, tokenizer, advance, unseen):
+        findings.file = index
+        for passage in read(file, fields, tokenizer, advance, findings):
             batch.append((index, passage))
             size += len(passage.text) + 64  # short passages cost more than their text
             if size >= BATCH_CHARS:

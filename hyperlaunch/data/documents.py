@@ -34,6 +34,9 @@ def write_documents(folder: Path, encoded: Iterable[Encoded], tokenizer: Tokeniz
     # One digest for each stream, so that the size of a batch leaves no trace.
     digests = {name: hashlib.sha256() for name in ("tokens", "ignored", "documents")}
     num_documents, largest = 0, (0, 0)
+    # The special tokens that are not yet known to be counted. The last entry stands for any higher id.
+    awaited = np.zeros(tokenizer.size + 1, bool)
+    awaited[list(tokenizer.specials.values())] = True
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
         for batch in encoded:
@@ -43,13 +46,20 @@ def write_documents(folder: Path, encoded: Iterable[Encoded], tokenizer: Tokeniz
                 largest = (int(tokens.max()), base + int(tokens.argmax()))
             out["tokens"].write(tokens.data)
             digests["tokens"].update(tokens.data)
+            ignored = np.zeros(len(tokens), np.uint8)
             if gaps:  # else a hole in the file, which reads as zeros and takes no room
-                ignored = np.zeros(len(tokens), np.uint8)
                 for a, b in gaps:
+                    if a < base:  # in a document that began in an earlier batch
+                        out["ignored"].seek(a)
+                        out["ignored"].write(b"\1" * (min(b, base) - a))
+                        a, b = base, max(b, base)
                     ignored[a - base : b - base] = 1
                 out["ignored"].seek(base)
                 out["ignored"].write(ignored.data)
                 digests["ignored"].update(np.array(gaps, "<i8").tobytes())
+            specials = np.flatnonzero(awaited.take(tokens, mode="clip"))
+            specials = specials[(ignored[specials] == 0) & ~np.isin(specials + base, documents["start"])]
+            awaited[tokens[specials]] = False
             out["documents"].write(documents.tobytes())
             digests["documents"].update(documents["length"].tobytes())
             num_documents += len(documents)
@@ -62,6 +72,10 @@ def write_documents(folder: Path, encoded: Iterable[Encoded], tokenizer: Tokeniz
         "largest_token": largest[0],
         "largest_at": largest[1],
         "closed": joiner.closed,
+        "tokenizer_size": tokenizer.size,
+        "counted_specials": {
+            token: index for token, index in tokenizer.specials.items() if not awaited[index]
+        },
     }
 
 
@@ -74,6 +88,7 @@ class _Joiner:
         self._closing = np.array(tokenizer.closing, np.int64)
         self.start = self.end = 0
         self.closed = True
+        self._spans: list[Span] = []
 
     def join(self, batch: Encoded) -> tuple[np.ndarray, list[Span], np.ndarray]:
         """The batch's tokens, the stretches that are not counted, and the documents that end in it."""
@@ -91,22 +106,32 @@ class _Joiner:
             if passage.framed and self.end == self.start and len(opening) and opening[0] not in ids[:1]:
                 add(opening)
             add(ids)
+            if passage.counted is not None:
+                self._locate(passage, ids)
             if not passage.last:
                 continue
-            text_start, text_end = self.end - len(ids), self.end
+            text_end = self.end
             if passage.framed and not len(closing):
                 self.closed = False
-            elif passage.framed and not (len(ids) and ids[-1] == closing[-1]):
+            elif passage.framed and not self._tokenizer.is_closed(passage.text, ids):
                 add(closing)
             labels = (TEXT, TEXT)
             if passage.counted is not None:
-                located = self._tokenizer.locate(passage.text, ids, passage.counted)
-                spans = [*((text_start + a, text_start + b) for a, b in located), (text_end, self.end)]
-                labels = self._count(spans, gaps)
+                labels = self._count([*self._spans, (text_end, self.end)], gaps)
+                self._spans = []
             documents.append((self.start, self.end - self.start, *labels, file, passage.line))
             self.start = self.end
         tokens = np.concatenate(parts, dtype=self._tokenizer.dtype, casting="unsafe")
         return tokens, gaps, np.array(documents, DOCUMENT)
+
+    def _locate(self, passage: Passage, ids: np.ndarray) -> None:
+        """Add the counted tokens of the passage that was just added."""
+        base = self.end - len(ids)
+        located = self._tokenizer.locate(passage.text, ids, passage.counted) if passage.counted else []
+        spans = [(base + a, base + b) for a, b in located]
+        if spans and self._spans and self._spans[-1][1] == spans[0][0]:  # one span, divided between parts
+            spans[0] = (self._spans.pop()[0], spans[0][1])
+        self._spans += spans
 
     def _count(self, spans: list[Span], gaps: list[Span]) -> tuple[int, int]:
         """Add what lies around `spans` to `gaps`. Returns the offsets of the first and the last label."""

@@ -51,6 +51,12 @@ def find_source(key: str, entry: str) -> Source:
         found = sorted({file for match in _matches(key, entry) for file in _walk(match, set())})
     except OSError as error:
         raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}. Check the path.") from None
+    for file in found:
+        if file.suffix == ".arrow" and file.with_name("state.json") in found:
+            raise InputError(
+                f"{key}: {file.parent} is a folder from datasets' save_to_disk, which cannot be read. "
+                'Write it as Parquet, with load_from_disk(FOLDER).to_parquet("data.parquet"), and name that.'
+            )
     usable = {file: format_of(file) is not None and file.suffix.lower() != ".py" for file in found}
     files = tuple(file for file in found if usable[file])
     if not files:

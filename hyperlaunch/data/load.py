@@ -1,6 +1,6 @@
 """A run's data: found, tokenized, checked and put in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from hyperlaunch.config.data import FieldsConfig
 from hyperlaunch.config.layout import max_documents
+from hyperlaunch.data import first_release
 from hyperlaunch.data.cache import digest_of
-from hyperlaunch.data.corpus import Corpus, prepare
+from hyperlaunch.data.corpus import Corpus, Read, prepare
+from hyperlaunch.data.difference import describe_difference
 from hyperlaunch.data.files import Source, default_source, find_source
 from hyperlaunch.data.order import shares_of
 from hyperlaunch.data.packing import pack
@@ -35,6 +37,18 @@ class Data:
     notes: list[str]
     fingerprint: str
     eval_fingerprint: str
+    tokenizer_name: str | None
+    """None, like the size, where `data.path` holds token files alone."""
+    tokenizer_size: int | None
+    num_documents: int
+    num_tokens: int
+    counted_specials: dict[int, str]
+    """The special tokens that the loss counts somewhere in the training data."""
+    changes_since: Callable[[str], list[str] | None]
+    """Takes a checkpoint's fingerprint. Gives no sentence for this data, and None for other data.
+
+    Where the first release made that fingerprint of the same files, it says what is rendered differently now.
+    """
 
 
 def check_sources(run: "Run") -> None:
@@ -68,15 +82,43 @@ def load_data(
     if shared := {f for s in train for f in s.files} & {f for s in held_out for f in s.files}:
         loader.notes.append(f"{min(shared)} is in data.path and data.eval_path, so it is not held out.")
 
-    seed = run.run.seed if config.shuffle else None
-    parts = [loader.parts("data.path", source) for source in train]
-    fingerprint = digest_of(loader.digests, seq_len, seed, str(shares_of(config.weights or [1])))
-    samples = Samples(parts, seq_len, packed=packed, endless=True, seed=seed, weights=config.weights)
+    samples, fingerprint = loader.training_samples(train, packed)
+    corpora, token_files = list(loader.corpora), list(loader.token_files)
     loader.digests.clear()
     parts = [loader.parts("data.eval_path", source) for source in held_out]
-    evaluated = Samples(parts, seq_len, packed=packed, endless=False) if parts else None
-    notes = list(dict.fromkeys(loader.notes))
-    return Data(samples, evaluated, packed, notes, fingerprint, digest_of(loader.digests))
+
+    def changes_since(stored: str) -> list[str] | None:
+        if stored == fingerprint:
+            return []
+        earlier = _FirstReleaseLoader(run, pretrained_dir, None, show_progress)
+        try:
+            if earlier.training_samples(train, packed)[1] != stored:
+                return None
+        except InputError:  # That release could not read these files, so it trained on others.
+            return None
+        pairs = [
+            (old, new) for old, new in zip(earlier.corpora, corpora, strict=True) if old.digest != new.digest
+        ]
+        return [
+            *(describe_difference(old, earlier.tokenizer, new, loader.tokenizer) for old, new in pairs),
+            "Training goes on with the corrected data, at the same count of samples. Sequences may be "
+            "packed and shuffled anew, so the current epoch may repeat or skip some.",
+        ]
+
+    return Data(
+        train=samples,
+        eval=Samples(parts, seq_len, packed=packed, endless=False) if parts else None,
+        packed=packed,
+        notes=list(dict.fromkeys(loader.notes)),
+        fingerprint=fingerprint,
+        eval_fingerprint=digest_of(loader.digests),
+        tokenizer_name=loader.tokenizer_name if corpora else None,
+        tokenizer_size=corpora[0].tokenizer_size if corpora else None,
+        num_documents=sum(corpus.num_documents for corpus in corpora) + len(token_files),
+        num_tokens=sum(each.num_tokens for each in (*corpora, *token_files)),
+        counted_specials={index: text for each in corpora for text, index in each.counted_specials.items()},
+        changes_since=changes_since,
+    )
 
 
 def find_sources(run: "Run", training: bool = True) -> tuple[list[Source], list[Source]]:
@@ -113,11 +155,15 @@ def _files_are_documents(run: "Run", source: Source) -> bool:
 class _Loader:
     """Turns sources into rows, and collects what the user should hear of it."""
 
+    read: Read | None = None
+
     def __init__(self, run: "Run", pretrained_dir: Path | None, vocab_size: int | None, shown: bool) -> None:
         self.run, self.pretrained_dir, self.vocab_size, self.shown = run, pretrained_dir, vocab_size, shown
         self.seq_len = run.train.seq_len
         self.notes: list[str] = []
         self.digests: list[object] = []
+        self.corpora: list[Corpus] = []
+        self.token_files: list[TokenFile] = []
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -129,6 +175,21 @@ class _Loader:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_files)
+
+    @property
+    def tokenizer_name(self) -> str:
+        if self.tokenizer_files.main is None:
+            return "bytes"
+        return self.run.data.tokenizer or self.run.model.pretrained or str(self.pretrained_dir)
+
+    def training_samples(self, sources: Sequence[Source], packed: bool) -> tuple[Samples, str]:
+        """With their fingerprint."""
+        weights, seed = self.run.data.weights, self.run.run.seed if self.run.data.shuffle else None
+        parts = [self.parts("data.path", source) for source in sources]
+        fingerprint = digest_of(self.digests, self.seq_len, seed, str(shares_of(weights or [1])))
+        return Samples(
+            parts, self.seq_len, packed=packed, endless=True, seed=seed, weights=weights
+        ), fingerprint
 
     def parts(self, key: str, source: Source) -> list[Rows]:
         num_notes = len(self.notes)
@@ -150,8 +211,11 @@ class _Loader:
         return parts
 
     def _corpus(self, source: Source, files: Sequence[Path]) -> Corpus:
-        fields = self.run.data.fields
-        corpus = prepare(files, fields, self.tokenizer_files, lambda: self.tokenizer, self.shown)
+        corpus = prepare(
+            files, self.run.data, self.tokenizer_files, lambda: self.tokenizer, self.shown, self.read
+        )
+        self.corpora.append(corpus)
+        self.notes += corpus.notes()
         if self.tokenizer_files.main and not corpus.closed:
             self.notes.append(
                 f"{self.tokenizer_files.main} names no end token, so documents end without one. "
@@ -165,9 +229,11 @@ class _Loader:
         self._check_vocabulary(stream)
         self.digests.append(stream.digest)
         if isinstance(stream, TokenFile):
-            name, rows = str(stream.file), Windows(stream.open, stream.num_tokens, self.seq_len)
+            self.token_files.append(stream)
+            name, rows = str(stream.file), Windows(stream.read, stream.num_tokens, self.seq_len)
         else:
-            rows = Windows(cache(lambda: stream.open("tokens")), stream.num_tokens, self.seq_len)
+            tokens = cache(lambda: stream.open("tokens"))
+            rows = Windows(lambda at, count: tokens()[at : at + count], stream.num_tokens, self.seq_len)
         unused = stream.num_tokens - 1 - rows.num_rows * self.seq_len
         if stream.num_tokens and not rows.num_rows:
             self.notes.append(
@@ -212,12 +278,27 @@ class _Loader:
         if isinstance(stream, TokenFile):
             where, fix = f"{stream.file}, index {stream.largest_at}", "Tokenize with the model's tokenizer"
         else:
-            document = int(stream.open("documents")["start"].searchsorted(stream.largest_at, "right")) - 1
-            where, fix = stream.place(document), "Set data.tokenizer to the model's"
+            where, fix = (
+                stream.place(stream.document_at(stream.largest_at)),
+                "Set data.tokenizer to the model's",
+            )
         raise InputError(
             f"{where}: token {stream.largest_token} is beyond the model's vocabulary of {self.vocab_size}. "
             f"{fix}, or use a model with a vocabulary of {stream.largest_token + 1} or more."
         )
+
+
+class _FirstReleaseLoader(_Loader):
+    read = staticmethod(first_release.read_passages)
+
+    @cached_property
+    def tokenizer_files(self) -> TokenizerFiles:
+        files = find_tokenizer(self.run.data, self.pretrained_dir)
+        return first_release.Files(files.main, files.template)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return first_release.load_tokenizer(self.tokenizer_files)
 
 
 def _count(number: int, noun: str) -> str:

@@ -21,8 +21,22 @@ def place(file: Path, number: int) -> str:
 
 
 def read_records(file: Path, names: Collection[str], advance: Advance) -> Iterator[tuple[int, Any]]:
-    """Each record with its line or row, from 1. Only the fields in `names` are sure to be there."""
+    """Each record with its line or row, from 1. Only the fields in `names` are sure to have their values."""
     return _read_parquet(file, names, advance) if format_of(file) == "parquet" else _read_json(file, advance)
+
+
+def without_padding(row: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives each nested object the fields of all the others, as nulls. They were never written."""
+    return {name: _unpadded(value) for name, value in row.items()}
+
+
+def _unpadded(value: Any) -> Any:
+    if type(value) is list:
+        is_map = value and type(value[0]) is tuple
+        return _unpadded(dict(value)) if is_map else [_unpadded(item) for item in value]
+    if type(value) is dict:
+        return {name: _unpadded(item) for name, item in value.items() if item is not None}
+    return value
 
 
 def _read_json(file: Path, advance: Advance) -> Iterator[tuple[int, Any]]:
@@ -81,10 +95,15 @@ def _read_parquet(file: Path, names: Collection[str], advance: Advance) -> Itera
             table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
             # With no wanted column all are read, so that the refusal can list them.
             columns = [name for name in table.schema_arrow.names if name in names] or None
+            # The first row names the other columns, so that they can be reported.
+            unread = {name: ... for name in table.schema_arrow.names if columns and name not in columns}
             size, row = file.stat().st_size, 0
             for batch in table.iter_batches(256, columns=columns, use_threads=False):
                 advance(size * batch.num_rows // max(table.metadata.num_rows, 1))
-                yield from enumerate(batch.to_pylist(), row + 1)
+                rows = batch.to_pylist()
+                if rows and not row:
+                    rows[0] |= unread
+                yield from enumerate(rows, row + 1)
                 row += batch.num_rows
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{file} cannot be read as Parquet ({error}). Copy or write it again.") from None

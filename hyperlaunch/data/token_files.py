@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,35 @@ from hyperlaunch.errors import InputError
 _BLOCK_TOKENS = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenFile:
     file: Path
+    checked: Any  # the file's stamp at a time when it held these tokens
+    dtype: str
+    offset: int
     digest: str
     num_tokens: int
     largest_token: int
     largest_at: int
 
-    def open(self) -> np.ndarray:
-        return _open_recent(self.file, self.digest)
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Not from a map, which ends the process by a signal when its file is cut short."""
+        dtype = np.dtype(self.dtype)
+        try:
+            tokens = np.fromfile(self.file, dtype, count, offset=self.offset + start * dtype.itemsize)
+            if stamp([self.file]) == self.checked:
+                return tokens
+            # A backup or a new link changes the stamp too, so the content decides.
+            now = check_token_file(self.file, show_progress=False)
+        except (OSError, ValueError, InputError):
+            now = None
+        if now is None or now.digest != self.digest:
+            raise InputError(
+                f"{self.file} was changed or removed during the run. Put it back and launch again to "
+                "resume, or add checkpoint.allow_changes=true to go on with other tokens."
+            )
+        self.checked, self.dtype, self.offset = now.checked, now.dtype, now.offset
+        return self.read(start, count)
 
 
 def check_token_file(file: Path, show_progress: bool) -> TokenFile:
@@ -47,19 +65,16 @@ def check_token_file(file: Path, show_progress: bool) -> TokenFile:
                 digest.update(block.astype("<u4").data)
                 advance(block.nbytes)
         return {
+            "dtype": tokens.dtype.str,
+            "offset": tokens.offset,
             "digest": digest.hexdigest(),
             "num_tokens": len(tokens),
             "largest_token": largest[0],
             "largest_at": largest[1],
         }
 
-    return TokenFile(file, **cached("token_files", stamp([file]), scan)[1])
-
-
-@lru_cache(maxsize=128)
-def _open_recent(file: Path, digest: str) -> np.ndarray:
-    """A map holds a file descriptor, and a corpus can have more files than a process may have of those."""
-    return _open(file)
+    checked = stamp([file])
+    return TokenFile(file, checked, **cached("token_files", checked, scan)[1])
 
 
 def _open(file: Path) -> np.memmap:

@@ -5,14 +5,24 @@ import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from hyperlaunch.data.chat import BadRecord, ChatTemplate, Span
+from hyperlaunch.data.chat import Chat, Span
+from hyperlaunch.data.template import Template
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
+
+_INSTRUCTION_TEMPLATE = (
+    "{% for message in messages %}{% if message.role == 'user' %}### Instruction:\n{{ message.content }}\n\n"
+    "{% elif message.role == 'assistant' %}### Response:\n{{ message.content }}{{ eos_token }}\n\n"
+    "{% elif message.role == 'system' %}{{ message.content }}\n\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}### Response:\n{% endif %}"
+)
 
 
 class Tokenizer(ABC):
@@ -20,32 +30,57 @@ class Tokenizer(ABC):
 
     opening: tuple[int, ...] = ()
     closing: tuple[int, ...] = ()
-    specials: Sequence[str] = ()
+    eos = ""
     dtype: str
     pieces: list[bytes]
     """The bytes that each token stands for."""
 
     def __init__(self, files: TokenizerFiles) -> None:
         self.files = files
+        self.specials: dict[str, int] = {}
+        """The added tokens, with their ids."""
+        self.size = 256
+        self._chats: dict[str, Chat] = {}
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Iterator[np.ndarray]:
         """Does the work at once, on all cores and without the GIL. Only the conversion to arrays is lazy."""
 
     @cached_property
-    def chat(self) -> ChatTemplate:
-        source, origin = self.files.chat_template()
-        try:
-            return ChatTemplate(source, origin, self.files.named_tokens(), self.specials)
-        except BadRecord as error:
-            reason = str(error).partition(" Fix the record")[0]
-            raise InputError(
-                f"{origin}: given one question and its answer, {reason} Name another in data.chat_template."
-            ) from None
+    def templates(self) -> dict[str, tuple[str, str]]:
+        """By name, each chat template and where it came from."""
+        templates = self.files.chat_templates()
+        if self.files.instructions and not templates:
+            opening = "{{ bos_token }}" if self.opening else ""
+            return {"default": (opening + _INSTRUCTION_TEMPLATE, "data.fields.as_chat=true")}
+        return templates
 
-    def end_of_turn(self) -> int | None:
-        """The special token with which the chat template ends an answer."""
-        return None
+    def chat(self, with_tools: bool = False) -> Chat:
+        name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
+        if name not in self._chats:
+            if name not in self.templates:
+                raise InputError(
+                    f"The data has messages, and the tokenizer {self.files.main} has no chat template. "
+                    "Set data.tokenizer to the model's instruction-tuned twin, or data.chat_template to a "
+                    "Jinja file."
+                )
+            template = Template(*self.templates[name], self.files.named_tokens())
+            self._chats[name] = Chat(template, list(self.specials), self.eos, for_tools=name == "tool_use")
+        return self._chats[name]
+
+    def stop_tokens(self) -> list[int]:
+        """Every token in which training ends a text or an answer."""
+        stops = list(self.closing[-1:])
+        for with_tools in (False, True):
+            with suppress(InputError):  # Then no chat can have been trained.
+                stops += [self.specials[token] for token in self.chat(with_tools).writer.stops]
+        return list(dict.fromkeys(stops))
+
+    def is_closed(self, text: str, ids: np.ndarray) -> bool:
+        """Whether the text's author has ended it with the end token, perhaps before a line break."""
+        if len(ids) and ids[-1] == self.closing[-1]:
+            return True
+        return bool(self.eos) and text[-len(self.eos) - 16 :].rstrip().endswith(self.eos)
 
     @cached_property
     def adds_space(self) -> bool:
@@ -98,7 +133,7 @@ class JsonTokenizer(Tokenizer):
             spec.update(truncation=None, padding=None)
             if spec["model"].get("dropout"):
                 spec["model"]["dropout"] = None
-            spec["added_tokens"] = _all_added_tokens(spec.get("added_tokens") or [], settings)
+            spec["added_tokens"] = _all_added_tokens(spec, files)
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
             self._backend = loaded.compile() if hasattr(loaded, "compile") else loaded
             bare, framed = (self._backend.encode("a", add_special_tokens=on).ids for on in (False, True))
@@ -108,16 +143,20 @@ class JsonTokenizer(Tokenizer):
         self._decoder = json.dumps(spec.get("decoder"))
         self._added = {token["content"] for token in spec["added_tokens"]}
         self._vocabulary: dict[str, int] = self._backend.get_vocab()
-        self.dtype = "<u2" if max(self._vocabulary.values()) < 1 << 16 else "<u4"
+        self.size = max(self._vocabulary.values()) + 1
+        self.dtype = "<u2" if self.size <= 1 << 16 else "<u4"
 
         named = files.named_tokens()
-        self.specials = [*self._added, named.get("eos_token", "")]
+        self.specials = {
+            token: self._vocabulary[token] for token in sorted(self._added) if token in self._vocabulary
+        }
         at = framed.index(bare[0]) if bare else len(framed)
         self.opening, self.closing = tuple(framed[:at]), tuple(framed[at + len(bare) :])
         if not self.opening and settings.get("add_bos_token") and "bos_token" in named:
             self.opening = (self._id(named["bos_token"]),)
         if "eos_token" in named:
-            self.closing = (self._id(named["eos_token"]),)
+            self.eos = named["eos_token"]
+            self.closing = (self.specials.setdefault(self.eos, self._id(self.eos)),)
         self.closing = self.closing or files.model_end_token()
 
     def encode(self, texts: list[str]) -> Iterator[np.ndarray]:
@@ -133,7 +172,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def pieces(self) -> list[bytes]:  # type: ignore[override]
-        pieces = [b""] * (max(self._vocabulary.values()) + 1)
+        pieces = [b""] * self.size
         for token, index in self._vocabulary.items():
             if token in self._added:
                 pieces[index] = token.encode()
@@ -144,9 +183,6 @@ class JsonTokenizer(Tokenizer):
             else:
                 pieces[index] = (" " * (self._decoder == "null") + token.replace("\u2581", " ")).encode()
         return pieces
-
-    def end_of_turn(self) -> int | None:
-        return self._id(self.chat.end_of_turn) if self.chat.end_of_turn else None
 
     def _id(self, token: str) -> int:
         if token not in self._vocabulary:
@@ -161,12 +197,23 @@ def load_tokenizer(files: TokenizerFiles) -> Tokenizer:
     return ByteTokenizer(files) if files.main is None else JsonTokenizer(files)
 
 
-def _all_added_tokens(added: list[dict], settings: dict[str, Any]) -> list[dict]:
-    """Some models list tokens in `tokenizer_config.json` alone, and `transformers` adds them on loading."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    listed = {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
-    missing = sorted(listed.keys() - {token["id"] for token in added})
-    return added + [flags | listed[index] | {"id": index} for index in missing]
+def _all_added_tokens(spec: dict[str, Any], files: TokenizerFiles) -> list[dict]:
+    """Some models list tokens only beside `tokenizer.json`, and `transformers` adds them on loading."""
+    added, listed = list(spec.get("added_tokens") or []), files.listed_tokens()
+    added += [listed[index] | {"id": index} for index in sorted(listed.keys() - {t["id"] for t in added})]
+    known = {token["content"] for token in added}
+    if unknown := [token for token in files.special_tokens() if token["content"] not in known]:
+        vocabulary = spec["model"]["vocab"]
+        if isinstance(vocabulary, list):  # Unigram's pairs of token and score
+            vocabulary = {token: index for index, (token, _) in enumerate(vocabulary)}
+        new_ids = count(max([*vocabulary.values(), *(token["id"] for token in added)]) + 1)
+        for token in unknown:
+            if token["content"] in vocabulary:
+                added.append(token | {"id": vocabulary[token["content"]]})
+            # A new end token is a sign of files from two models, and is refused.
+            elif token["content"] != files.named_tokens().get("eos_token"):
+                added.append(token | {"id": next(new_ids)})
+    return added
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:

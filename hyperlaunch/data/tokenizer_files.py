@@ -12,26 +12,41 @@ from hyperlaunch.data.text import read_text
 from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
 
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
-_BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "config.json", *_TEMPLATES)
+NAMED_TEMPLATES = "additional_chat_templates"
+_BESIDE = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+# `transformers` gives new tokens their ids in this order.
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _OLDER_FORMATS = ("tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 _BYTES_TEMPLATE = (
-    r"{% for message in messages %}{{ message.role + ': ' + message.content + '\n\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
+    r"{% if tools %}{{ 'tools: ' + tools | tojson + '\n\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role + ': ' }}"
+    "{% if 'reasoning_content' in message and message.reasoning_content %}"
+    "<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{% if 'content' in message %}"
+    "{{ message.content if message.content is string else message.content | tojson }}{% endif %}"
+    "{% if 'tool_calls' in message %}{{ message.tool_calls | tojson }}{% endif %}"
+    r"{{ '\n\n' }}{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    """`main` is the `tokenizer.json`, or None for bytes. `template` is `data.chat_template`."""
+    """`main` is the `tokenizer.json`, or None for bytes. `template` is `data.chat_template`.
+
+    `instructions` is `data.fields.as_chat`, which has a template of its own for a tokenizer that lacks one.
+    """
 
     main: Path | None
     template: Path | None = None
+    instructions: bool = False
 
     def digest(self) -> str:
-        files = {"main": self.main, "template": self.template} | {
-            name: self._beside(name) for name in _BESIDE
-        }
+        files = {"main": self.main, "template": self.template, **self._template_files()}
+        files |= {name: self._beside(name) for name in _BESIDE}
         try:
             return str({name: hashlib.sha256(f.read_bytes()).hexdigest() for name, f in files.items() if f})
         except OSError as error:
@@ -42,37 +57,66 @@ class TokenizerFiles:
 
     def named_tokens(self) -> dict[str, str]:
         """`eos_token` and its like."""
-        named = {}
-        for settings in (self.read_json(self._beside("special_tokens_map.json")), self.config()):
-            for name, value in settings.items():
-                token = value.get("content") if isinstance(value, dict) else value
-                if name.endswith("_token") and isinstance(token, str):
-                    named[name] = token
-        return named
+        settings = self._token_settings()
+        if isinstance(extra := settings.get("extra_special_tokens"), dict):
+            settings |= extra
+        names = [name for name in (*_TOKEN_NAMES, *settings) if name.endswith("_token")]
+        return {name: token for name in names if (token := _token_text(settings.get(name)))}
+
+    def listed_tokens(self) -> dict[int, dict[str, Any]]:
+        """The added tokens to which the files beside `tokenizer.json` give an id."""
+        listed = self.config().get("added_tokens_decoder")
+        if listed is None:
+            older = self.read_json(self._beside("added_tokens.json"))
+            listed = {index: {"content": token} for token, index in older.items()}
+        return {int(index): _TOKEN_FLAGS | token for index, token in listed.items()}
+
+    def special_tokens(self) -> list[dict[str, Any]]:
+        """The tokens that those files call special. `transformers` adds any that the tokenizer lacks."""
+        settings, tokens = self._token_settings(), list(self.named_tokens().values())
+        for name in ("extra_special_tokens", "additional_special_tokens"):
+            if isinstance(settings.get(name), list):
+                tokens += map(_token_text, settings[name])
+        return [
+            _TOKEN_FLAGS | {"content": token, "special": True} for token in dict.fromkeys(tokens) if token
+        ]
+
+    def _token_settings(self) -> dict[str, Any]:
+        """As in `transformers`, special_tokens_map.json outranks a config that lists no added tokens."""
+        config, older = self.config(), self.read_json(self._beside("special_tokens_map.json"))
+        return older | config if "added_tokens_decoder" in config else config | older
 
     def model_end_token(self) -> tuple[int, ...]:
         token = self.read_json(self._beside("config.json")).get("eos_token_id")
         return tuple(t for t in (token if isinstance(token, list) else [token])[:1] if isinstance(t, int))
 
-    def chat_template(self) -> tuple[str, str]:
-        """The template, and the file that it came from."""
-        if file := self.template or self._beside("chat_template.jinja"):
-            return _read(file), str(file)
+    def chat_templates(self) -> dict[str, tuple[str, str]]:
+        """By name, each template and the file that it came from. The first place that has any gives all."""
+        if self.template:
+            return {"default": (_read(self.template), str(self.template))}
         if self.main is None:
-            return _BYTES_TEMPLATE, "data.tokenizer=bytes"
-        for name in ("chat_template.json", "tokenizer_config.json"):
-            source = self.read_json(self._beside(name)).get("chat_template")
-            if isinstance(source, list):
-                named = (one for one in source if isinstance(one, dict) and one.get("name") == "default")
-                source = next(named, {}).get("template")
-            elif isinstance(source, dict):
-                source = source.get("default")
-            if source and isinstance(source, str):
-                return source, str(self._beside(name))
-        raise InputError(
-            f"The data has messages, and the tokenizer in {self.main.parent} has no chat template. Set "
-            "data.tokenizer to the model's instruction-tuned twin, or data.chat_template to a Jinja file."
-        )
+            return {"default": (_BYTES_TEMPLATE, "data.tokenizer=bytes")}
+        if files := self._template_files():
+            return {name: (_read(file), str(file)) for name, file in files.items()}
+        # The tokenizers of `transformers` never read chat_template.json, which belongs to its processors.
+        return self.templates_in("tokenizer_config.json") or self.templates_in("chat_template.json")
+
+    def templates_in(self, name: str) -> dict[str, tuple[str, str]]:
+        file = self._beside(name)
+        named = self.read_json(file).get("chat_template")
+        if isinstance(named, list):
+            named = {one.get("name"): one.get("template") for one in named if isinstance(one, dict)}
+        elif not isinstance(named, dict):
+            named = {"default": named}
+        return {
+            key: (source, str(file)) for key, source in named.items() if source and isinstance(source, str)
+        }
+
+    def _template_files(self) -> dict[str, Path]:
+        if self.main is None:
+            return {}
+        files = {file.stem: file for file in sorted(self.main.with_name(NAMED_TEMPLATES).glob("*.jinja"))}
+        return files | {"default": file} if (file := self._beside("chat_template.jinja")) else files
 
     @staticmethod
     def read_json(file: Path | None) -> dict[str, Any]:
@@ -107,7 +151,7 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
             f"data.tokenizer: {path} has no tokenizer.json. Name a folder that has one; transformers writes "
             "it with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    return TokenizerFiles(main, template)
+    return TokenizerFiles(main, template, config.fields.as_chat)
 
 
 def local_tokenizer(name: str) -> Path | None:
@@ -119,6 +163,11 @@ def local_tokenizer(name: str) -> Path | None:
             f"data.tokenizer: {name} does not exist. Use bytes, a folder, a tokenizer.json or a hub id."
         )
     return None
+
+
+def _token_text(value: Any) -> str:
+    token = value.get("content") if isinstance(value, dict) else value
+    return token if isinstance(token, str) else ""
 
 
 def _read(file: Path) -> str:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.tokenizer import load_tokenizer
-from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
+from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.build import BuiltModel
 
@@ -44,7 +44,10 @@ def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]
         _byte_tokenizer().save(str(folder / "tokenizer.json"))
     if files.template or is_bytes:
         (folder / "chat_template.json").unlink(missing_ok=True)
-        (folder / "chat_template.jinja").write_bytes(files.chat_template()[0].encode())
+        shutil.rmtree(folder / NAMED_TEMPLATES, ignore_errors=True)
+        (folder / "chat_template.jinja").write_bytes(files.chat_templates()["default"][0].encode())
+    elif (folder / "tokenizer.json").exists():
+        _write_unread_template(TokenizerFiles(folder / "tokenizer.json", None, data.fields.as_chat), folder)
     if (folder / "tokenizer.json").exists() and not (folder / "tokenizer_config.json").exists():
         (folder / "tokenizer_config.json").write_text(
             json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
@@ -52,18 +55,35 @@ def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]
     return token_ids
 
 
-def end_of_turn(run: Run, model: BuiltModel) -> int | None:
-    """The token that ends an answer. A base model's configs seldom name it."""
+def stop_tokens(run: Run, model: BuiltModel) -> list[int]:
+    """The tokens in which training ends a text or an answer. A base model's configs seldom name them all."""
     try:
-        return load_tokenizer(find_tokenizer(run.data, model.pretrained_dir)).end_of_turn()
-    except InputError:  # Then the run has trained on no chats.
-        return None
+        return load_tokenizer(find_tokenizer(run.data, model.pretrained_dir)).stop_tokens()
+    except InputError:  # Then the run has trained on token files.
+        return []
+
+
+def end_of_turn(run: Run, model: BuiltModel) -> int | None:
+    return next(reversed(stop_tokens(run, model)[:2]), None)
+
+
+def _write_unread_template(files: TokenizerFiles, folder: Path) -> None:
+    """A template that came from no place in which the tokenizers of `transformers` look."""
+    templates = files.chat_templates()
+    if files.instructions and not templates:
+        templates = load_tokenizer(files).templates
+    source, origin = templates.get("default", ("", ""))
+    if source and not origin.endswith((".jinja", "tokenizer_config.json")):
+        (folder / "chat_template.jinja").write_bytes(source.encode())
 
 
 def _copy(source: Path, names: tuple[str, ...], folder: Path) -> None:
     for name in names:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
+    for template in (source / NAMED_TEMPLATES).glob("*.jinja"):
+        (folder / NAMED_TEMPLATES).mkdir(exist_ok=True)
+        shutil.copyfile(template, folder / NAMED_TEMPLATES / template.name)
 
 
 def _byte_tokenizer() -> Tokenizer:

@@ -93,8 +93,12 @@ def test_the_default_corpus_says_what_it_is():
 @pytest.mark.parametrize(
     ("choice", "record", "expected"),
     [
-        ("alpaca", {"instruction": "Add", "input": "1 2", "output": "3", "text": "x"}, "Add\n\n1 2[3]"),
-        ("alpaca", {"instruction": "Add", "input": "", "output": "0"}, "Add[0]"),
+        (
+            "alpaca",
+            {"instruction": "Add", "input": "1 2", "output": "3", "text": "x"},
+            "user: Add\n\n1 2\n\nassistant: [3\n\n]",
+        ),
+        ("alpaca", {"instruction": "Add", "input": "", "output": "0"}, "user: Add\n\nassistant: [0\n\n]"),
         (
             "sharegpt",
             {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]},

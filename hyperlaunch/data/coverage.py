@@ -1,0 +1,131 @@
+"""What of a conversation is missing from its rendering.
+
+Two searches answer that. One looks for the record's own texts, and finds what a template cuts out of them.
+But a short text such as "yes" may well stand elsewhere. So the other renders an outline: the same messages
+with a unique word for each text. Records of one shape share their outline, so that search is nearly free.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hyperlaunch.data.conversation import TOOL_ROLES, function_of
+from hyperlaunch.data.dialect import sample_call, sample_result, sample_tool
+from hyperlaunch.data.template import PROBE, Message
+
+END_OF_REASONING = "</think>"
+
+Part = tuple[str, str]
+"""A value of `data.allow_dropped`, and what it stands for in this record."""
+MessageShape = tuple[str, bool, bool, tuple[tuple[bool, bool], ...]]
+"""The role, whether it has content and reasoning, and whether each call is wrapped and has arguments."""
+
+# Templates escape, trim and move text at these places. What lies between them must be there.
+_SWITCHES = re.compile(r"</?think>|/(?:no_?)?think\b|/system_override\b")
+_PIECES = re.compile(r"[^\s\"'\\<>&\x00-\x1f]+(?: [^\s\"'\\<>&\x00-\x1f]+){0,64}")
+_KIND_OF_ROLE = dict.fromkeys(TOOL_ROLES, "tool") | {"developer": "system"}
+
+
+def left_out(messages: Sequence[Message], first: int, tools: Any, text: str, start: int) -> list[Part]:
+    """`text[start:]` must hold the last message, and `text` the tools and the other messages from `first` on.
+
+    The reasoning of earlier turns need not be there: most templates drop it, in generation too.
+    """
+    parts = []
+    if tools and not all(_holds(text, name) for name in _tool_names(tools)):
+        parts.append(("tools", "the record's tools"))
+    for index in range(first, len(messages)):
+        message, is_last = messages[index], index == len(messages) - 1
+        role, content = message["role"], message["content"]
+        within = text[start:] if is_last else text
+        if len(message) == 2 and type(content) is str and content in within:
+            continue
+        reasoning = message.get("reasoning_content")
+        if role == "assistant" and content:
+            inline, _, content = content.rpartition(END_OF_REASONING)
+            reasoning = [reasoning, inline]
+        if not _holds(within, content):
+            parts.append((_KIND_OF_ROLE.get(role, role), f"the text of message {index + 1} ({role})"))
+        if is_last and not _holds(within, reasoning):
+            parts.append(("reasoning", f"the reasoning of message {index + 1}"))
+        if not _holds(within, _said_in_calls(message.get("tool_calls"))):
+            parts.append(("tool_calls", f"the tool_calls of message {index + 1}"))
+    return parts
+
+
+def shape_of(message: Message) -> MessageShape:
+    if len(message) == 2:
+        return message["role"], bool(message["content"]), False, ()
+    calls = message.get("tool_calls")
+    known = [call for call in calls if function_of(call)] if isinstance(calls, list) else []
+    shapes = tuple(("function" in call, bool(function_of(call).get("arguments"))) for call in known)
+    return message["role"], bool(message["content"]), bool(message.get("reasoning_content")), shapes
+
+
+def shape_of_tools(tools: Any) -> tuple[bool, ...]:
+    """For the first two tools, whether each is wrapped."""
+    listed = tools[:2] if isinstance(tools, list) else ()
+    return tuple("function" in tool for tool in listed if function_of(tool))
+
+
+def outline(shapes: Sequence[MessageShape], tool_shapes: Sequence[bool]) -> tuple[list[Message], list]:
+    """Messages and tools of these shapes, in which no text occurs twice."""
+    messages, unanswered = [], []
+    for index, (role, has_content, has_reasoning, calls) in enumerate(shapes):
+        word = f"{PROBE}_{index}_"
+        message: Message = {"role": role, "content": f"{word}text" * has_content}
+        if role in TOOL_ROLES:
+            message = sample_result(message["content"], role, *unanswered[:1])
+            del unanswered[:1]
+        if has_reasoning:
+            message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), f"{word}reason")
+        if calls:
+            unanswered = [f"{index:05}{number:04}" for number in range(len(calls))]
+            message["tool_calls"] = [
+                sample_call(
+                    f"{word}{n}_name", {"key": f"{word}{n}_value"} if given else {}, wrapped, unanswered[n]
+                )
+                for n, (wrapped, given) in enumerate(calls)
+            ]
+        messages.append(message)
+    return messages, [sample_tool(f"{PROBE}_tool{n}", wrapped) for n, wrapped in enumerate(tool_shapes)]
+
+
+def _tool_names(tools: Any) -> list:
+    return [function_of(tool).get("name", tool) for tool in (tools if isinstance(tools, list) else [tools])]
+
+
+def _said_in_calls(calls: Any) -> Any:
+    if not isinstance(calls, list):
+        return calls
+    functions = [function_of(call) for call in calls]
+    return [[f["name"], f.get("arguments")] if f else call for f, call in zip(functions, calls, strict=True)]
+
+
+def _holds(text: str, value: Any) -> bool:
+    return all(leaf in text or _holds_rewritten(text, leaf) for leaf in _leaves(value))
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    """The texts and whole numbers in a value. Templates spell other values in several ways."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif type(value) in (str, int):
+            yield str(value).strip()
+
+
+def _holds_rewritten(text: str, wanted: str) -> bool:
+    text, at = text.lower(), 0
+    for match in _PIECES.finditer(_SWITCHES.sub("\n", wanted)):
+        for piece in (match[0].lower(), json.dumps(match[0])[1:-1].lower()):
+            # Going on from the last piece keeps the search linear, unless the template reorders them.
+            if (found := text.find(piece, at)) >= 0 or (found := text.find(piece)) >= 0:
+                at = found + len(piece)
+                break
+        else:
+            return False
+    return True

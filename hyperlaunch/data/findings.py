@@ -1,0 +1,59 @@
+"""What reading found in the records that the user must accept, or should hear of."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from hyperlaunch.config.data import DROPPABLE
+from hyperlaunch.data.template import BadRecord
+
+_MOST_UNUSED = 32
+
+
+class Findings:
+    """`allowed` is `data.allow_dropped`. `file` and `line` are those of the record being read."""
+
+    def __init__(self, allowed: Collection[str] = ()) -> None:
+        self._allowed = allowed
+        self.file = self.line = 0
+        self.unseen: set[str] = set()
+        """Names from `data.fields` that no record has had so far."""
+        self._notes: dict[str, list[int]] = {}
+        self._said: set[str] = set()
+        self._unused: dict[str, tuple[int, int]] = {}
+
+    def start_record(self, line: int) -> None:
+        self.line = line
+        self._said.clear()
+
+    def note(self, text: str) -> None:
+        """Count the record under `text`, which therefore quotes nothing of it."""
+        if text not in self._said:
+            self._said.add(text)
+            self._notes.setdefault(text, [0, self.file, self.line])[0] += 1
+
+    def unused(self, field: str) -> None:
+        if len(self._unused) < _MOST_UNUSED:
+            self._unused.setdefault(field, (self.file, self.line))
+
+    def dropped(self, parts: Iterable[tuple[str, str]]) -> None:
+        """Refuse the record, unless the loss is accepted. A part is a key of `DROPPABLE` and its name."""
+        found = dict(parts)
+        if refused := [what for kind, what in found.items() if kind not in self._allowed]:
+            accepted = ",".join(kind for kind in DROPPABLE if kind in found or kind in self._allowed)
+            raise BadRecord(
+                f"the chat template leaves out {' and '.join(refused)}. Name one that writes it in "
+                f"data.chat_template, or train without it: data.allow_dropped=[{accepted}]."
+            )
+        for kind in found:
+            self.note(f"the chat template leaves out {DROPPABLE[kind]}, as data.allow_dropped accepts.")
+
+    def to_plain(self) -> list[list[Any]]:
+        """Each note's text, its number of records (0: not counted), and the first one's file and line."""
+        notes = [[text, *counts] for text, counts in self._notes.items()]
+        if self._unused:
+            text = (
+                f"training does not use {', '.join(self._unused)}. If that matters, move it into a field "
+                "that is read, or filter the records by it."
+            )
+            notes.insert(0, [text, 0, *next(iter(self._unused.values()))])
+        return notes

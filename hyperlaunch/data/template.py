@@ -1,0 +1,91 @@
+"""A Jinja chat template in the dialect of `transformers`. It comes with a model, so it runs in a sandbox."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hyperlaunch.errors import InputError
+
+Message = dict[str, Any]
+Variables = Mapping[str, Any]
+"""What a record gives the template beside its messages, such as `tools`."""
+
+PROBE = "7c1e0probe5d9b"
+"""Stands in for a text, to see where the template puts it."""
+QUESTION: Message = {"role": "user", "content": "?"}
+ANSWER: Message = {"role": "assistant", "content": PROBE}
+
+# The same files must give the same tokens on every day, or a run could not resume.
+_TODAY = datetime(2025, 1, 1)
+_GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class BadRecord(Exception):
+    """What is wrong with a record, and the fix. Whoever reads the file adds the place."""
+
+
+class TemplateFailure(BadRecord):
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(
+            f"the chat template fails on it ({cause}). Fix the record, or set data.chat_template."
+        )
+        self.cause = cause
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Templates ask for these at every message, and vetting them is most of the time to render.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+class Template:
+    """`origin` names the file for messages, and `tokens` holds `eos_token` and its like."""
+
+    def __init__(self, source: str, origin: str, tokens: Mapping[str, str]) -> None:
+        self.source, self.origin = source, origin
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment.filters["tojson"] = to_json
+        source = _GENERATION_TAG.sub(lambda m: f"{m[1]} {'endif' if m[2] else 'if true'} {m[3]}", source)
+        try:
+            self._template = environment.from_string(source)
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"{origin}: line {error.lineno} of the chat template is broken: {error.message}. "
+                "Fix it, or name another in data.chat_template."
+            ) from None
+        # One flat dict: Jinja would otherwise copy its chain of globals, slowly, at every call.
+        extras = {"raise_exception": _raise_exception, "strftime_now": _TODAY.strftime}
+        self._template.globals = {**environment.globals, **tokens, **extras, "tools": None, "documents": None}
+
+    def render(self, messages: Sequence[Message], variables: Variables, prompt: bool = False) -> str:
+        try:
+            return self._template.render(variables, messages=messages, add_generation_prompt=prompt)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateFailure(error) from None
+
+    def attempt(self, messages: Sequence[Message], variables: Variables, prompt: bool = False) -> str:
+        """Empty where the template fails."""
+        try:
+            return self.render(messages, variables, prompt)
+        except TemplateFailure:
+            return ""
+
+
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
