@@ -14,7 +14,7 @@ from hyperlaunch.train.trackers import open_trackers
 class Logbook:
     def __init__(self, run: Run, folder: Path, resumed_step: int, display: Display, writes: bool) -> None:
         self.display = display
-        self._trackers = open_trackers(run, resumed_step) if writes else []
+        self._trackers = open_trackers(run, resumed_step, display.say, folder) if writes else []
         names = ("metrics", "eval") if writes else ()
         self._journals = {name: Journal(folder / f"{name}.jsonl", resumed_step) for name in names}
 

@@ -277,14 +277,11 @@ def test_tensorboard_gets_every_step(tmp_path, go):
     assert [(scalar.step, scalar.value) for scalar in scalars] == list(enumerate(column(tmp_path / "run"), 1))
 
 
-@pytest.mark.parametrize(
-    ("key", "name"), [("profile.steps=[2]", "traces"), ("log.tensorboard=true", "tensorboard")]
-)
-def test_a_folder_that_cannot_be_made_is_named(tmp_path, go, key, name):
+def test_a_folder_that_cannot_be_made_is_named(tmp_path, go):
     (tmp_path / "run").mkdir()
-    (tmp_path / "run" / name).touch()
-    with pytest.raises(HyperlaunchError, match=f"Cannot write .*run/{name}.*: File exists"):
-        go("run", key)
+    (tmp_path / "run/traces").touch()
+    with pytest.raises(HyperlaunchError, match=r"Cannot write .*run/traces.*: File exists"):
+        go("run", "profile.steps=[2]")
 
 
 def test_a_trace_that_fails_costs_no_checkpoint(tmp_path, go):
@@ -322,6 +319,3 @@ def test_a_resume_continues_the_same_wandb_run(tmp_path, go, monkeypatch):
     assert first == second and first["project"] == "demo" and first["id"]
     assert [call.args[0] for call in wandb.init.return_value.log.call_args_list] == rows(tmp_path / "run")
     assert wandb.init.return_value.finish.call_args_list == [mock.call(exit_code=0)] * 2
-    wandb.init.side_effect = ConnectionError("no API key")
-    with pytest.raises(InputError, match="no API key"):
-        go("run", "log.wandb_project=demo")

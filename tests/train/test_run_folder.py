@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def contents(folder):
 def test_a_renamed_run_keeps_to_its_own_folder(tmp_path, go, on_step):
     go("whole")
     go("other", "run.seed=1", "train.steps=2")
-    others = []
+    others, has_tensorboard = [], find_spec("tensorboard") is not None
 
     def swap(index, tokens, result):
         if index == 3:
@@ -36,7 +37,7 @@ def test_a_renamed_run_keeps_to_its_own_folder(tmp_path, go, on_step):
             others.append(contents((tmp_path / "other").rename(tmp_path / "run")))
 
     on_step(swap)
-    shown = go("run", "checkpoint.every=2", "profile.steps=[4]")
+    shown = go("run", "checkpoint.every=2", "profile.steps=[4]", f"log.tensorboard={has_tensorboard}")
     assert others == [contents(tmp_path / "run")]
     assert column(tmp_path / "renamed") == column(tmp_path / "whole")
     assert list(Shelf(tmp_path / "renamed").steps()) == [6, 4, 2]
