@@ -25,16 +25,22 @@ def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:
 
     The nodes that trained it may be gone, or still be meeting at its endpoint.
     """
+    # An override may name another model or tokenizer. The same one gets its commit back from the checkpoint.
+    revisions = ("model.revision", "data.tokenizer_revision") if overrides else ()
+
+    def load(*forget: str) -> Run:
+        return load_run(run_dir, overrides, (*revisions, *forget))
+
     stored = load_run(run_dir).launch
     if stored.rdzv_endpoint is None and stored.node_counts[-1] == 1:
-        return load_run(run_dir, overrides)
-    run = load_run(run_dir, overrides, forget=("launch.nnodes", "launch.rdzv_endpoint"))
+        return load()
+    run = load("launch.nnodes", "launch.rdzv_endpoint")
     if run.launch.rdzv_endpoint is not None or run.launch.node_counts[-1] > 1:
-        return load_run(run_dir, overrides, forget=("launch.rdzv_endpoint",))
+        return load("launch.rdzv_endpoint")
     forget = ("launch.nnodes", "launch.rdzv_endpoint", "fsdp.replicas")
-    run = load_run(run_dir, overrides, forget)
+    run = load(*forget)
     if (run.launch.nproc_per_node or 0) % run.pass_config.min_world_size:  # Its axes spanned nodes.
-        return load_run(run_dir, overrides, (*forget, "launch.nproc_per_node"))
+        return load(*forget, "launch.nproc_per_node")
     return run
 
 

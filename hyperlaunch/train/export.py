@@ -19,7 +19,9 @@ from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.models.hub import CONFIG, INDEX, WEIGHTS, read_json
 from hyperlaunch.models.hub_weights import saved_names
 from hyperlaunch.models.trainable import LoraLinear
-from hyperlaunch.train.export_tokenizer import end_of_turn, write_tokenizer
+from hyperlaunch.train.export_tokenizer import stop_tokens, write_tokenizer
+from hyperlaunch.train.provenance import code_changes
+from hyperlaunch.train.revisions import pin_revisions
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHARD_BYTES = 2**31
@@ -32,9 +34,13 @@ def export(run_dir: str | Path, out_dir: str | Path, dtype: str | None = None) -
     out = Path(out_dir)
     _refuse_occupied(out)
     saved = open_weights(run_dir)
-    run = load_run(saved.folder)  # The run folder's config may be that of a later launch that saved nothing.
+    # The run folder's config may be that of a later launch that saved nothing.
+    stored = load_run(saved.folder)
+    run = pin_revisions(stored, None)
     model, dtype = build_model(run, weights=False), dtype or saved.progress.precision
     _refuse_changed(model.module, saved)
+    for line in (*_unknown_commits(stored, run), *code_changes(run, saved.folder, loaded_only=True)):
+        print(line)
 
     # Files appear only when all are whole, and the config last: half an export never loads.
     staging, is_new = out / ".partial", not out.exists()
@@ -79,23 +85,37 @@ def _refuse_changed(module: nn.Module, saved: Reader) -> None:
         )
 
 
+def _unknown_commits(stored: Run, pinned: Run) -> list[str]:
+    """Release 0.1.0 stored none."""
+    revisions = (
+        (stored.model.pretrained, stored.model.revision, pinned.model.revision),
+        (stored.data.tokenizer, stored.data.tokenizer_revision, pinned.data.tokenizer_revision),
+    )
+    return [
+        f"The checkpoint does not say which commit of {name} it started from. The export takes {used}."
+        for name, known, used in revisions
+        if known != used
+    ]
+
+
 def _write_configs(run: Run, model: BuiltModel, dtype: torch.dtype, folder: Path) -> None:
     token_ids = write_tokenizer(run, model, folder)
     if model.hub_config is None:
         return
-    name, stop = str(dtype).removeprefix("torch."), end_of_turn(run, model)
+    name, stops = str(dtype).removeprefix("torch."), stop_tokens(run, model)
     # transformers 5 reads `dtype`; earlier releases, and most servers, read `torch_dtype`.
     configs = {CONFIG: model.hub_config | {"dtype": name, "torch_dtype": name}}
     if model.pretrained_dir and (generation := model.pretrained_dir / "generation_config.json").is_file():
         configs[generation.name] = read_json(generation)
     for file, config in configs.items():
-        _write_json(folder / file, _stopping_at(stop, config | token_ids))
+        _write_json(folder / file, _stopping_at(stops, config | token_ids))
 
 
-def _stopping_at(token: int | None, config: dict[str, Any]) -> dict[str, Any]:
+def _stopping_at(tokens: list[int], config: dict[str, Any]) -> dict[str, Any]:
     ends = config.get("eos_token_id")
     ends = [ends] if isinstance(ends, int) else ends or []
-    return config if token is None or token in ends else config | {"eos_token_id": [*ends, token]}
+    missing = [token for token in tokens if token not in ends]
+    return config | {"eos_token_id": [*ends, *missing]} if missing else config
 
 
 def _write_weights(module: nn.Module, saved: Reader, dtype: torch.dtype, folder: Path) -> None:
