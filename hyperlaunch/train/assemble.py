@@ -20,6 +20,8 @@ from hyperlaunch.train.display import log
 from hyperlaunch.train.parallelize import build_step
 from hyperlaunch.train.provenance import Provenance
 from hyperlaunch.train.state import fill_from
+from hyperlaunch.train.summary import summary
+from hyperlaunch.train.untrained_tokens import note_on_untrained_tokens
 
 
 def stated_hardware(run: Run, world: World) -> Hardware | None:
@@ -44,17 +46,23 @@ class Assembly:
             self.provenance.note_imports()
             self.data = load_data(run, self.model.pretrained_dir, self.model.vocab_size, training=training)
             check_same_data(self.data, world)
-        for note in self.data.notes:
-            say(note)
         # Costs decide the order of collectives, so all ranks must assume the same device.
         self.device_name = world.gather(device_name(world.device))[0]
         self.hardware = stated_hardware(run, world) or known_hardware(self.device_name)
+        opening = summary(run, self.model, self.data, world.size, self.device_name) if training else []
+        for line in (*opening, *self.data.notes):
+            say(line)
 
     def build(self, weights: Reader | None, dump_dir: Path | None = None) -> Step:
         run, model = self.run, self.model
         fill: Fill = model.fill
         if weights is not None:
             fill = fill_from(weights, model.module, fill, run.checkpoint.allow_changes, self.say)
+        has_learned = weights is not None or model.pretrained_dir is not None
+        if self.training and has_learned and model.vocab_size and self.world.rank == 0:
+            with self.supervisor.busy("checking the embedding"):
+                if note := note_on_untrained_tokens(model.module, model.vocab_size, fill, self.data):
+                    self.say(note)
         started = time.perf_counter()
         with self.supervisor.busy("compiling"):
             step = build_step(

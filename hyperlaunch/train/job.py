@@ -50,7 +50,7 @@ def train(run: Run, world: World, supervisor: Supervisor) -> None:
 def _train_in(folder: Path, assembly: Assembly, display: Display) -> None:
     run, world, supervisor = assembly.run, assembly.world, assembly.supervisor
     with supervisor.busy("checking a checkpoint"):
-        start = find_start(run, folder, assembly.data.fingerprint, world, display.say)
+        start = find_start(run, folder, assembly.data, world, display.say)
     is_finished = start.resumes and start.progress.step == run.train.steps and not start.goes_back
     if is_finished and assembly.data.eval is None:
         display.say(f"The run has reached train.steps={run.train.steps}. Raise that key to go on.")

@@ -38,7 +38,7 @@ def preflight(run: Run, world_size: int) -> Run:
         check_steps(run, saved[1].progress.step)
     data = _prepare(run, world_size, training=True)
     saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf, data.fingerprint))
-    if saved is not None and saved[1].progress.data_fingerprint != data.fingerprint:
+    if saved is not None and data.changes_since(saved[1].progress.data_fingerprint) is None:
         check_changes(run, saved[0], data_changed=True)
     return run
 

@@ -9,6 +9,7 @@ from hyperlaunch.checkpoint.manifest import Progress
 from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.config.run import Run
+from hyperlaunch.data.load import Data
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.changes import check_changes, check_steps, model_changes
 from hyperlaunch.train.provenance import code_changes
@@ -24,16 +25,14 @@ class Start:
     """The run has later checkpoints, which are to be set aside."""
 
 
-def find_start(
-    run: Run, folder: Path, data_fingerprint: str, world: World, say: Callable[[str], None]
-) -> Start:
+def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[str], None]) -> Start:
     shelf = Shelf(folder)
-    chosen = step_to_go_back_to(run, shelf, data_fingerprint)
+    chosen = step_to_go_back_to(run, shelf, data.fingerprint)
     saved = open_newest(shelf, world, say) if chosen is None else open_step(shelf, chosen, world)
     if saved is not None:
-        progress = saved.progress
-        data_changed = progress.data_fingerprint != data_fingerprint
-        changes = check_changes(run, saved.folder, data_changed)
+        progress = replace(saved.progress, data_fingerprint=data.fingerprint)
+        corrections = data.changes_since(saved.progress.data_fingerprint)
+        changes = check_changes(run, saved.folder, data_changed=corrections is None)
         check_steps(run, saved.step)
         if run.checkpoint.resume_from not in (None, saved.step):
             say(
@@ -46,14 +45,16 @@ def find_start(
             *code_changes(run, saved.folder),
         ):
             say(line)
-        if data_changed:
+        for line in corrections or ():
+            say(line)
+        if corrections is None:
             say("The new data is read from its first sample.")
-            progress = replace(progress, num_samples=0, data_fingerprint=data_fingerprint)
+            progress = replace(progress, num_samples=0)
         goes_back = world.gather(chosen is not None and max(shelf.steps()) > chosen)[0]
         return Start(progress, saved, resumes=True, goes_back=goes_back)
     if (folder / "metrics.jsonl").exists():
         say(f"The run in {folder} ended before its first checkpoint, and starts again from step 1.")
-    fresh = Progress(step=0, num_samples=0, data_fingerprint=data_fingerprint, num_updates={})
+    fresh = Progress(step=0, num_samples=0, data_fingerprint=data.fingerprint, num_updates={})
     if run.checkpoint.init_from is None:
         return Start(fresh)
     weights = open_together(Path(run.checkpoint.init_from), world)
