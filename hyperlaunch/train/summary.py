@@ -18,7 +18,7 @@ def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_nam
         "Parameters": _parameters(run, model.module),
         "Tokenizer": _tokenizer(data),
         "Data": _data(run, data),
-        "Steps": _steps(run, data),
+        "Epochs": _epochs(run, data),
         "Layout": f"{world_size} x {device_name}" + (f" ({mesh.describe()})" if world_size > 1 else ""),
     }
     return [*(f"{name:<12}{text}" for name, text in facts.items()), *_unused_vocabulary(model, data)]
@@ -28,7 +28,7 @@ def _model(run: Run, model: BuiltModel) -> str:
     config, shape = run.model, model.shape
     text = config.target or ""
     if shape is not None:
-        text = f"{shape.kind}, {shape.num_layers} layers of width {shape.dim:,}"
+        text = f"{shape.kind} of depth {shape.num_layers} and width {shape.dim:,}"
     if config.pretrained is None:
         return text
     return config.pretrained + (f" at {config.revision}" if config.revision else "") + f" ({text})"
@@ -57,11 +57,11 @@ def _data(run: Run, data: Data) -> str:
     return f"{names}{more}: {data.num_tokens:,} tokens, in {sequences}"
 
 
-def _steps(run: Run, data: Data) -> str:
+def _epochs(run: Run, data: Data) -> str:
     steps, batch_size = run.train.steps, run.train.global_batch_size
     epochs = _rounded(steps * batch_size / len(data.train))
     weighted = " on average over the weighted sources" if run.data.weights else ""
-    return f"{steps:,} with a batch of {batch_size:,}, which is {epochs} epochs{weighted}"
+    return f"{epochs}{weighted}, with train.steps={steps} and train.global_batch_size={batch_size}"
 
 
 def _unused_vocabulary(model: BuiltModel, data: Data) -> list[str]:

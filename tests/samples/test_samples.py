@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.checkpoint.manifest import FORMAT
+from hyperlaunch.checkpoint.read import open_weights
+from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.errors import InputError
+from hyperlaunch.train import provenance
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
 from tests.train.runs import column, rows, run_here
@@ -23,7 +27,7 @@ def test_a_run_of_that_release_resumes(tmp_path, sample):
     )
     tokens = shutil.copy(sample / "tokens.npy", tmp_path)
     keys = [f"data.path={tokens}", f"data.eval_path={tokens}", f"train.steps={len(losses)}"]
-    run = load_run(folder, [*keys, "launch.nproc_per_node=1"])
+    run = load_run(folder, [*keys, "launch.nproc_per_node=1", "passes.extra=[]"])
     preflight(run, 1)
     assert "Resuming after step 3" in run_here(train, run)
     assert column(folder) == pytest.approx(losses, rel=1e-5)
@@ -34,3 +38,46 @@ def test_a_run_of_that_release_resumes(tmp_path, sample):
 def test_the_current_format_has_a_sample():
     manifests = (file for sample in SAMPLES for file in sample.glob("run/checkpoints/*/manifest.json"))
     assert FORMAT in {json.loads(file.read_text())["format"] for file in manifests}
+    records = (file for sample in SAMPLES for file in sample.glob("run/checkpoints/*/provenance.json"))
+    assert provenance.FORMAT in {json.loads(file.read_text())["format"] for file in records}
+
+
+def test_stored_source_files_are_compared(tmp_path, monkeypatch):
+    folder = Path(__file__).parent / "0.1.0-provenance/run"
+    (kept,) = folder.glob("source/*/sample_pass.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    for edit in ("", "# edited\n"):
+        (tmp_path / kept.name).write_text(kept.read_text() + edit)
+        changes = provenance.code_changes(load_run(folder), folder / "checkpoints/step-00000003")
+        assert any(str(kept.relative_to(folder)) in change for change in changes) == bool(edit)
+
+
+def test_a_run_whose_rendering_has_been_corrected_resumes_and_says_so(tmp_path):
+    """Release 0.1.0 trained it with data=alpaca, and put nothing between a question and its answer."""
+    sample = shutil.copytree(Path(__file__).parent / "0.1.0-alpaca", tmp_path / "sample")
+    folder, records = sample / "run", sample / "records.jsonl"
+    command = [
+        *("data=alpaca", "optimizer=sgd", "train.seq_len=48", "train.global_batch_size=1"),
+        *(
+            "model.dim=2",
+            "model.num_layers=1",
+            "model.num_heads=1",
+            "model.num_kv_heads=1",
+            "model.ffn_dim=2",
+        ),
+        *("model.tie_embeddings=true", "launch.device=cpu", "inductor.mode=none"),
+    ]
+
+    def resume(steps):
+        run = compose([*command, f"data.path={records}", f"run.dir={folder}", f"train.steps={steps}"])
+        return run_here(train, preflight(run, 1))
+
+    original = records.read_text()
+    records.write_text(original.replace("noon", "dusk"))
+    with pytest.raises(InputError, match="the training data differs"):
+        resume(3)
+    records.write_text(original)
+    shown = resume(3)
+    assert "Resuming after step 2" in shown and "records.jsonl:1" in shown and "corrected data" in shown
+    assert open_weights(folder).progress.num_samples == 3
+    assert "corrected data" not in resume(4)

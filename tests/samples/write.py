@@ -1,4 +1,4 @@
-"""Write this release's sample run, which all later releases must resume: python tests/samples/write.py
+"""Write this release's sample run, which all later releases must resume: python tests/samples/write.py [NAME]
 
 Run it once for each release that changes a stored format. Samples of earlier releases are never rewritten.
 """
@@ -21,15 +21,27 @@ KEYS = [
     *("data.path=tokens.npy", "data.eval_path=tokens.npy", "train.seq_len=8", "train.global_batch_size=4"),
     *("optimizer.lr=0.05", "lr_schedule.kind=cosine", "lr_schedule.total_steps=6"),
     *("launch.device=cpu", "launch.nproc_per_node=2", "inductor.mode=none"),
+    "passes.extra=[{_target_: sample_pass.Nothing, after: canonicalize}]",
 ]
+PASS = """\
+from hyperlaunch import GraphPass
 
 
-def main():
-    sample = Path(__file__).parent / __version__
+class Nothing(GraphPass):
+    name = "nothing"
+
+    def run(self, step):
+        return "nothing"
+"""
+
+
+def main(name=__version__):
+    sample = Path(__file__).parent / name
     sample.mkdir()
     WORKSHOP.mkdir()
     try:
         np.save(WORKSHOP / "tokens.npy", (np.arange(8 * 14 + 1) ** 3 // 7 % 17).astype(np.uint8))
+        (WORKSHOP / "sample_pass.py").write_text(PASS)
         for folder, steps in (("run", 3), ("whole", 6)):
             command = [
                 sys.executable,
@@ -49,4 +61,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -36,11 +36,11 @@ def opening(monkeypatch, tmp_path):
 
 def test_a_run_names_what_it_trains_before_it_compiles(tmp_path, opening):
     assert opening(small_run(tmp_path, "run", "lora.rank=2", "lora.targets=[q_proj]")).splitlines() == [
-        "Model       llama, 2 layers of width 16",
+        "Model       llama of depth 2 and width 16",
         "Parameters  5,616, of which 128 are trainable (2.28%, LoRA of rank 2)",
         "Tokenizer   none: the files hold token ids",
         "Data        train.npy: 161 tokens, in 20 sequences of 8",
-        "Steps       6 with a batch of 6, which is 1.8 epochs",
+        "Epochs      1.8, with train.steps=6 and train.global_batch_size=6",
         f"Layout      1 x {assemble.device_name(torch.device('cpu'))}",
     ]
 

@@ -1,0 +1,142 @@
+format_version: 1
+run:
+  dir: /tmp/hyperlaunch-sample/run
+  seed: 0
+launch:
+  device: cpu
+  nproc_per_node: 2
+  nnodes: '1'
+  rdzv_endpoint: null
+  max_restarts: 3
+  timeout_s: 600.0
+model:
+  pretrained: null
+  revision: null
+  _target_: null
+  args: {}
+  freeze:
+  - '*.self_attn'
+  - '*.mlp'
+  - '*layernorm'
+  kind: llama
+  vocab_size: 17
+  dim: 8
+  num_layers: 1
+  num_heads: 2
+  num_kv_heads: 2
+  head_dim: null
+  ffn_dim: 8
+  norm_eps: 1.0e-05
+  tie_embeddings: true
+  qkv_bias: false
+  qk_norm: false
+  padding_idx: null
+  rope_theta: 10000.0
+  rope_factor: 1.0
+  rope_low_freq_factor: 1.0
+  rope_high_freq_factor: 4.0
+  rope_original_len: 8192
+lora:
+  rank: 0
+  alpha: null
+  targets: []
+data:
+  path:
+  - /tmp/hyperlaunch-sample/tokens.npy
+  weights: []
+  eval_path:
+  - /tmp/hyperlaunch-sample/tokens.npy
+  tokenizer: null
+  tokenizer_revision: null
+  chat_template: null
+  allow_dropped: []
+  shuffle: true
+  pack: true
+  fields:
+    text: []
+    prompt: []
+    completion: []
+    messages: []
+    role: role
+    content: content
+    system: system
+    as_chat: false
+train:
+  steps: 3
+  seq_len: 8
+  global_batch_size: 4
+  micro_batch_size: 1
+  max_grad_norm: 1.0
+  check_memory: true
+optimizer:
+  kind: adamw
+  lr: 0.05
+  betas:
+  - 0.9
+  - 0.95
+  eps: 1.0e-08
+  weight_decay: 0.0
+  momentum: 0.0
+lr_schedule:
+  kind: cosine
+  warmup_steps: 0
+  total_steps: 6
+  decay_steps: null
+  min_ratio: 0.1
+checkpoint:
+  every: 500
+  keep: 3
+  resume_from: null
+  async: true
+  init_from: null
+  allow_changes: false
+eval:
+  every: 0
+  max_samples: null
+log:
+  every: 10
+  tensorboard: false
+  wandb_project: null
+profile:
+  steps: []
+precision: auto
+fsdp:
+  enabled: true
+  reshard_after_forward: false
+  replicas: 1
+  reduce_once: null
+pp:
+  stages: 1
+  schedule: 1f1b
+  chunks: 1
+  cuts: []
+tp:
+  size: 1
+  plan: {}
+cp:
+  size: 1
+overlap:
+  enabled: true
+  prefetch_mb: 2048.0
+bucketing:
+  enabled: true
+  size_mb: null
+inductor:
+  mode: none
+  cuda_graphs: false
+recompute:
+  policy: none
+  budget_mb: null
+loss:
+  chunk_mb: null
+audit:
+  allow: {}
+passes:
+  extra:
+  - _target_: sample_pass.Nothing
+    after: canonicalize
+  disable: []
+  dump: false
+hardware: null
+search_path:
+- /tmp/hyperlaunch-sample
