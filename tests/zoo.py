@@ -80,6 +80,7 @@ WAYS = {
     "flat roll": lambda x, _: torch.roll(x, 1),
     "first": lambda x, _: x * x[:, :1],
     "noise": lambda x, _: x + torch.randn_like(x),
+    "counts": lambda x, _: x + torch.poisson(torch.ones_like(x)),
 }
 
 
@@ -196,3 +197,36 @@ def zero_initialized():
         nn.init.zeros_(linear.weight)
         nn.init.zeros_(linear.bias)
     return model
+
+
+class NoisyBlock(nn.Module):
+    """Draws for each element, for each row, for the whole batch, and with the batch in second place."""
+
+    def __init__(self, dim, attention_dropout):
+        super().__init__()
+        self.up, self.down = nn.Linear(dim, 2 * dim), nn.Linear(2 * dim, dim)
+        self.channels = nn.Dropout1d(0.2)
+        self.attention_dropout = attention_dropout
+
+    def forward(self, x):
+        if not self.training:
+            return x + self.down(self.up(x).tanh())
+        hidden = self.up(x + 0.1 * torch.randn_like(x)).tanh() * (1 + torch.rand(()))
+        hidden = self.channels(hidden.transpose(1, 2)).transpose(1, 2)
+        branch = F.dropout(self.down(hidden).transpose(0, 1), 0.2).transpose(0, 1)
+        heads = [branch.unflatten(-1, (2, -1)).transpose(1, 2)] * 3
+        mixed = F.scaled_dot_product_attention(*heads, dropout_p=self.attention_dropout, is_causal=True)
+        branch = mixed.transpose(1, 2).flatten(2) + torch.randn(x.shape[-1])
+        return x + branch * x.new_empty(len(x), 1, 1).bernoulli_(0.7).div_(0.7)
+
+
+class Noisy(nn.Module):
+    PLAN = (("embed", "vocabulary"), ("blocks.*.up", "column"), ("blocks.*.down", "row"))
+
+    def __init__(self, dim=8, attention_dropout=0.1):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(257, dim), nn.Linear(dim, 257)
+        self.blocks = nn.Sequential(*(NoisyBlock(dim, attention_dropout) for _ in range(2)))
+
+    def forward(self, tokens, positions=None):
+        return self.head(self.blocks(self.embed(tokens)))

@@ -1,7 +1,7 @@
 """Record a model's forward and its loss as the ops that the user called, without memory or compute."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from hyperlaunch.graph.blocks import find_blocks
 from hyperlaunch.graph.capture_ops import CaptureRecorder
 from hyperlaunch.graph.cost import model_flops
 from hyperlaunch.graph.effects import Effect, remove_dead
+from hyperlaunch.graph.findings import Findings, ignored_losses, watching_python_generators
 from hyperlaunch.graph.mutations import remove_mutations
 from hyperlaunch.graph.source import raised_at
 from hyperlaunch.graph.step import Input, StateSpec, StepGraph, Target
@@ -25,9 +26,48 @@ from hyperlaunch.graph.step import Input, StateSpec, StepGraph, Target
 
 def capture(model: nn.Module, target: Target) -> StepGraph:
     """The forward graph of one micro-batch, whole. Parameters are inputs in the type of compute."""
+    return capture_with_findings(model, target)[0]
+
+
+def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, Findings]:
+    step, findings = _record(model, target)
+    if findings.draws:
+        batch_dims = _batch_dims(model, target, findings)
+        if any(dim != 0 for dim in batch_dims):
+            step, findings = _record(model, target, batch_dims)
+    remove_mutations(step)
+    remove_dead(step.graph, also=(Effect.INPUT,))
+    step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
+    return step, findings
+
+
+def _batch_dims(model: nn.Module, target: Target, findings: Findings) -> list[int | None]:
+    """The dim of each draw that grows with the batch. Only a second capture, with one more row, shows it."""
+    larger = replace(target.batch, micro_batch_size=target.batch.micro_batch_size + 1)
+    try:
+        others = _record(model, replace(target, batch=larger))[1].draws
+    except InputError:  # the model takes only one batch size
+        others = []
+    if [len(draw.shape) for draw in others] != [len(draw.shape) for draw in findings.draws]:
+        first = findings.draws[0]
+        findings.layout_dependent.append(
+            f"{first.source}: the numbers that {first.op} draws depend on train.micro_batch_size, since "
+            "the model runs other ops for another batch size. Draw for all rows in one call."
+        )
+        return []
+    return [
+        next((dim for dim, size in enumerate(draw.shape) if size != other.shape[dim]), None)
+        for draw, other in zip(findings.draws, others, strict=True)
+    ]
+
+
+def _record(
+    model: nn.Module, target: Target, batch_dims: Sequence[int | None] = ()
+) -> tuple[StepGraph, Findings]:
     step = StepGraph(target, blocks=tuple(find_blocks(model)))
     _describe_state(model, step)
-    recorder = CaptureRecorder(step)
+    recorder = CaptureRecorder(step, batch_dims)
+    findings, model_name = Findings(recorder.draws), type(model).__name__
     with (
         _explained(),
         _in_mode(model, target.training),
@@ -38,13 +78,12 @@ def capture(model: nn.Module, target: Target) -> StepGraph:
         recorder.recording(),
         AutogradGuard(recorder),
     ):
-        logits = _call(model, recorder)
+        with watching_python_generators(model_name, findings):
+            logits, output = _call(model, recorder)
+        findings.ignored += ignored_losses(model_name, output)
         recorder.label = replace(recorder.label, source="")
         ops.add_loss(ops.cross_entropy(logits, recorder.feed("labels"), None, 1.0))
-    remove_mutations(step)
-    remove_dead(step.graph, also=(Effect.INPUT,))
-    step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
-    return step
+    return step, findings
 
 
 def _describe_state(model: nn.Module, step: StepGraph) -> None:
@@ -65,7 +104,8 @@ def _describe_state(model: nn.Module, step: StepGraph) -> None:
         step.modules[path] = {name: names[id(x)] for name, x in module.named_parameters(recurse=False)}
 
 
-def _call(model: nn.Module, recorder: CaptureRecorder) -> Tensor:
+def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
+    """The logits, and all that the model returns."""
     step, batch = recorder.step, recorder.step.target.batch
     state = {
         name: recorder.input(
@@ -99,7 +139,7 @@ def _call(model: nn.Module, recorder: CaptureRecorder) -> Tensor:
             f"{type(model).__name__}.forward returns {found}. Return logits of shape "
             f"[{expected[0]}, {expected[1]}, vocabulary], or an object that has them as .logits."
         )
-    return logits
+    return logits, output
 
 
 @contextmanager

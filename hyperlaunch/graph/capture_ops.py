@@ -1,8 +1,7 @@
 """The ops that capture does not record as they were called."""
 
-import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,6 +14,8 @@ from hyperlaunch.compat import UNSAFE_VIEW, apply_autograd_function, is_in_autog
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.attention import SDPA, same_document
 from hyperlaunch.graph.dropout import dropout
+from hyperlaunch.graph.random_bits import RandomBits
+from hyperlaunch.graph.random_ops import Draw, draw, has_formula, key_name
 from hyperlaunch.graph.recorder import Recorder
 from hyperlaunch.graph.source import running_line
 from hyperlaunch.graph.step import StepGraph, named_arguments, tensors
@@ -22,12 +23,19 @@ from hyperlaunch.graph.step import StepGraph, named_arguments, tensors
 aten = torch.ops.aten
 # An fp32 buffer promotes a bf16 activation; these ops need their operands in one type again.
 _NEED_ONE_TYPE = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "layer_norm"}
+# torch writes these with `bernoulli_`.
+_OTHER_DROPOUTS = {"feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+# Ends the source line of the nodes of an attention that capture wrote out, and confined to documents.
+ATTENTION_WITH_DROPOUT = ", attention with dropout"
 
 
 class CaptureRecorder(Recorder):
-    def __init__(self, step: StepGraph) -> None:
+    """`batch_dims` says where the batch stands in each draw of random numbers. By default it is first."""
+
+    def __init__(self, step: StepGraph, batch_dims: Sequence[int | None] = ()) -> None:
         super().__init__(step)
-        self._dropouts = itertools.count()
+        self.draws: list[Draw] = []
+        self._batch_dims, self._source_ending = batch_dims, ""
         self._written_out: dict[Any, Callable[..., Tensor]] = {
             aten.dropout.default: self._dropout,
             aten.dropout_.default: lambda self_, p, train: self_.copy_(self._dropout(self_, p, train)),
@@ -39,7 +47,7 @@ class CaptureRecorder(Recorder):
         }
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
-        self.label = replace(self.label, source=running_line())
+        self.label = replace(self.label, source=running_line() + self._source_ending)
         name = func.__name__.partition(".")[0]
         if is_in_autograd_function():
             raise InputError(
@@ -50,11 +58,19 @@ class CaptureRecorder(Recorder):
         if func in self._written_out:
             with self:
                 return self._written_out[func](*args, **kwargs)
+        if name.removesuffix("_") in _OTHER_DROPOUTS:
+            with self:
+                return func.decompose(*args, **kwargs)
+        if has_formula(func, args, kwargs):
+            return self._draw(func, name, args, kwargs)
         if name in _NEED_ONE_TYPE or func is SDPA:
             args, kwargs = self._in_one_type(args, kwargs)
         if func is SDPA and (call := named_arguments(func, args, kwargs))["dropout_p"]:
+            self._source_ending = ATTENTION_WITH_DROPOUT
             with self:
-                return self._attention_with_dropout(**call)
+                result = self._attention_with_dropout(**call)
+            self._source_ending = ""
+            return result
         if torch.Tag.inplace_view in getattr(func, "tags", ()):
             return self._reshape_in_place(func, name, args, kwargs)
         if not torch.is_grad_enabled() and name.endswith("_"):
@@ -114,8 +130,23 @@ class CaptureRecorder(Recorder):
     def _dropout(self, x: Tensor, p: float, train: bool) -> Tensor:
         if not train or not p:
             return x
-        key, first_row = self.feed(f"dropout_{next(self._dropouts)}"), self.feed("first_row")
-        return dropout(x, p, key, first_row, self.step.target.batch.micro_batch_size)
+        if p == 1:
+            return x * 0
+        bits = self._next_bits("dropout", x)
+        return dropout(x, p, bits.key, bits.first_row, bits.num_rows, bits.batch_dim)
+
+    def _draw(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+        like = func(*args, **kwargs)
+        with self:
+            drawn = draw(func, args, kwargs, like, self._next_bits(name, like))
+            return args[0].copy_(drawn) if name.endswith("_") else drawn
+
+    def _next_bits(self, op: str, like: Tensor) -> RandomBits:
+        number = len(self.draws)
+        batch_dim = self._batch_dims[number] if number < len(self._batch_dims) else 0
+        self.draws.append(Draw(self.label.source, op, tuple(like.shape), batch_dim))
+        num_rows = self.step.target.batch.micro_batch_size
+        return RandomBits(self.feed(key_name(number)), self.feed("first_row"), num_rows, batch_dim)
 
     def _attention_with_dropout(
         self,

@@ -2,7 +2,8 @@
 
     h = f(x); ...; dx = g(h)          h = f(x); ...; dx = g(f(x))
 
-Dropout is a pure function here, so it repeats its mask. Other random ops are never repeated.
+Random ops are pure functions here, so they repeat their numbers. One that draws from torch's generator is
+never repeated.
 """
 
 import heapq

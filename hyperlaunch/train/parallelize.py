@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,8 @@ from hyperlaunch.config.hardware import Hardware, assumed_hardware
 from hyperlaunch.config.layout import BatchShape
 from hyperlaunch.config.pass_config import PassConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.capture import capture
+from hyperlaunch.graph.capture import capture_with_findings
+from hyperlaunch.graph.findings import generator_draws
 from hyperlaunch.graph.garbage import without_collection
 from hyperlaunch.graph.step import StepGraph, Target
 from hyperlaunch.passes.base import PassReport
@@ -75,6 +77,7 @@ def build_step(
     hardware: Hardware | None = None,
     seed: int = 0,
     on_pass: Callable[[PassReport], None] | None = None,
+    warn: Callable[[str], None] = warnings.warn,
     dump_dir: Path | None = None,
     search_path: Sequence[str | Path] = (),
     without: Collection[str] = (),
@@ -83,7 +86,7 @@ def build_step(
     """`hardware` gives the rates that bucketing and overlap work from; by default, those of this device.
 
     `without` names passes to leave out, also ones that `passes.disable` does not take. A step that is
-    not for `training` only evaluates.
+    not for `training` only evaluates. `warn` is told what the model does that the step does not honour.
     """
     kind = world.device.type
     if config.inductor.cuda_graphs and kind != "cuda":
@@ -105,11 +108,14 @@ def build_step(
         pipeline = PassPipeline.from_config(target.config, parallel_plan, search_path=search_path)
         pipeline.passes = [graph_pass for graph_pass in pipeline.passes if graph_pass.name not in without]
         started = time.perf_counter()
-        graph = capture(model, target)
+        graph, findings = capture_with_findings(model, target)
         effect = f"{len(graph.blocks)} repeated blocks"
         report(PassReport("capture", time.perf_counter() - started, effect, len(graph.graph.nodes)))
         graph.gather, graph.rank = world.gather, world.rank
         pipeline.run(graph, report, dump_dir)
+        if target.training == training:
+            for message in (*findings.ignored, *findings.layout_dependent, *generator_draws(graph)):
+                warn(message)
         return graph
 
     def for_evaluation() -> StepGraph:

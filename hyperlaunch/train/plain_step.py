@@ -1,7 +1,8 @@
 """One step of a model in plain eager PyTorch. It runs on the CPU, so it shares no fault with a GPU."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperlaunch.compat import TorchDispatchMode
+from hyperlaunch.graph.random_bits import RandomBits
+from hyperlaunch.graph.random_ops import Draw, draw, has_formula, key_name
 from hyperlaunch.graph.source import running_line
 from hyperlaunch.graph.step import tensors
+from hyperlaunch.runtime.feeds import seed_of
 from hyperlaunch.runtime.state import Fill
+
+STEP_INDEX = 1  # whose random numbers are drawn
 
 
 @dataclass(frozen=True)
@@ -28,33 +34,72 @@ class Outcome:
         return next((f"the gradient of {name}" for name in names), None)
 
 
-def plain_step(module: nn.Module, fill: Fill, batch: list[Tensor], dtype: torch.dtype) -> Outcome:
-    """Run each document of the batch alone, through the model's own code and torch's own loss."""
-    state = _state(module, fill, dtype)
-    count, total = max(int((batch[1] >= 0).sum()), 1), 0.0
-    sums: dict[str, Tensor] = {}
-    for tokens, labels in _documents(batch):
-        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-            output = torch.func.functional_call(module, state, (tokens[None],))
-        loss = F.cross_entropy(getattr(output, "logits", output)[0].float(), labels, reduction="sum") / count
-        if loss.requires_grad:
-            loss.backward()
-        total += loss.item()
-        for name, tensor in state.items():
-            if tensor.grad is not None:
-                sums[name] = tensor.grad.float() if name not in sums else sums[name].add_(tensor.grad)
-                tensor.grad = None
-    return Outcome(total, sums)
+@dataclass(frozen=True)
+class PlainStep:
+    """Runs each document of the batch alone, through the model's own code and torch's own loss.
 
+    A model that has `draws` needs a batch in which each row is one document.
+    """
 
-def first_nan(module: nn.Module, fill: Fill, batch: list[Tensor]) -> str | None:
-    """The line and op of the model's forward that first give a NaN."""
-    state = _state(module, fill, torch.float32)
-    with torch.no_grad(), _NanFinder() as finder:
-        for tokens, _ in _documents(batch):
+    module: nn.Module
+    batch: list[Tensor]
+    draws: Sequence[Draw]
+    seed: int
+
+    def __call__(self, fill: Fill, dtype: torch.dtype) -> Outcome:
+        state = _state(self.module, fill, dtype)
+        count, total = int((self.batch[1] >= 0).sum()), 0.0
+        sums: dict[str, Tensor] = {}
+        for row, (tokens, labels) in enumerate(_documents(self.batch)):
+            with self._drawing(row):
+                with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+                    output = torch.func.functional_call(self.module, state, (tokens[None],))
+                logits = getattr(output, "logits", output)[0].float()
+                loss = F.cross_entropy(logits, labels, reduction="sum") / count
+                if loss.requires_grad:
+                    loss.backward()
+            total += loss.item()
+            for name, tensor in state.items():
+                if tensor.grad is not None:
+                    sums[name] = tensor.grad.float() if name not in sums else sums[name].add_(tensor.grad)
+                    tensor.grad = None
+        return Outcome(total, sums)
+
+    def first_nan(self, fill: Fill) -> str | None:
+        """The line and op of the model's forward that first give a NaN."""
+        state, finder = _state(self.module, fill, torch.float32), _NanFinder()
+        for row, (tokens, _) in enumerate(_documents(self.batch)):
             if finder.found is None:
-                torch.func.functional_call(module, state, (tokens[None],))
-    return finder.found
+                with torch.no_grad(), self._drawing(row), finder:
+                    torch.func.functional_call(self.module, state, (tokens[None],))
+        return finder.found
+
+    @contextmanager
+    def _drawing(self, row: int) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(row)
+            with _SameDraws(self.draws, self.seed, row) if self.draws else nullcontext():
+                yield
+
+
+class _SameDraws(TorchDispatchMode):
+    """Gives one row the numbers that a step draws for it. torch's own dropout then applies them."""
+
+    def __init__(self, draws: Sequence[Draw], seed: int, row: int) -> None:
+        super().__init__()
+        self._draws, self._seed, self._row = draws, seed, torch.tensor(row)
+        self._numbers: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not has_formula(func, args, kwargs):
+            return result
+        # torch.utils.checkpoint rewinds the generator, so a draw that it repeats gets its number again.
+        number = self._numbers.setdefault(int(torch.randint(2**62, ())), len(self._numbers))
+        key = torch.tensor(seed_of(self._seed, STEP_INDEX, key_name(number)))
+        batch_dim = self._draws[number].batch_dim if number < len(self._draws) else 0
+        return result.copy_(draw(func, args, kwargs, result, RandomBits(key, self._row, 1, batch_dim)))
 
 
 class _NanFinder(TorchDispatchMode):

@@ -8,26 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperlaunch.config.hardware import Hardware
 from hyperlaunch.config.layout import Mesh
 from hyperlaunch.config.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import is_packed, load_data
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.graph.source import raised_at
+from hyperlaunch.graph.capture import capture_with_findings
+from hyperlaunch.graph.findings import Findings, generator_draws
+from hyperlaunch.graph.random_ops import Draw
+from hyperlaunch.graph.step import Target
 from hyperlaunch.launch.supervisor import Supervisor
 from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import has_bf16
-from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import stated_hardware
 from hyperlaunch.train.display import Display
 from hyperlaunch.train.parallelize import build_step
-from hyperlaunch.train.perturb import jittered, perturbed
-from hyperlaunch.train.plain_step import Outcome, first_nan, plain_step
-from hyperlaunch.train.reference import Distance, Limits, bf16_limits, distance, fp32_limits
+from hyperlaunch.train.perturb import perturbed
+from hyperlaunch.train.plain_step import STEP_INDEX, Outcome
+from hyperlaunch.train.reference import Reference
+from hyperlaunch.train.tolerance import Distance
 
 _NUM_CALLS_TO_CAPTURE = 3  # of a step, until it is a CUDA graph
 
@@ -59,63 +63,71 @@ class Comparison:
 
     def __init__(self, run: Run, world: World, model: BuiltModel, batch: list[Tensor]) -> None:
         self._run, self._world, self._model, self._batch = run, world, model, batch
-        self._fill: Fill = perturbed(model.module, model.fill, run.run.seed)
-        self._limits: dict[str, Limits] = {}
-        model.module.eval()  # plain PyTorch cannot draw our dropout masks
 
     def run(self, say: Callable[[str], None]) -> None:
-        config, world = self._run.pass_config, self._world
-        axes = Mesh.of(config, world.size).describe()
+        axes = Mesh.of(self._run.pass_config, self._world.size).describe()
         say(f"Comparing {axes} with one plain process on the CPU, on {len(self._batch[0])} sequences.")
-        if not self._on_first_rank(self._make_reference):
+        training, evaluation = self._findings(training=True), self._findings(training=False)
+        for message in training.ignored:
+            say(message)
+        _refuse_layout_dependent(training.layout_dependent)
+        packed = len(self._batch) == 3
+        if evaluation.draws:
+            first = evaluation.draws[0]
+            message = (
+                f"{first.source}: the model's {first.op} draws random numbers in eval mode too, so "
+                "evaluation is noisy. Pass training=self.training to F.dropout, or test self.training."
+            )
+            if packed:
+                raise InputError(f"{message} Until then, its packed documents can't be verified.")
+            say(message)
+        if packed and training.draws:
+            # A document's random numbers follow from its place in the sequence, which it lacks when alone.
+            tokens, labels, _ = self._batch
+            say("With random numbers, and each sequence as one document:")
+            whole_rows = torch.arange(tokens.shape[1]).expand(tokens.shape)
+            self._compare([tokens, labels, whole_rows], training.draws, say)
+            say("In eval mode, with packed documents:")
+            self._model.module.eval()
+            self._compare(self._batch, [], say)
+        else:
+            self._compare(self._batch, training.draws, say)
+        say("The layout computes what one process would.")
+
+    def _findings(self, training: bool) -> Findings:
+        config, shape = self._run.pass_config, self._run.batch_shape(len(self._batch) == 3)
+        target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"), has_bf16=False)
+        return capture_with_findings(self._model.module, replace(target, training=training))[1]
+
+    def _compare(self, batch: list[Tensor], draws: list[Draw], say: Callable[[str], None]) -> None:
+        trial = _Trial(self._run, self._world, self._model, batch, draws)
+        config, world = self._run.pass_config, self._world
+        if not trial.is_perturbed:
             say("The model gives NaN at perturbed weights, so its own are used.")
-            self._fill = self._model.fill
-        self._check(replace(config, precision="fp32"), say)
+        trial.check(replace(config, precision="fp32"), say)
         if config.precision == "bf16" or (
             config.precision == "auto" and world.gather(has_bf16(world.device))[0]
         ):
-            self._check(replace(config, precision="bf16"), say)
-        say("The layout computes what one process would.")
+            trial.check(replace(config, precision="bf16"), say)
 
-    def _make_reference(self) -> bool:
-        """Whether the model takes perturbed weights."""
-        if not (self._batch[1] >= 0).any():
-            raise InputError("The first batch has no counted token, so it tests nothing. Change run.seed.")
-        self._reference = self._plain(self._model.fill)
-        if result := self._reference.not_finite():
-            origin = first_nan(self._model.module, self._model.fill, self._batch)
-            raise InputError(
-                f"The model itself is at fault, not the layout: {result} is NaN or infinite in plain "
-                f"PyTorch too. {f'The first NaN comes from {origin}. ' if origin else ''}Fix the model."
-            )
-        outcome = self._plain(self._fill)
-        if outcome.not_finite():
-            return False
-        self._reference = outcome
-        return True
 
-    def _make_limits(self, precision: str) -> list[str]:
-        """The names of the parameters whose gradients can't be tested."""
-        module = self._model.module
-        if precision == "fp32":
-            again = self._plain(jittered(module, self._fill, self._run.run.seed))
-            limits = fp32_limits(self._reference, again)
-        else:
-            limits = bf16_limits(
-                self._reference, self._plain(self._fill, torch.bfloat16), self._limits["fp32"]
-            )
-        if not limits.gradients:
-            raise InputError(
-                f"Nothing can be verified in {precision}: in plain PyTorch, each of the model's gradients is "
-                "zero, or changes too much from one run to the next. Check the model and what is frozen."
-            )
-        self._limits[precision] = limits
-        return [
-            name for name, x in module.named_parameters() if x.requires_grad and name not in limits.gradients
-        ]
+class _Trial:
+    """One batch, on the layout and in the plain process."""
 
-    def _check(self, config: PassConfig, say: Callable[[str], None]) -> None:
-        untested = self._on_first_rank(lambda: self._make_limits(config.precision))
+    def __init__(
+        self, run: Run, world: World, model: BuiltModel, batch: list[Tensor], draws: list[Draw]
+    ) -> None:
+        self._run, self._world, self._model, self._batch = run, world, model, batch
+        self._has_draws = bool(draws)
+
+        def make_reference() -> bool:
+            self._reference = Reference(model.module, model.fill, batch, draws, run.run.seed)
+            return self._reference.is_perturbed
+
+        self.is_perturbed = self._on_first_rank(make_reference)
+        self._fill = perturbed(model.module, model.fill, run.run.seed) if self.is_perturbed else model.fill
+
+    def check(self, config: PassConfig, say: Callable[[str], None]) -> None:
         found = self._measure(config, ())
         figures = f"In {config.precision} {found}."
         if found.is_off:
@@ -125,7 +137,7 @@ class Comparison:
         say(figures)
         if config.inductor.cuda_graphs:
             say("That is a replay of a CUDA graph that was captured on another batch.")
-        if untested:
+        if untested := self._on_first_rank(lambda: self._reference.untested(config.precision)):
             say(f"Not tested, as their gradients are zero or mere rounding noise: {', '.join(untested)}.")
 
     def _blame(self, config: PassConfig, differs: Callable[[PassConfig, Collection[str]], bool]) -> str:
@@ -167,6 +179,8 @@ class Comparison:
             Mesh.of(config, world.size).num_data_ranks // Mesh.of(run.pass_config, world.size).num_data_ranks
         )
         batch = [x.repeat(copies, 1) for x in self._batch]
+        if self._has_draws:  # a copy draws other numbers, so it must not count
+            batch[1][len(self._batch[1]) :] = IGNORED
         shape = replace(run.batch_shape(len(batch) == 3), global_batch_size=len(batch[0]))
         step = build_step(
             self._model.module,
@@ -179,26 +193,15 @@ class Comparison:
             seed=run.run.seed,
             search_path=run.search_path,
             without=without,
+            warn=lambda _: None,  # each has been said, or is refused here
         )
+        _refuse_layout_dependent(generator_draws(step.graph))
         if config.inductor.cuda_graphs:
             for _ in range(_NUM_CALLS_TO_CAPTURE):
-                _call(step, _another(batch), index=0)
-        outcome = Outcome(_call(step, batch, index=1), step.gradients())
-        return Distance(
-            *self._on_first_rank(
-                lambda: astuple(distance(outcome, self._reference, self._limits[config.precision]))
-            )
-        )
-
-    def _plain(self, fill: Fill, dtype: torch.dtype = torch.float32) -> Outcome:
-        try:
-            return plain_step(self._model.module, fill, self._batch, dtype)
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            raise InputError(
-                f"{raised_at(error)}: the model fails in plain PyTorch: {type(error).__name__}: {reason}. "
-                "To be verified, it must run on the CPU, on one document of any length."
-            ) from error
+                _call(step, _another(batch), STEP_INDEX + 1)
+        outcome = Outcome(_call(step, batch, STEP_INDEX), step.gradients())
+        found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, config.precision)))
+        return Distance(*found)
 
     def _on_first_rank(self, function: Callable[[], Any]) -> Any:
         """Every rank gets the result, or the refusal."""
@@ -211,6 +214,11 @@ class Comparison:
         if refusal:
             raise InputError(refusal)
         return result
+
+
+def _refuse_layout_dependent(messages: list[str]) -> None:
+    if messages:
+        raise InputError(f"The model's random numbers can't be verified. {messages[0]}")
 
 
 def _call(step: Step, batch: list[Tensor], index: int) -> float:

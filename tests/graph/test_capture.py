@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import CausalLMOutput
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.blocks import find_blocks
@@ -192,3 +195,15 @@ def test_dropout_drops_its_share_and_no_pattern():
     for other in (mask(8), mask(7, 4), mask(7).roll(1)):
         assert torch.corrcoef(torch.stack([mask(7).flatten(), other.flatten()]))[0, 1].abs() < 0.015
     assert torch.equal(mask(7)[2:], mask(7, 2)[:2])
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, CausalLMOutput])
+def test_a_loss_that_the_model_returns_is_reported(kind):
+    class WithLoss(Doing):
+        def forward(self, tokens):
+            logits = super().forward(tokens)
+            return kind(logits=logits, loss=logits.square().mean())
+
+    said = []
+    Case(make=WithLoss, shape={"what": lambda _, x: x}).step(World.join("cpu", 60), warn=said.append)
+    assert len(said) == 1 and said[0].startswith("WithLoss.forward returns .loss, which is ignored")

@@ -41,7 +41,7 @@ def test_a_shift_longer_than_a_shard_comes_from_two_ranks():
         ("scores", "matmul"),
         ("flat roll", "roll"),
         ("first", "mul"),
-        ("noise", "randn_like"),
+        ("counts", "poisson"),
     ],
 )
 def test_other_ways_to_mix_positions_are_refused_by_name_and_line(way, op):

@@ -40,8 +40,8 @@ def test_a_budget_that_cannot_be_kept_is_refused():
         recomputed(recompute={"budget_mb": 0.001})
 
 
-def test_random_ops_are_not_repeated():
-    step = Case({"recompute": {"policy": "full"}}, Mixing, {"way": "noise"}).graph(1)
+def test_draws_from_the_generator_are_not_repeated():
+    step = Case({"recompute": {"policy": "full"}}, Mixing, {"way": "counts"}).graph(1)
     assert sum(effect(node) is Effect.RANDOM for node in step.nodes()) == 2
 
 

@@ -14,7 +14,7 @@ from hyperlaunch.graph import ops
 from hyperlaunch.passes.tensor_parallel import TensorParallel
 from hyperlaunch.train import narrow
 from hyperlaunch.train.plain_step import Outcome
-from hyperlaunch.train.reference import distance
+from hyperlaunch.train.tolerance import distance
 from hyperlaunch.train.verify import verify_on_random_tokens
 from tests.ranks import on_ranks
 

@@ -1,12 +1,16 @@
 """`verify` passes nothing that it has not tested, and blames the layout for nothing that the model does."""
 
+import random
+import re
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from hyperlaunch import GraphPass
 from hyperlaunch.boxes import copy_box
@@ -15,13 +19,14 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph import ops
 from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.runtime import cuda_graph, runner
+from hyperlaunch.runtime.feeds import Feeds
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train import verify
 from hyperlaunch.train.plain_step import Outcome
-from hyperlaunch.train.reference import distance
+from hyperlaunch.train.tolerance import distance
 from tests.layouts import Case
-from tests.zoo import Doing, LayerScaled, zero_initialized
+from tests.zoo import Doing, LayerScaled, Noisy, zero_initialized
 
 KEYS = ("train.seq_len=16", "train.global_batch_size=4", "train.micro_batch_size=2", "inductor.mode=none")
 KEYS += ("launch.device=cpu",)
@@ -52,7 +57,9 @@ def said_by(comparison):
 @pytest.mark.parametrize("make", [None, zero_initialized, LayerScaled])
 def test_each_gradient_that_is_one_percent_off_is_caught_and_named(monkeypatch, make):
     judged = []
-    monkeypatch.setattr(verify, "distance", lambda *args: judged.append(args) or distance(*args))
+    monkeypatch.setattr(
+        "hyperlaunch.train.reference.distance", lambda *args: judged.append(args) or distance(*args)
+    )
     checked = comparison(make)
     said = said_by(checked)
     assert said.endswith(PASSED) and "Not tested" not in said
@@ -184,3 +191,50 @@ def test_a_model_that_takes_no_perturbed_weights_is_verified_at_its_own():
 
     said = said_by(comparison(make))
     assert "so its own are used" in said and said.endswith(PASSED)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_random_ops_are_verified_with_their_numbers(packed):
+    said = said_by(comparison(Noisy, "recompute.policy=full", packed=packed))
+    assert said.endswith(PASSED) and "eval mode too" not in said
+    assert said.count("In fp32") == 1 + packed
+
+
+def test_numbers_that_depend_on_the_micro_batch_fail(monkeypatch):
+    plain = Feeds.unpack
+
+    def forgetting_the_row(self, *args):
+        return [{**feed, "first_row": feed["first_row"] * 0} for feed in plain(self, *args)]
+
+    monkeypatch.setattr(Feeds, "unpack", forgetting_the_row)
+    monkeypatch.setattr(verify._Trial, "_blame", lambda *_: "")
+    with pytest.raises(HyperlaunchError, match="The layout differs"):
+        said_by(
+            comparison(partial(Doing, lambda model, x: x * torch.rand(len(x), 1, 1) if model.training else x))
+        )
+
+
+def test_a_draw_that_the_model_recomputes_is_the_same():
+    def what(model, x):
+        return checkpoint(lambda y: F.dropout(y, 0.5, model.training).tanh(), x, use_reentrant=False)
+
+    assert said_by(comparison(partial(Doing, what))).endswith(PASSED)
+
+
+def test_dropout_without_training_is_named_and_not_blamed_on_the_layout():
+    said = said_by(comparison(partial(Doing, lambda _, x: F.dropout(x, 0.5))))
+    assert re.search(r"strict.py:\d+: the model's dropout draws .* Pass training=self.training", said)
+    assert said.endswith(PASSED)
+
+
+@pytest.mark.parametrize(
+    ("what", "message"),
+    [
+        (lambda _, x: x + torch.poisson(torch.ones_like(x)), r"strict.py:\d+: poisson draws from torch's"),
+        (lambda _, x: x * random.random(), "draws from Python's or numpy's generator"),
+        (lambda _, x: torch.stack([row * torch.rand(()) for row in x]), "depend on train.micro_batch_size"),
+    ],
+)
+def test_numbers_that_depend_on_the_layout_fail(what, message):
+    with pytest.raises(InputError, match=f"random numbers can't be verified.*{message}"):
+        said_by(comparison(partial(Doing, what)))

@@ -65,7 +65,7 @@ class Sharder(ABC):
             raise InputError(
                 f"{where(node)}: "
                 f"{op_name(node)} draws numbers that the ranks of {self.axis}.size={self.size} "
-                f"cannot agree on. Use dropout, which works on every layout, or {self.axis}.size=1."
+                f"cannot agree on. Use rand, randn or bernoulli without generator=, or {self.axis}.size=1."
             )
         try:
             result = self.special(node, args, kwargs)
