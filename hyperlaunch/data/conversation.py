@@ -150,6 +150,8 @@ class _Reader:
         if given := [message[name] for name in REASONING_FIELDS if name in message]:
             # As in `transformers`: most templates read the first name, and gpt-oss's the second.
             reasoning = next(filter(None, given), given[0])
+            if any(other and other != reasoning for other in given):
+                self._findings.note("a message has several fields of reasoning that differ. One is used.")
             message |= {"reasoning_content": reasoning, "thinking": message.get("thinking") or reasoning}
         return message
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from hyperlaunch.data.conversation import TOOL_ROLES, function_of
 from hyperlaunch.data.dialect import sample_call, sample_result, sample_tool
-from hyperlaunch.data.template import PROBE, Message
+from hyperlaunch.data.template import Message
 
 END_OF_REASONING = "</think>"
 
@@ -73,7 +73,7 @@ def outline(shapes: Sequence[MessageShape], tool_shapes: Sequence[bool]) -> tupl
     """Messages and tools of these shapes, in which no text occurs twice."""
     messages, unanswered = [], []
     for index, (role, has_content, has_reasoning, calls) in enumerate(shapes):
-        word = f"{PROBE}_{index}_"
+        word = f"x7q{index}_"
         message: Message = {"role": role, "content": f"{word}text" * has_content}
         if role in TOOL_ROLES:
             message = sample_result(message["content"], role, *unanswered[:1])
@@ -89,7 +89,7 @@ def outline(shapes: Sequence[MessageShape], tool_shapes: Sequence[bool]) -> tupl
                 for n, (wrapped, given) in enumerate(calls)
             ]
         messages.append(message)
-    return messages, [sample_tool(f"{PROBE}_tool{n}", wrapped) for n, wrapped in enumerate(tool_shapes)]
+    return messages, [sample_tool(f"x7q_tool{n}", wrapped) for n, wrapped in enumerate(tool_shapes)]
 
 
 def _tool_names(tools: Any) -> list:

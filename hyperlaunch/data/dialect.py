@@ -48,6 +48,7 @@ class Dialect:
         self._template, self._variables = template, variables
         self._role = cache(self._find_role)
         self._reads_result = cache(self._try_result)
+        self._reads_text_arguments = cache(self._try_text_arguments)
 
     def message(self, message: Message) -> Message:
         role, content = message["role"], message["content"]
@@ -78,15 +79,15 @@ class Dialect:
             call = _wrapped(call)
         function = function_of(call)
         arguments = function.get("arguments")
-        if isinstance(arguments, str) and not self._reads_text_arguments:
+        if isinstance(arguments, str) and not self._reads_text_arguments("function" in call):
             function = function | {"arguments": parsed(arguments.strip() or "{}")}
         elif isinstance(arguments, dict) and isinstance(self._call_form[1], str):
             function = function | {"arguments": to_json(arguments)}
-        return (
-            {**call, "type": call.get("type", "function"), "function": function}
-            if "function" in call
-            else function
-        )
+        if "function" not in call:
+            return function
+        if self._needs_type:
+            call = {"type": "function"} | call
+        return call | {"function": function}
 
     def _text(self, *messages: Message) -> str:
         return self._template.attempt(messages, self._variables)
@@ -109,9 +110,15 @@ class Dialect:
         return PROBE not in self._call_text(arguments, wrapped=False) and PROBE in self._call_text(arguments)
 
     @cached_property
-    def _reads_text_arguments(self) -> bool:
+    def _needs_type(self) -> bool:
+        content, arguments = self._call_form
+        call = sample_call("f", arguments)
+        del call["type"]
+        return PROBE not in self._text(QUESTION, calling(call, content=content))
+
+    def _try_text_arguments(self, wrapped: bool) -> bool:
         text = to_json(_ARGUMENTS)
-        return any(text in self._call_text(text, wrapped) for wrapped in (True, False))
+        return text in self._call_text(text, wrapped)
 
     @cached_property
     def _needs_wrapped_tools(self) -> bool:

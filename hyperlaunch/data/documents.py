@@ -6,7 +6,7 @@ documents   a `DOCUMENT` for each
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -106,8 +106,8 @@ class _Joiner:
             if passage.framed and self.end == self.start and len(opening) and opening[0] not in ids[:1]:
                 add(opening)
             add(ids)
-            if passage.counted is not None:
-                self._locate(passage, ids)
+            if passage.counted:
+                self._spans += self._locate(passage.text, ids, passage.counted)
             if not passage.last:
                 continue
             text_end = self.end
@@ -124,14 +124,14 @@ class _Joiner:
         tokens = np.concatenate(parts, dtype=self._tokenizer.dtype, casting="unsafe")
         return tokens, gaps, np.array(documents, DOCUMENT)
 
-    def _locate(self, passage: Passage, ids: np.ndarray) -> None:
-        """Add the counted tokens of the passage that was just added."""
+    def _locate(self, text: str, ids: np.ndarray, counted: Sequence[Span]) -> list[Span]:
+        """The counted tokens of the passage that was just added."""
         base = self.end - len(ids)
-        located = self._tokenizer.locate(passage.text, ids, passage.counted) if passage.counted else []
-        spans = [(base + a, base + b) for a, b in located]
-        if spans and self._spans and self._spans[-1][1] == spans[0][0]:  # one span, divided between parts
+        spans = [(base + a, base + b) for a, b in self._tokenizer.locate(text, ids, counted)]
+        # A span that was divided between two parts is one again.
+        if self._spans and self._spans[-1][1] == base and counted[0][0] == 0:
             spans[0] = (self._spans.pop()[0], spans[0][1])
-        self._spans += spans
+        return spans
 
     def _count(self, spans: list[Span], gaps: list[Span]) -> tuple[int, int]:
         """Add what lies around `spans` to `gaps`. Returns the offsets of the first and the last label."""

@@ -70,7 +70,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], variables: Variables, prompt: bool = False) -> str:
         try:
-            return self._template.render(variables, messages=messages, add_generation_prompt=prompt)
+            return self._template.render(variables, messages=list(messages), add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFailure(error) from None
 

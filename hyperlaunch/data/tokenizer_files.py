@@ -84,7 +84,9 @@ class TokenizerFiles:
     def _token_settings(self) -> dict[str, Any]:
         """As in `transformers`, special_tokens_map.json outranks a config that lists no added tokens."""
         config, older = self.config(), self.read_json(self._beside("special_tokens_map.json"))
-        return older | config if "added_tokens_decoder" in config else config | older
+        if "added_tokens_decoder" not in config:
+            return config | older
+        return {name: older[name] for name in _TOKEN_NAMES if name in older} | config
 
     def model_end_token(self) -> tuple[int, ...]:
         token = self.read_json(self._beside("config.json")).get("eos_token_id")

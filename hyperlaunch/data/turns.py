@@ -53,7 +53,7 @@ class TurnWriter:
         self._can_prompt = self._has_generation_prompt or header.startswith(prompt)
         # What stands between the prompt and the answer's text, such as a space.
         self._lead = header.removeprefix(prompt) if header.startswith(prompt) else ""
-        at, self.end_of_turn = first_token(self.after_answer, self._specials)
+        at, self.end_of_turn = self._find_end_of_turn()
         # What follows the end-of-turn token is the template's to write, not the model's.
         self._trailer = self.after_answer[at + len(self.end_of_turn) :]
         self._closer = self.end_of_turn
@@ -78,6 +78,14 @@ class TurnWriter:
     def stops(self) -> tuple[str, ...]:
         """The tokens in which a turn can end."""
         return tuple(dict.fromkeys(filter(None, (self.end_of_turn, self._call_closer.lstrip()))))
+
+    def _find_end_of_turn(self) -> tuple[int, str]:
+        """The end token if it follows every answer, and not only the last. Else the first special token."""
+        at, eos = first_token(self.after_answer, [self._eos])
+        within = self._template.attempt([QUESTION, ANSWER, QUESTION], self._variables).partition(PROBE)[2]
+        if eos and within.startswith(self.after_answer[:at] + eos):
+            return at, eos
+        return first_token(self.after_answer, self._specials)
 
     def _with_reasoning(self, text: str, messages: Sequence[Message], variables: Variables) -> str:
         """Some templates cut the reasoning even out of the last answer, though the model has to write it."""

@@ -113,3 +113,25 @@ def test_four_times_the_data_on_one_line_takes_no_more_memory(tmp_path, monkeypa
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize("tokens", [[1, 2, 9, 4, 5], [1], None], ids=["rewritten", "shorter", "removed"])
+def test_a_token_file_that_changes_during_a_run_stops_it(tmp_path, tokens):
+    file = tmp_path / "a.npy"
+    np.save(file, [1, 2, 3, 4, 5])
+    samples, stat = load(file, seq_len=2).train, file.stat()
+    assert samples.batch(range(1)).labels.tolist() == [[2, 3]]
+    if tokens is None:
+        file.unlink()
+    else:
+        np.save(file, tokens)
+        os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    with pytest.raises(InputError, match=r"a\.npy was changed or removed during the run"):
+        samples.batch(range(1, 2))
+
+
+def test_a_token_file_that_is_saved_again_with_the_same_tokens_does_not(tmp_path):
+    np.save(tmp_path / "a.npy", [1, 2, 3, 4, 5])
+    samples = load(tmp_path / "a.npy", seq_len=2).train
+    np.save(tmp_path / "a.npy", np.array([1, 2, 3, 4, 5], np.uint16))
+    assert samples.batch(range(2)).labels.tolist() == [[2, 3], [4, 5]]

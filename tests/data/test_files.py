@@ -131,3 +131,14 @@ def test_a_missing_file_ends_the_command_with_one_message(tmp_path):
     assert "gone.jsonl does not exist" in said and "Traceback" not in said
     assert "hyperlaunch.data.load" in imports and "torch" not in imports
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_from_save_to_disk_is_named_as_such(tmp_path):
+    touch(tmp_path, "train/data-00000-of-00001.arrow", "train/state.json", "train/dataset_info.json")
+    with pytest.raises(InputError, match=r"train is a folder from datasets' save_to_disk.*Parquet"):
+        check_sources(make_run(tmp_path))
+
+
+def test_a_local_tokenizer_has_no_revision(tokenizer):
+    with pytest.raises(InputError, match="has no revisions"):
+        check_sources(make_run(tokenizer=tokenizer, tokenizer_revision="main"))

@@ -1,12 +1,26 @@
 import json
 import random
+import shutil
 
 import pytest
 
 from hyperlaunch.data import corpus, passages
 from hyperlaunch.data.load import load_data
+from hyperlaunch.data.tokenizer import JsonTokenizer, load_tokenizer
+from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
-from tests.data.making import library_ids, load, make_run, marked, write_records, write_tokenizer
+from tests.data import templates
+from tests.data.making import (
+    CHATML,
+    chat,
+    documents,
+    library_ids,
+    load,
+    make_run,
+    marked,
+    write_records,
+    write_tokenizer,
+)
 
 RECORDS = [{"text": "é the cat"}, {"prompt": "Q: ", "completion": "yes é"}, {"text": "<s>framed<end>"}]
 
@@ -116,3 +130,95 @@ def test_a_token_beyond_the_vocabulary_is_refused_with_its_line(tmp_path, tokeni
         InputError, match=rf"a\.jsonl:2: token {cat} is beyond the model's vocabulary of {cat}"
     ):
         load(file, tokenizer=tokenizer, vocab_size=cat)
+
+
+def test_a_text_that_ends_in_the_end_token_and_a_line_break_gets_no_second(tmp_path, tokenizer):
+    file = write_records(
+        tmp_path / "a.jsonl", [{"text": "ab<end>\n"}, {"prompt": "a", "completion": "b<end> "}]
+    )
+    assert marked(load(file, tokenizer=tokenizer).train, tokenizer) == ["a[b<end>\n]", "a[b<end> ]"]
+
+
+@pytest.mark.parametrize("style", ["bytes", "pieces"])
+def test_long_examples_in_parts_give_the_tokens_and_labels_of_the_whole(
+    tmp_path, monkeypatch, own_cache, style
+):
+    texts = ["".join(random.Random(seed).choices([" the", " cat", " é", ".\n"], k=300)) for seed in range(4)]
+    file = write_records(tmp_path / "a.jsonl", [chat(*texts), {"prompt": texts[0], "completion": texts[1]}])
+    folder = write_tokenizer(tmp_path / "tokenizer", style, bos=True)
+    whole = load(file, tokenizer=folder, seq_len=8192)
+    expected = marked(whole.train, folder)
+    shutil.rmtree(own_cache)
+    for module, name, size in [
+        (passages, "EXAMPLE_CHARS", 100),
+        (passages, "PASSAGE_CHARS", 50),
+        (corpus, "BATCH_CHARS", 300),
+    ]:
+        monkeypatch.setattr(module, name, size)
+    parts = load(file, tokenizer=folder, seq_len=8192)
+    assert marked(parts.train, folder) == expected and parts.fingerprint == whole.fingerprint
+
+
+def test_the_tokenizer_never_gets_a_long_completion_whole(tmp_path, tokenizer, monkeypatch):
+    lengths, real = [], JsonTokenizer.encode
+    monkeypatch.setattr(
+        JsonTokenizer, "encode", lambda self, texts: lengths.extend(map(len, texts)) or real(self, texts)
+    )
+    file = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "completion": " cat" * 150_000}])
+    assert "train.seq_len=150001 holds them all" in load(file, tokenizer=tokenizer).notes[0]
+    assert max(lengths) < 50_000
+
+
+def test_the_data_names_its_tokenizer_its_size_and_the_special_tokens_that_count(tmp_path, tokenizer):
+    file = write_records(tmp_path / "a.jsonl", [chat("a", "b"), {"text": "<s>ab"}])
+    data = load(file, tokenizer=tokenizer)
+    size = len(json.loads((tokenizer / "tokenizer.json").read_text())["model"]["vocab"])
+    assert (data.tokenizer_name, data.tokenizer_size) == (str(tokenizer), size)
+    assert (data.num_documents, data.num_tokens, data.counted_specials) == (2, 27, {0: "<end>"})
+
+
+def test_training_ends_only_in_tokens_at_which_the_export_stops(tmp_path):
+    for template, stops in [
+        (templates.OWN_END_OF_CALL, [0, 2]),
+        (templates.NO_END_OF_TURN, [0, 1, 2]),
+        (None, [0]),
+    ]:
+        folder = write_tokenizer(tmp_path / "tokenizer", template=template)
+        assert load_tokenizer(TokenizerFiles(folder / "tokenizer.json")).stop_tokens() == stops
+
+
+MAP = {"special_tokens_map.json": {"eos_token": "<s>", "additional_special_tokens": ["<b>"]}}
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"additional_special_tokens": ["<b>", "<a>"], "pad_token": "<pad>"}, {}),
+        ({"extra_special_tokens": {"image_token": "<a>"}}, {}),
+        ({}, MAP),
+        ({"added_tokens_decoder": {}}, MAP),
+        ({}, {"chat_template.json": {"chat_template": "other" + CHATML}}),
+        (
+            {},
+            {
+                "chat_template.jinja": CHATML,
+                "additional_chat_templates/tool_use.jinja": "own" + templates.CALLS,
+            },
+        ),
+    ],
+)
+def test_the_files_beside_a_tokenizer_rank_as_in_transformers(tmp_path, config, files):
+    from transformers import PreTrainedTokenizerFast
+
+    template = "{{ eos_token }}" + templates.CALLS
+    folder = write_tokenizer(
+        tmp_path / "tokenizer", template=template, config={"eos_token": "<end>", **config}
+    )
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    record = {**chat("<a><b><pad>", "yes"), "tools": [{"name": "tide"}]}
+    reference = PreTrainedTokenizerFast.from_pretrained(folder)
+    expected = reference.apply_chat_template(record["messages"], record["tools"], return_dict=False)
+    [(tokens, _)] = documents(load(write_records(tmp_path / "a.jsonl", [record]), tokenizer=folder).train)
+    assert tokens == expected[:-1]
