@@ -18,6 +18,7 @@ from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.hub import resolve_pretrained, weight_files
 from hyperlaunch.models.hub_config import read_shape
 from hyperlaunch.train.changes import check_changes, check_steps
+from hyperlaunch.train.provenance import PROVENANCE
 from hyperlaunch.train.resume_point import newest_checkpoint, step_to_go_back_to
 from hyperlaunch.train.revisions import pin_revisions
 from hyperlaunch.train.toolchain import check_toolchain
@@ -93,7 +94,7 @@ def _check_folder(folder: Path) -> None:
         )
     if Shelf(folder).steps() and not (folder / CONFIG_FILE).exists():
         return  # Only the checkpoints were copied here.
-    for name in (CONFIG_FILE, "metrics.jsonl", "eval.jsonl"):
+    for name in (CONFIG_FILE, "metrics.jsonl", "eval.jsonl", PROVENANCE):
         if (folder / name).exists():
             try:
                 load_run(folder)

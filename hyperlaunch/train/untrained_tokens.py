@@ -25,7 +25,7 @@ instruction-tuned twin 0.14, and an ordinary token about 0.5."""
 def note_on_untrained_tokens(model: nn.Module, vocab_size: int, fill: Fill, data: Data) -> str | None:
     matrices = _frozen_matrices(model, vocab_size)
     tokens = _counted_tokens(data) if matrices else []
-    found = {name: untrained for name in matrices if (untrained := _untrained(model, name, fill, tokens))}
+    found = {name: rows for name in matrices if (rows := _untrained(model, name, fill, tokens))}
     if not found:
         return None
     untrained = [token for token in tokens if any(token in each for each in found.values())]

@@ -70,7 +70,7 @@ def test_resume_conflicts_are_refused_before_any_rank(tmp_path, monkeypatch):
         preflight_eval(small_run(tmp_path, "run"), 1)
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "provenance.json"])
 def test_files_of_the_user_are_not_replaced(tmp_path, name):
     (tmp_path / name).write_text('{"mine": 1}\n')
     with pytest.raises(InputError, match=f"holds a {name} that training would replace"):
