@@ -75,6 +75,7 @@ class Assembly:
                 hardware=self.hardware,
                 seed=run.run.seed,
                 on_pass=self._report,
+                warn=self.say,
                 dump_dir=dump_dir,
                 search_path=run.search_path,
                 training=self.training,

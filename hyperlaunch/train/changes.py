@@ -7,7 +7,9 @@ from typing import Any
 
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.stored import load_run, to_plain
+from hyperlaunch.data.load import Data
 from hyperlaunch.errors import InputError
+from hyperlaunch.train.provenance import PROVENANCE
 
 # These change what is being trained, or on what.
 _MEANING = ("model.", "lora.", "run.seed", "train.seq_len", "train.global_batch_size", "optimizer.kind")
@@ -51,6 +53,17 @@ def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> lis
     tuning = [text for key, text in changed.items() if key.startswith(_TUNING) and text not in meaning]
     changes = [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
     return changes + _unknown_commits(run, checkpoint)
+
+
+def data_corrections(data: Data, checkpoint: Path, fingerprint: str) -> list[str] | None:
+    """How the same files are rendered differently now, as sentences. None: they are other data.
+
+    Only release 0.1.0, which wrote no provenance, rendered differently. A later checkpoint may match that
+    rendering too, once the user has added a field that the release ignored, and that is a change of data.
+    """
+    if fingerprint == data.fingerprint:
+        return []
+    return None if (checkpoint / PROVENANCE).exists() else data.changes_since(fingerprint)
 
 
 def is_same_attempt(run: Run, checkpoint: Path) -> bool:

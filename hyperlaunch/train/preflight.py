@@ -17,7 +17,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.hub import resolve_pretrained, weight_files
 from hyperlaunch.models.hub_config import read_shape
-from hyperlaunch.train.changes import check_changes, check_steps
+from hyperlaunch.train.changes import check_changes, check_steps, data_corrections
 from hyperlaunch.train.provenance import PROVENANCE
 from hyperlaunch.train.resume_point import newest_checkpoint, step_to_go_back_to
 from hyperlaunch.train.revisions import pin_revisions
@@ -39,7 +39,7 @@ def preflight(run: Run, world_size: int) -> Run:
         check_steps(run, saved[1].progress.step)
     data = _prepare(run, world_size, training=True)
     saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf, data.fingerprint))
-    if saved is not None and data.changes_since(saved[1].progress.data_fingerprint) is None:
+    if saved is not None and data_corrections(data, saved[0], saved[1].progress.data_fingerprint) is None:
         check_changes(run, saved[0], data_changed=True)
     return run
 

@@ -11,7 +11,7 @@ from hyperlaunch.checkpoint.shelf import Shelf
 from hyperlaunch.config.run import Run
 from hyperlaunch.data.load import Data
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train.changes import check_changes, check_steps, model_changes
+from hyperlaunch.train.changes import check_changes, check_steps, data_corrections, model_changes
 from hyperlaunch.train.provenance import code_changes
 from hyperlaunch.train.resume_point import step_to_go_back_to
 
@@ -31,7 +31,7 @@ def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[
     saved = open_newest(shelf, world, say) if chosen is None else open_step(shelf, chosen, world)
     if saved is not None:
         progress = replace(saved.progress, data_fingerprint=data.fingerprint)
-        corrections = data.changes_since(saved.progress.data_fingerprint)
+        corrections = data_corrections(data, saved.folder, saved.progress.data_fingerprint)
         changes = check_changes(run, saved.folder, data_changed=corrections is None)
         check_steps(run, saved.step)
         if run.checkpoint.resume_from not in (None, saved.step):

@@ -132,6 +132,15 @@ def test_data_is_known_by_its_content(tmp_path, go, on_step):
     assert seen == np.load(moved)[:48].tolist()
 
 
+def test_a_field_that_the_first_release_ignored_is_a_change_of_data(tmp_path, go):
+    file = tmp_path / "records.jsonl"
+    file.write_text('{"prompt": "Tide?", "completion": "Noon."}\n')
+    keys = (f"data.path={file}", "model.vocab_size=256", "train.seq_len=64")
+    go("run", *keys, "train.steps=1")
+    with pytest.raises(InputError, match="training data differs"):
+        go("run", *keys, "train.steps=2", "data.fields.as_chat=true")
+
+
 def test_no_key_loads_weights_of_another_shape(go):
     go("run", "train.steps=1")
     with pytest.raises(InputError, match=r"has shape \[33, 32\] in this model and \[33, 16\]"):
