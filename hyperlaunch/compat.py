@@ -34,6 +34,7 @@ DEPENDS_ON_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 CAST = torch.ops.aten._to_copy.default
 FLASH_ATTENTION = torch.ops.aten._flash_attention_forward.default
+FLASH_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward.default
 
 
 def schema(op: OpOverload) -> Any:
@@ -91,6 +92,11 @@ def coalesced(group: Any, kind: str, outputs: Sequence[Tensor], inputs: Sequence
             else:
                 dist.all_reduce(output, op, group=group)
     return work
+
+
+def set_allocator_settings(settings: str) -> None:
+    """As PYTORCH_CUDA_ALLOC_CONF would, which torch may have read already."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def inductor_settings() -> str:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperlaunch.compat import FLASH_ATTENTION
-from hyperlaunch.config.layout import max_documents
+from hyperlaunch.graph.packed_attention import kernel_calls, packed_attention, segment_ends
 from hyperlaunch.graph.step import Target, named_arguments
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -29,6 +29,7 @@ class Attention:
     def __init__(self, target: Target, on_host: Callable[[Tensor], Tensor] = Tensor.cpu) -> None:
         self._on_host = on_host
         self._on_gpu = target.hardware.device == "cuda"
+        self._is_replayed = target.config.inductor.cuda_graphs and target.training
         self._shared: dict[tuple[Any, ...], Tensor] = {}
 
     def __call__(
@@ -84,12 +85,20 @@ class Attention:
         keys, values = (x.transpose(1, 2).flatten(0, 1) for x in (k, v))
         outputs = []
         for run, queries in enumerate(q.transpose(1, 2).chunk(runs, 1)):
-            ends = self._share(_boundaries, positions, places, run, run_length, batch, length, q.device)
-            output = FLASH_ATTENTION(
-                queries.flatten(0, 1), keys, values, *ends, run_length, length, 0.0, True, False, scale=scale
-            )[0]
+            inputs = queries.flatten(0, 1), keys, values
+            # A CUDA graph replays the grid that it has captured, which must therefore suit any documents.
+            if positions is None or self._is_replayed:
+                ends = self._share(segment_ends, positions, places, run, run_length, batch, length, q.device)
+                output = FLASH_ATTENTION(*inputs, *ends, run_length, length, 0.0, True, False, scale=scale)[0]
+            else:
+                calls = self._share(self._kernel_calls, positions, places, run, run_length)
+                output = packed_attention(*inputs, *calls, length, scale)[0]
             outputs.append(output.unflatten(0, (batch, run_length)))
         return (torch.cat(outputs, 1) if runs > 1 else outputs[0]).transpose(1, 2)
+
+    def _kernel_calls(self, positions: Tensor, places: Tensor | None, run: int, run_length: int) -> Any:
+        on_host = self._on_host(positions), None if places is None else self._on_host(places)
+        return kernel_calls(*on_host, run, run_length, positions.device)
 
     def _share(self, make: Callable[..., Any], *args: Any) -> Any:
         key = (make, *(id(x) if isinstance(x, Tensor) else x for x in args))
@@ -116,33 +125,3 @@ def _additive_mask(
     if positions is not None:
         visible = visible & same_document(positions, places)
     return torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill(~visible, -math.inf)
-
-
-def _boundaries(
-    positions: Tensor | None,
-    places: Tensor | None,
-    run: int,
-    run_length: int,
-    batch: int,
-    length: int,
-    device: torch.device,
-) -> tuple[Tensor, Tensor]:
-    """Where each segment of queries, and of keys, ends in the flattened batch.
-
-    A document's segment holds its queries within the run, and its keys up to the last of those: the kernel
-    aligns the causal mask at the end. A last segment without queries takes the keys after the run.
-    """
-    if positions is None:
-        ends = torch.full((batch, 1), length, device=device)
-    else:
-        # Document 0 is whatever comes before the first position 0.
-        numbers = torch.arange(max_documents(length) + 1, device=device)
-        ends = ((positions == 0).cumsum(1)[:, None, :] <= numbers[:, None]).sum(-1)
-    start = torch.zeros((), dtype=torch.int64, device=device) if places is None else places[run * run_length]
-    key_ends = F.pad(torch.minimum(ends, start + run_length), (0, 1), value=length)
-    query_ends = (key_ends - start).clamp(0, run_length)
-    rows = torch.arange(batch, device=device)[:, None]
-    return (
-        F.pad((query_ends + rows * run_length).flatten(), (1, 0)).int(),
-        F.pad((key_ends + rows * length).flatten(), (1, 0)).int(),
-    )

@@ -12,7 +12,16 @@ from torch.fx import Node
 from hyperlaunch.config.layout import Mesh
 from hyperlaunch.graph import ops
 from hyperlaunch.graph.collectives import Collective
-from hyperlaunch.graph.effects import Effect, effect, is_attention, is_heavy, is_matmul, is_pointwise, op_name
+from hyperlaunch.graph.effects import (
+    Effect,
+    effect,
+    is_attention,
+    is_heavy,
+    is_matmul,
+    is_ours,
+    is_pointwise,
+    op_name,
+)
 from hyperlaunch.graph.step import StepGraph, Target, named_arguments, num_bytes, state_name, tensors, value
 
 
@@ -34,7 +43,7 @@ def flops(node: Node) -> float:
         return (4.0 if is_backward else 2.0) * output.numel() * weight[0].numel()
     query, key = operands[is_backward : is_backward + 2]
     call = named_arguments(node.target, args, node.kwargs)
-    is_causal = node.target is ops.attend or call.get("is_causal")
+    is_causal = is_ours(node) or call.get("is_causal")
     num_keys = call.get("max_k") or key.shape[-2]
     # Backward computes the scores again, and then four products.
     return (10.0 if is_backward else 4.0) * query.numel() * num_keys * (0.5 if is_causal else 1.0)

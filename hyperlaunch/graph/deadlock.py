@@ -1,7 +1,8 @@
 """Replay the ranks' communication under NCCL's rules.
 
 An operation completes only when it is the oldest open one of its group on every member. So a send blocks
-its group until the receive is posted, and nothing is matched by tag.
+its group until the receive is posted, and nothing is matched by tag. With an implicit launch order, an
+operation also starts only after the rank's previous one has started, whatever its group.
 """
 
 from collections import defaultdict, deque
@@ -20,25 +21,32 @@ class Event(NamedTuple):
     action: str = ""
 
 
-def find_fault(programs: Mapping[int, Sequence[Event]]) -> str | None:
+def find_fault(programs: Mapping[int, Sequence[Event]], in_launch_order: bool = False) -> str | None:
     """The first mismatch or deadlock among these ranks. Members that are not listed are taken to agree."""
     queues: dict[tuple[str, tuple[int, ...], int], deque[Event]] = defaultdict(deque)
     open_events: dict[int, dict[int, Event]] = {rank: {} for rank in programs}
     done = dict.fromkeys(programs, 0)
+    latest: dict[int, deque[Event]] = {rank: deque() for rank in programs}  # the queue of the last operation
+
+    def obstacle(rank: int) -> Event | None:
+        event = programs[rank][done[rank]]
+        if event.waits:
+            return open_events[rank].get(event.number)
+        return latest[rank][0] if in_launch_order and len(latest[rank]) > 1 else None
+
     moved = True
     while moved:
         moved = False
         for rank, events in programs.items():
-            while done[rank] < len(events):
+            while done[rank] < len(events) and not obstacle(rank):
                 event = events[done[rank]]
-                if event.waits and event.number in open_events[rank]:
-                    break
                 done[rank] += 1
                 moved = True
                 if event.waits:
                     continue
                 open_events[rank][event.number] = event
-                queues[event.group, event.members, rank].append(event)
+                latest[rank] = queues[event.group, event.members, rank]
+                latest[rank].append(event)
                 lines = {r: queues[event.group, event.members, r] for r in event.members if r in programs}
                 if all(lines.values()):
                     heads = {member: line.popleft() for member, line in lines.items()}
@@ -47,9 +55,9 @@ def find_fault(programs: Mapping[int, Sequence[Event]]) -> str | None:
                             return f"Mismatch: {_told(rank, heads[rank])} meets {_told(member, head)}."
                         del open_events[member][head.number]
     stuck = [
-        f"{_told(rank, open_events[rank][events[done[rank]].number])}"
+        _told(rank, blocking)
         for rank, events in programs.items()
-        if done[rank] < len(events)
+        if done[rank] < len(events) and (blocking := obstacle(rank))
     ]
     if stuck:
         return f"Deadlock: nothing answers {'; nor '.join(stuck)}."

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
 from hyperlaunch.config.pass_config import AXES
 from hyperlaunch.graph import ops
-from hyperlaunch.graph.collectives import Collective
+from hyperlaunch.graph.collectives import Collective, Message
 from hyperlaunch.graph.effects import is_sole_use
 from hyperlaunch.graph.schedules import Action, actions_of
 from hyperlaunch.graph.step import StepGraph, label, value
@@ -91,3 +91,19 @@ def tied_sums(step: StepGraph) -> dict[Collective, list[str]]:
         if len(stages := step.state[name].stages) > 1:
             sums[Collective("all_reduce", ("pp",), stages=stages, of_state=True)].append(name)
     return dict(sums)
+
+
+def exchanges(step: StepGraph) -> tuple[list[Collective], list[Message]]:
+    """The communication of all ranks, in one order."""
+    launched = [ops.launched(node)[0] for node in step.nodes() if node.target is ops.launch]
+    messages: list[Any] = [node.args[0] for node in step.nodes() if node.target is ops.send]
+    return [*launched, *tied_sums(step), TOTALS], messages
+
+
+def num_communicators(step: StepGraph, stage: int) -> int:
+    """One for each lane and each link of the pipeline that a rank of this stage is a member of."""
+    mesh, (collectives, messages) = step.target.mesh, exchanges(step)
+    rank = stage * mesh.stride("pp")
+    groups = {each.lane: each.members(mesh, rank) for each in set(collectives)}
+    links = {each for each in messages if stage in (each.source, each.destination)}
+    return len(links) + sum(len(members) > 1 and rank in members for members in groups.values())

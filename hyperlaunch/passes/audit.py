@@ -28,7 +28,7 @@ class Audit(GraphPass):
         mesh = step.target.mesh
         # The ranks of a stage run one graph, so one pipeline stands for all of them.
         programs = {rank: list(events(step, rank)) for rank in mesh.members(0, ["pp"])}
-        fault = find_fault(programs)
+        fault = find_fault(programs, in_launch_order=step.target.hardware.device == "cuda")
         if fault is None and step.gather is not None:
             fault = _compare_ranks(step, hashlib.sha256(repr(programs).encode()).hexdigest())
         if fault:

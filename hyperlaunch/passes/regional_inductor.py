@@ -12,9 +12,9 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from hyperlaunch.graph import ops
-from hyperlaunch.graph.effects import Effect, effect, first_input, is_ours, remove_dead
+from hyperlaunch.graph.effects import Effect, effect, first_input, is_ours, op_name, remove_dead
 from hyperlaunch.graph.regions import Region
-from hyperlaunch.graph.step import StepGraph, label, restore_order, value
+from hyperlaunch.graph.step import StepGraph, Target, label, restore_order, value
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -26,7 +26,7 @@ class RegionalInductor(GraphPass):
         known: dict[str, Region] = {}
         count = 0
         for graph in step.graphs:
-            for members in _runs(graph, by_block=step.target.config.inductor.mode == "regional"):
+            for members in _runs(graph, step.target):
                 _outline(members, known)
                 count += 1
             remove_dead(graph)
@@ -34,7 +34,14 @@ class RegionalInductor(GraphPass):
         return f"{count} regions, {len(known)} distinct"
 
 
-def _runs(graph: Graph, by_block: bool) -> list[list[Node]]:
+def _stays_eager(node: Node, target: Target) -> bool:
+    """On a GPU, Inductor would add an embedding's rows with atomics, in no fixed order. torch sorts them."""
+    is_unordered = op_name(node) == "embedding_dense_backward" and target.hardware.device == "cuda"
+    return is_unordered or is_ours(node) or label(node).when != "every"
+
+
+def _runs(graph: Graph, target: Target) -> list[list[Node]]:
+    by_block = target.config.inductor.mode == "regional"
     runs: list[list[Node]] = [[]]
     run_of: dict[Node, list[Node]] = {}
     for node in graph.nodes:
@@ -43,7 +50,7 @@ def _runs(graph: Graph, by_block: bool) -> list[list[Node]]:
             continue
         if node.target is getitem:
             run_of.get(first_input(node), []).append(node)
-        elif kind is not Effect.PURE or is_ours(node) or label(node).when != "every":
+        elif kind is not Effect.PURE or _stays_eager(node, target):
             runs.append([])
         else:
             if by_block and runs[-1] and label(runs[-1][0]).unit != label(node).unit:

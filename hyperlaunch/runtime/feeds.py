@@ -31,6 +31,7 @@ class Feeds:
         self._names = ["tokens", "labels", *(["positions"] if self._batch.packed else [])]
 
     def pack(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int) -> Tensor:
+        """`positions` must be on the host."""
         if (positions is not None) != self._batch.packed:
             raise InputError(
                 f"This step was built with packed={self._batch.packed}, "
@@ -40,20 +41,24 @@ class Feeds:
         self._check(given)
         first_rows = self._rows[:: self._batch.micro_batch_size]
         numbers = torch.tensor([*first_rows, *(seed_of(self._seed, index, key) for key in self._keys)])
-        numbers = upload(numbers, tokens.device)
-        return torch.cat([*(x.flatten().long() for x in given), (labels >= 0).sum()[None], numbers])
+        parts = [*(x.flatten().long() for x in given), (labels >= 0).sum()[None], numbers]
+        return torch.cat([upload(part, tokens.device) for part in parts])
 
-    def unpack(self, packed: Tensor) -> list[dict[str, Tensor]]:
+    def unpack(self, packed: Tensor, host_positions: Tensor | None = None) -> list[dict[str, Tensor]]:
         """Views of `packed`, by name, for each micro-batch."""
         shape = (len(self._names), -1, self._batch.micro_batch_size, self._batch.seq_len)
         end = len(self._names) * len(self._rows) * self._batch.seq_len
         by_batch = packed[:end].view(shape).unbind(1)
         num_tokens, *numbers = packed[end:].unbind()
         shared = {"num_tokens": num_tokens, **dict(zip(self._keys, numbers[len(by_batch) :], strict=True))}
-        return [
+        feeds = [
             {**shared, "first_row": first_row, **dict(zip(self._names, rows, strict=True))}
             for rows, first_row in zip(by_batch, numbers, strict=False)
         ]
+        if host_positions is not None:
+            for feed, rows in zip(feeds, host_positions.split(self._batch.micro_batch_size), strict=True):
+                feed["host_positions"] = rows
+        return feeds
 
     def _check(self, given: Sequence[Tensor]) -> None:
         shape = (len(self._rows), self._batch.seq_len)
@@ -65,5 +70,5 @@ class Feeds:
                     "Pass the global batch's rows that step.rows names."
                 )
         limit = max_documents(shape[1])
-        if self._batch.packed and given[2].is_cpu and int((given[2] == 0).sum(1).max()) > limit:
+        if self._batch.packed and int((given[2] == 0).sum(1).max()) > limit:
             raise InputError(f"A sequence of {shape[1]} tokens may hold {limit} documents. Pack fewer.")

@@ -1,16 +1,14 @@
 """One step graph made ready to run on this rank: from a batch to its totals and gradients."""
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph import ops
 from hyperlaunch.graph.effects import Effect, effect, op_name
-from hyperlaunch.graph.program import TOTALS, tied_sums
+from hyperlaunch.graph.program import TOTALS, exchanges, tied_sums
 from hyperlaunch.graph.regions import regions_of
 from hyperlaunch.graph.step import StepGraph, where
 from hyperlaunch.runtime.compiled import compile_regions
@@ -31,24 +29,21 @@ class Runner:
         stage = mesh.index(world.rank, ["pp"])
         random = [node for node in step.nodes() if effect(node) is Effect.RANDOM]
         self._draws = bool(random)
-        self._run: Callable[[Tensor], Outcome] = self._step
+        self._graphed: CudaGraphed[Outcome] | None = None
         if step.target.config.inductor.cuda_graphs and step.target.training:
             if random:
                 raise InputError(
                     f"{where(random[0])}: {op_name(random[0])} draws numbers that a replayed graph could not "
                     "repeat on resume. Use inductor.cuda_graphs=false."
                 )
-            self._run = CudaGraphed(self._step)
+            self._graphed = CudaGraphed(self._step)
 
         started, regions = time.perf_counter(), regions_of(step.graphs[stage :: mesh.pp])
         functions, self.num_compiled = compile_regions(regions, world.device)
         self.num_regions, self.compile_s = len(regions), time.perf_counter() - started
         world.gather(None)  # a rank that compiles for long must not time out the others' first collective
 
-        tied = tied_sums(step)
-        launched = [ops.launched(node)[0] for node in step.nodes() if node.target is ops.launch]
-        messages: list[Any] = [node.args[0] for node in step.nodes() if node.target is ops.send]
-        transport.connect(mesh, [*launched, *tied, TOTALS], messages)
+        transport.connect(mesh, *exchanges(step))
         self._executor = Executor(step, world.rank, shards, transport, functions)
         self._feeds = Feeds(step, step.target.batch.rows(mesh, world.rank), seed)
         self._tied = [
@@ -58,7 +53,7 @@ class Runner:
                     mesh, collective, [shards[name].tensor for name in names], [True] * len(names)
                 ),
             )
-            for collective, names in tied.items()
+            for collective, names in tied_sums(step).items()
             if stage in collective.stages
         ]
         self._sum_totals = transport.collective(mesh, TOTALS, [torch.empty(3, dtype=torch.float64)], [True])
@@ -68,16 +63,21 @@ class Runner:
     def __call__(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int) -> Outcome:
         """All ranks' summed loss, counted tokens and squared gradient norm; and this rank's gradients."""
         device = self._world.device
+        # The host counts the documents, and sizes attention's grid by them.
+        positions = None if positions is None else positions.cpu()
         packed = upload(self._feeds.pack(tokens, labels, positions, index), device)
         if not self._draws:
-            return self._run(packed)
+            return self._run(packed, positions)
         # The caller's generators stay as they were: its ranks may be drawing one global batch from them.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed_of(self._seed, index, self._world.rank))
-            return self._run(packed)
+            return self._run(packed, positions)
 
-    def _step(self, packed: Tensor) -> Outcome:
-        feeds = self._feeds.unpack(packed)
+    def _run(self, packed: Tensor, host_positions: Tensor | None) -> Outcome:
+        return self._graphed(packed) if self._graphed else self._step(packed, host_positions)
+
+    def _step(self, packed: Tensor, host_positions: Tensor | None = None) -> Outcome:
+        feeds = self._feeds.unpack(packed, host_positions)
         losses, gradients = self._executor.run(feeds)
         for names, start in self._tied:
             own = [

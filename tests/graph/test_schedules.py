@@ -97,3 +97,14 @@ def test_a_send_needs_its_receive():
         find_fault({0: exchange(0, "send", waits=False), 1: []})
         == "Unmatched: nothing answers rank 0's send in the step."
     )
+
+
+def test_in_launch_order_an_operation_waits_until_the_one_before_has_started():
+    """Rank 0's second send cannot start before its first is received, and holds back what follows it."""
+    sends = exchange(0, "a", waits=False) + exchange(1, "b", waits=False)
+    programs = {
+        0: sends + exchange(2, "c", "h"),
+        1: exchange(0, "c", "h") + exchange(1, "a") + exchange(2, "b"),
+    }
+    assert find_fault(programs) is None
+    assert find_fault(programs, in_launch_order=True).startswith("Deadlock: nothing answers rank 0's a")
