@@ -23,6 +23,12 @@ class Hardware(Section):
     device: str = key("cpu", "The kind of device.", choices=("cpu", "cuda"))
     devices_per_node: int = key(2, "Ranks on one machine.", minimum=1)
     memory_gib: float = key(8.0, "Memory for each rank.", above=0, maximum=2**20)
+    context_gib: float = key(
+        0.75, "On a GPU, the memory that the CUDA context takes.", minimum=0, maximum=2**20
+    )
+    communicator_gib: float = key(
+        0.7, "On a GPU, the memory that each NCCL communicator's buffers take.", minimum=0, maximum=2**20
+    )
     bf16_tflops: float = key(0.02, "Peak dense matmul rate in bf16.", above=0)
     fp32_tflops: float = key(0.07, "Peak dense matmul rate in fp32.", above=0)
     matmul_share: float = key(1.0, "The share of the peak rate that large matmuls sustain.", above=0)

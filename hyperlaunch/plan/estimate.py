@@ -17,13 +17,13 @@ from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture import capture
 from hyperlaunch.graph.garbage import without_collection
-from hyperlaunch.graph.program import turns
+from hyperlaunch.graph.program import num_communicators, turns
 from hyperlaunch.graph.step import StepGraph, Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.kernels import Kernels
-from hyperlaunch.plan.machine import Machine
+from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.memory import KINDS, memory_over_step
 from hyperlaunch.plan.timing import Clock, time_step
 
@@ -36,6 +36,8 @@ class RankPlan:
     memory: np.ndarray  # bytes of each of KINDS, at each of `clock.starts`
     clock: Clock
     bubble: float  # the share of the step in which it waits for other stages
+    reserved_bytes: int | None = None  # on a GPU: the tensors, and the allocator's gaps between them
+    runtime_bytes: int = 0  # on a GPU: the CUDA context, and the communicators' buffers
 
     @property
     def at_peak(self) -> dict[str, int]:
@@ -44,6 +46,31 @@ class RankPlan:
     @property
     def peak_bytes(self) -> int:
         return sum(self.at_peak.values())
+
+    @property
+    def needed_bytes(self) -> int:
+        return (self.reserved_bytes or self.peak_bytes) + self.runtime_bytes
+
+    @property
+    def needs(self) -> dict[str, int]:
+        """The parts of `needed_bytes`."""
+        gaps = self.needed_bytes - self.runtime_bytes - self.peak_bytes
+        return {**self.at_peak, "allocator": gaps, "CUDA and NCCL": self.runtime_bytes}
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {
+            "rank": self.rank,
+            "peak_bytes": self.peak_bytes,
+            "exposed_comm_s": self.clock.exposed_s,
+            "bubble": self.bubble,
+            "collectives": [
+                {"kind": kind, "axis": axis, "count": count, "bytes": size}
+                for (kind, axis), (count, size) in self.clock.traffic.items()
+            ],
+        }
+        if self.reserved_bytes is not None:
+            fields |= {"reserved_bytes": self.reserved_bytes, "needed_bytes": self.needed_bytes}
+        return fields
 
 
 @dataclass(frozen=True)
@@ -59,7 +86,7 @@ class Plan:
 
     @property
     def fullest(self) -> RankPlan:
-        return max(self.ranks, key=lambda rank: rank.peak_bytes)
+        return max(self.ranks, key=lambda rank: rank.needed_bytes)
 
     @property
     def kinds(self) -> list[str]:
@@ -68,7 +95,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.fullest.peak_bytes <= self.machine.usable_bytes
+        return self.fullest.needed_bytes <= self.machine.usable_bytes
 
     @property
     def tokens_per_s(self) -> float:
@@ -88,19 +115,7 @@ class Plan:
             "fits": self.fits,
             "step_s": self.step_s,
             "passes": [{"name": report.name, "seconds": report.seconds} for report in self.passes],
-            "ranks": [
-                {
-                    "rank": rank.rank,
-                    "peak_bytes": rank.peak_bytes,
-                    "exposed_comm_s": rank.clock.exposed_s,
-                    "bubble": rank.bubble,
-                    "collectives": [
-                        {"kind": kind, "axis": axis, "count": count, "bytes": size}
-                        for (kind, axis), (count, size) in rank.clock.traffic.items()
-                    ],
-                }
-                for rank in self.ranks
-            ],
+            "ranks": [rank.to_json() for rank in self.ranks],
         }
 
 
@@ -126,10 +141,12 @@ def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[
     programs = [list(turns(step, stage)) for stage in range(mesh.pp)]
     clocks = time_step(step, programs, kernels, moments, machine.slowdown)
     step_s, ranks = max(clock.now for clock in clocks), []
+    has_copy = keeps_copy(run, machine.hardware)
     for stage, (program, clock) in enumerate(zip(programs, clocks, strict=True)):
         idle = round((clock.now - clock.compute_s - clock.exposed_s) / step_s, 9)
-        memory = memory_over_step(step, stage, program, kernels, moments, keeps_copy(run, machine.hardware))
-        ranks.append(RankPlan(stage * mesh.stride("pp"), memory, clock, max(0.0, idle)))
+        memory, reserved = memory_over_step(step, stage, program, kernels, moments, has_copy)
+        runtime = runtime_bytes(machine.hardware, num_communicators(step, stage))
+        ranks.append(RankPlan(stage * mesh.stride("pp"), memory, clock, max(0.0, idle), reserved, runtime))
     return step_s, ranks
 
 

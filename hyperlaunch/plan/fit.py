@@ -11,7 +11,9 @@ from hyperlaunch.graph.step import Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.advice import size_text, what_to_try
 from hyperlaunch.plan.estimate import keeps_copy, make_plan, num_moments, target_of
-from hyperlaunch.plan.machine import Machine, this_machine
+from hyperlaunch.plan.machine import Machine, runtime_bytes, this_machine
+
+_MOST_COMMUNICATORS = 16
 
 
 def refuse_if_too_large(
@@ -22,10 +24,11 @@ def refuse_if_too_large(
     least = least_bytes(run, model, target)
     if sum(least.values()) > machine.usable_bytes:
         raise _refusal(run, machine, target, least, "at least")
-    if most_bytes(run, model, target) > machine.usable_bytes:
+    most = most_bytes(run, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
+    if most > machine.usable_bytes:
         plan = make_plan(run, model, batch, machine)
         if not plan.fits:
-            raise _refusal(run, machine, target, plan.fullest.at_peak, "about")
+            raise _refusal(run, machine, target, plan.fullest.needs, "about")
 
 
 def least_bytes(run: Run, model: BuiltModel, target: Target) -> dict[str, float]:

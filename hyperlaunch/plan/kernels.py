@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from operator import getitem
 
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from hyperlaunch.graph import ops
 from hyperlaunch.graph.cost import arithmetic_seconds
@@ -26,6 +26,8 @@ _SPARE_ROWS = 128  # that flash attention adds to the queries' gradient, for eac
 class Work:
     seconds: float
     passing_bytes: int = 0  # the most that exists meanwhile, beyond the inputs and the results
+    # In order, each block that is taken, and with a size of 0 given back. Blocks from 0 up are the results.
+    requests: tuple[tuple[int, int], ...] = ()
 
 
 class Kernels:
@@ -54,7 +56,7 @@ class Kernels:
     def _eager(self, node: Node) -> Work:
         if effect(node) not in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE) or node.target is getitem:
             return Work(0.0 if self._on_gpu else self._op_s / 2)
-        traffic, passing = num_bytes(node) + sum(map(_read_bytes, node.all_input_nodes)), self._scratch(node)
+        traffic, scratch = num_bytes(node) + sum(map(_read_bytes, node.all_input_nodes)), self._scratch(node)
         if op_name(node) in _LOOKUPS:
             traffic = 2 * num_bytes(node)
         elif node.target is ops.add_rows:
@@ -62,38 +64,91 @@ class Kernels:
         elif node.target is ops.accumulate:  # the first micro-batch adds nothing
             traffic = int(3 * num_bytes(node) * (1 - 1 / self._target.num_micro_batches))
         elif op_name(node) == "logsumexp":
-            passing = num_bytes(node.all_input_nodes[0])
-            traffic += 6 * passing
-        return Work(self.seconds(arithmetic_seconds(node, self._target), traffic), passing)
+            scratch = [num_bytes(node.all_input_nodes[0])]
+            traffic += 6 * scratch[0]
+        taken = [(-1 - index, size) for index, size in enumerate(scratch)]
+        requests = (*taken, *((block, 0) for block, _ in taken))
+        return Work(self.seconds(arithmetic_seconds(node, self._target), traffic), sum(scratch), requests)
 
-    def _scratch(self, node: Node) -> int:
-        """Flash attention's backward sums the queries' gradient in fp32, and the keys' for every head."""
-        if self._on_gpu and is_attention(node) and "backward" in op_name(node):
-            queries = value(node.all_input_nodes[0])
-            ends = named_arguments(node.target, node.args, node.kwargs).get("cum_seq_q")
-            num_spare = 0 if ends is None else _SPARE_ROWS * (len(value(ends)) - 1)
-            return queries.numel() * (4 + 2 * queries.itemsize) + 4 * num_spare * math.prod(queries.shape[1:])
-        return 0
+    def _scratch(self, node: Node) -> list[int]:
+        """Flash attention's backward sums the queries' gradient in fp32, and has the keys' for every head."""
+        if not (self._on_gpu and is_attention(node) and "backward" in op_name(node)):
+            return []
+        call = named_arguments(node.target, map_arg(node.args, value), node.kwargs)
+        queries, keys = call["query"], call["key"]
+        # Both [batch, heads, tokens, width] and [tokens, heads, width] have the heads second.
+        group_size = queries.shape[1] // keys.shape[1]
+        segments = call.get("cum_seq_q", call.get("calls"))
+        num_spare = 0 if segments is None else _SPARE_ROWS * len(segments) * math.prod(queries.shape[1:])
+        return [4 * (queries.numel() + num_spare), *[keys.nbytes * group_size] * 2 * (group_size > 1)]
 
     def _region(self, region: Region) -> Work:
-        results = {base(node) for node in region.graph.output_node().all_input_nodes}
-        kernels = _fuse(region, results)
+        results = [base(node) for node in region.graph.output_node().all_input_nodes]
+        kernels = _fuse(region, set(results))
         last_reader = {source: node for node, reads in kernels.items() for source in (node, *reads)}
         seconds = self.seconds(0, 0, 4 + len(region.graph.find_nodes(op="placeholder")) // 4)
-        held = most = 0
+        blocks = _Blocks()
         for node, reads in kernels.items():
             dead = [x for x in (*reads, node) if last_reader[x] is node and x in kernels and x not in results]
-            if node.target is getitem:  # it takes over a part of what its kernel wrote
-                held -= sum(_unused_bytes(x) for x in dead if x is not node) + num_bytes(node) * (
-                    node in dead
-                )
-                continue
-            size = num_bytes(node)
-            in_place = is_pointwise(node) and any(x is not node and _are_alike(x, node) for x in dead)
-            most = max(most, held + size * (not in_place) + self._scratch(node))
-            held += size - sum(map(num_bytes, dead))
-            seconds += self.seconds(arithmetic_seconds(node, self._target), size + sum(reads.values()))
-        return Work(seconds, max(most - sum(map(num_bytes, results)), 0))
+            if node.target is not getitem:  # which only names a part of what its kernel wrote
+                blocks.write(node, self._overwritten(node, dead, kernels), self._scratch(node))
+                traffic = num_bytes(node) + sum(reads.values())
+                seconds += self.seconds(arithmetic_seconds(node, self._target), traffic)
+            blocks.free(dead)
+        return Work(
+            seconds, max(blocks.most_bytes - sum(map(num_bytes, results)), 0), blocks.requests(results)
+        )
+
+    def _overwritten(self, node: Node, dead: list[Node], kernels: dict[Node, dict[Node, int]]) -> Node | None:
+        """The input whose memory a pointwise kernel's result takes over."""
+        for x in dead if is_pointwise(node) else ():
+            # Triton joins a reduction of x to this kernel, which then goes over x twice.
+            reducers = (y for y, reads in kernels.items() if x in reads and _is_reduction(y))
+            if x is not node and _are_alike(x, node) and not (self._on_gpu and any(reducers)):
+                return x
+        return None
+
+
+class _Blocks:
+    """The memory that a region takes and gives back."""
+
+    def __init__(self) -> None:
+        self.most_bytes = self._held_bytes = 0
+        self._sizes: list[int] = []
+        self._order: list[tuple[int, int]] = []
+        self._block_of: dict[Node, int] = {}
+
+    def write(self, node: Node, overwritten: Node | None, scratch: list[int]) -> None:
+        if overwritten in self._block_of:
+            self._block_of[node] = self._block_of.pop(overwritten)
+            return
+        parts = [user for user in node.users if user.target is getitem] or [node]
+        self._block_of |= {part: self._take(num_bytes(part)) for part in parts}
+        unused = num_bytes(node) - sum(map(num_bytes, parts))
+        for block in [self._take(size) for size in (unused, *scratch) if size]:
+            self._give_back(block)
+
+    def free(self, dead: list[Node]) -> None:
+        for node in dead:
+            if node in self._block_of:
+                self._give_back(self._block_of.pop(node))
+
+    def requests(self, results: list[Node]) -> tuple[tuple[int, int], ...]:
+        numbers = {
+            self._block_of[node]: index for index, node in enumerate(results) if node in self._block_of
+        }
+        return tuple((numbers.get(block, -1 - block), size) for block, size in self._order)
+
+    def _take(self, size: int) -> int:
+        self._order.append((len(self._sizes), size))
+        self._sizes.append(size)
+        self._held_bytes += size
+        self.most_bytes = max(self.most_bytes, self._held_bytes)
+        return len(self._sizes) - 1
+
+    def _give_back(self, block: int) -> None:
+        self._order.append((block, 0))
+        self._held_bytes -= self._sizes[block]
 
 
 def _fuse(region: Region, results: set[Node]) -> dict[Node, dict[Node, int]]:
@@ -125,8 +180,8 @@ def _read_bytes(node: Node) -> int:
     return min(num_bytes(node), num_bytes(base(node)))
 
 
-def _unused_bytes(several: Node) -> int:
-    return num_bytes(several) - sum(map(num_bytes, several.users))
+def _is_reduction(node: Node) -> bool:
+    return op_name(node) in ("logsumexp", "amax", "sum", "mean")
 
 
 def _are_alike(a: Node, b: Node) -> bool:

@@ -10,8 +10,9 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks, count_cores, count_gpus
 from hyperlaunch.runtime.device import available_memory_bytes, device_name, has_bf16
 
-# The rest is left to what is no tensor: gaps in the allocator, the CUDA context, NCCL's buffers.
-USABLE_SHARE = 0.92
+# On CPUs the rest is left to what is no tensor. A GPU's plan counts that, and leaves room for workspaces
+# alone.
+_USABLE_SHARE = {"cpu": 0.92, "cuda": 0.98}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,13 @@ class Machine:
 
     @property
     def usable_bytes(self) -> int:
-        return max(int(USABLE_SHARE * self.memory_bytes), 1)
+        return max(int(_USABLE_SHARE[self.hardware.device] * self.memory_bytes), 1)
+
+
+def runtime_bytes(hardware: Hardware, num_communicators: int) -> int:
+    """What a GPU holds outside torch's allocator."""
+    gib = hardware.context_gib + num_communicators * hardware.communicator_gib
+    return int(gib * 2**30) if hardware.device == "cuda" else 0
 
 
 def machine_for(run: Run) -> Machine:

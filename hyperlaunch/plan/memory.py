@@ -15,12 +15,13 @@ from hyperlaunch.graph.effects import Effect, effect, first_input
 from hyperlaunch.graph.program import Turn, donated, lasts_the_step
 from hyperlaunch.graph.saved import is_weight
 from hyperlaunch.graph.step import StateSpec, StepGraph, tensors, value
+from hyperlaunch.plan.allocator import Request, reserved_bytes
 from hyperlaunch.plan.kernels import Kernels
 
 KINDS = ("weights", "optimizer", "gradients", "gathered", "activations", "checkpoint")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Buffer:
     size: int
     kind: str  # may change: a result is known for a gradient once it is summed or reduced
@@ -34,8 +35,11 @@ Buffers = Sequence[_Buffer]
 
 def memory_over_step(
     step: StepGraph, stage: int, turns: Sequence[Turn], kernels: Kernels, num_moments: int, keeps_copy: bool
-) -> np.ndarray:
-    """Bytes of each of KINDS: a row for the height of each instruction, and a last one for the update."""
+) -> tuple[np.ndarray, int | None]:
+    """Bytes of each of KINDS, in a row for the height of each instruction and a last one for the update.
+
+    And on a GPU, what the allocator reserves for them.
+    """
     replay = _Replay(step, kernels)
     for turn in turns:
         replay.run(turn)
@@ -51,7 +55,8 @@ def memory_over_step(
     inputs = 8 * (2 + batch.packed) * num_tokens + constants
     copy = _saved_bytes(step, stage, num_moments) if keeps_copy else 0
     changes[0] += (weights, num_moments * trainable, 0, 0, inputs, copy)
-    return changes[:-1].cumsum(0)
+    fixed = weights + num_moments * trainable + inputs
+    return changes[:-1].cumsum(0), reserved_bytes(fixed, replay.requests) if replay.on_gpu else None
 
 
 def state_bytes(step: StepGraph, stage: int) -> tuple[int, int]:
@@ -77,6 +82,7 @@ class _Replay:
         self.on_gpu = step.target.hardware.device == "cuda"
         self.now = 0
         self.buffers: list[_Buffer] = []
+        self.requests: list[Request] = []
         self.sending: Buffers = ()
         self.lasting = {node for node in step.nodes() if node.op == "call_function" and lasts_the_step(node)}
         self.shared: dict[Node, Buffers] = {}
@@ -129,13 +135,16 @@ class _Replay:
             return ()
         if target in (ops.accumulate, ops.accumulate_product):
             return self.accumulate(node)
-        if passing := self.kernels.work(node).passing_bytes:
-            self.buffers.append(_Buffer(passing, "activations", self.now, self.now))
-        if target is ops.add_product:
-            return self.results_of(node, "gradients")
-        return self.results_of(
-            node, "gathered" if is_weight(node) and target is not ops.region else "activations"
-        )
+        work, kind = self.kernels.work(node), "gradients" if target is ops.add_product else "activations"
+        if work.passing_bytes:
+            self.buffers.append(_Buffer(work.passing_bytes, "activations", self.now, self.now))
+        if target is ops.region:  # It takes its results' memory in between that of its own values.
+            results = [_Buffer(size, kind, self.now) for size in self.sizes_of(node)]
+            self.buffers += results
+        else:
+            results = [*self.results_of(node, "gathered" if is_weight(node) else kind)]
+        self.requests += [(block if block < 0 else results[block], size) for block, size in work.requests]
+        return results
 
     def accumulate(self, node: Node) -> Buffers:
         term = _as_gradients(self.read(first_input(node))) if node.target is ops.accumulate else None
@@ -184,12 +193,15 @@ class _Replay:
 
     def new(self, size: int, kind: str) -> _Buffer:
         self.buffers.append(_Buffer(size, kind, self.now))
+        self.requests.append((self.buffers[-1], size))
         return self.buffers[-1]
 
     def hold(self, buffers: Buffers, change: int = 1) -> Buffers:
         for buffer in buffers:
             buffer.num_holders += change
             buffer.died = None if buffer.num_holders else self.now
+            if not buffer.num_holders:
+                self.requests.append((buffer, 0))
         return buffers
 
 

@@ -74,7 +74,7 @@ def search(
     if not found:
         if not planned:
             raise refusal or InputError("No layout can be planned.")
-        smallest = min(planned, key=lambda c: planned[c].fullest.peak_bytes)
+        smallest = min(planned, key=lambda c: planned[c].fullest.needed_bytes)
         raise InputError(
             f"No layout of {machine.world_size} x {machine.hardware.name} fits. "
             f"The smallest is {' '.join(smallest.overrides)}. {verdict(planned[smallest])}"
@@ -90,7 +90,7 @@ def _most_promising(
 ) -> Candidate | None:
     """Each real plan corrects the sketch for its kin. Those without one get the benefit of the doubt."""
     times = {c.kin[0]: plan.step_s / c.guess.step_s for c, plan in planned.items()}
-    sizes = {c.kin: plan.fullest.peak_bytes / c.guess.peak_bytes for c, plan in planned.items()}
+    sizes = {c.kin: plan.fullest.needed_bytes / c.guess.peak_bytes for c, plan in planned.items()}
     tried, hope = Counter(c.kin[0] for c in planned), min(times.values(), default=1.0)
     roomy = [c for c in left if c.guess.peak_bytes * sizes.get(c.kin, 0.95) <= machine.usable_bytes]
     if roomy:

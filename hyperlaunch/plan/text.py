@@ -31,7 +31,7 @@ def batch_text(plan: Plan) -> str:
 def verdict(plan: Plan) -> str:
     fullest, machine = plan.fullest, plan.machine
     text = (
-        f"rank {fullest.rank} needs {size_text(fullest.peak_bytes)}, and can use "
+        f"rank {fullest.rank} needs {size_text(fullest.needed_bytes)}, and can use "
         f"{size_text(machine.usable_bytes)} of its {size_text(machine.memory_bytes)}."
     )
     if plan.fits:
@@ -48,6 +48,12 @@ def show_plan(plan: Plan, console: Console) -> None:
         for rank in plan.ranks
     ]
     console.print(_table(["rank", *plan.kinds, "peak"], memory), "")
+    if plan.machine.hardware.device == "cuda":
+        totals = [
+            [rank.rank, *map(size_text, (rank.reserved_bytes or 0, rank.runtime_bytes, rank.needed_bytes))]
+            for rank in plan.ranks
+        ]
+        console.print(_table(["rank", "reserved", "CUDA and NCCL", "needed"], totals), "")
     traffic = [
         [rank.rank, kind, axis, f"{count:,}", size_text(size)]
         for rank in plan.ranks
@@ -83,11 +89,11 @@ def show_search(found: Sequence[tuple[Sequence[str], Plan]], summary: str, conso
             plan.target.mesh.describe(),
             time_text(plan.step_s),
             f"{plan.mfu:.1%}",
-            size_text(plan.fullest.peak_bytes),
+            size_text(plan.fullest.needed_bytes),
         ]
         for place, (_, plan) in enumerate(found, start=1)
     ]
-    console.print(_table(["", "mesh", "step", "MFU", "peak"], rows), "")
+    console.print(_table(["", "mesh", "step", "MFU", "memory"], rows), "")
     _say(console, "Add to the command:")
     for place, (overrides, _) in enumerate(found, start=1):
         _say(console, f"{place}  {' '.join(overrides)}")

@@ -20,7 +20,8 @@ def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path
     assert plan["mesh"] == {"pp": 2, "replica": 1, "fsdp": 4, "cp": 1, "tp": 1}
     assert [rank["rank"] for rank in plan["ranks"]] == [0, 4]
     first = plan["ranks"][0]
-    assert list(first) == ["rank", "peak_bytes", "exposed_comm_s", "bubble", "collectives"]
+    assert list(first)[:5] == ["rank", "peak_bytes", "exposed_comm_s", "bubble", "collectives"]
+    assert list(first)[5:] == ["reserved_bytes", "needed_bytes"]
     assert {"kind": "send", "axis": "pp", "count": 2, "bytes": 2 * 8192 * 4096 * 2} in first["collectives"]
     dumped = sorted(file.stem for file in (tmp_path / "a/graphs").iterdir())
     assert [name[3:] for name in dumped] == [each["name"] for each in plan["passes"]]

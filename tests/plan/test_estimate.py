@@ -1,7 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.hardware import Hardware
+from hyperlaunch.graph.effects import op_name
+from hyperlaunch.plan.allocator import reserved_bytes
 from hyperlaunch.plan.estimate import keeps_copy
+from hyperlaunch.plan.kernels import Kernels
+from tests.layouts import Case
 from tests.plan.planning import SMALL, WIDE, plan_of
 
 BLOCK = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336 + 2 * 4096
@@ -86,3 +93,33 @@ def test_the_network_slows_what_crosses_nodes():
 def test_the_shipped_shapes_fit_their_hardware(overrides, count):
     plan = plan_of(*overrides.split(), "hardware=h100")
     assert (plan.num_parameters, plan.fits) == (count, True)
+
+
+def test_a_gpu_needs_the_allocators_gaps_its_context_and_its_communicators():
+    plan = plan_of(*WIDE, "hardware.context_gib=1", "hardware.communicator_gib=2")
+    (rank,) = plan.ranks
+    assert rank.runtime_bytes == 7 * 2**30  # gathers, reductions, and the step's totals
+    assert rank.peak_bytes < rank.reserved_bytes == rank.needed_bytes - rank.runtime_bytes
+    assert plan.to_json()["ranks"][0]["reserved_bytes"] == rank.reserved_bytes
+    for memory_bytes, fits in ((1.05 * rank.needed_bytes, True), (rank.needed_bytes - 1, False)):
+        assert replace(plan, machine=replace(plan.machine, memory_bytes=memory_bytes)).fits == fits
+
+
+def test_the_allocator_fills_the_smallest_gap_and_joins_neighbouring_ones():
+    def reserved(*requests):
+        nothing = reserved_bytes(0, [])
+        found = reserved_bytes(0, [(name, size << 30) for name, size in requests])
+        return round((found - nothing) / (reserved_bytes(2**30, []) - nothing))
+
+    start = [("a", 4), ("b", 1), ("c", 2), ("d", 1), ("a", 0), ("c", 0)]
+    assert reserved(*start, ("e", 2), ("f", 4)) == 8
+    assert reserved(*start, ("e", 5)) == 13
+    assert reserved(*start, ("b", 0), ("e", 7)) == 8
+
+
+def test_under_context_parallelism_attention_has_gradients_for_all_keys_and_every_head():
+    step = Case({"precision": "bf16", "cp": {"size": 2}}, micro=1).graph(2, hardware=Hardware(device="cuda"))
+    backward = next(node for node in step.nodes() if op_name(node) == "_flash_attention_backward")
+    num_heads, width, num_keys, num_queries = 4, 8, 16, 4
+    of_keys, of_queries = 2 * 2 * num_keys, 4 * (num_queries + 3 * 128)
+    assert Kernels(step.target).work(backward).passing_bytes == (of_keys + of_queries) * num_heads * width

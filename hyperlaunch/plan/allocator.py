@@ -1,0 +1,70 @@
+"""What torch's CUDA allocator reserves for a step's requests, with expandable segments.
+
+Large tensors share one range of addresses. Each takes the smallest gap that holds it, and else goes at the
+end. The range never shrinks, so it comes to hold the gaps that no later tensor fitted, as well as the
+tensors.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterable
+
+# A block and its size. A size of 0 frees the block.
+Request = tuple[Hashable, int]
+
+_SMALL_BYTES = 2**20  # these have a range of their own, which stays small
+_WORKSPACE_BYTES = 128 * 2**20  # cuBLAS's workspaces, the small tensors, and each range's last page
+# Inductor orders a region's tensors in its own way, which moves the gaps. docs/planning.md has the
+# comparison.
+_MARGIN = 1.02
+
+
+def reserved_bytes(fixed_bytes: int, requests: Iterable[Request]) -> int:
+    """`fixed_bytes` were taken before the step and stay, so they leave no gaps."""
+    space, places = _AddressRange(), {}
+    for block, size in requests:
+        if size > _SMALL_BYTES:
+            places[block] = space.take(size), size
+        elif block in places:
+            space.give_back(*places.pop(block))
+    return int(_MARGIN * (fixed_bytes + space.longest)) + _WORKSPACE_BYTES
+
+
+class _AddressRange:
+    def __init__(self) -> None:
+        self.longest = self._end = 0
+        self._gaps: list[tuple[int, int]] = []  # size and start, the smallest first
+        self._stop_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        index = bisect_left(self._gaps, (size, 0))
+        if index == len(self._gaps):
+            self._end += size
+            self.longest = max(self.longest, self._end)
+            return self._end - size
+        room, start = self._gaps[index]
+        self._close_gap(start, start + room)
+        if room > size:
+            self._open_gap(start + size, start + room)
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        stop = start + size
+        if (earlier := self._start_of.get(start)) is not None:
+            self._close_gap(earlier, start)
+            start = earlier
+        if (later := self._stop_of.get(stop)) is not None:
+            self._close_gap(stop, later)
+            stop = later
+        if stop == self._end:
+            self._end = start
+        else:
+            self._open_gap(start, stop)
+
+    def _open_gap(self, start: int, stop: int) -> None:
+        insort(self._gaps, (stop - start, start))
+        self._stop_of[start], self._start_of[stop] = stop, start
+
+    def _close_gap(self, start: int, stop: int) -> None:
+        del self._gaps[bisect_left(self._gaps, (stop - start, start))]
+        del self._stop_of[start], self._start_of[stop]
