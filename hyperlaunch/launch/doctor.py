@@ -67,13 +67,7 @@ def check_devices() -> Finding:
         return "ok", f"{count} x {' or '.join(names)}, beside {host}"
     if not machine.has_gpu_driver():
         return "ok", f"{host}. No GPU driver is installed, so runs use the CPU."
-    if not torch.backends.cuda.is_built():
-        why = "this torch is a CPU build. Install a CUDA build"
-    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        why = f"torch sees no GPU with CUDA_VISIBLE_DEVICES={visible}"
-    else:
-        why = f"torch sees no GPU. Check with nvidia-smi that the driver supports CUDA {torch.version.cuda}"
-    return "note", f"{host}. Runs use the CPU: there is a GPU driver, but {why}."
+    return "note", f"{host}. Runs use the CPU: {machine.why_no_gpu()}."
 
 
 def check_compiler() -> Finding:

@@ -5,12 +5,14 @@ import math
 import os
 import shutil
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 from hyperlaunch.config.run import Run
 from hyperlaunch.errors import InputError
+from hyperlaunch.launch.notices import say
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -41,6 +43,8 @@ def choose_ranks(run: Run) -> tuple[str, int]:
             "launch.device=cpu trains without one."
         )
     if not num_gpus:
+        if launch.device == "auto" and has_gpu_driver():
+            _warn_of_unused_driver()
         needed = run.pass_config.min_world_size
         return "cpu", launch.nproc_per_node or needed // math.gcd(needed, launch.node_counts[-1])
     if (launch.nproc_per_node or 0) > num_gpus:
@@ -49,6 +53,24 @@ def choose_ranks(run: Run) -> tuple[str, int]:
             f"{num_gpus}. Use launch.nproc_per_node={num_gpus}, or launch.device=cpu."
         )
     return "cuda", launch.nproc_per_node or num_gpus
+
+
+@cache
+def _warn_of_unused_driver() -> None:
+    say(f"Using the CPU: {why_no_gpu()}. launch.device=cpu accepts that, and launch.device=cuda refuses it.")
+
+
+def why_no_gpu() -> str:
+    """For a machine that has a driver."""
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        why = "this torch is a CPU build. Install a CUDA build"
+    elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        why = f"torch sees no GPU with CUDA_VISIBLE_DEVICES={visible}"
+    else:
+        why = f"torch sees no GPU. Check with nvidia-smi that the driver supports CUDA {torch.version.cuda}"
+    return f"there is a GPU driver, but {why}"
 
 
 def count_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

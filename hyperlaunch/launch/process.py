@@ -11,13 +11,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import Any, BinaryIO
 
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.launch.activity import ProcessActivity
 from hyperlaunch.launch.channel import Channel
 from hyperlaunch.launch.verdict import RankState, describe_exit
+
+_LOOK_EVERY_S = 0.5
 
 
 class RankProcess:
@@ -45,16 +46,23 @@ class RankProcess:
         os.close(lifeline)
         os.close(console)
         self._rank, self._log, self._saves = -1, Path(os.devnull), True
-        self._report: dict[str, Any] = {"stop": None, "beats": 0, "busy": True, "waiting": False, "where": ""}
+        self._report: dict[str, Any] = {"stop": None, "beats": 0, "busy": True, "moves": 0}
+        self._report |= {"waiting": False, "where": ""}
+        self._activity, self._on_gpu = ProcessActivity(self.pid), False
+        self._log_file: BinaryIO | None = None
         self._end: dict[str, Any] = {}
-        self._idle_s = self._mute_s = self._ended_s = self._cpu_s = 0.0
+        self._idle_s = self._mute_s = self._ended_s = self._unchecked_s = 0.0
 
     def assign(self, rank: int, log: Path, saves: bool, assignment: Mapping[str, Any]) -> None:
         self._rank, self._log, self._saves = rank, log, saves
+        self._on_gpu = assignment["device"] == "cuda"
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
-            with log.open("a") as file:
-                file.write(f"--- rank {rank}, process {self.pid} on {socket.gethostname()}, {time.ctime()}\n")
+            self._log_file = log.open(
+                "ab", buffering=0
+            )  # It stays this run's, even if the folder is renamed.
+            heading = f"--- rank {rank}, process {self.pid} on {socket.gethostname()}, {time.ctime()}\n"
+            self._log_file.write(heading.encode())
         except OSError as error:
             raise HyperlaunchError(f"Cannot write {log}: {error.strerror}.") from None
         self.channel.send({**assignment, "log": str(log)})
@@ -70,17 +78,15 @@ class RankProcess:
             if "end" in message:
                 self._end = message
                 continue
-            if message["beats"] != self._report["beats"] or message["busy"] != self._report["busy"]:
+            signs = ("beats", "busy", "moves") if message["busy"] else ("beats", "busy")
+            if any(message[sign] != self._report[sign] for sign in signs):
                 self._idle_s = 0.0
             self._report = message
         if code is not None and not self._end:
             self._end = {"end": "died", "status": 1, "message": describe_exit(code)}
         report = self._report
-        if report["busy"] and not report["waiting"]:
-            self._idle_s = 0.0
-            # One long call that holds the interpreter lock keeps the reports back.
-            if self._mute_s > 0.5 and self._used_cpu():
-                self._mute_s = 0.0
+        if report["busy"] and not self._end:
+            self._look_for_work(elapsed_s)
         droppable = report["stop"] is not None and not (self._saves and report["beats"])
         return RankState(
             self._rank,
@@ -111,18 +117,23 @@ class RankProcess:
             os.killpg(self.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(60)
-        with self._early_output as early, suppress(OSError), self._log.open("ab") as log:
+        with self._early_output as early, suppress(OSError), self._log_file or open(os.devnull, "wb") as log:
             early.seek(0)
             if output := early.read():
                 log.write(b"--- printed during its imports:\n" + output)
         self.channel.close()
         os.close(self._lifeline)
 
-    def _used_cpu(self) -> bool:
-        before = self._cpu_s
-        with suppress(psutil.Error):
-            self._cpu_s = sum(psutil.Process(self.pid).cpu_times()[:2])
-        return self._cpu_s > before
+    def _look_for_work(self, elapsed_s: float) -> None:
+        self._unchecked_s += elapsed_s
+        if self._idle_s < _LOOK_EVERY_S or self._unchecked_s < _LOOK_EVERY_S:
+            return
+        self._unchecked_s = 0.0
+        # One long call that holds the interpreter lock keeps the reports back. On a GPU it may be a launch
+        # that spins.
+        is_held_back = self._mute_s >= _LOOK_EVERY_S and not self._on_gpu
+        if self._activity.has_worked(count_own_time=is_held_back):
+            self._idle_s = self._mute_s = 0.0
 
 
 def _kill_group_on_close(read_end: int, group: int) -> None:

@@ -22,13 +22,16 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.launch import out_of_memory
+from hyperlaunch.launch.activity import MainThread
 from hyperlaunch.launch.channel import Channel
 from hyperlaunch.launch.supervisor import Stopped, Supervisor
 
 REPORT_EVERY_S = 0.25
-# The launcher finds silent ranks. A collective that gave up by itself would take a long compile for a fault.
-COLLECTIVE_TIMEOUT_S = 24 * 3600.0
-
+# The launcher finds silent ranks, and names the cause. A collective's own limit is for when that fails too.
+# It must outlast the first step, in which each stage of a pipeline waits while the ones before it tune
+# kernels.
+_LEAST_COLLECTIVE_TIMEOUT_S = 1800.0
 _COLLECTIVE_CODE = ("/torch/distributed/", "/torch/cuda/", "/hyperlaunch/runtime/")
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
 
@@ -41,6 +44,7 @@ class Reporter(threading.Thread):
     def __init__(self, channel: Channel, supervisor: Supervisor) -> None:
         super().__init__(name="reporter", daemon=True)
         self.channel, self.supervisor = channel, supervisor
+        self._main_thread = MainThread()
         self.assignments: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -57,7 +61,9 @@ class Reporter(threading.Thread):
     def _report(self) -> None:
         top = sys._current_frames().get(threading.main_thread().ident or 0)
         frames = list(traceback.walk_stack(top)) if top else []
+        self._main_thread.look(tuple((frame.f_code, line) for frame, line in frames))
         report = {
+            "moves": self._main_thread.num_moves,
             "stop": self.supervisor.stop_signal,
             "beats": self.supervisor.num_beats,
             "busy": self.supervisor.activity is not None,
@@ -131,12 +137,17 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
                 terminal, sys.stdout.encoding, "replace", line_buffering=True
             )
         run = from_plain(assignment["run"])
-        world = World.join(assignment["device"], max(COLLECTIVE_TIMEOUT_S, 2 * run.launch.timeout_s))
+        world = World.join(assignment["device"], max(_LEAST_COLLECTIVE_TIMEOUT_S, 3 * run.launch.timeout_s))
     status = 0
     try:
         entry(run, world, supervisor)
     except Stopped as stopped:
         status = 128 + stopped.signal
+    except Exception as error:
+        if not out_of_memory.is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        raise HyperlaunchError(out_of_memory.advice(error, run)) from None
     finally:
         if supervisor.console:
             supervisor.console.flush()

@@ -30,7 +30,7 @@ class Supervisor:
 
     @contextmanager
     def busy(self, activity: str) -> Iterator[None]:
-        """Work that may take longer than `launch.timeout_s`, such as compiling or saving."""
+        """Work that may take longer than `launch.timeout_s`, such as compiling or saving, if it moves."""
         before, self.activity = self.activity, activity
         try:
             yield

@@ -13,19 +13,18 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.folders import cache_folder
+from hyperlaunch.runtime import cuda_settings
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def claim(kind: str, local_rank: int) -> torch.device:
     """This rank's device, set up for training."""
-    # Else they lie in /tmp, and Triton's apart for each GPU.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
-    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
     if kind == "cuda":
+        cuda_settings.apply_defaults()
         torch.cuda.set_device(local_rank)
-        torch.backends.cudnn.allow_tf32 = False  # fp32 convolutions would keep only 10 bits
         return torch.device("cuda", local_rank)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))  # Else it lies in /tmp.
     keep_freed_memory()
     return torch.device("cpu")
 

@@ -32,6 +32,11 @@ class NativeTransport:
         for collective in collectives:
             if (mesh, collective.lane) not in self._groups:
                 self._open(mesh, collective.lane, {collective.members(mesh, rank) for rank in ranks})
+        # Sends are connected peer by peer.
+        for permute in dict.fromkeys(each for each in collectives if each.kind == "permute"):
+            if self._groups[mesh, permute.lane] is not None:
+                probe = [torch.zeros(1, device=self._device)]
+                self.collective(mesh, permute, probe, [False])(probe)()
         # A group for each directed link: a send that waits for its receive then holds up nothing else.
         for message in messages:
             if (mesh, message) not in self._groups:

@@ -1,5 +1,7 @@
 """Small jobs for real ranks. The launcher never imports this module."""
 
+import ast
+import inspect
 import json
 import os
 import signal
@@ -19,6 +21,19 @@ def _note(run, name, value):
     file = Path(run.run.dir) / name
     file.with_suffix(".new").write_text(json.dumps(value))
     file.with_suffix(".new").replace(file)
+
+
+def _work_slowly(seconds):
+    """In each of the ways that count as work: in a child, in files, and in Python."""
+    subprocess.run(["timeout", str(seconds), "sha256sum", "/dev/zero"])
+    end = time.monotonic() + seconds
+    with open(os.devnull, "wb", buffering=0) as file:
+        while time.monotonic() < end:
+            file.write(bytes(2**16))
+            time.sleep(0.05)
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        ast.dump(ast.parse(inspect.getsource(json.decoder)))
 
 
 def mishaps(run, world, supervisor):
@@ -42,7 +57,17 @@ def mishaps(run, world, supervisor):
                 os.kill(os.getpid(), signal.SIGSTOP)
         elif mishap == "slow":
             with supervisor.busy("compiling"):
-                time.sleep(2 * run.launch.timeout_s)
+                _work_slowly(1.5 * run.launch.timeout_s)
+        elif mishap == "stall":
+            with supervisor.busy("saving"):
+                while True:  # as one that polls for a lock does
+                    time.sleep(0.05)
+        elif mishap == "spin":
+            with supervisor.busy("running the first step"):
+                while True:  # as a launch does behind a full queue
+                    pass
+        elif mishap == "exhaust":
+            torch.empty(2**60, dtype=torch.uint8)
     world.gather(None)
     if supervisor.console:
         print("finished", file=supervisor.console)

@@ -30,6 +30,16 @@ def test_choose_ranks(monkeypatch, num_gpus, overrides, expected):
         assert machine.choose_ranks(compose(overrides)) == expected
 
 
+@pytest.mark.parametrize(("device", "count"), [("auto", 1), ("cpu", 0)])
+def test_a_driver_without_a_gpu_is_reported_once(monkeypatch, capsys, device, count):
+    monkeypatch.setattr(machine, "count_gpus", lambda: 0)
+    monkeypatch.setattr(machine, "has_gpu_driver", lambda: True)
+    machine._warn_of_unused_driver.cache_clear()
+    run = compose([f"launch.device={device}"])
+    assert machine.choose_ranks(run) == machine.choose_ranks(run) == ("cpu", 1)
+    assert capsys.readouterr().err.count("Using the CPU: there is a GPU driver, but") == count
+
+
 def test_a_containers_quota_limits_the_cores(tmp_path):
     quota = tmp_path / "cpu.max"
     quota.write_text("50000 100000\n")

@@ -42,6 +42,17 @@ def test_each_fault_is_blamed_on_its_rank_and_restarts_the_run(tmp_path):
 
 
 @pytest.mark.ranks
+def test_a_hang_in_long_work_is_noticed_and_running_out_of_memory_gets_advice(tmp_path):
+    command = job_command("mishaps", f"run.dir={tmp_path}", "launch.timeout_s=2")
+    with Launcher(command, MISHAPS="stall spin exhaust") as launcher:
+        assert launcher.wait() == 1
+        stalled, spun, exhausted = launcher.output.split("Restarting from the last checkpoint")
+    assert all("Rank 0 has been silent for 2 s" in part and "jobs.py" in part for part in (stalled, spun))
+    assert "out of memory" in exhausted and "recompute.policy=full" in exhausted
+    assert "Traceback" not in exhausted
+
+
+@pytest.mark.ranks
 def test_a_failure_that_stays_is_shown_once_and_uses_up_the_restarts(tmp_path):
     command = job_command("mishaps", f"run.dir={tmp_path}", "launch.max_restarts=1")
     with Launcher(command, MISHAPS="raise") as launcher:
