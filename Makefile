@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Set TORCH=2.11.0, with another VENV, to test that release in place of the one in constraints.txt.
 PIN = $(if $(TORCH),torch==$(TORCH),--constraint constraints.txt)
+# The rehearsal needs a build of torch for CUDA 13.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV = .venv-cuda-$(CUDA_TORCH)
+WHEELS = .wheels
+REPORT ?= gpu-check.md
 
-.PHONY: run setup lint test test-all
+.PHONY: run setup lint test test-all gpu-rehearsal gpu-check gpu-check-wheels
 
 run: $(VENV)/.runs
 	$(BIN)/hyperlaunch +recipe=tiny launch.device=cpu
@@ -20,11 +25,33 @@ lint: setup
 # Where Python may not write bytecode, each rank would compile the package again.
 test: lint
 	$(BIN)/python -m compileall -q hyperlaunch
-	$(BIN)/pytest -m "not slow and not ranks" --numprocesses 2
+	$(BIN)/pytest -m "not slow and not ranks and not rehearsal" --numprocesses 2
 	$(BIN)/pytest -m "not slow and ranks"
 
 test-all: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not rehearsal"
+
+# QUICK=1 runs the part that CI runs.
+gpu-rehearsal: $(CUDA_VENV)/.rehearses
+	$(CUDA_VENV)/bin/python -m compileall -q hyperlaunch
+	$(CUDA_VENV)/bin/pytest tests/gpu -rP $(if $(QUICK),-m quick)
+
+# This one uses the Python and the torch that the GPU's machine has. PARTS=1 runs one part.
+gpu-check:
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade \
+		--target $(WHEELS)/site $(WHEELS)/*.whl)
+	PYTHONPATH="$(CURDIR)/$(WHEELS)/site$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m tests.gpu.check $(OPTIONS) --report "$(REPORT)" $(if $(PARTS),--parts $(PARTS))
+
+# Run this where there is a network, for a GPU's machine that has neither that nor Hydra.
+gpu-check-wheels:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) \
+		'hydra-core>=1.3,<1.4' 'omegaconf>=2.3,<2.4' 'antlr4-python3-runtime==4.9.*'
+
+$(CUDA_VENV)/.rehearses: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet torch==$(CUDA_TORCH) --editable '.[rehearsal]'
+	touch $@
 
 $(VENV)/.runs: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -4,27 +4,42 @@
 
 The fake group moves nothing, so this measures compute, memory and host overhead, and not the network.
 Gathered weights are meaningless. Two contenders do not fit at once, so they take turns in fresh processes.
+Both get hyperlaunch's allocator settings.
 """
 
 import multiprocessing
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from contenders import Contender
+from contenders import Contender, Train
+from torch.profiler import ProfilerActivity, profile
 
-from hyperlaunch.runtime.device import claim, peak_memory_bytes, synchronize
+from hyperlaunch.config.compose import compose
+from hyperlaunch.models.build import build_model
+from hyperlaunch.plan.estimate import make_plan
+from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.runtime.device import claim
 from hyperlaunch.runtime.native import NativeTransport
 
 
-def measure(contender: Contender) -> tuple[list[float], int]:
+class Figures(NamedTuple):
+    seconds: list[float]
+    allocated_bytes: int
+    reserved_bytes: int
+    context_bytes: int
+    profile: str = ""
+
+
+def measure(contender: Contender) -> Figures:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    device = claim("cuda" if torch.cuda.is_available() else "cpu", 0)
+    device = claim("cuda", 0)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     transport = NativeTransport(0, device, "fake", 600)
     world: Any = SimpleNamespace(
@@ -34,27 +49,52 @@ def measure(contender: Contender) -> tuple[list[float], int]:
     for index in range(8):
         started = time.perf_counter()
         train(index)
-        synchronize(device)
+        torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
-    return seconds[3:], peak_memory_bytes(device)
+    free, total = torch.cuda.mem_get_info()
+    memory = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    return Figures(seconds[3:], *memory, total - free - torch.cuda.memory_reserved(), longest_kernels(train))
+
+
+def longest_kernels(train: Train) -> str:
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+        train(8)
+        torch.cuda.synchronize()
+    return profiler.key_averages().table("self_device_time_total", row_limit=25, max_name_column_width=70)
+
+
+def planned(keys: tuple[str, ...]) -> Figures:
+    run = compose(["hardware=h100", *keys])
+    plan = make_plan(run, build_model(run, weights=False), run.batch_shape(False), machine_for(run))
+    rank, context_bytes = plan.ranks[0], int(plan.machine.hardware.context_gib * 2**30)
+    return Figures([rank.clock.compute_s], rank.peak_bytes, rank.reserved_bytes, context_bytes)
+
+
+def show(name: str, figures: Figures) -> None:
+    times = [1e3 * seconds for seconds in figures.seconds]
+    sizes = " | ".join(f"{size / 2**30:.2f}" for size in figures[1:4])
+    print(f"| {name} | {statistics.median(times):,.0f} ({min(times):,.0f} to {max(times):,.0f}) | {sizes} |")
 
 
 def main() -> None:
     keys = ("+recipe=llama8b", *sys.argv[1:])
     contenders = [
-        Contender("FSDP2, compiled", "fsdp2", keys, {"compiled": True}),
         Contender("hyperlaunch", "ours", keys, {"always_update": True}),
+        Contender("FSDP2, compiled", "fsdp2", keys, {"compiled": True}),
     ]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        results = pool.map(measure, contenders * 2, chunksize=1)
-    print("| | step, ms | peak GiB |\n|---|---|---|")
-    for index, contender in enumerate(contenders):
-        seconds = [s for times, _ in results[index::2] for s in times]
-        spread = f"{1e3 * min(seconds):,.0f} to {1e3 * max(seconds):,.0f}"
-        print(
-            f"| {contender.name} | {1e3 * statistics.median(seconds):,.0f} ({spread}) | "
-            f"{results[index][1] / 2**30:.1f} |"
-        )
+    print(
+        "| | step, ms | allocated, GiB | reserved, GiB | outside the allocator, GiB |\n|---|---|---|---|---|"
+    )
+    show("plan", planned(keys))
+    # Each row is printed at once, so that a run that is cut short has still said something.
+    profiles = {}
+    for contender in contenders * 2:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            figures = process.submit(measure, contender).result()
+        show(contender.name, figures)
+        profiles[contender.name] = figures.profile
+    for name, table in profiles.items():
+        print(f"\nOne step of {name}:\n{table}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,61 @@
+"""Real text, a real tokenizer, and a pretrained model of true size that takes no disk."""
+
+import json
+import math
+import random
+import shutil
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from huggingface_hub import snapshot_download
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.models.build import build_model
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "\n\n".join(topics.values())  # Python's language reference
+
+
+def write_text(file):
+    file.write_text(TEXT * 2, encoding="utf-8")
+    return file
+
+
+def mixed_lengths(pick, longest):
+    """Log-normal, as chats are: most have a few hundred tokens, and a few have thousands."""
+    while True:
+        yield min(max(int(pick.lognormvariate(5.8, 1.0)), 16), longest)
+
+
+def write_chats(file, count=1000):
+    pick, words = random.Random(0), TEXT.split()
+    with file.open("w") as lines:
+        for _, length in zip(range(count), mixed_lengths(pick, 2000), strict=False):
+            start = pick.randrange(len(words) - length)
+            parts = {
+                "user": words[start : start + length // 3],
+                "assistant": words[start + length // 3 : start + length],
+            }
+            messages = [{"role": role, "content": " ".join(part)} for role, part in parts.items()]
+            lines.write(json.dumps({"messages": messages}) + "\n")
+    return file
+
+
+def write_pretrained(folder, shape):
+    """A Hugging Face folder of a built-in shape. Its weights are a hole in the file, and read as zeros."""
+    model = build_model(compose([f"model={shape}", "train.seq_len=8192"]), weights=False)
+    tokenizer = Path(snapshot_download(TOKENIZER, allow_patterns=["tokenizer*.json"]))
+    folder.mkdir()
+    for file in tokenizer.glob("tokenizer*.json"):
+        shutil.copyfile(file, folder / file.name)
+    (folder / "config.json").write_text(json.dumps(model.hub_config))
+    entries, size = {}, 0
+    for name, parameter in model.module.named_parameters():
+        start, size = size, size + 2 * math.prod(parameter.shape)
+        entries[name] = {"dtype": "BF16", "shape": list(parameter.shape), "data_offsets": [start, size]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + size)
+    return folder

@@ -1,0 +1,38 @@
+"""The small runs that both the rehearsal and the check on a real card go through."""
+
+from typing import NamedTuple
+
+SMALL = [
+    *("model.dim=256", "model.num_layers=4"),
+    *("train.seq_len=512", "train.global_batch_size=8", "train.micro_batch_size=1", "launch.device=cuda"),
+]
+CHATS = "data.path=examples/chat.jsonl"  # packed
+GRAPHS = "inductor.cuda_graphs=true"
+
+
+class Layout(NamedTuple):
+    num_ranks: int
+    keys: str
+
+    @property
+    def overrides(self):
+        return [*SMALL, *self.keys.split()]
+
+
+ON_ONE_RANK = {
+    "eager": Layout(1, "inductor.mode=none"),
+    "compiled": Layout(1, "model.vocab_size=50257"),
+    "packed": Layout(1, f"{CHATS} train.micro_batch_size=2 recompute.policy=selective"),
+    "replayed": Layout(1, f"{CHATS} {GRAPHS}"),
+}
+ON_EACH_AXIS = {
+    "fsdp": Layout(2, f"fsdp.reshard_after_forward=true {GRAPHS}"),
+    "replicas": Layout(2, f"fsdp.replicas=2 lora.rank=16 {CHATS}"),
+    "tp": Layout(2, f"tp.size=2 model.vocab_size=50257 {CHATS}"),
+    "cp": Layout(2, f"cp.size=2 train.micro_batch_size=2 {CHATS}"),
+    "cp_permutes": Layout(2, "cp.size=2 model.kind=shift"),
+    "gpipe": Layout(2, "pp.stages=2 pp.schedule=gpipe"),
+    "1f1b": Layout(2, f"pp.stages=2 pp.schedule=1f1b model.tie_embeddings=true {CHATS}"),
+    "interleaved": Layout(2, "pp.stages=2 pp.schedule=interleaved pp.chunks=2 recompute.policy=full"),
+    "zero_bubble": Layout(2, "pp.stages=2 pp.schedule=zero_bubble"),
+}

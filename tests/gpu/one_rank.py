@@ -1,0 +1,66 @@
+"""`python -m tests.gpu.one_rank STEPS OVERRIDES...` trains the rank that $RANK and $WORLD_SIZE name, alone.
+
+It runs the real trainer over the real ProcessGroupNCCL, on the stand-in, and ends before anything is saved.
+"""
+
+import json
+import os
+import sys
+
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend "fake")
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.launch.supervisor import Supervisor
+from hyperlaunch.runtime.world import World
+from tests.gpu import watched
+
+
+class AnsweringStore(dist.Store):
+    """Whatever id of a communicator another rank would have set is there."""
+
+    def get(self, key):
+        return b"\1" * 128
+
+    def set(self, key, value):
+        pass
+
+    def add(self, key, value):
+        return value
+
+    def wait(self, *keys):
+        pass
+
+    def check(self, keys):
+        return False
+
+    def clone(self):
+        return self
+
+
+class LoneWorld(World):
+    """The other ranks say what this one says."""
+
+    def gather(self, value):
+        return [json.loads(json.dumps(value))] * self.size
+
+    def side_group(self):
+        return None
+
+
+def main(num_steps, *overrides):
+    run, steps = compose(list(overrides)), iter(range(1, int(num_steps)))
+    # torch's watchdog threads would look for the other ranks in the store.
+    os.environ.update(TORCH_NCCL_ENABLE_MONITORING="0", TORCH_NCCL_PROPAGATE_ERROR="0")
+    os.environ.update(TORCH_NCCL_DUMP_ON_TIMEOUT="0")
+    store = AnsweringStore()
+    dist.init_process_group(
+        "fake", store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
+    )
+    os.makedirs(run.run.dir, exist_ok=True)
+    world = LoneWorld.join("cuda", 600)
+    watched.train(run, world, Supervisor(), after_step=lambda: next(steps, None) or os._exit(0))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,40 @@
+"""Run things on the stand-in, and plan the same."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.data.load import is_packed
+from hyperlaunch.models.build import build_model
+from hyperlaunch.plan.estimate import make_plan
+from hyperlaunch.plan.machine import machine_for
+from tests.gpu import stand_in
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, status=0, variables=None, **settings):
+    """What it printed. `settings` are the stand-in's."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=stand_in.environment(**settings) | (variables or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=3000,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def call(function, *arguments, **options):
+    """Call a test module's function in a process on the stand-in."""
+    code = f"from {function.__module__} import {function.__name__} as f; f(*{arguments!r})"
+    return python("-c", code, **options)
+
+
+def plan_of(*overrides):
+    run = compose([*overrides, "hardware=h100"])
+    return make_plan(run, build_model(run, weights=False), run.batch_shape(is_packed(run)), machine_for(run))

@@ -1,0 +1,97 @@
+"""A stand-in GPU: one library in place of CUDA, cuBLAS, cuDNN and NCCL, under a CUDA build of torch.
+
+Kernels do nothing and device memory reads as zeros. All that happens on the host is real: torch's checks of
+its arguments, the caching allocator, streams, ProcessGroupNCCL, Inductor, and Triton down to the binaries.
+
+    STAND_IN_GPUS=8           how many devices there are
+    STAND_IN_MIB=81000        the memory of each
+    STAND_IN_CAPABILITY=90    90 is an H100, and 80 an A100
+    STAND_IN_TRACE=FOLDER     each rank lists its calls in FOLDER/rankN.tsv
+    STAND_IN_QUEUE=N          the first gather never ends, and N kernels later the host blocks in a launch
+
+`python -m tests.gpu.stand_in COMMAND...` runs any command on it.
+"""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+SOURCES = Path(__file__).parent
+_PACKAGES = Path(find_spec("torch").origin).parents[1]
+_REPLACED = re.compile(r"__cuda|cuda|cublas|cudnn|nccl")
+# These need no device, so the real libraries answer.
+_KEPT = re.compile(r"GetErrorString|GetErrorName|ncclGetLastError|(nccl|cublasLt|cudnn)Get(Cudart)?Version")
+
+
+def environment(**settings):
+    """The variables that put a process on the stand-in. `gpus=1` sets STAND_IN_GPUS, and so on."""
+    folder = _built()
+    return {
+        **{name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"},
+        **{f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()},
+        "LD_PRELOAD": str(folder / "libcuda.so.1"),
+        "LD_LIBRARY_PATH": str(folder),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        # Kernels that were tuned here must never reach a real card.
+        "HYPERLAUNCH_CACHE": str(folder / "cache"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache/inductor"),
+        "TRITON_CACHE_DIR": str(folder / "cache/triton"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
+    }
+
+
+def is_available():
+    return (_PACKAGES / "nvidia/cu13/include/nv/target").exists()
+
+
+@cache
+def _built():
+    """The library's folder, inside the virtual environment whose torch it is built for."""
+    sources = sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h"), Path(__file__)])
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+    folder = Path(sys.prefix) / f"stand-in-gpu-{version('torch')}"
+    stamp = folder / f"built-{digest[:16]}"
+    if not stamp.exists():
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _compile(Path(scratch)).replace(folder / "libcuda.so.1")
+        for stale in (*folder.glob("built-*"), folder / "libcuda.so"):
+            stale.unlink(missing_ok=True)
+        (folder / "libcuda.so").symlink_to("libcuda.so.1")
+        stamp.touch()
+    return folder
+
+
+def _compile(scratch):
+    headers = [f"-isystem{_PACKAGES}/nvidia/{part}/include" for part in ("cu13", "cudnn", "nccl")]
+    options = ["-std=c++20", "-O1", "-fPIC", "-Wall", "-Werror"]
+    _run(["g++", *options, *headers, "-c", *SOURCES.glob("*.cpp")], scratch)
+    objects = list(scratch.glob("*.o"))
+
+    libraries = [_PACKAGES / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")]
+    imported = _symbols(["--dynamic", "--undefined-only", *libraries])
+    wanted = {name for name in imported if _REPLACED.match(name) and not _KEPT.search(name)}
+    wanted |= set(re.findall(r"\bcu[A-Z]\w+", (_PACKAGES / "nvidia/cu13/include/cuda.h").read_text()))
+    # The rest return nothing but a status, or what torch does not read.
+    rest = sorted(wanted - _symbols(["--defined-only", *objects]))
+    (scratch / "rest.c").write_text("".join(f"int {name}() {{ return 0; }}\n" for name in rest))
+    _run(["gcc", "-fPIC", "-c", "rest.c"], scratch)
+    _run(["g++", "-shared", "-Wl,-soname,libcuda.so.1", *objects, "rest.o", "-ldl", "-o", "library"], scratch)
+    return scratch / "library"
+
+
+def _symbols(arguments):
+    lines = _run(["nm", "--portability", *arguments], None).splitlines()
+    return {line.split()[0].partition("@")[0] for line in lines if line}
+
+
+def _run(command, folder):
+    return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout

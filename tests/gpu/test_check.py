@@ -1,0 +1,37 @@
+"""A dry run of `make gpu-check`, so that no minute of a real card goes to a typo."""
+
+import re
+
+import pytest
+
+from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK
+from tests.gpu.running import python
+
+pytestmark = pytest.mark.rehearsal
+
+
+def dry_run(part, folder, status, *overrides):
+    """Each case's output, by name."""
+    options = ["--report", folder / "report.md", "--patience", 10, "--parts", part]
+    python("-m", "tests.gpu.check", *overrides, *options, status=status, gpus=1)
+    report = (folder / "report.md").read_text()
+    assert "OUT OF TIME" not in report
+    return dict(re.findall(r"^### (.*)\n\n((?:    .*\n)*)", report, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("part", "layouts"), [(1, ON_ONE_RANK), (2, ON_EACH_AXIS)], ids=["1", "2"])
+def test_each_layout_gets_as_far_as_its_comparison_which_zeros_fail(part, layouts, tmp_path):
+    outputs = dry_run(part, tmp_path, 1)
+    for name in layouts:
+        assert "differs from one plain process" in outputs[name] and "Traceback" not in outputs[name], (
+            outputs[name]
+        )
+    if part == 1:
+        totals = outputs["pytest -m gpu"].splitlines()[-1]
+        assert "passed" in totals and "error" not in totals, outputs["pytest -m gpu"]
+
+
+def test_the_8b_is_timed_beside_fsdp2_and_its_plan(tmp_path):
+    output = dry_run(3, tmp_path, 0, "model.num_layers=2")["llama8b"]
+    assert all(f"| {row} |" in output for row in ("FSDP2, compiled", "hyperlaunch", "plan"))
+    assert "Self CPU" in output

@@ -1,0 +1,57 @@
+"""Each axis and schedule through the real launcher, with all its ranks on the stand-in."""
+
+import json
+
+import pytest
+
+from tests.gpu.layouts import GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
+from tests.gpu.running import plan_of, python
+from tests.gpu.trace import Trace
+
+pytestmark = pytest.mark.rehearsal
+LAYOUTS = {
+    **ON_ONE_RANK,
+    **ON_EACH_AXIS,
+    "fp32": Layout(1, "precision=fp32"),
+    "three_axes": Layout(8, "pp.stages=2 tp.size=2 inductor.mode=none"),
+}
+QUICK = ("cp", "replayed")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in LAYOUTS]
+)
+def test_a_layout_steps_without_a_fault(name, tmp_path):
+    layout = LAYOUTS[name]
+    overrides = [*layout.overrides, f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0"]
+    overrides += ["train.steps=7", f"run.dir={tmp_path}/run"]
+    python("-m", "tests.gpu.watched", *overrides, trace=tmp_path)
+    plan, is_replayed = plan_of(*overrides), GRAPHS in overrides
+    for rank in range(layout.num_ranks):
+        trace = Trace(tmp_path / f"rank{rank}.tsv")
+        assert len(trace.steps) == 7
+        assert trace.faults(first_steady_step=5 if is_replayed else 3) == []
+        assert len(trace.all("graph_launch")) == (5 if is_replayed else 0)
+        assert trace.memory.reserved_bytes <= plan.ranks[plan.target.mesh.index(rank, ["pp"])].reserved_bytes
+        # NCCL orders the communicators' launches, and connects when each is made.
+        assert all(settings == ["1", "0"] for _, *settings in trace.all("communicator"))
+        assert {link(event) for event in trace.all("message")} == {
+            link(event) for event in trace.all("message") if event[2] == "1"
+        }, "a send or receive was not connected by a probe of one element"
+
+
+def link(message):
+    kind, communicator, _, peer = message
+    return kind, communicator, peer
+
+
+@pytest.mark.quick
+def test_the_8b_recipe_trains_saves_and_resumes_at_a_smaller_size(given, tmp_path):
+    command = ["-m", "hyperlaunch", "+recipe=llama8b", "fsdp.reshard_after_forward=true", *given["text"]]
+    command += ["model.num_layers=2", "model.dim=512", "model.ffn_dim=1024", "model.vocab_size=49152"]
+    command += ["train.seq_len=1024", "checkpoint.every=2", f"run.dir={tmp_path}"]
+    said = python(*command, "train.steps=3", gpus=2, capability=80)
+    assert "2 x NVIDIA A100" in said and "bf" in said
+    assert "regions" in (tmp_path / "logs/rank0.log").read_text().partition("pass compile")[2]
+    assert "Resuming after step 3" in python(*command, "train.steps=4", gpus=2, capability=80)
+    assert [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").open()] == [1, 2, 3, 4]

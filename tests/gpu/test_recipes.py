@@ -1,0 +1,54 @@
+"""Each GPU recipe at its true size, one rank at a time, on a card with just what `plan` says it reserves."""
+
+import math
+
+import pytest
+
+from hyperlaunch.config.places import shipped, yaml_files
+from hyperlaunch.plan.machine import runtime_bytes
+from tests.gpu.running import plan_of, python
+from tests.gpu.trace import Trace
+
+pytestmark = pytest.mark.rehearsal
+FOR_CPUS = {"tiny", "shift", "smollm2_135m"}
+RECIPES = {
+    "llama8b": ("text", "+recipe=llama8b fsdp.reshard_after_forward=true"),
+    "llama1b": ("text", "+recipe=llama1b"),
+    "llama8b_sft": ("chats", "+recipe=llama8b_sft"),
+    "llama8b_lora": ("chats", "+recipe=llama8b_lora"),
+    "llama70b": ("text", "+recipe=llama70b"),
+    "llama8b_128k": ("text", "+recipe=llama8b train.seq_len=131072 cp.size=8 train.global_batch_size=1"),
+}
+
+
+@pytest.mark.quick
+def test_every_gpu_recipe_is_rehearsed():
+    assert yaml_files(shipped("recipes")).keys() - FOR_CPUS <= RECIPES.keys()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name == "llama8b")) for name in RECIPES]
+)
+def test_a_recipe_runs_in_the_memory_of_its_plan(name, given, tmp_path):
+    data, keys = RECIPES[name]
+    overrides = [*keys.split(), *given[data], f"run.dir={tmp_path}/run"]
+    plan = plan_of(*overrides)
+    # The stages in the middle of a pipeline hold only blocks, as the two ends do too.
+    for planned in {rank.rank: rank for rank in (plan.ranks[0], plan.ranks[-1])}.values():
+        place = {"RANK": planned.rank, "WORLD_SIZE": plan.machine.world_size, "LOCAL_WORLD_SIZE": 8}
+        python(
+            *("-m", "tests.gpu.one_rank", 4, *overrides),
+            variables={name: str(value) for name, value in place.items()},
+            mib=math.floor(planned.reserved_bytes / 2**20),
+            trace=tmp_path,
+        )
+        trace = Trace(tmp_path / f"rank{planned.rank}.tsv")
+        allocated, reserved, _ = (size / 2**30 for size in trace.memory)
+        print(
+            f"\n{name}, rank {planned.rank}: {allocated:.1f} GiB allocated and {reserved:.1f} reserved;",
+            end=" ",
+        )
+        print(f"the plan has {planned.peak_bytes / 2**30:.1f} and {planned.reserved_bytes / 2**30:.1f}")
+        assert trace.faults() == []
+        assert trace.memory.reserved_bytes <= planned.reserved_bytes <= 1.05 * trace.memory.reserved_bytes
+        assert planned.runtime_bytes == runtime_bytes(plan.machine.hardware, len(trace.all("communicator")))

@@ -1,0 +1,66 @@
+"""The trainer, on the stand-in, with its steps, its memory and its wrong strides noted in the trace.
+
+`python -m tests.gpu.watched OVERRIDES...` starts it through the launcher.
+"""
+
+import ctypes
+import json
+import sys
+
+import torch
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.graph import ops
+from hyperlaunch.graph.step import tensors, value
+from hyperlaunch.launch.start import launch
+from hyperlaunch.runtime.executor import Executor
+from hyperlaunch.train import job
+from hyperlaunch.train.optimizer import Optimizer
+from hyperlaunch.train.preflight import preflight
+
+
+def note(kind, text):
+    ctypes.CDLL("libcuda.so.1").stand_in_note(f"{kind}\t{text}".encode())
+
+
+def train(run, world, supervisor, after_step=lambda: None):
+    prepare, update = Executor._function, Optimizer.update
+
+    def noted_update(*args):
+        update(*args)
+        stats = torch.cuda.memory_stats()
+        figures = [stats[name] for name in ("allocated_bytes.all.peak", "reserved_bytes.all.peak")]
+        note("step", json.dumps([*figures, stats["num_alloc_retries"]]))
+        after_step()
+
+    Executor._function = lambda executor, node: _checked(node, prepare(executor, node))
+    Optimizer.update = noted_update
+    job.train(run, world, supervisor)
+
+
+def _checked(node, function):
+    """A compiled region trusts the graph's strides, so each op must give what the graph says."""
+    if node.target in (ops.launch, ops.send, ops.receive):  # These give no tensors yet.
+        return function
+    is_checked = False
+
+    def call(*args, **kwargs):
+        nonlocal is_checked
+        result = function(*args, **kwargs)
+        for real, expected in [] if is_checked else zip(tensors(result), tensors(value(node)), strict=True):
+            # Attention also returns scalars and states for dropout, which nothing reads.
+            if real.numel() > 2 and _layout(real) != _layout(expected):
+                note("wrong_layout", f"{node.target} gives {_layout(real)}, not {_layout(expected)}")
+        is_checked = True
+        return result
+
+    return call
+
+
+def _layout(x):
+    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+    return list(x.shape), strides, x.dtype, x.device.type
+
+
+if __name__ == "__main__":
+    sys.exit(launch(compose(sys.argv[1:]), "tests.gpu.watched:train", preflight=preflight))
