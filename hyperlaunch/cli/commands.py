@@ -6,6 +6,10 @@ from typing import NoReturn
 
 from hyperlaunch.errors import InputError
 
+CFG_FLAGS = ("--cfg", "-c")
+CONFIG_DIR_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+CONFIG_NAME_FLAGS = ("--config-name", "-cn")
+
 
 @dataclass(frozen=True)
 class Command:
@@ -61,7 +65,20 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. Usage: {self.usage}")
 
     def parse(self, args: list[str]) -> argparse.Namespace:
-        """Flags may stand anywhere. Overrides follow the command's own arguments."""
-        if "OVERRIDES" in str(self.usage):
-            self.add_argument("overrides", nargs="*", default=[], help=argparse.SUPPRESS)
-        return self.parse_intermixed_args(args)
+        """Flags may stand anywhere. Overrides follow the command's own arguments.
+
+        Hydra's flags become overrides, so that they reach every place that the overrides are passed on to.
+        """
+        if "OVERRIDES" not in str(self.usage):
+            return self.parse_intermixed_args(args)
+        self.add_argument("overrides", nargs="*", default=[], help=argparse.SUPPRESS)
+        self.add_argument(
+            *CONFIG_DIR_FLAGS, action="append", default=[], metavar="DIR", help="a folder of your own configs"
+        )
+        self.add_argument(
+            *CONFIG_NAME_FLAGS, action="append", default=[], metavar="NAME", help="the recipe to start from"
+        )
+        given = self.parse_intermixed_args(args)
+        folders = [f"hydra.searchpath={folder}" for folder in given.config_dir]
+        given.overrides = [*folders, *(f"+recipe={name}" for name in given.config_name), *given.overrides]
+        return given

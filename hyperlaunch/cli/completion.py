@@ -4,7 +4,7 @@ import os
 import re
 
 from hyperlaunch.cli.commands import COMMANDS, Parser
-from hyperlaunch.config.places import group_files, recipe_files
+from hyperlaunch.config.places import choice_files, recipe_files
 from hyperlaunch.config.schema import GROUPS, KEYS
 from hyperlaunch.config.values import without_none
 
@@ -41,7 +41,8 @@ def candidates(line: str) -> list[str]:
     if equals:
         options = [f"{name}={value}" for value in _values(name.lstrip("+"))]
     elif word.startswith("-"):
-        options = [*re.findall(r"(?<=\[)-[-a-z]+", usage), "--help", *["--cfg"] * ("OVERRIDES" in usage)]
+        shared = ["--cfg", "--resolve", "--config-dir", "--config-name"] if "OVERRIDES" in usage else []
+        options = [*re.findall(r"(?<=\[)-[-a-z]+", usage), "--help", *shared]
     elif len(before) == 2 and command in ("data", "init", "completion", "eval"):
         options = {"data": ["show"], "init": [*recipe_files()], "completion": [*_SCRIPTS]}.get(command, [])
     else:
@@ -53,7 +54,7 @@ def candidates(line: str) -> list[str]:
 def _values(name: str) -> list[str]:
     if name == "recipe" or name in GROUPS:
         # A name that the shell would read as syntax is not offered.
-        names = recipe_files() if name == "recipe" else group_files(name)
+        names = recipe_files() if name == "recipe" else choice_files(name)
         return [option for option in names if re.fullmatch(r"[\w.-]+", option)]
     if name not in KEYS:
         return []

@@ -3,16 +3,17 @@
 import shutil
 import textwrap
 
-from hyperlaunch.cli.commands import COMMANDS, Parser
+from hyperlaunch.cli.commands import CFG_FLAGS, COMMANDS, Parser
 from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, combinations
-from hyperlaunch.config.compose import compose
+from hyperlaunch.config.compose import compose, compose_sweep
 from hyperlaunch.config.model import SHAPE_KEYS
-from hyperlaunch.config.places import group_files, recipe_files
+from hyperlaunch.config.places import choice_files, recipe_files
 from hyperlaunch.config.reference import default_text
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import GROUPS, KEYS, run_to_tree
 from hyperlaunch.config.yaml_file import dump_yaml
+from hyperlaunch.errors import InputError
 
 _COLUMN = 40
 
@@ -27,14 +28,16 @@ def overview(with_keys: bool) -> str:
         *(_row(f"{name} {command.usage}", command.help) for name, command in COMMANDS.items()),
         "",
         "flags:",
-        _row("--cfg", "Print the resolved config as YAML, and stop."),
+        _row("--cfg [job] [--resolve]", "Print the config as YAML, with its references resolved, and stop."),
+        _row("--config-dir DIR", "Look for recipes and choices in DIR first. ./configs is always searched."),
+        _row("--config-name NAME", "Start from the recipe NAME, as +recipe=NAME does."),
         _row("-m, --multirun", "Train once for each combination of values: -m optimizer.lr=1e-3,3e-3"),
         _row("-h, --help", "List the commands and every key, or one command's arguments."),
         _row("--version", "Print the version."),
         "",
         "choices, each by name or as the path of a YAML file:",
         _row("+recipe=", ", ".join(recipe_files())),
-        *(_row(f"{group}=", ", ".join(names)) for group in GROUPS if (names := group_files(group))),
+        *(_row(f"{group}=", ", ".join(names)) for group in GROUPS if (names := choice_files(group))),
     ]
     if with_keys:
         lines += ["", "keys, with their defaults:"]
@@ -46,19 +49,35 @@ def overview(with_keys: bool) -> str:
 
 def print_config(command: str, args: list[str]) -> int:
     """Print what the command would run, as YAML that is itself a recipe."""
-    # Hydra's users write `--cfg job`.
-    words = [arg for before, arg in zip(["", *args], args, strict=False) if (before, arg) != ("--cfg", "job")]
-    words = [word for word in words if word != "--cfg"]
+    parser = Parser(command)
     if command == "eval":
-        if not words:
-            Parser("eval").error("the following arguments are required: RUN_DIR")
-        runs = [run_to_evaluate(words[0], words[1:])]
-    elif command == "train" and set(words) & set(SWEEP_FLAGS):
-        runs = [compose(overrides) for overrides in combinations([w for w in words if w not in SWEEP_FLAGS])]
+        parser.add_argument("RUN_DIR")
+    if command == "train":
+        parser.add_argument(*SWEEP_FLAGS, action="store_true")
+    words = _without_cfg_flags(args)
+    given = parser.parse(words[1:] if (command, *words[:1]) == ("data", "show") else words)
+    if command == "eval":
+        runs = [run_to_evaluate(given.RUN_DIR, given.overrides)]
+    elif command == "train" and given.multirun:
+        runs = list(compose_sweep(combinations(given.overrides)))
     else:
-        runs = [compose(words[1:] if (command, *words[:1]) == ("data", "show") else words)]
+        runs = [compose(given.overrides)]
     print("---\n".join(map(_as_recipe, runs)), end="")
     return 0
+
+
+def _without_cfg_flags(args: list[str]) -> list[str]:
+    """argparse would take any word after `--cfg` for its argument, which is optional here."""
+    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--cfg=") else [arg])]
+    if not set(words) & set(CFG_FLAGS):
+        raise InputError("--resolve goes with --cfg, which prints the config. Add --cfg, or remove it.")
+    kept = []
+    for before, word in zip(["", *words], words, strict=False):
+        if before in CFG_FLAGS and word in ("hydra", "all"):
+            raise InputError(f"--cfg {word}: a run has no config of Hydra's own to print. Use --cfg job.")
+        if word not in (*CFG_FLAGS, "--resolve") and not (before in CFG_FLAGS and word == "job"):
+            kept.append(word)
+    return kept
 
 
 def _as_recipe(run: Run) -> str:

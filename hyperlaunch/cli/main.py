@@ -1,14 +1,14 @@
-"""The `hyperlaunch` command: dispatch, and the one place where an error becomes an exit status."""
+"""The `hyperlaunch` command, which hands its arguments to one of the commands."""
 
 import io
-import os
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
+from itertools import pairwise
 
-from hyperlaunch.cli.commands import COMMANDS
-from hyperlaunch.errors import HyperlaunchError, InputError, did_you_mean
+from hyperlaunch.cli.commands import CFG_FLAGS, COMMANDS, CONFIG_DIR_FLAGS, CONFIG_NAME_FLAGS
+from hyperlaunch.cli.status import status_of
+from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.version import __version__
 
 
@@ -18,25 +18,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="surrogateescape")  # A path need not be in the locale's encoding.
     return status_of(lambda: _dispatch(args))
-
-
-def status_of(action: Callable[[], int]) -> int:
-    """Run `action`. A failure that is not a bug is shown as one message."""
-    try:
-        status = action()
-        sys.stdout.flush()
-        return status
-    except HyperlaunchError as error:
-        print(error, file=sys.stderr)
-        return error.exit_status
-    except BrokenPipeError:  # As under `| head`. Python flushes once more on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except OSError as error:
-        print(f"{error.filename}: {error.strerror}." if error.filename else error, file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
 
 
 def _dispatch(args: list[str]) -> int:
@@ -49,7 +30,9 @@ def _dispatch(args: list[str]) -> int:
 
         print(overview(with_keys=bool(args)))
         return 0
-    if "--cfg" in rest and "OVERRIDES" in COMMANDS[name].usage:
+    if {*CFG_FLAGS, "--resolve"} & {arg.partition("=")[0] for arg in rest} and "OVERRIDES" in COMMANDS[
+        name
+    ].usage:
         from hyperlaunch.cli.describe import print_config
 
         return print_config(name, rest)
@@ -67,6 +50,7 @@ def _split_command(args: list[str]) -> tuple[str, list[str]]:
             f"{first} is not a command.{did_you_mean(first.lower(), COMMANDS)} Use one of "
             f"{', '.join(COMMANDS)}; to train a recipe, use +recipe=NAME."
         )
-    if misplaced := next((arg for arg in args if arg in COMMANDS), None):
+    words = (arg for before, arg in pairwise(args) if before not in (*CONFIG_DIR_FLAGS, *CONFIG_NAME_FLAGS))
+    if misplaced := next((word for word in words if word in COMMANDS), None):
         raise InputError(f"the command comes first. Use `hyperlaunch {misplaced} ...`.")
     return "train", args

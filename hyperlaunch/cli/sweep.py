@@ -12,22 +12,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hyperlaunch.cli.main import status_of
-from hyperlaunch.config.compose import compose
-from hyperlaunch.config.overrides import split_override, sweep_values
+from hyperlaunch.cli.status import status_of
+from hyperlaunch.config.compose import compose_sweep
+from hyperlaunch.config.overrides import MAX_RUNS, config_dirs_of, split_override, sweep_values
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
 
 SWEEP_FLAGS = ("-m", "--multirun")
-MAX_RUNS = 256
 _STATES = {0: "done", 2: "refused", None: "not run"}
 
 
 def combinations(overrides: list[str]) -> list[tuple[str, ...]]:
     """The overrides of each run. The last key varies fastest."""
-    options = [list(dict.fromkeys(sweep_values(override))) for override in overrides]
+    config_dirs = config_dirs_of(overrides)
+    options = [list(dict.fromkeys(sweep_values(override, config_dirs))) for override in overrides]
     if (count := math.prod(map(len, options))) > MAX_RUNS:
         raise InputError(f"this sweep has {count} runs, and the limit is {MAX_RUNS}. Split it.")
     return list(itertools.product(*options))
@@ -48,16 +48,17 @@ def sweep(overrides: list[str], check: Callable[[Run], None], start: Callable[[R
 
 def _runs(overrides: list[str], check: Callable[[Run], None]) -> dict[tuple[str, ...], Run]:
     """Each run under the overrides that set it apart, in a folder named after them."""
-    is_swept = [len(sweep_values(override)) > 1 for override in overrides]
+    all_overrides = combinations(overrides)
+    is_swept = [first != typed for first, typed in zip(all_overrides[0], overrides, strict=True)]
     names = [split_override(override)[0] for override in overrides]
     for name in itertools.compress(names, is_swept):
         if name != "recipe" and names.count(name) > 1:
             raise InputError(f"{shown(name)} is swept and also set. Give it once.")
-    runs, generated = {}, None
-    for combination in combinations(overrides):
+    runs, generated, composed = {}, None, compose_sweep(all_overrides)
+    for combination in all_overrides:
         swept = tuple(itertools.compress(combination, is_swept))
         try:
-            run = compose(combination)
+            run = next(composed)
             check(run)
         except InputError as error:
             raise InputError(f"With {' '.join(map(shown, swept))}: {error}" if swept else error) from None

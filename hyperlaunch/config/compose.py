@@ -3,34 +3,54 @@
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hyperlaunch.config.model import SHAPE_KEYS
-from hyperlaunch.config.overrides import parse_value, split_override
-from hyperlaunch.config.places import find_recipe, group_files
-from hyperlaunch.config.recipes import MAX_RECIPES, Layers, chosen_settings
+from hyperlaunch.config.overrides import SEARCH_PATH, config_dirs_of, parse_value, split_override
+from hyperlaunch.config.places import find_recipe, group_files, is_group
+from hyperlaunch.config.recipes import PRIMARY, Configs
 from hyperlaunch.config.run import Run
-from hyperlaunch.config.schema import GROUPS, run_from_tree
-from hyperlaunch.config.settings import Choice, Origin, Setting, expand, texts
-from hyperlaunch.config.values import coerce
-from hyperlaunch.errors import InputError
+from hyperlaunch.config.schema import GROUPS, KEYS, run_from_tree
+from hyperlaunch.config.settings import VARS, Choice, Entry, Origin, Setting, expand, removal, texts
+from hyperlaunch.config.values import coerce, shown
+from hyperlaunch.errors import InputError, did_you_mean
 
-_FIELDS = ("data", "fields")
+if TYPE_CHECKING:
+    from hyperlaunch.config.interpolation import Interpolation
 
 
 def compose(overrides: Sequence[str]) -> Run:
     """The run that `hyperlaunch OVERRIDES` describes."""
-    return compose_over(Layers(), overrides)
+    return compose_over(Configs(config_dirs_of(overrides)), [], overrides)
 
 
-def compose_over(layers: Layers, overrides: Sequence[str]) -> Run:
-    """The same, on top of layers that have been read already."""
-    label = _add_overrides(layers, overrides)
-    settings = _without_replaced_shape(_in_force(layers.entries))
-    run = _build(settings, tuple(dict.fromkeys([*layers.search_path, str(Path.cwd())])))
+def compose_sweep(combinations: Iterable[Sequence[str]]) -> Iterator[Run]:
+    """The runs of a sweep, one at a time. They take `hydra.sweep.dir`, and all see the same time."""
+    cache: dict[str, Any] = {}
+    for overrides in combinations:
+        yield compose_over(Configs(config_dirs_of(overrides), is_sweep=True), [], overrides, cache)
+
+
+def compose_over(
+    configs: Configs, defaults: list[str], overrides: Sequence[str], cache: dict[str, Any] | None = None
+) -> Run:
+    """The run that the overrides make of `defaults`, which are configs that have been read already."""
+    label = _add_command_line(configs, defaults, overrides)
+    settings, interpolation = _merge(configs, {} if cache is None else cache)
+    hardware = {setting.key.name: setting for setting in settings if setting.path[0] == "hardware"}
+    _check_chosen(hardware)
+    tree = interpolation.tree()
+    _check_typed_vars(overrides, configs.settings())
+    folders = [*configs.search_path, *map(str, configs.config_dirs), str(Path.cwd())]
+    try:
+        run = run_from_tree(
+            tree if hardware else tree | {"hardware": None}, search_path=tuple(dict.fromkeys(folders))
+        )
+    except InputError as error:
+        raise _origin_of(str(error), settings).error(error) from None
     if run.run.dir:
         return run
     # The random part keeps two launches within one second apart.
@@ -40,50 +60,56 @@ def compose_over(layers: Layers, overrides: Sequence[str]) -> Run:
 
 def environment_variables(overrides: Sequence[str]) -> list[str]:
     """The names that the run reads through `${oc.env:NAME}`."""
-    _add_overrides(layers := Layers(), overrides)
-    pending = (text for s in _in_force(layers.entries) if s.pending for text in texts(s.value))
-    return sorted({name for text in pending for name in re.findall(r"\$\{oc\.env:[\s'\"]*(\w+)", text)})
+    configs = Configs(config_dirs_of(overrides))
+    _add_command_line(configs, [], overrides)
+    _, interpolation = _merge(configs, {})
+    interpolation.tree()
+    return sorted(interpolation.environment_variables)
 
 
-def _add_overrides(layers: Layers, overrides: Sequence[str]) -> str:
-    """Returns a label for the run: the name of its last recipe."""
-    label, typed = "run", list[Choice | Setting]()
+def _add_command_line(configs: Configs, defaults: list[str], overrides: Sequence[str]) -> str:
+    """Make the command line the primary config. Returns a label for the run: the name of its last recipe."""
+    label, recipes, entries = "run", list(defaults), list[Entry]()
     for name, text in map(split_override, overrides):
-        value = parse_value(name, text)
-        if name != "recipe":
-            typed += expand(name, value, Origin())
+        is_own_group = name not in KEYS and name not in GROUPS and is_group(name, configs.config_dirs)
+        if name == SEARCH_PATH:
             continue
-        if layers.num_recipes >= MAX_RECIPES:
-            raise InputError(f"there are more recipes than the limit of {MAX_RECIPES}. Merge some.")
-        file = find_recipe(coerce(value, str, name))
-        layers.add_recipe(file)
-        label = file.stem
-    layers.add(typed)
+        if not text:
+            entries += [Choice(name, None, Origin())] if is_own_group else removal(name)
+        elif name == "recipe":
+            file = find_recipe(coerce(parse_value(name, text), str, name), None, configs.config_dirs)
+            recipes.append(configs.add_recipe(file))
+            label = file.stem
+        elif is_own_group and not text.startswith("{"):
+            entries.append(Choice(name, parse_value("recipe", text), Origin()))
+        else:
+            entries += expand(name, parse_value(name, text), Origin())
+    configs.add(PRIMARY, recipes, entries)
     return label
 
 
-def _in_force(entries: list[Choice | Setting]) -> list[Setting]:
-    """The settings that no later setting or choice has replaced."""
-    settings: dict[tuple[str, ...], Setting] = {}
-    for entry in entries:
-        added = list(chosen_settings(entry)) if isinstance(entry, Choice) else [entry]
-        if isinstance(entry, Choice):
-            settings = {path: s for path, s in settings.items() if not _replaces(entry.group, added, path)}
-        for setting in added:
-            size = len(setting.path)
-            if isinstance(setting.value, dict) or setting.pending:  # `{}` empties a mapping.
-                settings = {path: s for path, s in settings.items() if path[:size] != setting.path}
-            for length in (size - 1, size):
-                settings.pop(setting.path[:length], None)
-            settings[setting.path] = setting
-    return list(settings.values())
+def _merge(configs: Configs, cache: dict[str, Any]) -> tuple[list[Setting], "Interpolation"]:
+    # Hydra takes longer to import than all the rest. The ranks do not need it, nor do most refusals.
+    from hyperlaunch.config.interpolation import Interpolation
+    from hyperlaunch.config.merge import merge
+
+    settings = _without_replaced_shape(merge(configs))
+    return settings, Interpolation(settings, cache)
 
 
-def _replaces(group: str, chosen: list[Setting], path: tuple[str, ...]) -> bool:
-    """Whether a choice undoes an earlier setting. One of a record format leaves the files and tokenizer."""
-    if all(setting.path[:2] == _FIELDS for setting in chosen) and group == "data":
-        return path[:2] == _FIELDS
-    return path[0] == group and path[1] not in GROUPS[group]
+def _check_typed_vars(overrides: Sequence[str], settings: list[Setting]) -> None:
+    """The schema cannot tell that the name of one of the user's own values is mistyped."""
+    declared = [setting.key.name for setting in settings if setting.origin.file and setting.path[0] == VARS]
+    references = " ".join(text for setting in settings if setting.pending for text in texts(setting.value))
+    for override in overrides:
+        name = split_override(override)[0]
+        if not override.startswith(f"{VARS}.") or any(f"{key}.".startswith(f"{name}.") for key in declared):
+            continue
+        if not re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", references):
+            raise InputError(
+                f"{shown(name)} is in no recipe, and nothing refers to it.{did_you_mean(name, declared)} "
+                f"To add it all the same, write +{shown(override)}."
+            )
 
 
 def _without_replaced_shape(settings: list[Setting]) -> list[Setting]:
@@ -102,19 +128,6 @@ def _without_replaced_shape(settings: list[Setting]) -> list[Setting]:
                 "Remove it, or choose a built-in model with model=NAME. A class reads model.args."
             )
     return [setting for setting in settings if setting not in shape or setting.origin.literal]
-
-
-def _build(settings: list[Setting], search_path: tuple[str, ...]) -> Run:
-    # Hydra takes longer to import than all the rest, and most mistakes have been refused by now.
-    from hyperlaunch.config.merge import merge
-
-    hardware = {setting.key.name: setting for setting in settings if setting.path[0] == "hardware"}
-    _check_chosen(hardware)
-    tree: dict[str, Any] = merge(settings)
-    try:
-        return run_from_tree(tree if hardware else tree | {"hardware": None}, search_path=search_path)
-    except InputError as error:
-        raise _origin_of(str(error), settings).error(error) from None
 
 
 def _check_chosen(hardware: dict[str, Setting]) -> None:

@@ -1,29 +1,42 @@
-"""Read `key=value` from the command line.
+"""Read `key=value` from the command line, with Hydra's parser for lists, mappings and sweeps.
 
-Hydra's grammar refuses `=`, `,`, `(`, `~` and `é` in a value, and paths have them. Here the key's type
-decides how its value is read, so that only lists and mappings have any syntax.
+Hydra's grammar refuses `=`, `(`, `~` and `é` in a value, and paths have them. It also types a value by its
+look, where the schema types it by its key. So Hydra sees a placeholder for each word that the user typed:
+
+    [é (1).txt, 1.10]    is parsed as    [w0,w1]
 """
 
 import os
 import re
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice
+from pathlib import Path
 from typing import Any, get_origin
 
-from hyperlaunch.config.schema import GROUPS, SECTIONS
-from hyperlaunch.config.settings import find_key
+from hyperlaunch.config.places import choice_files, is_group, recipe_files
+from hyperlaunch.config.schema import KEYS, SECTIONS
+from hyperlaunch.config.settings import RUN_DIR_KEYS, VARS, find_key
 from hyperlaunch.config.values import Bare, shown, without_none
-from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_DEPTH
+from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from hyperlaunch.errors import InputError
 
-_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
-_ITEM = re.compile(r"(?:\$\{[^{}]*\}|\[[^\[\],]*\]|[^,\[\]{}])*")
-_ENTRY_NAME = re.compile(r"[^:,{}]*")
+MAX_RUNS = 256
+SEARCH_PATH = "hydra.searchpath"
+
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+# Brackets that touch a word belong to it, as in `part[12].txt` and `${oc.env:NAME,default}`.
+_BRACKETS = r"(?:\[[^\[\]]*\]|\([^()]*\)|\{(?:[^{}]|\{[^{}]*\})*\})"
+_UNQUOTED = rf"(?:{_BRACKETS}(?=\s*[^\s,\]}}])|[^\s,:\[\]{{}}])(?:{_BRACKETS}|[^,:\[\]{{}}])*"
+_WORD = re.compile(rf"\s*+(?:{_QUOTED}\s*(?![^,:\]}}])|{_UNQUOTED})", re.DOTALL)
 
 
 def split_override(override: str) -> tuple[str, str]:
-    """The key and the text of its value. Hydra's `+` and `++` may stand before any key."""
+    """The key and the text of its value, which is empty for `~key`. `+` or `++` may stand before any key."""
     name, equals, text = override.partition("=")
-    if override.startswith("~"):
-        raise InputError(f"{shown(override)}: a key cannot be removed. Give it another value, or null.")
+    if override.startswith("~") and not override.startswith("~/"):
+        if equals:
+            raise InputError(f"{shown(override)}: a removal takes no value. Use {shown(name)}.")
+        return name[1:], ""
     if not equals or override.startswith("-"):
         is_file = override.lower().endswith((".yaml", ".yml"))
         hint = f" Did you mean +recipe={shown(override)}?" if is_file else " See `hyperlaunch --help`."
@@ -36,87 +49,164 @@ def split_override(override: str) -> tuple[str, str]:
 
 
 def parse_value(name: str, text: str) -> Any:
-    """Text, None, or a list or mapping of them."""
-    if _QUOTED.fullmatch(text):
-        return _unquote(text)
+    """Text, None, or a list or mapping of them. Only a key that takes a list or a mapping has any syntax."""
     if text[0] + text[-1] in ("[]", "{}") and _takes_structure(name) and not os.path.exists(text):
-        return _Structure(name, text).whole()
-    return None if text == "null" else Bare(text)
+        words = _Words(name, text)
+        override = words.parse()
+        if override.is_sweep_override():
+            raise InputError(f"{name}={shown(text)} gives several values. To sweep over them, add -m.")
+        return words.restore(override.value())
+    return _scalar(text)
 
 
-def sweep_values(override: str) -> list[str]:
-    """`lr=1,2` as `lr=1` and `lr=2`. Commas in quotes, in brackets or in an existing path do not split."""
+def sweep_values(override: str, config_dirs: Sequence[Path] = ()) -> list[str]:
+    """`lr=1,2` as `lr=1` and `lr=2`, and likewise for `range()`, `choice()` and `glob()`.
+
+    An override that is no sweep comes back as it is. A path that exists is never a sweep.
+    """
     name, text = split_override(override)
-    if name == "run.dir" or os.path.exists(os.path.expanduser(text)):
+    if name in RUN_DIR_KEYS or os.path.exists(os.path.expanduser(text)):
         return [override]
-    values, depth = [""], 0
-    for piece in re.findall(rf"(?<![^,\[{{: ])(?:{_QUOTED.pattern})|.", text, re.DOTALL):
-        depth += (piece in ("[", "{", "(")) - (piece in ("]", "}", ")"))
-        if piece == "," and depth <= 0:
-            values.append("")
-        else:
-            values[-1] += piece
-    return [f"{name}={value.strip()}" for value in values] if len(values) > 1 else [override]
+    function = re.fullmatch(r"(\w+)\s*\(.*\)", text)
+    if function and function[1] in _parser().functions.functions:
+        values = _function_values(name, text, config_dirs)
+    elif "," in text and (parsed := (words := _Words(name, text)).parse()).is_sweep_override():
+        values = [words.typed(value) for value in parsed.sweep_string_iterator()]
+    else:
+        return [override]
+    key = override.partition("=")[0] if name.startswith(f"{VARS}.") else name  # `+` declares a new value.
+    return [f"{key}={value}" for value in values]
+
+
+def config_dirs_of(overrides: Sequence[str]) -> list[Path]:
+    """The folders that `hydra.searchpath` names, which is how `--config-dir` is passed on."""
+    folders = []
+    for name, text in map(split_override, overrides):
+        value = parse_value(name, text) if name == SEARCH_PATH and text else []
+        for item in value if isinstance(value, list) else [value]:
+            folder = os.path.expanduser(str(item).removeprefix("file://"))
+            if not os.path.isdir(folder):
+                raise InputError(f"the config folder {shown(item)} does not exist. Check --config-dir.")
+            folders.append(Path(os.path.abspath(folder)))
+    return folders
+
+
+def _parser() -> Any:
+    # The ranks import this module too, and parse nothing.
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    return OverridesParser.create()
 
 
 def _takes_structure(name: str) -> bool:
-    if name in SECTIONS or name in GROUPS or name == "recipe":
-        return name != "recipe"
+    if name in (*SECTIONS, VARS, SEARCH_PATH):
+        return True
+    if name == "recipe" or name in RUN_DIR_KEYS:
+        return False
     kind = without_none(find_key(name)[1].kind)
     return kind is Any or get_origin(kind) is not None
 
 
-def _unquote(text: str) -> str:
-    return re.sub(rf"\\([\\{text[0]}])", r"\1", text[1:-1])
+def _scalar(text: str) -> str | None:
+    if re.fullmatch(_QUOTED, text, re.DOTALL):
+        return re.sub(rf"\\([\\{text[0]}])", r"\1", text[1:-1])
+    return None if text == "null" else Bare(text)
 
 
-class _Structure:
-    """`[a, b]` and `{name: value}`, with or without spaces. Unlike in YAML, `*` needs no quotes."""
+def _function_values(name: str, text: str, config_dirs: Sequence[Path]) -> list[str]:
+    from hydra.core.override_parser.types import Glob, RangeSweep, Transformer
+    from hydra.errors import HydraException
+
+    given = f"{name}={shown(text)}"
+    try:
+        override = _parser().parse_override(f"key={text}")
+        sweep = override.value()
+        values: Iterable[Any]
+        if isinstance(sweep, Glob):
+            values = sweep.filter(_options(name, config_dirs))
+        elif override.is_interval_sweep():
+            raise InputError(f"{given} has no list of values. Use range(START,STOP,STEP) or choice(A,B).")
+        elif isinstance(sweep, RangeSweep) and len(list(islice(sweep.range(), MAX_RUNS + 1))) > MAX_RUNS:
+            raise InputError(f"{given} has too many values: the limit is {MAX_RUNS} runs. Split it.")
+        elif override.is_sweep_override():
+            values = override.sweep_iterator(Transformer.encode)
+        else:
+            values = [override.get_value_element_as_str()]
+    except (HydraException, ArithmeticError, RecursionError, ValueError) as error:
+        problem = shown(str(error).partition("\n")[0])
+        raise InputError(
+            f"{given} is no sweep that Hydra can read: {problem}. Write it as range(1,5), choice(a,'b=c') "
+            "or glob(llama*)."
+        ) from None
+    if not (texts := [str(value) for value in values]):
+        raise InputError(f"{given} gives no values, so nothing would run. Widen it.")
+    return texts
+
+
+def _options(name: str, config_dirs: Sequence[Path]) -> list[str]:
+    if name == "recipe":
+        return list(recipe_files(config_dirs))
+    if name in KEYS and KEYS[name].choices:
+        return list(KEYS[name].choices)
+    if not is_group(name, config_dirs):
+        raise InputError(f"glob() picks among names, and {shown(name)} has none. List its values: a,b.")
+    return list(choice_files(name, config_dirs))
+
+
+class _Words:
+    """A value with a placeholder for each of its words."""
 
     def __init__(self, name: str, text: str) -> None:
-        self.name, self.text, self.at = name, text, 0
+        self.name, self.text = name, text
+        self.words: list[str] = []
+        masked = "".join(_WORD.sub(self._placeholder, text.strip()).split())
+        self.masked = re.sub(r"(?<=[\d\]}]),(?=[\]}])", "", masked)  # Hydra refuses a trailing comma.
 
-    def whole(self) -> Any:
-        value = self.value(0)
-        if self.at < len(self.text):
-            raise self.error("there is more after the closing bracket")
-        return value
+    def _placeholder(self, word: re.Match[str]) -> str:
+        self.words.append(word[0])
+        return f"w{len(self.words) - 1}"
+
+    def parse(self) -> Any:
+        """Hydra's `Override`, with placeholders in its value."""
+        from hydra.errors import HydraException
+
+        depths = accumulate((mark in "[{") - (mark in "]}") for mark in self.masked)
+        if max(depths) > MAX_DEPTH + 1:
+            raise self.error(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+        if self.masked.count(",") >= MAX_VALUES:
+            raise self.error(f"it passes the limit of {MAX_VALUES} values in all")
+        try:
+            return _parser().parse_override(f"key={self.masked}")
+        except HydraException:
+            raise self.error(self._likely_mistake()) from None
+
+    def _likely_mistake(self) -> str:
+        """Hydra's own message would name placeholders and tokens."""
+        if re.search(r"(^|[\[{,]),|,$", self.masked):
+            return "an item is missing"
+        if lone := re.search(r"(?<=\{)w\d+(?=:?[,}])|(?<=,)w\d+(?=:?\})", self.masked):
+            return f"{shown(self.typed(lone[0]))} needs one value"
+        return "a bracket, a comma or a colon is out of place"
+
+    def typed(self, masked: str) -> str:
+        """The text that the user typed for a part of the value. The only backslashes are Hydra's."""
+        return re.sub(r"w(\d+)", lambda found: self.words[int(found[1])], masked.replace("\\", "")).strip()
+
+    def restore(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.restore(item) for item in value]
+        if not isinstance(value, dict):
+            return _scalar(self.typed(value))
+        entries: dict[Any, Any] = {}
+        for placeholder, item in value.items():
+            name = self.restore(placeholder)
+            if name in entries:
+                raise self.error(f"{shown(name)} needs one value")
+            entries[name] = self.restore(item)
+        return entries
 
     def error(self, problem: str) -> InputError:
         return InputError(
             f"{self.name}={shown(self.text)}: {problem}. Write a list as [a,b] and a mapping as "
             "{a:b}, with quotes around an item that holds a comma or a bracket."
         )
-
-    def take(self, mark: str) -> bool:
-        while self.text[self.at : self.at + 1].isspace():
-            self.at += 1
-        found = self.text.startswith(mark, self.at)
-        self.at += found * len(mark)
-        return found
-
-    def scalar(self, bare: re.Pattern[str]) -> str | None:
-        self.take("")
-        match = _QUOTED.match(self.text, self.at) or bare.match(self.text, self.at)
-        if not match or not match[0].strip():
-            raise self.error(f"an item is missing at character {self.at + 1}")
-        self.at = match.end()
-        if match.re is _QUOTED:
-            return _unquote(match[0])
-        return None if match[0].strip() == "null" else Bare(match[0].strip())
-
-    def value(self, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise self.error(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
-        closer = "]" if self.take("[") else "}" if self.take("{") else None
-        if closer is None:
-            return self.scalar(_ITEM)
-        items: dict[Any, Any] = {}
-        while not self.take(closer):
-            name = len(items) if closer == "]" else self.scalar(_ENTRY_NAME)
-            if closer == "}" and (name in items or not self.take(":")):
-                raise self.error(f"{shown(name)} needs one value")
-            items[name] = self.value(depth + 1)
-            if not self.take(",") and not self.text.startswith(closer, self.at):
-                raise self.error(f"expected a comma or {closer} at character {self.at + 1}")
-        return list(items.values()) if closer == "]" else items

@@ -3,8 +3,9 @@
 from typing import Any, get_origin
 
 from hyperlaunch.config.keys import Key, Section, keys_of, plain
-from hyperlaunch.config.places import group_files
+from hyperlaunch.config.places import choice_files, group_files
 from hyperlaunch.config.schema import GROUPS, KEYS, is_section, item_kind
+from hyperlaunch.config.settings import VARS
 from hyperlaunch.config.values import shown, without_none
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
@@ -58,6 +59,12 @@ def json_schema() -> dict[str, Any]:
         "type": ["array", "string"],
         "items": {"type": ["string", "object"]},
     }
+    root["properties"][VARS] = {"description": "Your own values, for references.", "type": ["object", "null"]}
+    root["properties"]["hydra"] = {
+        "description": "run.dir and sweep.dir stand for run.dir.",
+        "type": "object",
+    }
+    root["patternProperties"] = {rf"^{VARS}\.": {}, r"^hydra\.(run|sweep)\.dir$": _key(KEYS["run.dir"])}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "hyperlaunch recipe", **root}
 
 
@@ -76,7 +83,7 @@ def _section(name: str) -> dict[str, Any]:
     forms = [_mapping(f"{name}."), {"type": "null"}]
     if name in GROUPS:
         forms.append({"type": "string", "pattern": r"\.[yY][aA]?[mM][lL]$"})
-        forms += [{"enum": list(options)}] if (options := group_files(name)) else []
+        forms += [{"enum": list(options)}] if (options := choice_files(name)) else []
     return {"anyOf": forms}
 
 

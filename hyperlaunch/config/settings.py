@@ -1,8 +1,8 @@
-"""One key's value, or one choice from a group, with the place where it was written."""
+"""One key's value, its removal, or one choice from a group, with the place where it was written."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,8 @@ from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
 
 REQUIRED = "???"
+VARS = "vars"
+RUN_DIR_KEYS = ("run.dir", "hydra.run.dir", "hydra.sweep.dir")
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,27 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Setting:
+class _Change:
+    path: tuple[str, ...]
+
+    @property
+    def parents(self) -> list[tuple[str, ...]]:
+        """The paths of the sections and mappings that hold it."""
+        return [self.path[:length] for length in range(1, len(self.path))]
+
+
+@dataclass(frozen=True)
+class Removal(_Change):
+    """All that is at `path` in the tree goes back to its default. An entry of a mapping has none."""
+
+    origin: Origin
+    is_entry: bool = False
+
+
+@dataclass(frozen=True)
+class Setting(_Change):
     """A value at `path` in the tree. A `pending` one holds a reference, or is still required."""
 
-    path: tuple[str, ...]
     key: Key
     value: Any
     origin: Origin
@@ -82,31 +101,69 @@ class Setting:
         return text if is_name else path
 
 
+Entry = Choice | Removal | Setting
+
+
 def find_key(name: str) -> tuple[tuple[str, ...], Key]:
     """The place in the tree and the rules of a key, or of one entry of a key that is a mapping."""
     if name in KEYS:
         return tuple(name.split(".")), KEYS[name]
+    if name in RUN_DIR_KEYS:
+        return ("run", "dir"), replace(KEYS["run.dir"], name=name)
+    if name.startswith(f"{VARS}.") and all(name.split(".")):
+        return tuple(name.split(".")), Key(name, name, Any, None)
+    if name.partition(".")[0] == "hydra":
+        raise InputError(f"unknown key {shown(name)}. Of Hydra's keys, use hydra.run.dir or hydra.sweep.dir.")
     for key in KEYS.values():
         if _is_mapping(key) and (entry := name.removeprefix(f"{key.name}.")) not in (name, ""):
             return (*key.name.split("."), entry), Key(name, entry, item_kind(key.kind), None)
     if any(name.startswith(f"{known}.") for known in KEYS):
         raise InputError(f"unknown key {shown(name)}. {name.rpartition('.')[0]} is set as a whole.")
-    raise unknown_key(name, [*KEYS, *SECTIONS, "recipe", "defaults"])
+    raise unknown_key(name, [*KEYS, *SECTIONS, "recipe", "defaults", VARS])
 
 
 def expand(name: str, value: Any, origin: Origin) -> Iterator[Choice | Setting]:
     """What `name: value` says, one checked key at a time."""
     is_mapping = name in KEYS and _is_mapping(KEYS[name])
-    if isinstance(value, Mapping) and value and (is_mapping or name in SECTIONS):
+    is_branch = is_mapping or name in SECTIONS or name.partition(".")[0] in (VARS, "hydra")
+    if isinstance(value, Mapping) and value and is_branch:
         for inner, item in value.items():
             yield from expand(f"{name}.{inner}", item, replace(origin, line=getattr(inner, "line", 0)))
     elif name in GROUPS and (isinstance(value, str) or (value is None and name == "hardware")):
         yield Choice(name, value and str(value), origin)
+    elif name == VARS:
+        if value:
+            raise origin.error(f"{VARS}={shown(value)}: {VARS} is a section. Set {VARS}.NAME.")
     elif name not in SECTIONS:
         yield _setting(name, value, origin)
     elif value != {} and (value is not None or origin.file is None):
         inner_keys = [key for key in KEYS if key.rpartition(".")[0] == name]
         raise origin.error(f"{name}={shown(value)}: {name} is a section. Set {', '.join(inner_keys)}.")
+
+
+def removal(name: str) -> list[Entry]:
+    """What `~name` on the command line says."""
+    if name in GROUPS:
+        return [Choice(name, None, Origin()), *(Removal((name, kept), Origin()) for kept in GROUPS[name])]
+    if name in SECTIONS or name == VARS:
+        return [Removal(tuple(name.split(".")), Origin())]
+    if name in ("recipe", "defaults"):
+        raise InputError(f"~{name}: a recipe cannot be removed. Leave it out, or remove some of its keys.")
+    path, _ = find_key(name)
+    return [Removal(path, Origin(), is_entry=".".join(path) not in KEYS)]
+
+
+def nested(values: Iterable[tuple[tuple[str, ...], Any]]) -> dict[str, Any]:
+    """A tree from paths and their values."""
+    tree: dict[str, Any] = {}
+    for (*parents, last), value in values:
+        holder = tree
+        for name in parents:
+            if not isinstance(holder.get(name), dict):
+                holder[name] = {}
+            holder = holder[name]
+        holder[last] = plain(value)
+    return tree
 
 
 def texts(value: Any) -> Iterator[str]:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.compose import compose_over
+from hyperlaunch.config.overrides import config_dirs_of
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, Layers, pop_stored_keys
+from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, Configs, pop_stored_keys
 from hyperlaunch.config.run import Run
 from hyperlaunch.config.schema import run_from_tree, run_to_tree
-from hyperlaunch.config.settings import Origin, Setting, expand
+from hyperlaunch.config.settings import Origin, expand, removal
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
 
@@ -54,11 +55,12 @@ def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collect
     if "format_version" not in tree:
         raise InputError(f"{short_path(file)} has no format_version, so training did not write it.")
     if overrides or forget:
-        layers = Layers()
-        layers.add_tree(tree, file)
-        layers.entries = [e for e in layers.entries if not (isinstance(e, Setting) and e.key.name in forget)]
-        layers.add(list(expand("run.dir", str(folder), Origin(literal=True))))
-        return compose_over(layers, overrides)
+        configs = Configs(config_dirs_of(overrides))
+        changes = [change for name in forget for change in removal(name)]
+        changes += expand("run.dir", str(folder), Origin(literal=True))
+        return compose_over(
+            configs, [configs.add_recipe(file, tree), configs.add_changes(changes)], overrides
+        )
     try:
         run = from_plain({str(name): value for name, value in tree.items()})
     except InputError as error:

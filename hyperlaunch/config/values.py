@@ -81,7 +81,7 @@ def coerce(value: Any, kind: Any, name: str) -> Any:
     result = _scalar(value, inner)
     if result is None:
         wanted = _WANTED[inner] + (", or null" if inner is not kind else "")
-        hint = " To sweep over values, add -m." if isinstance(value, str) and "," in value else ""
+        hint = " To sweep over values, add -m." if isinstance(value, str) and set(value) & set(",(") else ""
         raise InputError(f"{name}={shown(value)} has the wrong type. Use {wanted}.{hint}")
     return result
 

@@ -4,7 +4,7 @@ Scalars stay text, for the schema to type. The tree is built from the parser's e
 stops the parser at once, and an alias counts as everything that it stands for.
 """
 
-import codecs
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,17 +73,11 @@ def read_text(file: Path, limit: int = MAX_BYTES) -> str:
         raise InputError(f"{label} cannot be read: {os.strerror(error.errno or 0)}.") from None
     if len(raw) > limit:
         raise InputError(f"{label} is larger than the limit of {limit // 1024} KiB. Is it a recipe?")
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:  # YAML starts with an ASCII character, so a zero beside it shows UTF-16 that has no mark.
-        encoding = "utf-16-be" if raw[:1] == b"\0" else "utf-16-le" if raw[1:2] == b"\0" else "utf-8"
     try:
-        return raw.decode(encoding).lstrip("\ufeff")
+        return raw.decode(json.detect_encoding(raw))  # YAML has JSON's rules for encodings.
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{label}:{line}: this is not {encoding.upper()} text. Save it as UTF-8.") from None
+        line, encoding = error.object.count(b"\n", 0, error.start) + 1, error.encoding.upper()
+        raise InputError(f"{label}:{line}: this is not {encoding} text. Save it as UTF-8.") from None
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str, label: str) -> InputError:

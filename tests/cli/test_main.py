@@ -41,6 +41,10 @@ REFUSALS = {
     "data show --count 0": "too small",
     "doctor --measure box.txt": "name a .yaml file",
     "doctor --measure broken.yaml": "the file exists",
+    "--resolve": "--resolve goes with --cfg",
+    "--cfg hydra": "Use --cfg job",
+    "--config-dir nowhere": "the config folder nowhere does not exist",
+    "--config-name nothing": "there is no recipe nothing",
     "slurm -m": "unrecognized arguments: -m",
 }
 ANSWERS = ["--help", "--version", "+recipe=llama8b --cfg", "recipes", "schema", "init"]

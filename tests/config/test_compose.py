@@ -154,7 +154,7 @@ log.wandb_project: \\${kept}
         ("eval.every: ${precision}", "my.yaml:1: eval.every=auto has the wrong type"),
         ("eval.every: ${eval.every}", "refers to a key itself"),
         ("run.dir: ${oc.env:NOT_SET}", "'NOT_SET' not found"),
-        ("run.dir: ${oc.decode:1}", "a reference is"),
+        ("run.dir: ${run.seed", "a reference is"),
         ("run.dir: " + "${run.seed}" * 101, "limit of 100 references"),
     ],
     ids=lambda value: value[:30],

@@ -12,6 +12,7 @@ from hyperlaunch.errors import InputError
 
 NAMES = [*KEYS, *SECTIONS, *GROUPS, "recipe", "defaults", "format_version", "search_path", "<<", "", "_self_"]
 NAMES += ["model.args.a", "model.args.a.b", "tp.plan.*", "audit.allow.cp", "passes.extra._target_"] * 3
+NAMES += ["vars", "vars.a", "vars.a.b", "hydra", "hydra.run.dir", "hydra.sweep.dir"]
 PIECES = [
     *"[]{},:=-#&*!|>'\"%@~\\/. \t\n\r\0é\u2028\ufeff\udcff",
     *("0", "1", "2", "-1", "0.5", "1e999", "9" * 400, ".nan", "null", "yes", "off", "tiny", "h100", "a.yaml"),
@@ -23,6 +24,8 @@ PIECES = [
         "${model.args}",
         "${oc.env:HOME}",
         "${now:%}",
+        "${vars.a}",
+        "${oc.decode:${.steps}}",
         "\\${",
         "&a ",
         "*a",
