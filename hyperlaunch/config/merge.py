@@ -5,6 +5,7 @@ the result still has its file and line. The runs of a sweep differ only in value
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -35,6 +36,7 @@ def merge(configs: Configs) -> list[Setting]:
         raise configs.not_found[str(error.missing_cfg_file)] from None
     except HydraException as error:
         problem = " ".join(str(error).replace(f"{STORE}/", "").split())
+        problem = re.sub(r"config\d+", lambda name: configs.labels.get(name[0], "the command line"), problem)
         raise InputError(f"the defaults lists do not compose: {problem}") from None
 
     applied = {

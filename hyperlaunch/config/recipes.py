@@ -45,6 +45,8 @@ class Configs:
     by_path: dict[str, Config] = field(default_factory=dict)
     # What to say if Hydra needs a file that was not found. It does not if the entry is optional or replaced.
     not_found: dict[str, InputError] = field(default_factory=dict)
+    # What the user calls each config, for Hydra's messages.
+    labels: dict[str, str] = field(default_factory=dict)
     search_path: list[str] = field(default_factory=list)
     _listed_groups: set[str] = field(default_factory=set)
     _num_recipes: int = 0
@@ -71,7 +73,10 @@ class Configs:
     ) -> None:
         """Choices go below the config's own keys, so that `model.num_layers=2 model=tiny` keeps the 2."""
         choices = [entry for entry in entries if isinstance(entry, Choice)]
-        below = [self._default(choice.group, choice.name, choice.origin, chain) for choice in choices]
+        choices.sort(key=lambda choice: choice.group in GROUPS)  # `model=` wins over an experiment's model.
+        below: list[Any] = [
+            self._default(choice.group, choice.name, choice.origin, chain) for choice in choices
+        ]
         changes: list[Setting | Removal] = []
         paths: set[tuple[str, ...]] = set()
         for change in _with_one_run_dir([e for e in entries if not isinstance(e, Choice)], self.is_sweep):
@@ -84,7 +89,7 @@ class Configs:
         at = defaults.index(_SELF) if _SELF in defaults else len(defaults)
         items = [*defaults[:at], *below, _SELF, *defaults[at + 1 :]]
         # Hydra wants overrides at the end, and takes the first for each group.
-        overrides = [item for item in items if isinstance(item, dict) and "override" in next(iter(item))]
+        overrides = [item for item in items if isinstance(item, dict) and "override /" in next(iter(item))]
         self.by_path[path] = Config([i for i in items if i not in overrides] + overrides[::-1], changes)
 
     def _new_path(self, group: str = STORE) -> str:
@@ -101,6 +106,7 @@ class Configs:
     ) -> None:
         """`children` are the files whose defaults lists led to this one."""
         chain = (*children, file)
+        self.labels[path.rpartition("/")[2]] = short_path(file)
         if os.path.realpath(file) in map(os.path.realpath, children):
             circle = " -> ".join(map(short_path, chain))
             raise named_at.error(f"these recipes extend each other: {circle}. Remove one from defaults.")
@@ -152,24 +158,27 @@ class Configs:
                 f"defaults has no group {shown(group)}.{did_you_mean(group, GROUPS)} "
                 f"Use {', '.join(GROUPS)}, or a folder of ./configs."
             )
-        return self._default(group, name, origin, chain, optional="optional" in words)
+        return self._default(group, name, origin, chain, words)
 
     def _default(
-        self, group: str, names: Any, origin: Origin, chain: tuple[Path, ...], optional: bool = False
+        self, group: str, names: Any, origin: Origin, chain: tuple[Path, ...], words: Sequence[str] = ()
     ) -> dict[str, Any]:
-        """The entry of a defaults list that chooses one file of a group, several, or none."""
-        keywords = ["optional"] if optional else []
+        """The entry of a defaults list that chooses one file of a group, several, or none.
+
+        `words` are those before the colon in a defaults list. The command line has none.
+        """
+        keywords = ["optional"] if "optional" in words else []
+        is_listed, stored_group = group in self._listed_groups, f"{STORE}/{group}"
         is_built_in = group == "recipe" or group in GROUPS
-        stored_group = f"{STORE}/{group}"
-        if group in self._listed_groups:
+        if is_listed and (is_built_in or "override" in words or not words):
             keywords.append("override")
-        elif is_built_in and names != REQUIRED:
+        if not is_built_in or names == REQUIRED:
+            self._listed_groups.add(group)
+        elif is_listed:
+            self._listed_groups.remove(group)
+        else:
             # It applies where it stands, on top of earlier layers. To Hydra it is a group of its own.
             stored_group = self._new_path()
-        if is_built_in and names != REQUIRED:
-            self._listed_groups.discard(group)
-        else:
-            self._listed_groups.add(group)
         paths = [
             self._choose(self._new_path(stored_group), group, name, origin, chain)
             for name in (names if isinstance(names, list) else [names])
@@ -180,6 +189,7 @@ class Configs:
     def _choose(self, path: str, group: str, name: Any, origin: Origin, chain: tuple[Path, ...]) -> str:
         """Store the choice at `path`: first what it undoes, then its file."""
         known, defaults = set(self.by_path), [_SELF]
+        self.labels[path.rpartition("/")[2]] = shown(name)
         if name is not None:
             if not isinstance(name, str):
                 raise origin.error(f"defaults cannot hold {group}: {shown(name)}. Name a file.")

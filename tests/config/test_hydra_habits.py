@@ -42,6 +42,7 @@ def test_any_folder_of_configs_is_a_group(write):
     write(experiment, "configs/experiment/one.yaml")
     run = compose(["+experiment=one", "lr_schedule=slow"])
     assert (run.run.seed, run.train.steps, run.model.kind, run.lr_schedule.min_ratio) == (7, 80, "shift", 0.5)
+    assert compose(["model=llama1b", "+experiment=one"]).model.dim == 2048
 
 
 def test_a_later_choice_takes_the_place_of_one_from_an_own_group(write):
@@ -53,6 +54,15 @@ def test_a_later_choice_takes_the_place_of_one_from_an_own_group(write):
         run = compose(overrides)
         assert (run.train.steps, run.run.seed, run.log.every) == (2, 0, 3)
     assert compose([recipe, "~size"]).train.steps == 100
+    assert "use 'override size: large'" in refusal(write("defaults: [my, size: large]", "twice.yaml"))
+
+
+def test_a_file_that_is_replaced_takes_its_choices_along(write):
+    for number, name in enumerate(("a", "b"), start=1):
+        write(f"seed: {number}", f"configs/run/{name}.yaml")
+        write(f"defaults:\n- /run: {name}", f"configs/experiment/{name}.yaml")
+    recipe = write("defaults:\n- experiment: a")
+    assert [compose([recipe, *typed]).run.seed for typed in ([], ["experiment=b"])] == [1, 2]
 
 
 def test_a_defaults_list_may_leave_a_choice_open(write):
