@@ -1,5 +1,6 @@
 """The rules that every graph keeps, whichever pass wrote it."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from torch.fx import Graph, Node
@@ -22,19 +23,18 @@ def complete(step: StepGraph) -> None:
             node.meta["label"] = label(next(iter(node.users), node.next))
 
 
-def results(step: StepGraph) -> set[str]:
-    """The gradients that the step gives, and its loss."""
-    sinks = (ops.set_gradient, ops.add_loss)
-    return {
-        str(node.args[1]) if node.args[1:] else "the loss" for node in step.nodes() if node.target in sinks
-    }
+def results(step: StepGraph) -> Counter[str]:
+    """How many terms the step gives for each gradient, and for its loss."""
+    sinks = [node for node in step.nodes() if node.target in (ops.set_gradient, ops.add_loss)]
+    return Counter(str(node.args[1]) if node.args[1:] else "the loss" for node in sinks)
 
 
-def faults(step: StepGraph, results_before: set[str]) -> Iterator[str]:
+def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
     for graph in step.graphs:
         yield from _faults(graph)
-    for name in sorted(results_before - results(step)):
-        yield f"the result for {name} is gone"
+    left = results(step)
+    for name in sorted(results_before - left):
+        yield f"{'a term of ' if left[name] else ''}the result for {name} is gone"
     for node in step.nodes():
         if node.target is ops.set_gradient:
             spec, shape = step.state[str(node.args[1])], tuple(value(node.args[0]).shape)

@@ -128,6 +128,17 @@ class _SequenceSharder(Sharder):
             self._parts[id(x), shard] = part
         return self._parts[id(x), shard]
 
+    def whole(self, x: Any) -> Any:
+        if isinstance(x, Moved):
+            parts = torch.cat([self.whole(part) for part in x.parts], x.dim)
+            return parts.index_select(x.dim, self.recorder.constant(x.rows))
+        if not isinstance(x, Placed):
+            return x
+        assert x.shard is not None
+        dim, order = x.shard.dim, self.layout.order(x.shard.length)
+        parts = x.local.unflatten(dim, (x.shard.outer, x.shard.local, -1))
+        return gather(parts, dim + 1, "cp", self.size).index_select(dim + 1, order).reshape(x.shape)
+
     def _attention(self, node: Node, call: dict[str, Any]) -> Placed:
         q, k, v = (self.settle(x) for x in list(call.values())[:3])
         shard = self.layout.shard(2, self.length)

@@ -2,13 +2,14 @@
 
     add_loss(cross_entropy(f(w), labels))          ...; add_loss(loss); ...; set_gradient(dw, "w")
 
-Gradients are those of the loss summed over the global batch, divided by its number of counted tokens.
+The loss is the sum of all `add_loss` terms over the global batch, divided by its number of counted tokens.
 """
 
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -16,9 +17,11 @@ from torch.fx import Node
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph import loss, ops
 from hyperlaunch.graph.attention import SDPA, Attention
+from hyperlaunch.graph.effects import first_input
+from hyperlaunch.graph.loss_terms import CROSS_ENTROPIES, is_whole_term
 from hyperlaunch.graph.mutations import remove_mutations
 from hyperlaunch.graph.recorder import Recorder
-from hyperlaunch.graph.step import Label, StepGraph, label, state_name, tensors, value
+from hyperlaunch.graph.step import Label, StepGraph, label, reorder, state_name, tensors, value
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -50,6 +53,8 @@ class _Tracer:
 
     def trace(self) -> None:
         forward, recorder, training = self.step.graph, self.recorder, self.target.training
+        # These open backward, so all that other terms compute must come before them.
+        reorder(forward, [x for node in forward.nodes if is_whole_term(node) for x in (node, *node.users)])
         with (
             recorder.recording(autograd=True),
             torch.autograd.set_multithreading_enabled(False),
@@ -79,13 +84,19 @@ class _Tracer:
             if self.target.training and self.step.state[name].trainable:
                 self.leaves.append((name, leaf.requires_grad_(), label(next(iter(node.users), node))))
             return leaf
-        if node.target in (ops.cross_entropy, ops.chunked_cross_entropy):
-            return self._loss(node, args)
-        if node.target is ops.add_loss:
+        if is_whole_term(node):
+            return self._whole_term(node, args)
+        if node.target is ops.add_loss and is_whole_term(first_input(node)):
             return None
         if node.op == "placeholder":
             return self.recorder.run(node, args, kwargs)
-        function: Any = {ops.attend: self.attention, SDPA: self.attention.sdpa}.get(node.target, node.target)
+        written_out = {
+            ops.attend: self.attention,
+            SDPA: self.attention.sdpa,
+            ops.add_loss: self._added_term,
+            **dict.fromkeys(CROSS_ENTROPIES, partial(self._part_of_a_term, node)),
+        }
+        function: Any = written_out.get(node.target, node.target)
         result = function(*args, **kwargs)
         self._label_backward(result, replace(label(node), phase="backward", redo=False))
         return result
@@ -102,22 +113,45 @@ class _Tracer:
     def _enter(self, place: Label, _gradients: Any) -> None:
         self.recorder.label = place
 
-    @torch.no_grad()
-    def _loss(self, node: Node, args: Any) -> None:
+    def _whole_term(self, node: Node, args: Any) -> None:
         """The loss opens backward: forward then keeps neither logits nor their gradient."""
-        is_chunked, mesh = node.target is ops.chunked_cross_entropy, self.target.mesh
-        *operands, labels, columns, share = args[:5] if is_chunked else args
-        scale = None
+        count = None
         if self.target.training:
             self.recorder.label = replace(label(node), phase="backward")
-            # A sharded vocabulary gives each rank the whole gradient of its own columns.
-            scale = (share if columns is None else 1.0) / self._num_tokens().clamp(min=1)
+            count = self._num_tokens().clamp(min=1)
+        total, gradients = self._cross_entropy(node, args, count)
+        ops.add_loss(total)
+        self.seeds += gradients
+
+    def _added_term(self, x: Tensor) -> Tensor | None:
+        term = x.float().sum()
+        ops.add_loss(term.detach())
+        if not term.requires_grad:
+            return None
+        mean = term / self._num_tokens().clamp(min=1)
+        self.seeds.append((mean, self.recorder.constant(np.float32(1))))
+        return mean
+
+    def _part_of_a_term(self, node: Node, *args: Any) -> Tensor:
+        """A cross entropy that a pass computes with. Adding zeros gives it its gradient."""
+        one = torch.ones((), device=self.target.device) if self.target.training else None
+        total, gradients = self._cross_entropy(node, args, one)
+        return total + sum(((x - x.detach()) * gradient).sum() for x, gradient in gradients)
+
+    @torch.no_grad()
+    def _cross_entropy(
+        self, node: Node, args: Any, divisor: Tensor | None
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """This rank's share, and each operand that learns with its gradient over `divisor`."""
+        is_chunked = node.target is ops.chunked_cross_entropy
+        *operands, labels, columns, share = args[:5] if is_chunked else args
+        # A sharded vocabulary gives each rank the whole gradient of its own columns.
+        scale = None if divisor is None else (share if columns is None else 1.0) / divisor
         lower: Any = (
             partial(loss.chunked_cross_entropy, num_chunks=args[5]) if is_chunked else loss.cross_entropy
         )
-        total, *gradients = lower(*operands, labels, columns, mesh.tp, scale)
-        ops.add_loss(total * share)
-        self.seeds = [(x, dx) for x, dx in zip(operands, gradients, strict=True) if x.requires_grad]
+        total, *gradients = lower(*operands, labels, columns, self.target.mesh.tp, scale)
+        return total * share, [(x, dx) for x, dx in zip(operands, gradients, strict=True) if x.requires_grad]
 
     def _num_tokens(self) -> Tensor:
         before = self.recorder.label

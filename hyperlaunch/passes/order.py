@@ -9,6 +9,8 @@ from hyperlaunch.config.pass_config import ExtraPass, PassConfig
 from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import HyperlaunchError, InputError, did_you_mean
 from hyperlaunch.graph import verifier
+from hyperlaunch.graph.leak_test import ReadBuffer
+from hyperlaunch.graph.loss_terms import added_terms
 from hyperlaunch.graph.printing import describe
 from hyperlaunch.graph.regions import regions_of
 from hyperlaunch.graph.source import raised_at
@@ -29,7 +31,7 @@ from hyperlaunch.passes.launch_and_wait import LaunchAndWait
 from hyperlaunch.passes.overlap import Overlap
 from hyperlaunch.passes.pack_documents import PackDocuments
 from hyperlaunch.passes.pipeline import Pipeline
-from hyperlaunch.passes.place_stages import PlaceStages
+from hyperlaunch.passes.place_stages import PlaceStages, reads_another_piece
 from hyperlaunch.passes.recompute import Recompute
 from hyperlaunch.passes.regional_inductor import RegionalInductor
 from hyperlaunch.passes.reshard_after_forward import ReshardAfterForward
@@ -37,12 +39,14 @@ from hyperlaunch.passes.simplify_collectives import SimplifyCollectives
 from hyperlaunch.passes.tensor_parallel import TensorParallel
 
 
-def _built_in(config: PassConfig, parallel_plan: Mapping[str, str]) -> list[tuple[GraphPass, bool]]:
+def _built_in(
+    config: PassConfig, parallel_plan: Mapping[str, str], fill: ReadBuffer | None
+) -> list[tuple[GraphPass, bool]]:
     """Every pass in order, and whether this config uses it."""
     return [
         # These see the forward graph, in the ops that the model called.
         (CheckRegions(), True),
-        (PackDocuments(), True),
+        (PackDocuments(fill), True),
         (ContextParallel(), config.cp.size > 1),
         (TensorParallel(config.tp.plan or parallel_plan), config.tp.size > 1),
         (ChunkLoss(), True),
@@ -89,9 +93,13 @@ class PassPipeline:
         parallel_plan: Mapping[str, str] | None = None,
         *,
         search_path: Sequence[str | Path] = (),
+        fill: ReadBuffer | None = None,
     ) -> "PassPipeline":
-        """The passes that the config asks for. `search_path` holds folders to import `passes.extra` from."""
-        listed = _built_in(pass_config, parallel_plan or {})
+        """The passes that the config asks for. `search_path` holds folders to import `passes.extra` from.
+
+        `fill` gives the values of the model's buffers.
+        """
+        listed = _built_in(pass_config, parallel_plan or {}, fill)
         num_behind: dict[str, int] = {}
         for extra in pass_config.passes.extra:
             names = [graph_pass.name for graph_pass, _ in listed]
@@ -118,18 +126,38 @@ class PassPipeline:
         reports = []
         _dump(step, dump_dir, "00_capture")
         for number, graph_pass in enumerate(self.passes, start=1):
-            results, started = verifier.results(step), time.perf_counter()
+            results, num_terms = verifier.results(step), len(added_terms(step.graphs[0]))
+            started = time.perf_counter()
             effect = _apply(graph_pass, step)
             seconds = time.perf_counter() - started
             _dump(step, dump_dir, f"{number:02}_{graph_pass.name}")
             if fault := next(verifier.faults(step, results), None):
                 raise HyperlaunchError(f"The pass {graph_pass.name} broke the graph: {fault}.")
+            if len(added_terms(step.graphs[0])) > num_terms:
+                _check_place_of_term([each.name for each in self.passes[:number]], step)
             reports.append(
                 PassReport(graph_pass.name, seconds, effect, sum(len(g.nodes) for g in step.graphs))
             )
             if on_pass:
                 on_pass(reports[-1])
         return reports
+
+
+def _check_place_of_term(names: list[str], step: StepGraph) -> None:
+    """A term of the loss is the same on every layout only if the passes that shard the model see it.
+
+    `names` are the passes so far, of which the last has added a term.
+    """
+    if Differentiate.name in names:
+        return
+    missed = [name for name in (ContextParallel.name, TensorParallel.name) if name in names]
+    if PlaceStages.name in names and any(reads_another_piece(step, x) for x in added_terms(step.graph)):
+        missed.append(PlaceStages.name)
+    if missed:
+        raise InputError(
+            f"The pass {names[-1]} adds a term to the loss after {missed[0]}, where a rank has only "
+            "part of the model's values. In passes.extra, give it after: pack_documents."
+        )
 
 
 def _apply(graph_pass: GraphPass, step: StepGraph) -> str:

@@ -2,6 +2,9 @@
 
 sdpa(q, k, v, is_causal=True)          attend(q, k, v, positions)
 sdpa(q, k, v, mask)                    sdpa(q, k, v, mask & same_document(positions))
+
+Every other op must treat each position alone. A model that has one which may not, such as a convolution
+that it masks by the positions, is run on made-up weights, and passes only if no value crosses documents.
 """
 
 import math
@@ -15,55 +18,47 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph import ops
 from hyperlaunch.graph.attention import SDPA, same_document
 from hyperlaunch.graph.effects import op_name
+from hyperlaunch.graph.leak_test import NotShown, ReadBuffer, leaks
 from hyperlaunch.graph.recorder import Recorder, rewrite
-from hyperlaunch.graph.sharding.op_kinds import touched_dims
-from hyperlaunch.graph.step import Input, StepGraph, named_arguments, tensors, value, where
+from hyperlaunch.graph.sharding.mixing import ops_that_may_mix
+from hyperlaunch.graph.step import StepGraph, label, named_arguments, where
 from hyperlaunch.passes.base import GraphPass
 
 
 class PackDocuments(GraphPass):
     name = "pack_documents"
 
+    def __init__(self, fill: ReadBuffer | None = None) -> None:
+        self._fill = fill
+
     def run(self, step: StepGraph) -> str:
         if not step.target.batch.packed:
             return "each sequence is one document"
-        _refuse_other_mixing(step)
+        suspects = ops_that_may_mix(step)
         count = sum(node.target is SDPA for node in step.nodes())
         rewrite(step, _confine)
-        return f"{count} attention ops stop at document boundaries"
+        effect = f"{count} attention ops stop at document boundaries"
+        if not suspects:
+            return effect
+        self._refuse_leaks(step, suspects)
+        return f"{effect}; a test run shows that {len(suspects)} other ops do too"
 
-
-def _refuse_other_mixing(step: StepGraph) -> None:
-    """A model that makes a mask of its positions is taken to keep its documents apart by itself."""
-    of_positions: set[Node] = set()
-    for node in step.nodes():
-        if node.meta.get("input") == Input("feed", "positions") or not of_positions.isdisjoint(
-            node.all_input_nodes
-        ):
-            of_positions.add(node)
-            if any(x.dtype == torch.bool for x in tensors(value(node))):
+    def _refuse_leaks(self, step: StepGraph, suspects: list[Node]) -> None:
+        first = f"{where(suspects[0])}: {op_name(suspects[0])}"
+        try:
+            if not leaks(step, self._fill):
                 return
-    for node in step.nodes():
-        if _mixes_positions(node, step.target.batch.seq_len):
+        except NotShown as reason:
             raise InputError(
-                f"{where(node)}: {op_name(node)} would mix packed documents. Mask it by the positions, which "
-                "restart at 0 in each document, or use data.pack=false."
-            )
-
-
-def _mixes_positions(node: Node, length: int) -> bool:
-    name = op_name(node)
-    if name not in ("softmax", "conv1d", "roll", "cumsum", "cumprod", "pad"):
-        return False
-    x = value(node.args[0])
-    if not x.is_floating_point() or x.dim() < 3:
-        return False
-    if name in ("softmax", "conv1d"):
-        return x.shape[-2:] == (length, length) if name == "softmax" else value(node.args[1]).shape[-1] > 1
-    dims = touched_dims(
-        name.replace("cumprod", "cumsum"), named_arguments(node.target, node.args, node.kwargs), x.dim()
-    )
-    return not dims or any(x.shape[dim] in (length - 1, length) for dim in dims)
+                f"{first} may mix packed documents, and a test run can't show that it does not: {reason}. "
+                "Use data.pack=false."
+            ) from reason
+        other_lines = list(dict.fromkeys(label(node).source for node in suspects))[1:]
+        others = f", or an op at {' or '.join(other_lines[:4])} would" if other_lines else ""
+        raise InputError(
+            f"{first} would mix packed documents{others}. Mask it by the positions, which restart at 0 in "
+            "each document, or use data.pack=false."
+        )
 
 
 def _confine(recorder: Recorder, node: Node, args: Any, kwargs: Any) -> Any:

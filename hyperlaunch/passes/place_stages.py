@@ -17,6 +17,7 @@ from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.graph import ops
 from hyperlaunch.graph.cost import compute_seconds
 from hyperlaunch.graph.effects import Effect, effect, remove_dead
+from hyperlaunch.graph.saved import trace_back
 from hyperlaunch.graph.step import StepGraph, add_input, label, relabel, state_name, value, where
 from hyperlaunch.passes.base import GraphPass
 
@@ -35,13 +36,28 @@ class PlaceStages(GraphPass):
             or _named_cuts(step, blocks)
             or _balanced_cuts(step, calls, units)
         )
-        for node in calls:
+        for node in (*calls, step.graph.output_node()):
             relabel(node, piece=sum(label(node).unit >= cut for cut in cuts))
         _separate_state(step)
         for piece in range(1, len(cuts) + 1):
             _hand_off(step, piece)
         step.cuts = tuple(map(units.index, cuts))
         return f"pieces begin at {', '.join(blocks[cut] for cut in cuts)}"
+
+
+def reads_another_piece(step: StepGraph, node: Node) -> bool:
+    """Whether `node`, which was added after this pass, needs a parameter or a handoff of another piece."""
+    piece = label(node).piece
+    _, sources = trace_back([node], lambda n: n.op == "call_function" and n.target is not ops.handoff)
+    for source in sources:
+        name = state_name(source)
+        if source.target is ops.handoff and label(source).piece != piece:
+            return True
+        if name and step.state[name].is_parameter:
+            is_held = piece % step.target.mesh.pp in step.state[name].stages
+            if not is_held or any(label(user).piece != piece for user in source.users):
+                return True
+    return False
 
 
 def _named_cuts(step: StepGraph, blocks: dict[int, str]) -> list[int]:

@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from hyperlaunch.compat import tree_leaves
 from hyperlaunch.errors import InputError
@@ -226,7 +225,7 @@ class _MatrixSharder(Sharder):
         self.gathered_for[
             f"{op_name(node)} at {where(node).partition(' (in ')[0]} needs its operands gathered"
         ] = None
-        return self.recorder.run(node, *map_aggregate((args, kwargs), self.whole))
+        return self.on_wholes(node, args, kwargs)
 
 
 def _is_term(x: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyperlaunch.boxes import slices
 from hyperlaunch.graph.step import StepGraph
+from hyperlaunch.runtime.optimizer_guard import guard
 from hyperlaunch.runtime.runner import Runner
 from hyperlaunch.runtime.state import Fill, allocate
 from hyperlaunch.runtime.world import World
@@ -38,8 +39,15 @@ class Step:
         self._eval_graph, self._seed, self._index = eval_graph, seed, 0
 
     def parameters(self) -> list[Tensor]:
-        """This rank's trainable shards, in fp32, for an optimizer that treats each element alone."""
-        return [shard.tensor for shard in self.shards.values() if shard.trainable]
+        """This rank's trainable shards, in fp32, for an optimizer that treats each element alone.
+
+        One that does not is refused at its first step, unless every rank has the whole model.
+        """
+        shards = [shard for shard in self.shards.values() if shard.trainable]
+        guard((shard.tensor for shard in shards if shard.tensor.shape != shard.shape), is_split=True)
+        if self.mesh.pp > 1:
+            guard((shard.tensor for shard in shards if shard.tensor.shape == shard.shape), is_split=False)
+        return [shard.tensor for shard in shards]
 
     def __call__(
         self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None, index: int | None = None

@@ -105,7 +105,7 @@ def build_step(
 
     @without_collection()
     def lower(target: Target, report: Callable[[PassReport], None], dump_dir: Path | None) -> StepGraph:
-        pipeline = PassPipeline.from_config(target.config, parallel_plan, search_path=search_path)
+        pipeline = PassPipeline.from_config(target.config, parallel_plan, search_path=search_path, fill=fill)
         pipeline.passes = [graph_pass for graph_pass in pipeline.passes if graph_pass.name not in without]
         started = time.perf_counter()
         graph, findings = capture_with_findings(model, target)

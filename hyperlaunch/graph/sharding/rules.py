@@ -17,6 +17,7 @@ from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph import ops
 from hyperlaunch.graph.effects import Effect, effect, is_pointwise, op_name
+from hyperlaunch.graph.loss_terms import is_whole_term, only_for_added_terms
 from hyperlaunch.graph.recorder import Recorder
 from hyperlaunch.graph.sharding.op_kinds import (
     ELEMENTWISE,
@@ -40,6 +41,7 @@ class Sharder(ABC):
         self.step = step
         self.size = step.target.mesh.size([self.axis])
         self.recorder = Recorder(step)
+        self._only_for_added_terms: set[Node] = set()
 
     @abstractmethod
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -53,25 +55,44 @@ class Sharder(ABC):
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         """The result of an op without a rule."""
 
+    @abstractmethod
+    def whole(self, x: Any) -> Any:
+        """`x` as the plain model has it."""
+
     def run(self) -> None:
         graph = decomposed(self.step)
+        self._only_for_added_terms = only_for_added_terms(graph)
         with self.recorder.recording():
-            self.recorder.replay(graph, self._visit)
+            self.recorder.replay(graph, self.visit)
 
-    def _visit(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if node.target is operator.getitem:
-            return args[0][args[1]]
+    def visit(self, node: Node, args: Any, kwargs: Any) -> Any:
         if effect(node) is Effect.RANDOM:
             raise InputError(
                 f"{where(node)}: "
                 f"{op_name(node)} draws numbers that the ranks of {self.axis}.size={self.size} "
                 f"cannot agree on. Use rand, randn or bernoulli without generator=, or {self.axis}.size=1."
             )
+        # The loss is the sum of every rank's share. A cross entropy gives a share, and other terms the whole.
+        if node.target is ops.add_loss and node in self._only_for_added_terms:
+            return ops.add_loss(self.whole(args[0]).float() / self.size)
+        result = self.by_rule(node, args, kwargs)
+        if node.target is ops.cross_entropy and not is_whole_term(node):
+            return ops.all_reduce(result, self.axis, self.size, "sum")
+        return result
+
+    def by_rule(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]]
         try:
             result = self.special(node, args, kwargs)
             return self.local(node, args, kwargs) if result is NotImplemented else result
         except NoRule:
+            if node in self._only_for_added_terms:
+                return self.on_wholes(node, args, kwargs)
             return self.otherwise(node, args, kwargs)
+
+    def on_wholes(self, node: Node, args: Any, kwargs: Any) -> Any:
+        return self.recorder.run(node, *map_aggregate((args, kwargs), self.whole))
 
     def settle(self, x: Any) -> Any:
         """`x` as a whole tensor or a shard."""

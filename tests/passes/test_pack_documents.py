@@ -1,0 +1,106 @@
+"""A model packs only if no value crosses from one document to another."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.sharding.mixing import ops_that_may_mix
+from hyperlaunch.models.build import build_model
+from hyperlaunch.runtime.world import World
+from tests.layouts import Case, assert_matches, run_cases
+from tests.zoo import HalfGradient, Noisy
+
+
+class WithPositions(nn.Module):
+    def __init__(self, what):
+        super().__init__()
+        self.embed, self.head, self.what = nn.Embedding(257, 8), nn.Linear(8, 257), what
+        self.gate = nn.Parameter(torch.zeros(8))
+        self.register_buffer("causal", torch.ones(16, 16, dtype=torch.bool).tril())
+
+    def forward(self, tokens, positions=None):
+        if positions is None:
+            positions = torch.arange(tokens.shape[1]).expand(tokens.shape)
+        x = self.embed(tokens)
+        x = x + (positions == 0)[..., None]  # a boolean of the positions, which masks nothing
+        return self.head(x + self.gate * self.what(self, x, positions))
+
+
+def shifted(x, by):
+    return F.pad(x, (0, 0, by, 0))[:, :-by]
+
+
+def scores(model, x, visible):
+    causal = model.causal[: x.shape[1], : x.shape[1]]
+    return (x @ x.transpose(1, 2)).masked_fill(~(visible & causal), -torch.inf).softmax(-1) @ x
+
+
+def since_the_start(positions):
+    places = torch.arange(positions.shape[1])
+    return places >= (places - positions)[..., None]
+
+
+def sum_in_document(_, x, positions):
+    before = shifted(x.cumsum(1), 1)
+    starts = (torch.arange(x.shape[1]) - positions)[..., None].expand_as(x)
+    return x.cumsum(1) - before.gather(1, starts)
+
+
+MASKED = {
+    "shift": lambda _, x, positions: shifted(x, 2) * (positions >= 2)[..., None],
+    "shift without a boolean": lambda _, x, positions: shifted(x, 1) * positions.clamp(max=1)[..., None],
+    "scores": lambda model, x, positions: scores(model, x, since_the_start(positions)),
+    "running sum": sum_in_document,
+    "autograd.Function": lambda _, x, positions: HalfGradient.apply(x),
+}
+LEAKING = {
+    "shift": lambda _, x, positions: shifted(x, 1),
+    "shift with too short a mask": lambda _, x, positions: shifted(x, 2) * (positions >= 1)[..., None],
+    "scores": lambda model, x, positions: scores(model, x, positions[:, None] >= 0),
+    "scores without softmax": lambda _, x, positions: torch.einsum("btd,bsd,bse->bte", x, x, x),
+    "faint mean": lambda _, x, positions: 1e-5 * x.mean(1, keepdim=True),
+    "first token": lambda _, x, positions: x[:, :1],
+    "next token": lambda _, x, positions: x[:, torch.arange(1, 17).clamp(max=15)],
+    "fft": lambda _, x, positions: torch.fft.fft(x, dim=1).real,
+    "pooling": lambda _, x, positions: F.avg_pool1d(x.transpose(1, 2), 3, 1, 1).transpose(1, 2),
+    "group_norm": lambda _, x, positions: F.group_norm(x.transpose(1, 2), 2).transpose(1, 2),
+    "transposed": lambda _, x, positions: x.transpose(1, 2).reshape(x.shape),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_model_that_keeps_documents_apart_trains(name):
+    case = Case(make=WithPositions, shape={"what": MASKED[name]}, rows=2, packed=True)
+    assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())
+
+
+@pytest.mark.parametrize("name", LEAKING)
+def test_a_model_that_does_not_is_refused(name):
+    with pytest.raises(InputError, match=r"test_pack_documents.py:\d+: \w+ would mix packed documents"):
+        Case(make=WithPositions, shape={"what": LEAKING[name]}, packed=True).graph(until="pack_documents")
+
+
+def test_a_model_that_cannot_be_tried_is_refused():
+    def what(_, x, positions):
+        return x[:, positions[0] + 100]
+
+    with pytest.raises(InputError, match=r"may mix packed documents, .* index fails on made-up values"):
+        Case(make=WithPositions, shape={"what": what}, packed=True).graph(until="pack_documents")
+
+
+def of_transformers(family):
+    sizes = {"vocab_size": 257, "hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
+    args = [f"+model.args.{name}={size}" for name, size in {"model_type": family, **sizes}.items()]
+    keys = ["model._target_=transformers.AutoModelForCausalLM", "train.seq_len=16", *args]
+    with torch.device("cpu"):
+        return build_model(compose(keys)).module
+
+
+@pytest.mark.parametrize(
+    "make", [Case().make, Noisy, lambda: of_transformers("gpt2"), lambda: of_transformers("llama")]
+)
+def test_usual_models_need_no_test_run(make):
+    assert ops_that_may_mix(Case(make=make, packed=True).graph(until="check_regions")) == []

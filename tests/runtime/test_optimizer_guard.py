@@ -1,0 +1,112 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+from hyperlaunch import PassConfig, parallelize
+from hyperlaunch.errors import InputError
+from hyperlaunch.runtime import optimizer_guard
+from tests.ranks import on_ranks
+
+
+class Own(optim.Optimizer):
+    """Keeps its state in a list of its own, made when it is built."""
+
+    def __init__(self, parameters, direction):
+        super().__init__(parameters, {"lr": 0.01})
+        self.direction = direction
+        self.momenta = [torch.zeros_like(x) for x in self.param_groups[0]["params"]]
+
+    @torch.no_grad()
+    def step(self):
+        for x, momentum in zip(self.param_groups[0]["params"], self.momenta, strict=True):
+            x.sub_(self.direction(momentum.lerp_(x.grad, 0.1)), alpha=self.param_groups[0]["lr"])
+
+
+def first_steps(make, is_split=True):
+    torch.manual_seed(0)
+    shards = [torch.randn(shape, requires_grad=True) for shape in ((6, 5), (3, 7))]
+    if is_split is not None:
+        optimizer_guard.guard(shards, is_split)
+    optimizer = make(shards)
+    schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)  # a warm-up from 0
+
+    def closure():
+        for x in shards:
+            x.grad = torch.randn_like(x)
+        return torch.ones(())
+
+    for _ in range(3):
+        closure()
+        optimizer.step(*[closure] * isinstance(optimizer, optim.LBFGS))
+        schedule.step()
+    return shards
+
+
+ELEMENT_WISE = [
+    *(getattr(optim, name) for name in ("Adam", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam")),
+    optim.RMSprop,
+    optim.Rprop,
+    partial(optim.Adam, fused=True),
+    partial(Own, direction=torch.sign),
+    partial(Own, direction=lambda x: x + torch.randn_like(x)),
+]
+OTHERS = [
+    optim.Muon,
+    optim.Adafactor,
+    optim.LBFGS,
+    partial(Own, direction=lambda x: x / x.norm()),
+    partial(Own, direction=lambda x: x / x.norm().clamp(min=10)),
+    partial(Own, direction=lambda x: x - x.mean(0)),
+    partial(Own, direction=lambda x: x / len(x)),
+]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", ELEMENT_WISE)
+def test_an_element_wise_optimizer_runs_as_if_unguarded(make):
+    assert all(map(torch.equal, first_steps(make), first_steps(make, is_split=None)))
+
+
+@pytest.mark.parametrize("make", OTHERS)
+def test_any_other_is_refused(make):
+    with pytest.raises(InputError, match="does not treat each element alone"):
+        first_steps(make)
+
+
+def test_a_stage_of_whole_parameters_takes_an_optimizer_that_treats_each_alone():
+    assert all(map(torch.equal, first_steps(optim.Muon, False), first_steps(optim.Muon, None)))
+    with pytest.raises(InputError, match="LBFGS does not"):
+        first_steps(optim.LBFGS, False)
+
+
+def test_only_the_first_step_is_checked(monkeypatch):
+    checks = []
+    monkeypatch.setattr(optimizer_guard, "_check", lambda *args: checks.append(args))
+    first_steps(optim.Adam)
+    assert len(checks) == 1
+
+
+def muon_on(world, layouts):
+    refused = []
+    for keys in layouts:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8, bias=False))
+        config = PassConfig(inductor={"mode": "none"}, **keys)
+        step = parallelize(model, config, global_batch_size=2, micro_batch_size=1, seq_len=4, device="cpu")
+        optimizer = optim.Muon(step.parameters())
+        step(*[torch.arange(4)[None]] * 2)
+        try:
+            refused.append(optimizer.step())
+        except InputError as error:
+            refused.append(str(error).partition(",")[0])
+    return refused
+
+
+@pytest.mark.ranks
+def test_muon_is_refused_on_shards_and_runs_on_a_whole_model():
+    assert (
+        on_ranks(2, muon_on, [{}, {"fsdp": {"enabled": False}}])
+        == [["Muon does not treat each element alone", None]] * 2
+    )
