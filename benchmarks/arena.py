@@ -21,7 +21,7 @@ import torch.distributed as dist
 from contenders import Contender
 from namespaces import INTERFACE, Host
 
-from hyperlaunch.graph.garbage import freeze_survivors
+from hyperlaunch.graph.ir.garbage_collection import freeze_survivors
 from hyperlaunch.runtime.device import synchronize
 from hyperlaunch.runtime.world import World
 

@@ -33,12 +33,12 @@ DEFAULTS = (
 def measure(run, world, supervisor):
     from hyperlaunch.checkpoint.manifest import Progress
     from hyperlaunch.checkpoint.saver import Saver
-    from hyperlaunch.checkpoint.shelf import Shelf
+    from hyperlaunch.checkpoint.state import collect
+    from hyperlaunch.checkpoint.store import CheckpointStore
+    from hyperlaunch.optim.optimizer import Optimizer
     from hyperlaunch.runtime.device import synchronize
     from hyperlaunch.train.assemble import Assembly
     from hyperlaunch.train.feed import training_batches
-    from hyperlaunch.train.optimizer import Optimizer
-    from hyperlaunch.train.state import collect
 
     assembly = Assembly(run, world, supervisor, print)
     step = assembly.build(None)
@@ -47,7 +47,7 @@ def measure(run, world, supervisor):
         assembly.data.train, step.rows, run.train.global_batch_size, range(1, 10**9), 0
     )
     committed, numbers = threading.Event(), itertools.count(1)
-    saver = Saver(Shelf(Path(run.run.dir)), 1, world, after_commit=lambda folder: committed.set())
+    saver = Saver(CheckpointStore(Path(run.run.dir)), 1, world, after_commit=lambda folder: committed.set())
 
     def timed(work):
         started = time.perf_counter()

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.layout import Mesh
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.models.build import build_model
 from hyperlaunch.runtime.world import World
 
@@ -43,7 +43,7 @@ def batch_of(run: Run, world: World, index: int) -> tuple[Tensor, Tensor]:
 
 
 def ours(run: Run, world: World, silent: bool = False, always_update: bool = False) -> Train:
-    from hyperlaunch.train.optimizer import Optimizer
+    from hyperlaunch.optim.optimizer import Optimizer
     from hyperlaunch.train.parallelize import build_step
 
     if silent:

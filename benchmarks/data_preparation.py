@@ -21,9 +21,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from hyperlaunch.config.data import DataConfig, FieldsConfig
-from hyperlaunch.config.run import Run
-from hyperlaunch.config.training import TrainConfig
+from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.data.files import default_source
 from hyperlaunch.data.load import load_data
 from hyperlaunch.data.passages import read_passages

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 
 DEFAULTS = (
     *("+recipe=tiny", "model.num_layers=2", "inductor.mode=none", "launch.max_restarts=1000"),
@@ -65,7 +65,7 @@ class Trial:
         return []
 
     def unfinished_checkpoints(self):
-        return set(Shelf(self.folder).folder.glob(".step-*.partial"))
+        return set(CheckpointStore(self.folder).folder.glob(".step-*.partial"))
 
     def processes(self):
         """Whatever descends from this run's launchers, orphans included."""

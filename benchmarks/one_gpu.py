@@ -25,7 +25,7 @@ from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.runtime.device import claim
-from hyperlaunch.runtime.native import NativeTransport
+from hyperlaunch.runtime.transport.nccl import NcclTransport
 
 
 class Figures(NamedTuple):
@@ -41,7 +41,7 @@ def measure(contender: Contender) -> Figures:
 
     device = claim("cuda", 0)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    transport = NativeTransport(0, device, "fake", 600)
+    transport = NcclTransport(0, device, "fake", 600)
     world: Any = SimpleNamespace(
         rank=0, size=8, local_size=8, device=device, transport=transport, gather=lambda x: [x] * 8
     )

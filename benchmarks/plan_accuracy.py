@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.keys import plain
+from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan

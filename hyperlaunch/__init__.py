@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hyperlaunch.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from hyperlaunch.config.pass_config import PassConfig
+    from hyperlaunch.config.schema.pass_config import PassConfig
     from hyperlaunch.passes.base import GraphPass
     from hyperlaunch.passes.order import PassPipeline
     from hyperlaunch.train.parallelize import parallelize
@@ -16,7 +16,7 @@ __all__ = ["GraphPass", "PassConfig", "PassPipeline", "parallelize"]
 # Resolved on first use, so that the command line answers without importing torch.
 _HOMES = {
     "GraphPass": "passes.base",
-    "PassConfig": "config.pass_config",
+    "PassConfig": "config.schema.pass_config",
     "PassPipeline": "passes.order",
     "parallelize": "train.parallelize",
 }

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 
 from hyperlaunch.boxes import copy_box
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.config.layout import BatchShape
-from hyperlaunch.config.model import ModelConfig
-from hyperlaunch.config.pass_config import PassConfig
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.capture import capture
-from hyperlaunch.graph.step import Target
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.graph.capture.forward import capture
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models import llama
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.train.parallelize import build_step

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from hyperlaunch.config.pass_config import OPTIONAL_PASSES
+from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES
 from hyperlaunch.models import shift
 from tests.layouts import Case, assert_matches, run_cases
 from tests.ranks import on_ranks

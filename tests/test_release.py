@@ -9,10 +9,10 @@ from pathlib import Path
 import hyperlaunch
 from hyperlaunch.cli.commands import COMMANDS
 from hyperlaunch.cli.describe import overview
-from hyperlaunch.config.pass_config import OPTIONAL_PASSES
 from hyperlaunch.config.places import group_files, shipped, yaml_files
 from hyperlaunch.config.reference import default_text
-from hyperlaunch.config.schema import GROUPS, KEYS
+from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES
+from hyperlaunch.config.schema.table import GROUPS, KEYS
 
 RELEASED = Path(__file__).with_name("released.txt")
 FLAG = re.compile(r"(?<![\w-])--?[a-z]+")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hyperlaunch.checkpoint.manifest import MANIFEST, Damaged, Manifest
 from hyperlaunch.checkpoint.read import Reader, refuse_damaged
-from hyperlaunch.checkpoint.shelf import Shelf, locate
+from hyperlaunch.checkpoint.store import CheckpointStore, locate
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.runtime.world import World
 
@@ -19,7 +19,7 @@ def open_together(source: Path, world: World) -> Reader:
     return Reader(folder, Manifest.read(folder))
 
 
-def open_step(shelf: Shelf, step: int, world: World) -> Reader:
+def open_step(shelf: CheckpointStore, step: int, world: World) -> Reader:
     """The checkpoint that the user chose to resume from. No other will do."""
     if world.rank == 0:
         shelf.clear_partials()
@@ -32,7 +32,7 @@ def open_step(shelf: Shelf, step: int, world: World) -> Reader:
     return Reader(folder, Manifest.read(folder))
 
 
-def open_newest(shelf: Shelf, world: World, say: Callable[[str], None]) -> Reader | None:
+def open_newest(shelf: CheckpointStore, world: World, say: Callable[[str], None]) -> Reader | None:
     """The checkpoint to resume from, or None if the run never had one. Damaged ones are set aside."""
     shelf.check_readable()
     leads = world.rank == 0

@@ -13,7 +13,7 @@ import torch
 
 from hyperlaunch.boxes import overlap, slices
 from hyperlaunch.checkpoint.manifest import INDEX, OPTIMIZER, Damaged, Manifest
-from hyperlaunch.checkpoint.shelf import Shelf, locate
+from hyperlaunch.checkpoint.store import CheckpointStore, locate
 from hyperlaunch.errors import HyperlaunchError
 
 
@@ -74,6 +74,8 @@ def open_weights(source: Path | str) -> Reader:
 
 def refuse_damaged(folder: Path, damage: str) -> HyperlaunchError:
     """Outside a resume, an older checkpoint is the user's choice to make."""
-    older = [other for other in Shelf(folder.parent.parent).steps().values() if other.name < folder.name]
+    older = [
+        other for other in CheckpointStore(folder.parent.parent).steps().values() if other.name < folder.name
+    ]
     fix = f"Name the one before it, {older[0]}." if older else "Restore it from a copy."
     return HyperlaunchError(f"Checkpoint {folder} is damaged: {damage}. {fix}")

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from hyperlaunch.checkpoint.box import Box
 from hyperlaunch.checkpoint.health import Diverged
 from hyperlaunch.checkpoint.manifest import MANIFEST, Checksum, Manifest, Progress
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.runtime.device import synchronize
 from hyperlaunch.runtime.world import World
@@ -28,7 +28,7 @@ class Saver:
 
     def __init__(
         self,
-        shelf: Shelf,
+        shelf: CheckpointStore,
         keep: int,
         world: World,
         before_commit: Callable[[Path], None] = lambda folder: None,

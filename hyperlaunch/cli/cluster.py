@@ -4,22 +4,22 @@ import os
 from pathlib import Path
 
 from hyperlaunch.cli.commands import Parser
-from hyperlaunch.config.checks import check_shape
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import SUFFIXES, absolute
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.checks import check_shape
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 
 
 def compose_file(args: list[str]) -> int:
-    from hyperlaunch.launch.compose import compose_file
+    from hyperlaunch.launch.cluster.compose import compose_file
 
     print(compose_file(*_run_and_overrides("compose", args)), end="")
     return 0
 
 
 def slurm(args: list[str]) -> int:
-    from hyperlaunch.launch.slurm import slurm_script
+    from hyperlaunch.launch.cluster.slurm import slurm_script
 
     print(slurm_script(*_run_and_overrides("slurm", args)), end="")
     return 0

@@ -5,7 +5,7 @@ import re
 
 from hyperlaunch.cli.commands import COMMANDS, Parser
 from hyperlaunch.config.places import choice_files, recipe_files
-from hyperlaunch.config.schema import GROUPS, KEYS
+from hyperlaunch.config.schema.table import GROUPS, KEYS
 from hyperlaunch.config.values import without_none
 
 # With no candidate, `-o default` completes file names. bash breaks words at `=` and zsh does not.

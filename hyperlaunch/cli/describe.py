@@ -7,11 +7,11 @@ from hyperlaunch.cli.commands import CFG_FLAGS, COMMANDS, Parser
 from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, combinations
 from hyperlaunch.config.compose import compose, compose_sweep
-from hyperlaunch.config.model import SHAPE_KEYS
 from hyperlaunch.config.places import choice_files, recipe_files
 from hyperlaunch.config.reference import default_text
-from hyperlaunch.config.run import Run
-from hyperlaunch.config.schema import GROUPS, KEYS, run_to_tree
+from hyperlaunch.config.schema.model import SHAPE_KEYS
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.table import GROUPS, KEYS, run_to_tree
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.errors import InputError
 

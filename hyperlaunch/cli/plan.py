@@ -7,11 +7,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from hyperlaunch.cli.commands import Parser
-from hyperlaunch.config.checks import check_layout, check_shape
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.schema import KEYS
+from hyperlaunch.config.schema.checks import check_layout, check_shape
+from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.errors import InputError
 
 

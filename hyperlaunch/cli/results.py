@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 
 
@@ -52,7 +52,7 @@ def export(args: list[str]) -> int:
     given = parser.parse(args)
     run_dir = Path(load_run(given.RUN_DIR).run.dir)
 
-    from hyperlaunch.train.export import export
+    from hyperlaunch.export.weights import export
 
     export(run_dir, Path(absolute(given.OUT_DIR, Path.cwd())), given.dtype)
     return 0

@@ -2,9 +2,9 @@
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, sweep
-from hyperlaunch.config.checks import check_layout, check_shape
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.checks import check_layout, check_shape
+from hyperlaunch.config.schema.run import Run
 
 
 def main(args: list[str]) -> int:

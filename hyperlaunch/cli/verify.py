@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import check_sources
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.start import launch
-from hyperlaunch.train.toolchain import check_toolchain
+from hyperlaunch.runtime.toolchain import check_toolchain
 
 
 def main(args: list[str]) -> int:
     run = compose(Parser("verify").parse(args).overrides)
     check_sources(run)
-    from hyperlaunch.train.narrow import narrowed, on_one_node
+    from hyperlaunch.verify.scale_down import narrowed, on_one_node
 
     if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None:
         run = on_one_node(run)
@@ -32,7 +32,7 @@ def main(args: list[str]) -> int:
             f"heads and layout: dim {run.model.dim}, {run.train.seq_len} random tokens in a sequence."
         )
     run = replace(run, launch=replace(run.launch, max_restarts=0))
-    return launch(run, f"hyperlaunch.train.verify:{entry}", preflight=_preflight, own_folder=False)
+    return launch(run, f"hyperlaunch.verify.compare:{entry}", preflight=_preflight, own_folder=False)
 
 
 def _preflight(run: Run, world_size: int) -> None:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hyperlaunch.config.model import SHAPE_KEYS
 from hyperlaunch.config.overrides import SEARCH_PATH, config_dirs_of, parse_value, split_override
 from hyperlaunch.config.places import find_recipe, group_files, is_group
 from hyperlaunch.config.recipes import PRIMARY, Configs
-from hyperlaunch.config.run import Run
-from hyperlaunch.config.schema import GROUPS, KEYS, run_from_tree
+from hyperlaunch.config.schema.model import SHAPE_KEYS
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.table import GROUPS, KEYS, run_from_tree
 from hyperlaunch.config.settings import VARS, Choice, Entry, Origin, Setting, expand, removal, texts
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean

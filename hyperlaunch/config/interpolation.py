@@ -15,8 +15,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from hyperlaunch.config.keys import plain
-from hyperlaunch.config.schema import KEYS
+from hyperlaunch.config.schema.keys import plain
+from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.config.settings import REQUIRED, VARS, Setting, escaped, nested, texts
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_VALUES

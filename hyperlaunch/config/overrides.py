@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from hyperlaunch.config.places import choice_files, is_group, recipe_files
-from hyperlaunch.config.schema import KEYS, SECTIONS
+from hyperlaunch.config.schema.table import KEYS, SECTIONS
 from hyperlaunch.config.settings import RUN_DIR_KEYS, VARS, find_key
 from hyperlaunch.config.values import Bare, shown, without_none
 from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.places import find_choice, find_recipe, is_group, shipped
-from hyperlaunch.config.schema import GROUPS, KEYS
+from hyperlaunch.config.schema.table import GROUPS, KEYS
 from hyperlaunch.config.settings import REQUIRED, Choice, Entry, Origin, Removal, Setting, expand
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.config.yaml_file import Name, read_text, read_yaml, short_path

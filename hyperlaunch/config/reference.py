@@ -2,9 +2,9 @@
 
 from typing import Any, get_origin
 
-from hyperlaunch.config.keys import Key, Section, keys_of, plain
 from hyperlaunch.config.places import choice_files, group_files
-from hyperlaunch.config.schema import GROUPS, KEYS, is_section, item_kind
+from hyperlaunch.config.schema.keys import Key, Section, keys_of, plain
+from hyperlaunch.config.schema.table import GROUPS, KEYS, is_section, item_kind
 from hyperlaunch.config.settings import VARS
 from hyperlaunch.config.values import shown, without_none
 

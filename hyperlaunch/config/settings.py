@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_origin
 
-from hyperlaunch.config.keys import Key, plain, unknown_key
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.schema import GROUPS, KEYS, SECTIONS, item_kind
+from hyperlaunch.config.schema.keys import Key, plain, unknown_key
+from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS, item_kind
 from hyperlaunch.config.values import coerce, shown, without_none
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError

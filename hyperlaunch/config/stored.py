@@ -10,8 +10,8 @@ from hyperlaunch.config.compose import compose_over
 from hyperlaunch.config.overrides import config_dirs_of
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, Configs, pop_stored_keys
-from hyperlaunch.config.run import Run
-from hyperlaunch.config.schema import run_from_tree, run_to_tree
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.table import run_from_tree, run_to_tree
 from hyperlaunch.config.settings import Origin, expand, removal
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError

@@ -7,7 +7,7 @@ A message has a `role` of `ROLES` and a `content`, which is text unless it is a 
 from dataclasses import dataclass
 from typing import Any
 
-from hyperlaunch.config.data import FieldsConfig
+from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data.fields import Values, is_empty, joined, parsed, parsed_list, shown, shown_name
 from hyperlaunch.data.findings import Findings
 from hyperlaunch.data.template import BadRecord, Message, to_json

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hyperlaunch.config.data import DataConfig, FieldsConfig
+from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
 from hyperlaunch.data.documents import DOCUMENT, write_documents
 from hyperlaunch.data.files import format_of

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from hyperlaunch.config.data import FieldsConfig
+from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data.template import BadRecord
 from hyperlaunch.errors import did_you_mean
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from hyperlaunch.config.data import DROPPABLE
+from hyperlaunch.config.schema.data import DROPPABLE
 from hyperlaunch.data.template import BadRecord
 
 _MOST_UNUSED = 32

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hyperlaunch.config.data import FieldsConfig
+from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data import passages
 from hyperlaunch.data.chat import Span
 from hyperlaunch.data.conversation import ROLES

@@ -6,8 +6,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hyperlaunch.config.data import FieldsConfig
-from hyperlaunch.config.layout import max_documents
+from hyperlaunch.config.schema.data import FieldsConfig
+from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.data import first_release
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.corpus import Corpus, Read, prepare
@@ -22,7 +22,7 @@ from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer, loc
 from hyperlaunch.errors import InputError
 
 if TYPE_CHECKING:
-    from hyperlaunch.config.run import Run
+    from hyperlaunch.config.schema.run import Run
 
 _RECORDS = ("json", "parquet")
 

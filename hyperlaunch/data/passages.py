@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hyperlaunch.config.data import FieldsConfig
+from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data.chat import Span
 from hyperlaunch.data.conversation import CHAT_FIELDS, holds_messages, read_conversation
 from hyperlaunch.data.fields import FieldNames, Values, is_empty, joined, shown_name, whole_characters

@@ -16,7 +16,7 @@ from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
 
 if TYPE_CHECKING:
-    from hyperlaunch.config.run import Run
+    from hyperlaunch.config.schema.run import Run
 
 
 def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.config.data import DataConfig
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.text import read_text
 from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError

@@ -16,11 +16,11 @@ from rich.console import Console
 from rich.text import Text
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch import machine, network
+from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.launch.start import launch
-from hyperlaunch.launch.supervisor import Supervisor
 from hyperlaunch.version import __version__
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.notices import say
 

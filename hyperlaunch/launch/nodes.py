@@ -9,9 +9,9 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from hyperlaunch.launch.crew import Crew, Job
 from hyperlaunch.launch.network import LOOPBACK, listen
-from hyperlaunch.launch.verdict import Verdict, judge
+from hyperlaunch.launch.ranks.processes import Job, RankProcesses
+from hyperlaunch.launch.ranks.round_result import RoundResult, judge
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Seat:
 class RoundMissed(Exception):
     """The round began without this node, or ended before it began."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: RoundResult) -> None:
         self.verdict = verdict
 
 
@@ -62,10 +62,10 @@ class Nodes:
     def take_seat(self, index: int, num_nodes: int) -> Seat:
         return Seat(LOOPBACK, 1, LOOPBACK, self._ranks_store.port)
 
-    def judge(self, crew: Crew, stop_signal: int | None) -> Verdict | None:
+    def judge(self, crew: RankProcesses, stop_signal: int | None) -> RoundResult | None:
         """Watch the ranks for a moment. None while the round goes on."""
         return judge(crew.watch(), self.timeout_s)
 
-    def agree(self, verdict: Verdict) -> Verdict:
+    def agree(self, verdict: RoundResult) -> RoundResult:
         """The verdict that all nodes act on."""
         return verdict

@@ -22,10 +22,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.launch import out_of_memory
-from hyperlaunch.launch.activity import MainThread
-from hyperlaunch.launch.channel import Channel
-from hyperlaunch.launch.supervisor import Stopped, Supervisor
+from hyperlaunch.launch.ranks import out_of_memory
+from hyperlaunch.launch.ranks.activity import MainThread
+from hyperlaunch.launch.ranks.channel import Channel
+from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 
 REPORT_EVERY_S = 0.25
 # The launcher finds silent ranks, and names the cause. A collective's own limit is for when that fails too.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from hyperlaunch.launch.supervisor import Stopped
+from hyperlaunch.launch.ranks.supervisor import Stopped
 
 
 class StopSignals:

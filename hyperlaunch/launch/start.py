@@ -9,21 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hyperlaunch.config.checks import usable_node_counts
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.checks import usable_node_counts
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.launch.crew import Crew, Job
-from hyperlaunch.launch.endpoint import Endpoint
+from hyperlaunch.launch.cluster.endpoint import Endpoint
 from hyperlaunch.launch.held_folder import HeldFolder, hold_folder, shared_with_ranks
 from hyperlaunch.launch.lock import lock_folder
 from hyperlaunch.launch.machine import choose_ranks, count_cores, shared_memory_warning
 from hyperlaunch.launch.notices import restore_terminal, say
+from hyperlaunch.launch.ranks.processes import Job, RankProcesses
+from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
+from hyperlaunch.launch.ranks.supervisor import Stopped
 from hyperlaunch.launch.signals import StopSignals
-from hyperlaunch.launch.supervisor import Stopped
-from hyperlaunch.launch.verdict import Verdict, stopped_by
 
 if TYPE_CHECKING:
-    from hyperlaunch.launch.many_nodes import ManyNodes
+    from hyperlaunch.launch.cluster.many_nodes import ManyNodes
 
 Preflight = Callable[[Run, int], Run | None]
 """It may return the run with what it has settled, such as a hub model's commit."""
@@ -78,8 +78,8 @@ def _supervise(
     endpoint: Endpoint | None,
     preflight: Preflight | None,
     signals: StopSignals,
-) -> Verdict:
-    crew, reason = Crew(job), None
+) -> RoundResult:
+    crew, reason = RankProcesses(job), None
     with ExitStack() as stack:
         stack.callback(crew.dismiss)
         # The ranks' imports run beside the preflight and our own, unless they would starve a quick refusal.
@@ -99,7 +99,7 @@ def _supervise(
             crew.start()
             verdict = _run_rounds(crew, folder, many, signals)
         except HyperlaunchError as error:
-            reason = Verdict(error.exit_status, str(error))
+            reason = RoundResult(error.exit_status, str(error))
             raise
         except Stopped as stopped:
             reason = replace(stopped_by(stopped.signal), again=not (endpoint and endpoint.is_here))
@@ -110,7 +110,7 @@ def _supervise(
 
 def _many_nodes(job: Job, endpoint: Endpoint) -> "ManyNodes":
     with _torch_imported_quietly():
-        from hyperlaunch.launch.many_nodes import ManyNodes
+        from hyperlaunch.launch.cluster.many_nodes import ManyNodes
 
     return ManyNodes(job, endpoint)
 
@@ -126,9 +126,9 @@ def _torch_imported_quietly() -> Iterator[None]:
 
 
 def _run_rounds(
-    crew: Crew, folder: HeldFolder | None, many: "ManyNodes | None", signals: StopSignals
-) -> Verdict:
-    from hyperlaunch.launch.agent import Agent
+    crew: RankProcesses, folder: HeldFolder | None, many: "ManyNodes | None", signals: StopSignals
+) -> RoundResult:
+    from hyperlaunch.launch.cluster.agent import Agent
     from hyperlaunch.launch.nodes import Nodes, RoundMissed
 
     nodes = many or Nodes(crew.job)

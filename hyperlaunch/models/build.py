@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from hyperlaunch.boxes import copy_box
-from hyperlaunch.config.model import ModelConfig
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import InputError
 from hyperlaunch.models import llama, shift, transformers_model

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from hyperlaunch.config.model import ModelConfig
+from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.values import coerce
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub import CONFIG, INDEX, WEIGHTS, read_json, weights_entry

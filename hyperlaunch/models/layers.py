@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperlaunch.config.model import ModelConfig
+from hyperlaunch.config.schema.model import ModelConfig
 
 
 class RMSNorm(nn.Module):

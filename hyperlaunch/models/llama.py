@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperlaunch.config.model import ModelConfig
+from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.models.layers import GatedMLP, RMSNorm, initialize
 
 PARALLEL_PLAN = {

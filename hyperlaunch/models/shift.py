@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperlaunch.config.model import ModelConfig
+from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.models.layers import GatedMLP, RMSNorm, initialize
 
 KERNEL_SIZE = 4

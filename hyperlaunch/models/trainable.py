@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperlaunch.config.model import LoraConfig
+from hyperlaunch.config.schema.model import LoraConfig
 from hyperlaunch.errors import InputError, did_you_mean
 
 

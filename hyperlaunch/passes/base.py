@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from hyperlaunch.graph.step import StepGraph
+from hyperlaunch.graph.ir.step import StepGraph
 
 
 class GraphPass(ABC):

@@ -5,38 +5,38 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from hyperlaunch.config.pass_config import ExtraPass, PassConfig
+from hyperlaunch.config.schema.pass_config import ExtraPass, PassConfig
 from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import HyperlaunchError, InputError, did_you_mean
-from hyperlaunch.graph import verifier
-from hyperlaunch.graph.leak_test import ReadBuffer
-from hyperlaunch.graph.loss_terms import added_terms
-from hyperlaunch.graph.printing import describe
-from hyperlaunch.graph.regions import regions_of
-from hyperlaunch.graph.source import raised_at
-from hyperlaunch.graph.step import StepGraph
-from hyperlaunch.passes.audit import Audit
+from hyperlaunch.graph.analysis.document_leaks import ReadBuffer
+from hyperlaunch.graph.analysis.loss_terms import added_terms
+from hyperlaunch.graph.ir import verifier
+from hyperlaunch.graph.ir.printing import describe
+from hyperlaunch.graph.ir.regions import regions_of
+from hyperlaunch.graph.ir.source import raised_at
+from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.passes.base import GraphPass, PassReport
-from hyperlaunch.passes.bucketing import Bucketing
-from hyperlaunch.passes.canonicalize import Canonicalize
-from hyperlaunch.passes.cheap_recompute import CheapRecompute
-from hyperlaunch.passes.check_regions import CheckRegions
-from hyperlaunch.passes.chunk_loss import ChunkLoss
-from hyperlaunch.passes.context_parallel import ContextParallel
-from hyperlaunch.passes.dce import DeadCodeElimination
-from hyperlaunch.passes.differentiate import Differentiate
-from hyperlaunch.passes.fsdp import Fsdp
-from hyperlaunch.passes.fuse_accumulation import FuseAccumulation
-from hyperlaunch.passes.launch_and_wait import LaunchAndWait
-from hyperlaunch.passes.overlap import Overlap
-from hyperlaunch.passes.pack_documents import PackDocuments
-from hyperlaunch.passes.pipeline import Pipeline
-from hyperlaunch.passes.place_stages import PlaceStages, reads_another_piece
-from hyperlaunch.passes.recompute import Recompute
-from hyperlaunch.passes.regional_inductor import RegionalInductor
-from hyperlaunch.passes.reshard_after_forward import ReshardAfterForward
-from hyperlaunch.passes.simplify_collectives import SimplifyCollectives
-from hyperlaunch.passes.tensor_parallel import TensorParallel
+from hyperlaunch.passes.forward.check_regions import CheckRegions
+from hyperlaunch.passes.forward.chunk_loss import ChunkLoss
+from hyperlaunch.passes.forward.context_parallel import ContextParallel
+from hyperlaunch.passes.forward.differentiate import Differentiate
+from hyperlaunch.passes.forward.pack_documents import PackDocuments
+from hyperlaunch.passes.forward.place_stages import PlaceStages, reads_another_piece
+from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
+from hyperlaunch.passes.joint.canonicalize import Canonicalize
+from hyperlaunch.passes.joint.cheap_recompute import CheapRecompute
+from hyperlaunch.passes.joint.dce import DeadCodeElimination
+from hyperlaunch.passes.joint.fsdp import Fsdp
+from hyperlaunch.passes.joint.pipeline import Pipeline
+from hyperlaunch.passes.joint.recompute import Recompute
+from hyperlaunch.passes.joint.reshard_after_forward import ReshardAfterForward
+from hyperlaunch.passes.rank.audit import Audit
+from hyperlaunch.passes.rank.bucketing import Bucketing
+from hyperlaunch.passes.rank.fuse_accumulation import FuseAccumulation
+from hyperlaunch.passes.rank.launch_and_wait import LaunchAndWait
+from hyperlaunch.passes.rank.overlap import Overlap
+from hyperlaunch.passes.rank.regional_inductor import RegionalInductor
+from hyperlaunch.passes.rank.simplify_collectives import SimplifyCollectives
 
 
 def _built_in(

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from hyperlaunch.config.layout import Mesh
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.plan.machine import Machine
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from hyperlaunch.config.checks import check_layout
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.config.layout import BatchShape
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.checks import check_layout
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.capture import capture
-from hyperlaunch.graph.garbage import without_collection
-from hyperlaunch.graph.program import num_communicators, turns
-from hyperlaunch.graph.step import StepGraph, Target
+from hyperlaunch.graph.capture.forward import capture
+from hyperlaunch.graph.ir.garbage_collection import without_collection
+from hyperlaunch.graph.ir.program import num_communicators, turns
+from hyperlaunch.graph.ir.step import StepGraph, Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.config.layout import BatchShape
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.schedules import actions_of, most_in_flight
-from hyperlaunch.graph.step import Target
+from hyperlaunch.graph.ir.schedules import actions_of, most_in_flight
+from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.advice import size_text, what_to_try
 from hyperlaunch.plan.estimate import keeps_copy, make_plan, num_moments, target_of

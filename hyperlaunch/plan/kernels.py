@@ -10,11 +10,11 @@ from operator import getitem
 
 from torch.fx import Node, map_arg
 
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.cost import arithmetic_seconds
-from hyperlaunch.graph.effects import Effect, base, effect, is_attention, is_heavy, is_pointwise, op_name
-from hyperlaunch.graph.regions import Region
-from hyperlaunch.graph.step import Target, named_arguments, num_bytes, tensors, value
+from hyperlaunch.graph.analysis.cost import arithmetic_seconds
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import Effect, base, effect, is_attention, is_heavy, is_pointwise, op_name
+from hyperlaunch.graph.ir.regions import Region
+from hyperlaunch.graph.ir.step import Target, named_arguments, num_bytes, tensors, value
 
 _LOOKUPS = {"embedding", "index_select", "gather", "index", "take_rows", "own_rows"}
 _FACTORIES = {"arange", "full", "zeros", "ones", "scalar_tensor", "new_zeros", "zeros_like", "ones_like"}

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hyperlaunch.config.hardware import Hardware, assumed_hardware
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.hardware import Hardware, assumed_hardware
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks, count_cores, count_gpus
 from hyperlaunch.runtime.device import available_memory_bytes, device_name, has_bf16

@@ -18,14 +18,14 @@ import torch
 import torch.nn.functional as F
 from torch.fx import map_arg
 
-from hyperlaunch.config.hardware import Hardware, known_hardware
-from hyperlaunch.config.keys import plain
-from hyperlaunch.config.launch import LaunchConfig
-from hyperlaunch.config.layout import Mesh
-from hyperlaunch.config.run import Run, RunConfig
+from hyperlaunch.config.schema.hardware import Hardware, known_hardware
+from hyperlaunch.config.schema.keys import plain
+from hyperlaunch.config.schema.launch import LaunchConfig
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.run import Run, RunConfig
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.graph.collectives import Collective
+from hyperlaunch.graph.ir.collectives import Collective
 from hyperlaunch.launch.machine import count_cores, count_gpus
 from hyperlaunch.launch.start import launch
 from hyperlaunch.runtime.device import available_memory_bytes, device_name, has_bf16, synchronize

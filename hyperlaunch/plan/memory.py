@@ -10,11 +10,11 @@ from typing import Any, cast
 import numpy as np
 from torch.fx import Node
 
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.effects import Effect, effect, first_input
-from hyperlaunch.graph.program import Turn, donated, lasts_the_step
-from hyperlaunch.graph.saved import is_weight
-from hyperlaunch.graph.step import StateSpec, StepGraph, tensors, value
+from hyperlaunch.graph.analysis.saved import is_weight
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import Effect, effect, first_input
+from hyperlaunch.graph.ir.program import Turn, donated, lasts_the_step
+from hyperlaunch.graph.ir.step import StateSpec, StepGraph, tensors, value
 from hyperlaunch.plan.allocator import Request, reserved_bytes
 from hyperlaunch.plan.kernels import Kernels
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from hyperlaunch.config.pass_config import AXES
+from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.plan import text
 from hyperlaunch.plan.advice import size_text
 from hyperlaunch.plan.estimate import Plan, RankPlan

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from hyperlaunch.config.layout import BatchShape, Mesh, check_depth
-from hyperlaunch.config.pass_config import PassConfig
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_depth
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.capture import capture
-from hyperlaunch.graph.step import Target
+from hyperlaunch.graph.capture.forward import capture
+from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, num_moments, target_of
 from hyperlaunch.plan.machine import Machine

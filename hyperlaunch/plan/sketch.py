@@ -7,12 +7,12 @@ from functools import cache
 
 from torch.fx import Node
 
-from hyperlaunch.graph.collectives import Collective
-from hyperlaunch.graph.cost import arithmetic_seconds, compute_seconds, exchange_seconds
-from hyperlaunch.graph.effects import Effect, base, effect, is_attention, is_heavy
-from hyperlaunch.graph.saved import leaves_its_unit
-from hyperlaunch.graph.schedules import most_in_flight, schedule
-from hyperlaunch.graph.step import StepGraph, Target, label, num_bytes
+from hyperlaunch.graph.analysis.cost import arithmetic_seconds, compute_seconds, exchange_seconds
+from hyperlaunch.graph.analysis.saved import leaves_its_unit
+from hyperlaunch.graph.ir.collectives import Collective
+from hyperlaunch.graph.ir.effects import Effect, base, effect, is_attention, is_heavy
+from hyperlaunch.graph.ir.schedules import most_in_flight, schedule
+from hyperlaunch.graph.ir.step import StepGraph, Target, label, num_bytes
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.collectives import Collective, Message
-from hyperlaunch.graph.cost import collective_seconds, link_bytes_per_second, route
-from hyperlaunch.graph.effects import first_input
-from hyperlaunch.graph.program import TOTALS, Turn, tied_sums
-from hyperlaunch.graph.step import StepGraph, num_bytes, value
+from hyperlaunch.graph.analysis.cost import collective_seconds, link_bytes_per_second, route
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.collectives import Collective, Message
+from hyperlaunch.graph.ir.effects import first_input
+from hyperlaunch.graph.ir.program import TOTALS, Turn, tied_sums
+from hyperlaunch.graph.ir.step import StepGraph, num_bytes, value
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.memory import state_bytes
 

@@ -12,8 +12,8 @@ from torch.fx import Graph, GraphModule
 
 from hyperlaunch.compat import compile_to_file, inductor_settings, load_compiled
 from hyperlaunch.folders import cache_folder
-from hyperlaunch.graph.regions import Region
-from hyperlaunch.graph.step import value
+from hyperlaunch.graph.ir.regions import Region
+from hyperlaunch.graph.ir.step import value
 from hyperlaunch.runtime.device import device_name
 
 

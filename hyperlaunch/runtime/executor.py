@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.program import donated, lasts_the_step, turns
-from hyperlaunch.graph.regions import Region
-from hyperlaunch.graph.step import StepGraph, tensors, value
-from hyperlaunch.runtime.state import Shard
-from hyperlaunch.runtime.transport import Transport
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.program import donated, lasts_the_step, turns
+from hyperlaunch.graph.ir.regions import Region
+from hyperlaunch.graph.ir.step import StepGraph, tensors, value
+from hyperlaunch.runtime.state import LocalShard
+from hyperlaunch.runtime.transport.base import Transport
 
 
 class _Values(dict[Node, Any]):
@@ -32,7 +32,7 @@ class Executor:
         self,
         step: StepGraph,
         rank: int,
-        shards: Mapping[str, Shard],
+        shards: Mapping[str, LocalShard],
         transport: Transport,
         regions: Mapping[Region, Callable[..., Any]],
     ) -> None:
@@ -81,7 +81,7 @@ class Executor:
         self._losses, self._gradients = [], {}
         return results
 
-    def _bind(self, node: Node, shards: Mapping[str, Shard]) -> None:
+    def _bind(self, node: Node, shards: Mapping[str, LocalShard]) -> None:
         source, target = node.meta["input"], self._step.target
         if source.kind == "state":
             self._fixed[node] = shards[source.name].tensor.detach()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hyperlaunch.config.layout import max_documents
+from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.step import StepGraph
+from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.runtime.device import upload
 
 

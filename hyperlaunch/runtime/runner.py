@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.effects import Effect, effect, op_name
-from hyperlaunch.graph.program import TOTALS, exchanges, tied_sums
-from hyperlaunch.graph.regions import regions_of
-from hyperlaunch.graph.step import StepGraph, where
+from hyperlaunch.graph.ir.effects import Effect, effect, op_name
+from hyperlaunch.graph.ir.program import TOTALS, exchanges, tied_sums
+from hyperlaunch.graph.ir.regions import regions_of
+from hyperlaunch.graph.ir.step import StepGraph, where
 from hyperlaunch.runtime.compiled import compile_regions
 from hyperlaunch.runtime.cuda_graph import CudaGraphed
 from hyperlaunch.runtime.device import sum_of_squares, upload
 from hyperlaunch.runtime.executor import Executor
 from hyperlaunch.runtime.feeds import Feeds, seed_of
-from hyperlaunch.runtime.state import Shard
+from hyperlaunch.runtime.state import LocalShard
 from hyperlaunch.runtime.world import World
 
-Outcome = tuple[Tensor, dict[str, Tensor]]
+TotalsAndGradients = tuple[Tensor, dict[str, Tensor]]
 
 
 class Runner:
-    def __init__(self, step: StepGraph, shards: Mapping[str, Shard], world: World, seed: int) -> None:
+    def __init__(self, step: StepGraph, shards: Mapping[str, LocalShard], world: World, seed: int) -> None:
         mesh, transport = step.target.mesh, world.transport
         self._shards, self._world, self._seed = shards, world, seed
         stage = mesh.index(world.rank, ["pp"])
         random = [node for node in step.nodes() if effect(node) is Effect.RANDOM]
         self._draws = bool(random)
-        self._graphed: CudaGraphed[Outcome] | None = None
+        self._graphed: CudaGraphed[TotalsAndGradients] | None = None
         if step.target.config.inductor.cuda_graphs and step.target.training:
             if random:
                 raise InputError(
@@ -60,7 +60,9 @@ class Runner:
         self._counts_tokens = mesh.index(world.rank, ["pp", "cp", "tp"]) == 0
 
     @torch.no_grad()
-    def __call__(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int) -> Outcome:
+    def __call__(
+        self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int
+    ) -> TotalsAndGradients:
         """All ranks' summed loss, counted tokens and squared gradient norm; and this rank's gradients."""
         device = self._world.device
         # The host counts the documents, and sizes attention's grid by them.
@@ -73,10 +75,10 @@ class Runner:
             torch.manual_seed(seed_of(self._seed, index, self._world.rank))
             return self._run(packed, positions)
 
-    def _run(self, packed: Tensor, host_positions: Tensor | None) -> Outcome:
+    def _run(self, packed: Tensor, host_positions: Tensor | None) -> TotalsAndGradients:
         return self._graphed(packed) if self._graphed else self._step(packed, host_positions)
 
-    def _step(self, packed: Tensor, host_positions: Tensor | None = None) -> Outcome:
+    def _step(self, packed: Tensor, host_positions: Tensor | None = None) -> TotalsAndGradients:
         feeds = self._feeds.unpack(packed, host_positions)
         losses, gradients = self._executor.run(feeds)
         for names, start in self._tied:

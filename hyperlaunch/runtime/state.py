@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hyperlaunch.config.layout import Mesh
-from hyperlaunch.config.pass_config import AXES
-from hyperlaunch.graph.step import StateSpec, StepGraph
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.pass_config import AXES
+from hyperlaunch.graph.ir.step import StateSpec, StepGraph
 
 # fill(name, offsets, out) writes into `out` the box of the named tensor that starts at `offsets`.
 Fill = Callable[[str, tuple[int, ...], Tensor], None]
 
 
 @dataclass(frozen=True)
-class Shard:
+class LocalShard:
     """The box of a tensor of `shape` that starts at `offsets`. `tensor` holds it, padded with zeros."""
 
     name: str
@@ -32,7 +32,7 @@ class Shard:
         return tensor[tuple(slice(size) for size in self.sizes)]
 
 
-def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, Shard]:
+def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, LocalShard]:
     mesh, shards = step.target.mesh, {}
     stage = mesh.index(rank, ["pp"])
     for name, spec in step.state.items():
@@ -41,7 +41,7 @@ def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, Shard]:
         split = {axis for _, axes in spec.splits() for axis in axes}
         owner = stage == spec.stages[0] and not mesh.index(rank, [a for a in AXES[1:] if a not in split])
         tensor = torch.zeros(spec.local_shape(mesh), dtype=spec.dtype, device=step.target.device)
-        shard = Shard(
+        shard = LocalShard(
             name, spec.shape, *_box(spec, mesh, rank), tensor, spec.trainable, spec.persistent, owner
         )
         if all(shard.sizes):

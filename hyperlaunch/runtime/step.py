@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.boxes import slices
-from hyperlaunch.graph.step import StepGraph
+from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.runtime.optimizer_guard import guard
 from hyperlaunch.runtime.runner import Runner
 from hyperlaunch.runtime.state import Fill, allocate

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from hyperlaunch.runtime.device import claim
-from hyperlaunch.runtime.direct import DirectTransport
-from hyperlaunch.runtime.mailbox_gloo import GlooMailbox
-from hyperlaunch.runtime.mailbox_shared import SharedMailbox
-from hyperlaunch.runtime.native import NativeTransport
-from hyperlaunch.runtime.transport import Transport
+from hyperlaunch.runtime.transport.base import Transport
+from hyperlaunch.runtime.transport.cpu import CpuTransport
+from hyperlaunch.runtime.transport.mailbox_gloo import GlooMailbox
+from hyperlaunch.runtime.transport.mailbox_shared import SharedMailbox
+from hyperlaunch.runtime.transport.nccl import NcclTransport
 
 # Ranks meet on the control group after compiling and saving, which may take any time.
 # Telling a slow rank from a silent one is the launcher's job.
@@ -48,12 +48,10 @@ class World:
 
     def _open_transport(self) -> Transport:
         if self.device.type == "cuda":
-            return NativeTransport(self.rank, self.device, "nccl", self.timeout_s)
+            return NcclTransport(self.rank, self.device, "nccl", self.timeout_s)
         if self.local_size == self.size and hasattr(os, "memfd_create"):
-            return DirectTransport(
-                self.rank, SharedMailbox(self.rank, self.size, self.gather, self.timeout_s)
-            )
-        return DirectTransport(self.rank, GlooMailbox(self.side_group(), self.timeout_s))
+            return CpuTransport(self.rank, SharedMailbox(self.rank, self.size, self.gather, self.timeout_s))
+        return CpuTransport(self.rank, GlooMailbox(self.side_group(), self.timeout_s))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, sent as JSON. It never waits for a GPU."""

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from hyperlaunch.checkpoint.shelf import Shelf
-from hyperlaunch.config.run import Run
+from hyperlaunch.checkpoint.changes import flat_keys
+from hyperlaunch.checkpoint.disk import try_writing
+from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import Data
 from hyperlaunch.errors import InputError
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train.changes import flat_keys
-from hyperlaunch.train.disk import try_writing
 from hyperlaunch.version import __version__
 
 # Nodes may reach the same things by different paths. The data and the run folder are compared by content.
@@ -43,7 +43,7 @@ def check_same_data(data: Data, world: World) -> None:
 
 def check_writable(folder: Path, world: World, with_names: Callable[[str], str] = str) -> None:
     """Every node tries, since each has its own mounts. The first save may be hours away."""
-    shelf, problem = Shelf(folder), ""
+    shelf, problem = CheckpointStore(folder), ""
     shelf.check_readable()
     if world.local_rank == 0:
         problem = with_names(try_writing(folder, appends=True) or try_writing(shelf.folder))

@@ -4,24 +4,24 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from hyperlaunch.checkpoint.provenance import Provenance
 from hyperlaunch.checkpoint.read import Reader
-from hyperlaunch.config.hardware import Hardware, known_hardware
-from hyperlaunch.config.run import Run
+from hyperlaunch.checkpoint.state import fill_from
+from hyperlaunch.config.schema.hardware import Hardware, known_hardware
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import load_data
-from hyperlaunch.launch.supervisor import Supervisor
+from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.models.build import build_model
 from hyperlaunch.passes.base import PassReport
+from hyperlaunch.report.display import log
+from hyperlaunch.report.summary import summary
+from hyperlaunch.report.untrained_tokens import note_on_untrained_tokens
 from hyperlaunch.runtime.device import device_name
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_data
-from hyperlaunch.train.display import log
 from hyperlaunch.train.parallelize import build_step
-from hyperlaunch.train.provenance import Provenance
-from hyperlaunch.train.state import fill_from
-from hyperlaunch.train.summary import summary
-from hyperlaunch.train.untrained_tokens import note_on_untrained_tokens
 
 
 def stated_hardware(run: Run, world: World) -> Hardware | None:

@@ -6,28 +6,28 @@ from pathlib import Path
 
 import torch
 
+from hyperlaunch.checkpoint.changes import model_changes
 from hyperlaunch.checkpoint.find import open_together
-from hyperlaunch.config.run import Run
+from hyperlaunch.checkpoint.provenance import code_changes
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.samples import Samples
 from hyperlaunch.errors import InputError
-from hyperlaunch.launch.supervisor import Stopped, Supervisor
+from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
+from hyperlaunch.report.display import Display, describe_evaluation
+from hyperlaunch.report.step_log import Row
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_setup
 from hyperlaunch.train.assemble import Assembly
-from hyperlaunch.train.changes import model_changes
-from hyperlaunch.train.display import Display
+from hyperlaunch.train.callbacks.stop_poll import StopPoll
 from hyperlaunch.train.feed import evaluation_batches
-from hyperlaunch.train.journal import Row
 from hyperlaunch.train.preflight import check_eval_path
-from hyperlaunch.train.provenance import code_changes
-from hyperlaunch.train.pulse import Pulse
 
 
 def evaluate(step: Step, samples: Samples, run: Run, world: World, supervisor: Supervisor) -> Row:
     """The mean over all counted tokens, each once. Raises `Stopped` on all ranks if a signal comes first."""
     count = min(len(samples), run.eval.max_samples or len(samples))
-    pulse = Pulse(world, supervisor)
+    pulse = StopPoll(world, supervisor)
     pulse.poll()
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
     for index, batch in enumerate(evaluation_batches(samples, step.rows, run.train.global_batch_size, count)):
@@ -46,13 +46,6 @@ def evaluate(step: Step, samples: Samples, run: Run, world: World, supervisor: S
     return {"eval_loss": loss, "eval_perplexity": perplexity, "eval_tokens": int(num_tokens)}
 
 
-def describe(number: int, row: Row) -> str:
-    return (
-        f"step {number}  eval loss {row['eval_loss']:.6f}  perplexity {row['eval_perplexity']:.6g}  "
-        f"over {row['eval_tokens']:,} tokens"
-    )
-
-
 def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     """`hyperlaunch eval`, on every rank. It writes nothing: the run may still be training."""
     check_eval_path(run)
@@ -68,4 +61,4 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     for line in code_changes(run, saved.folder):
         display.say(line)
     step = assembly.build(saved)
-    display.say(describe(saved.step, evaluate(step, assembly.data.eval, run, world, supervisor)))
+    display.say(describe_evaluation(saved.step, evaluate(step, assembly.data.eval, run, world, supervisor)))

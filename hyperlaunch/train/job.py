@@ -6,35 +6,37 @@ from pathlib import Path
 
 import torch
 
+from hyperlaunch.checkpoint.disk import writing
 from hyperlaunch.checkpoint.health import Diverged, Health
 from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.shelf import Shelf
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.config.run import Run
+from hyperlaunch.checkpoint.state import restore_optimizer
+from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import CONFIG_FILE, save_run
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.held_folder import hold_folder
-from hyperlaunch.launch.supervisor import Stopped, Supervisor
+from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
+from hyperlaunch.optim.optimizer import Optimizer
+from hyperlaunch.optim.schedule import learning_rate
+from hyperlaunch.report.display import Display
+from hyperlaunch.report.metrics_log import MetricsLog
+from hyperlaunch.report.step_log import Row
 from hyperlaunch.runtime.device import peak_memory_bytes
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_setup, check_shared_folder, check_writable
 from hyperlaunch.train.assemble import Assembly
-from hyperlaunch.train.disk import writing
-from hyperlaunch.train.display import Display
+from hyperlaunch.train.callbacks.checkpointing import Checkpointing
+from hyperlaunch.train.callbacks.evaluation import Evaluation
+from hyperlaunch.train.callbacks.heartbeat import Heartbeat
+from hyperlaunch.train.callbacks.metrics import Metrics
+from hyperlaunch.train.callbacks.profiling import Profiling
+from hyperlaunch.train.callbacks.stop_poll import StopPoll
 from hyperlaunch.train.evaluate import evaluate
 from hyperlaunch.train.feed import training_batches
-from hyperlaunch.train.journal import Row
-from hyperlaunch.train.logbook import Logbook
 from hyperlaunch.train.loop import Callback, fit
-from hyperlaunch.train.metrics import Recorder
-from hyperlaunch.train.optimizer import Optimizer
-from hyperlaunch.train.profiling import Profiling
-from hyperlaunch.train.pulse import Pulse
-from hyperlaunch.train.schedule import learning_rate
-from hyperlaunch.train.side_jobs import Checkpointing, Evaluation, Heartbeat
 from hyperlaunch.train.start import Start, find_start
-from hyperlaunch.train.state import restore_optimizer
 
 
 def train(run: Run, world: World, supervisor: Supervisor) -> None:
@@ -67,7 +69,7 @@ def _train_in(folder: Path, assembly: Assembly, display: Display) -> None:
                 save_run(stored, folder / CONFIG_FILE)
             with writing(folder):
                 assembly.provenance.keep_in(folder)
-        logbook = Logbook(run, folder, start.progress.step, display, writes=world.rank == 0)
+        logbook = MetricsLog(run, folder, start.progress.step, display, writes=world.rank == 0)
         health = _health_so_far(folder, logbook, world)
     failed = True
     try:
@@ -82,22 +84,22 @@ def _train_in(folder: Path, assembly: Assembly, display: Display) -> None:
 
 
 def _abandon_after(step: int, folder: Path, display: Display) -> None:
-    shelf = Shelf(folder)
+    shelf = CheckpointStore(folder)
     with writing(shelf.folder):
         files = [file for name in ("metrics.jsonl", "eval.jsonl") if (file := folder / name).exists()]
         kept = shelf.abandon_after(step, files)
     display.say(f"The checkpoints and metrics after step {step} are kept in {kept}.")
 
 
-def _health_so_far(folder: Path, logbook: Logbook, world: World) -> Health:
+def _health_so_far(folder: Path, logbook: MetricsLog, world: World) -> Health:
     """The same on every rank, so that all give the same advice."""
-    health = Health(Shelf(folder).steps() if world.rank == 0 else ())
+    health = Health(CheckpointStore(folder).steps() if world.rank == 0 else ())
     logbook.replay(health)
     return Health.from_plain(world.gather(health.to_plain())[0])
 
 
 def _run_steps(
-    assembly: Assembly, step: Step, start: Start, folder: Path, logbook: Logbook, health: Health
+    assembly: Assembly, step: Step, start: Start, folder: Path, logbook: MetricsLog, health: Health
 ) -> None:
     run, world, supervisor, data = assembly.run, assembly.world, assembly.supervisor, assembly.data
     numbers = range(start.progress.step + 1, run.train.steps + 1)
@@ -106,8 +108,8 @@ def _run_steps(
         with supervisor.busy("loading a checkpoint"):
             restore_optimizer(step, optimizer, start.weights)
 
-    pulse = Pulse(world, supervisor)
-    recorder = Recorder(
+    pulse = StopPoll(world, supervisor)
+    recorder = Metrics(
         world.device,
         run.train.global_batch_size * run.train.seq_len,
         _ideal_step_s(step, assembly.hardware, world.size),
@@ -150,7 +152,7 @@ def _run_steps(
         raise
 
 
-def _record_step(logbook: Logbook, health: Health, row: Row) -> None:
+def _record_step(logbook: MetricsLog, health: Health, row: Row) -> None:
     logbook.record_step(row)
     number, loss, grad_norm = int(row["step"]), row["loss"], row["grad_norm"]
     if health.record(number, loss, grad_norm) and health.is_warning_due():
@@ -161,7 +163,7 @@ def _record_step(logbook: Logbook, health: Health, row: Row) -> None:
         )
 
 
-def _saver(assembly: Assembly, folder: Path, logbook: Logbook, health: Health) -> Saver:
+def _saver(assembly: Assembly, folder: Path, logbook: MetricsLog, health: Health) -> Saver:
     run, world = assembly.run, assembly.world
 
     def before_commit(checkpoint: Path) -> None:
@@ -172,7 +174,9 @@ def _saver(assembly: Assembly, folder: Path, logbook: Logbook, health: Health) -
     def after_commit(checkpoint: Path) -> None:
         logbook.display.say(f"Saved {checkpoint.parent.name}/{checkpoint.name}.")
 
-    return Saver(Shelf(folder), run.checkpoint.keep, world, before_commit, after_commit, health.protected)
+    return Saver(
+        CheckpointStore(folder), run.checkpoint.keep, world, before_commit, after_commit, health.protected
+    )
 
 
 def _ideal_step_s(step: Step, hardware: Hardware | None, world_size: int) -> float | None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.runtime.step import Step, StepResult
-from hyperlaunch.train.optimizer import Optimizer
 
 Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
@@ -33,3 +33,7 @@ def fit(
         optimizer.update(result, lr)
         for callback in callbacks:
             callback.after_step(number, result, lr)
+
+
+def is_due(number: int, every: int, last: int) -> bool:
+    return number == last or (every > 0 and number > 0 and number % every == 0)

@@ -11,21 +11,21 @@ import torch
 from torch import nn
 
 from hyperlaunch.boxes import copy_box
-from hyperlaunch.config.hardware import Hardware, assumed_hardware
-from hyperlaunch.config.layout import BatchShape
-from hyperlaunch.config.pass_config import PassConfig
+from hyperlaunch.config.schema.hardware import Hardware, assumed_hardware
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.capture import capture_with_findings
-from hyperlaunch.graph.findings import generator_draws
-from hyperlaunch.graph.garbage import without_collection
-from hyperlaunch.graph.step import StepGraph, Target
+from hyperlaunch.graph.capture.findings import generator_draws
+from hyperlaunch.graph.capture.forward import capture_with_findings
+from hyperlaunch.graph.ir.garbage_collection import without_collection
+from hyperlaunch.graph.ir.step import StepGraph, Target
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import device_name, has_bf16
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
+from hyperlaunch.runtime.toolchain import check_toolchain
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train.toolchain import check_toolchain
 
 
 def parallelize(

@@ -7,22 +7,22 @@ from pathlib import Path
 
 import psutil
 
+from hyperlaunch.checkpoint.changes import check_changes, check_steps, data_corrections
 from hyperlaunch.checkpoint.manifest import MANIFEST, Damaged, Manifest
-from hyperlaunch.checkpoint.shelf import Shelf, locate
-from hyperlaunch.config.model import ModelConfig
-from hyperlaunch.config.run import Run
+from hyperlaunch.checkpoint.provenance import PROVENANCE
+from hyperlaunch.checkpoint.resume_point import newest_checkpoint, step_to_go_back_to
+from hyperlaunch.checkpoint.revisions import pin_revisions
+from hyperlaunch.checkpoint.store import CheckpointStore, locate
+from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import CONFIG_FILE, load_run
 from hyperlaunch.data.load import Data, is_packed, load_data
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.hub import resolve_pretrained, weight_files
 from hyperlaunch.models.hub_config import read_shape
-from hyperlaunch.train.changes import check_changes, check_steps, data_corrections
-from hyperlaunch.train.provenance import PROVENANCE
-from hyperlaunch.train.resume_point import newest_checkpoint, step_to_go_back_to
-from hyperlaunch.train.revisions import pin_revisions
-from hyperlaunch.train.toolchain import check_toolchain
-from hyperlaunch.train.trackers import check_installed
+from hyperlaunch.report.trackers import check_installed
+from hyperlaunch.runtime.toolchain import check_toolchain
 
 _FITS_ANYWHERE_BYTES = 4 * 2**30
 
@@ -31,7 +31,7 @@ def preflight(run: Run, world_size: int) -> Run:
     """Returns the run with its hub commits pinned."""
     _check_side_jobs(run)
     _check_folder(Path(run.run.dir))
-    shelf = Shelf(Path(run.run.dir))
+    shelf = CheckpointStore(Path(run.run.dir))
     saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf))
     run = pin_revisions(run, _initial_checkpoint(run) if saved is None else saved[0])
     if saved is not None:
@@ -92,7 +92,7 @@ def _check_folder(folder: Path) -> None:
             f"run.dir={folder} is a checkpoint. Name its run folder to resume, or start a new run from it "
             "with checkpoint.init_from."
         )
-    if Shelf(folder).steps() and not (folder / CONFIG_FILE).exists():
+    if CheckpointStore(folder).steps() and not (folder / CONFIG_FILE).exists():
         return  # Only the checkpoints were copied here.
     for name in (CONFIG_FILE, "metrics.jsonl", "eval.jsonl", PROVENANCE):
         if (folder / name).exists():

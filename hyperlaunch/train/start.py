@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hyperlaunch.checkpoint.changes import check_changes, check_steps, data_corrections, model_changes
 from hyperlaunch.checkpoint.find import open_newest, open_step, open_together
 from hyperlaunch.checkpoint.manifest import Progress
+from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.checkpoint.read import Reader
-from hyperlaunch.checkpoint.shelf import Shelf
-from hyperlaunch.config.run import Run
+from hyperlaunch.checkpoint.resume_point import step_to_go_back_to
+from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import Data
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train.changes import check_changes, check_steps, data_corrections, model_changes
-from hyperlaunch.train.provenance import code_changes
-from hyperlaunch.train.resume_point import step_to_go_back_to
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Start:
 
 
 def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[str], None]) -> Start:
-    shelf = Shelf(folder)
+    shelf = CheckpointStore(folder)
     chosen = step_to_go_back_to(run, shelf, data.fingerprint)
     saved = open_newest(shelf, world, say) if chosen is None else open_step(shelf, chosen, world)
     if saved is not None:

@@ -7,7 +7,7 @@ import torch
 from hyperlaunch.checkpoint.box import Box
 from hyperlaunch.checkpoint.manifest import Progress
 from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.runtime.world import World
 
 SHARD = "__0_0.distcp"
@@ -24,7 +24,7 @@ def save(saver, step, background=False, **tensors):
 
 
 def shelf_with(folder, *steps, keep=0):
-    saver = Saver(Shelf(folder), keep, alone())
+    saver = Saver(CheckpointStore(folder), keep, alone())
     for step in steps:
         save(saver, step)
     return saver.shelf

@@ -7,7 +7,7 @@ from hyperlaunch.checkpoint import manifest
 from hyperlaunch.checkpoint.find import open_newest, open_together
 from hyperlaunch.checkpoint.manifest import Damaged, Manifest
 from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError, InputError
 from tests.checkpoint.saving import SHARD, alone, empty, flip, read, shelf_with
 
@@ -65,7 +65,7 @@ def test_a_save_that_was_killed_is_cleared_and_never_read(tmp_path):
     shelf.final(2).rename(shelf.partial(2))
     assert open_newest(shelf, alone(), print).step == 1
     assert os.listdir(shelf.folder) == ["step-00000001"]
-    assert open_newest(Shelf(tmp_path / "new"), alone(), print) is None
+    assert open_newest(CheckpointStore(tmp_path / "new"), alone(), print) is None
 
 
 def test_a_newer_format_is_refused_and_stays(tmp_path, monkeypatch):
@@ -87,7 +87,7 @@ def test_a_file_that_cannot_be_read_is_not_damage(tmp_path):
 
 
 def test_checkpoints_out_of_reach_are_not_taken_for_none(tmp_path):
-    shelf = Shelf(tmp_path)
+    shelf = CheckpointStore(tmp_path)
     shelf.folder.symlink_to(tmp_path / "lost mount")
     with pytest.raises(HyperlaunchError, match=r"Cannot read .*checkpoints: No such file"):
         open_newest(shelf, alone(), print)

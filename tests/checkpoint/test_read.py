@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from hyperlaunch.checkpoint.manifest import Checksum, Manifest
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from tests.checkpoint.saving import SHARD, alone, read, save, shelf_with
 
@@ -27,7 +27,7 @@ TENSORS = {
 
 @pytest.fixture(params=[False, True], ids=["blocking", "background"])
 def folder(tmp_path, request):
-    saver = Saver(Shelf(tmp_path), 0, alone())
+    saver = Saver(CheckpointStore(tmp_path), 0, alone())
     save(saver, 3, request.param, **TENSORS, **{"optimizer/exp_avg/matrix": torch.ones(5, 7)})
     saver.wait()
     return saver.shelf.final(3)

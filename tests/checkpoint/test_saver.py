@@ -10,7 +10,7 @@ import torch
 from hyperlaunch.checkpoint import write
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.runtime.world import World
 from tests.checkpoint.saving import alone, read, save, shelf_with
@@ -30,7 +30,7 @@ def files_limited_to(num_bytes):
 def test_a_background_save_holds_the_values_of_its_own_step(tmp_path, monkeypatch, device):
     go, write_boxes = threading.Event(), write.write_boxes
     monkeypatch.setattr(write, "write_boxes", lambda *args: go.wait(60) and write_boxes(*args))
-    saver = Saver(Shelf(tmp_path), 1, World(torch.device(device), 60))
+    saver = Saver(CheckpointStore(tmp_path), 1, World(torch.device(device), 60))
     weight = torch.zeros(4, 4, device=device)
     for step in (1, 2):
         go.clear()
@@ -51,7 +51,7 @@ def test_a_blocking_save_copies_only_into_buffers_that_exist(tmp_path, monkeypat
         return write_boxes(boxes, *args)
 
     monkeypatch.setattr(write, "write_boxes", note)
-    saver, weight = Saver(Shelf(tmp_path), 1, alone()), torch.zeros(4)
+    saver, weight = Saver(CheckpointStore(tmp_path), 1, alone()), torch.zeros(4)
     for step, background in ((1, False), (2, True), (3, False)):
         save(saver, step, background, weight=weight.fill_(step))
     assert written[0] is weight and written[1] is not weight and written[2] is written[1]

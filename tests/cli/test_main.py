@@ -13,7 +13,7 @@ from hyperlaunch.cli.commands import COMMANDS
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import recipe_files
-from hyperlaunch.config.schema import KEYS
+from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.config.stored import from_plain, save_run
 from hyperlaunch.errors import HyperlaunchError
 

@@ -1,10 +1,10 @@
 import pytest
 
-from hyperlaunch.config.checks import check_layout, usable_node_counts
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.hardware import known_hardware
-from hyperlaunch.config.layout import Mesh
 from hyperlaunch.config.places import group_files, recipe_files
+from hyperlaunch.config.schema.checks import check_layout, usable_node_counts
+from hyperlaunch.config.schema.hardware import known_hardware
+from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.errors import InputError
 
 MESHES = {

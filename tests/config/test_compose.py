@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.model import ModelConfig
+from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.errors import InputError
 
 

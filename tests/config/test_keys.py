@@ -6,10 +6,10 @@ import pytest
 
 from hyperlaunch import PassConfig
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.data import DataConfig
-from hyperlaunch.config.pass_config import ExtraPass, FsdpConfig
-from hyperlaunch.config.schema import KEYS
-from hyperlaunch.config.training import OptimizerConfig, TrainConfig
+from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.pass_config import ExtraPass, FsdpConfig
+from hyperlaunch.config.schema.table import KEYS
+from hyperlaunch.config.schema.training import OptimizerConfig, TrainConfig
 from hyperlaunch.errors import InputError
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import recipe_files
-from hyperlaunch.config.schema import GROUPS, KEYS, SECTIONS
+from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS
 from hyperlaunch.config.stored import from_plain, load_run, save_run, to_plain
 from hyperlaunch.errors import InputError
 

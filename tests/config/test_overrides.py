@@ -2,7 +2,7 @@ import pytest
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.overrides import parse_value, sweep_values
-from hyperlaunch.config.pass_config import ExtraPass
+from hyperlaunch.config.schema.pass_config import ExtraPass
 from hyperlaunch.errors import InputError
 
 

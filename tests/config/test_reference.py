@@ -7,10 +7,10 @@ import yaml
 
 import hyperlaunch
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.keys import Section, keys_of
 from hyperlaunch.config.places import recipe_files
 from hyperlaunch.config.reference import json_schema, markdown
-from hyperlaunch.config.schema import KEYS, is_section, run_to_tree
+from hyperlaunch.config.schema.keys import Section, keys_of
+from hyperlaunch.config.schema.table import KEYS, is_section, run_to_tree
 
 PACKAGE = Path(hyperlaunch.__file__).parent
 
@@ -105,7 +105,7 @@ def test_every_key_is_read():
 
 
 def test_a_key_that_nothing_reads_is_found():
-    from hyperlaunch.config.training import LogConfig
+    from hyperlaunch.config.schema.training import LogConfig
 
     source = "mine = run.log\nprint(mine.every, run.log.tensorboard, other.wandb_project)"
     assert unread_keys(LogConfig, [relevant_nodes(source)]) == ["log.wandb_project"]

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.schema import run_from_tree, run_to_tree
+from hyperlaunch.config.schema.table import run_from_tree, run_to_tree
 from hyperlaunch.config.yaml_file import MAX_BYTES
 from hyperlaunch.errors import InputError
 

@@ -5,9 +5,9 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from hyperlaunch.config.data import DataConfig, FieldsConfig
-from hyperlaunch.config.run import Run, RunConfig
-from hyperlaunch.config.training import TrainConfig
+from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
+from hyperlaunch.config.schema.run import Run, RunConfig
+from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.data.load import load_data
 
 CHATML = (

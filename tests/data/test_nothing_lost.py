@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from hyperlaunch.config.data import DROPPABLE
+from hyperlaunch.config.schema.data import DROPPABLE
 from hyperlaunch.errors import InputError
 from tests.data.making import load, marked, write_records, write_tokenizer
 from tests.data.templates import call, said

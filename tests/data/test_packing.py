@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from hyperlaunch.config.layout import max_documents
+from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.data import corpus, packing
 from hyperlaunch.data.load import is_packed
 from tests.data.making import documents, load, make_run, marked, write_records

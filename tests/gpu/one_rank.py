@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend "fake")
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.launch.supervisor import Supervisor
+from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.runtime.world import World
 from tests.gpu import watched
 

@@ -10,12 +10,12 @@ import sys
 import torch
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.step import tensors, value
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import tensors, value
 from hyperlaunch.launch.start import launch
+from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.runtime.executor import Executor
 from hyperlaunch.train import job
-from hyperlaunch.train.optimizer import Optimizer
 from hyperlaunch.train.preflight import preflight
 
 

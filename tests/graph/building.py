@@ -3,10 +3,10 @@
 import torch
 from torch.fx import Graph
 
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.config.layout import BatchShape, Mesh
-from hyperlaunch.config.pass_config import PassConfig
-from hyperlaunch.graph.step import Input, Label, StateSpec, StepGraph, Target, add_input
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import BatchShape, Mesh
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.graph.ir.step import Input, Label, StateSpec, StepGraph, Target, add_input
 
 
 class Builder:

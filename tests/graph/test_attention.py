@@ -10,11 +10,11 @@ import torch.nn.functional as F
 
 from hyperlaunch.boxes import copy_box
 from hyperlaunch.compat import FLASH_ATTENTION
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.config.pass_config import PassConfig
-from hyperlaunch.graph import attention, packed_attention
-from hyperlaunch.graph.effects import is_attention, is_matmul, op_name
-from hyperlaunch.graph.step import value
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.graph.ir.effects import is_attention, is_matmul, op_name
+from hyperlaunch.graph.ir.step import value
+from hyperlaunch.graph.lowering import attention, packed_attention
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.blocks import find_blocks
-from hyperlaunch.graph.dropout import dropout
+from hyperlaunch.graph.capture.blocks import find_blocks
+from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
 from tests.zoo import Doing, Gpt, HalfGradient, Mixing

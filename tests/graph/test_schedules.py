@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.graph.deadlock import Event, find_fault
-from hyperlaunch.graph.schedules import Action, most_in_flight, schedule, simulate
-from hyperlaunch.passes.audit import Audit
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.graph.analysis.deadlock import Event, find_fault
+from hyperlaunch.graph.ir.schedules import Action, most_in_flight, schedule, simulate
+from hyperlaunch.passes.rank.audit import Audit
 from tests.layouts import Case
 from tests.zoo import Mixing
 

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.launch.supervisor import Stopped
+from hyperlaunch.launch.ranks.supervisor import Stopped
 
 
 def _note(run, name, value):

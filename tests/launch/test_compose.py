@@ -16,8 +16,8 @@ import yaml
 from benchmarks.namespaces import linked_hosts, why_unavailable
 from hyperlaunch import __version__
 from hyperlaunch.config.compose import compose
-from hyperlaunch.launch.compose import compose_file
-from hyperlaunch.launch.service_settings import USUAL
+from hyperlaunch.launch.cluster.compose import compose_file
+from hyperlaunch.launch.cluster.service_settings import USUAL
 from tests.launch.launchers import ROOT, SMALL_TRAINING, Launcher, losses
 
 ODD = "a b=c,[é]: #1 $HOME 'q'"

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.launch.slurm import slurm_script
+from hyperlaunch.launch.cluster.slurm import slurm_script
 from tests.launch.launchers import ROOT, SMALL_TRAINING, eventually, losses
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.checkpoint.manifest import MANIFEST
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.cli import cluster
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
-from hyperlaunch.launch.portable import train_arguments
-from hyperlaunch.launch.slurm import slurm_script
+from hyperlaunch.launch.cluster.restart_command import train_arguments
+from hyperlaunch.launch.cluster.slurm import slurm_script
 from tests.launch.launchers import eventually
 
 ODD = "a b=c,[é] 'q' \"d\" $HOME $(touch x) `y` \\ {z}\n#SBATCH --mem=1"
@@ -114,10 +114,10 @@ def test_the_nodes_meet_at_the_address_that_slurm_has_for_the_first(script, addr
     [(True, "None", True), (False, "None", False), (False, "2026-01-01T00:00:00", True)],
 )
 def test_a_requeued_job_that_runs_out_of_time_must_have_saved(script, capfd, saves, preempted, requeued):
-    earlier = Shelf(Path("my run [1]")).final(1)
+    earlier = CheckpointStore(Path("my run [1]")).final(1)
     earlier.mkdir(parents=True)
     (earlier / MANIFEST).touch()
-    checkpoint = str(Shelf(Path("my run [1]")).final(2)) if saves else ""
+    checkpoint = str(CheckpointStore(Path("my run [1]")).final(2)) if saves else ""
     run_script(script, signal.SIGUSR1, preempted, 138, SLURM_RESTART_COUNT="1", CHECKPOINT=checkpoint)
     assert Path("requeued").exists() == requeued
     assert ("Submit with a longer --time" in capfd.readouterr().err) != requeued

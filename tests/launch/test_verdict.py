@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from hyperlaunch.launch.verdict import SETTLE_S, RankState, Verdict, describe_exit, judge
+from hyperlaunch.launch.ranks.round_result import SETTLE_S, RankState, RoundResult, describe_exit, judge
 
 TIMEOUT_S = 10
 
@@ -39,12 +39,12 @@ def test_a_failure_does_not_wait_for_ranks_that_hang():
 
 def test_a_lost_connection_is_put_down_to_a_node_that_went_quiet():
     verdict = verdict_on(ended("cut_off", SETTLE_S), {}, quietest_node=(SETTLE_S, "node1"))
-    assert verdict == Verdict(1, "The node node1 stopped answering.", again=True)
+    assert verdict == RoundResult(1, "The node node1 stopped answering.", again=True)
 
 
 def test_a_refusal_by_all_ranks_names_none():
     refusal = ended("refused", status=2, message="The loss is not finite.")
-    assert verdict_on(refusal, refusal) == Verdict(2, "The loss is not finite.")
+    assert verdict_on(refusal, refusal) == RoundResult(2, "The loss is not finite.")
 
 
 def test_ranks_may_wait_for_one_that_works():
@@ -73,7 +73,9 @@ def test_nobody_is_blamed_for_a_deadlock():
 def test_a_stop_waits_for_the_save_unless_there_is_nothing_to_save():
     droppable, saved = {"droppable": True, "status": 130}, ended("stopped", status=130)
     assert verdict_on(droppable, {}) is None and verdict_on(saved, {}) is None
-    assert verdict_on(droppable, droppable) == verdict_on(saved, saved) == Verdict(130, "Stopped by SIGINT.")
+    assert (
+        verdict_on(droppable, droppable) == verdict_on(saved, saved) == RoundResult(130, "Stopped by SIGINT.")
+    )
 
 
 def test_exits_are_explained():

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 import transformers
 
-from hyperlaunch.config.run import Run
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import from_plain
 from hyperlaunch.models.build import build_model
 

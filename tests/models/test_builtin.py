@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.model import ModelConfig
+from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.llama import Llama

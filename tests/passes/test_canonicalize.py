@@ -1,9 +1,9 @@
 import torch
 
 from hyperlaunch.compat import CAST
-from hyperlaunch.graph import ops
-from hyperlaunch.passes.canonicalize import Canonicalize
-from hyperlaunch.passes.dce import DeadCodeElimination
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.passes.joint.canonicalize import Canonicalize
+from hyperlaunch.passes.joint.dce import DeadCodeElimination
 from tests.graph.building import Builder
 
 aten = torch.ops.aten

@@ -1,8 +1,8 @@
 import pytest
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.step import label, value
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import label, value
 from tests.layouts import Case, launches
 from tests.zoo import SHIFTS, Mixing
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.step import state_name, value
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import state_name, value
 from tests.layouts import Case, launches
 from tests.zoo import Gpt
 

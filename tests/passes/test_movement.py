@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.fx import map_arg
 
-from hyperlaunch.graph import ops, verifier
-from hyperlaunch.graph.effects import is_heavy
-from hyperlaunch.graph.step import label, value
-from hyperlaunch.graph.timeline import Timeline, wait_of
-from hyperlaunch.passes.bucketing import Bucketing
-from hyperlaunch.passes.launch_and_wait import LaunchAndWait
-from hyperlaunch.passes.overlap import Overlap
+from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
+from hyperlaunch.graph.ir import ops, verifier
+from hyperlaunch.graph.ir.effects import is_heavy
+from hyperlaunch.graph.ir.step import label, value
+from hyperlaunch.passes.rank.bucketing import Bucketing
+from hyperlaunch.passes.rank.launch_and_wait import LaunchAndWait
+from hyperlaunch.passes.rank.overlap import Overlap
 from tests.graph.building import Builder
 from tests.layouts import Case, launches
 

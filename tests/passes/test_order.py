@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from hyperlaunch import GraphPass, PassConfig, PassPipeline
-from hyperlaunch.config.pass_config import OPTIONAL_PASSES
+from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.graph import ops
+from hyperlaunch.graph.ir import ops
 from tests.layouts import Case
 
 

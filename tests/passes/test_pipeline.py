@@ -1,11 +1,11 @@
 import pytest
 
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.graph import ops, program
-from hyperlaunch.graph.effects import is_matmul
-from hyperlaunch.graph.regions import regions_of
-from hyperlaunch.graph.step import label
-from hyperlaunch.passes.audit import Audit
+from hyperlaunch.graph.ir import ops, program
+from hyperlaunch.graph.ir.effects import is_matmul
+from hyperlaunch.graph.ir.regions import regions_of
+from hyperlaunch.graph.ir.step import label
+from hyperlaunch.passes.rank.audit import Audit
 from tests.layouts import Case
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.effects import Effect, effect, is_heavy
-from hyperlaunch.graph.saved import is_weight, saved_values
-from hyperlaunch.graph.step import num_bytes, tensors, value
+from hyperlaunch.graph.analysis.saved import is_weight, saved_values
+from hyperlaunch.graph.ir.effects import Effect, effect, is_heavy
+from hyperlaunch.graph.ir.step import num_bytes, tensors, value
 from tests.layouts import Case
 from tests.zoo import Mixing
 

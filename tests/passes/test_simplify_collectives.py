@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from hyperlaunch.graph import ops
-from hyperlaunch.passes.simplify_collectives import SimplifyCollectives
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.passes.rank.simplify_collectives import SimplifyCollectives
 from tests.graph.building import Builder
 from tests.layouts import Case, launches
 

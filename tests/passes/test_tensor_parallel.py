@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.step import label, tensors, value
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import label, tensors, value
 from tests.layouts import Case
 
 TP = {"tp": {"size": 2}}

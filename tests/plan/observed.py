@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.models.build import build_model
-from hyperlaunch.train.optimizer import Optimizer
+from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.train.parallelize import build_step
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hyperlaunch.config.hardware import Hardware
+from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.plan.measure import measure_into
 from tests.plan.observed import observe
 from tests.plan.planning import SMALL, plan_of

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.hardware import Hardware
-from hyperlaunch.graph.effects import op_name
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.plan.allocator import reserved_bytes
 from hyperlaunch.plan.estimate import keeps_copy
 from hyperlaunch.plan.kernels import Kernels

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from hyperlaunch.compat import compile_to_file
 from hyperlaunch.runtime.cuda_graph import CudaGraphed
-from hyperlaunch.runtime.native import NativeTransport
+from hyperlaunch.runtime.transport.nccl import NcclTransport
 
 
 def test_cuda_graphs_are_destroyed_before_their_communicators(monkeypatch):
@@ -22,7 +22,7 @@ def test_cuda_graphs_are_destroyed_before_their_communicators(monkeypatch):
     for _ in range(5):
         graphed(torch.ones(1))
     assert (function.call_count, graph.replay.call_count, graph.reset.call_count) == (3, 3, 0)
-    NativeTransport(0, torch.device("cpu"), "gloo", 60).close()
+    NcclTransport(0, torch.device("cpu"), "gloo", 60).close()
     assert graph.reset.call_count == 1
 
 

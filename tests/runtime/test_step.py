@@ -6,9 +6,9 @@ from torch.profiler import profile
 
 from hyperlaunch import GraphPass, parallelize
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.regions import regions_of
-from hyperlaunch.runtime.native import NativeTransport
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.regions import regions_of
+from hyperlaunch.runtime.transport.nccl import NcclTransport
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
 from tests.ranks import on_ranks
@@ -87,7 +87,7 @@ def test_measured_memory():
 
 
 def natively(world, cases):
-    world._transport = NativeTransport(world.rank, world.device, "gloo", 60)
+    world._transport = NcclTransport(world.rank, world.device, "gloo", 60)
     return run_cases(world, cases)
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from hyperlaunch.checkpoint import provenance
 from hyperlaunch.checkpoint.manifest import FORMAT
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
-from hyperlaunch.train import provenance
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
 from tests.train.runs import column, rows, run_here

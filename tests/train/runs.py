@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.layout import Mesh
-from hyperlaunch.launch.supervisor import Supervisor
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.runtime.world import World
 
 SMALL = [

@@ -11,9 +11,9 @@ import torch
 
 from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
-from hyperlaunch.launch.supervisor import Supervisor
-from hyperlaunch.train import pulse
+from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.agreement import check_same_data, check_same_setup, check_shared_folder
+from hyperlaunch.train.callbacks import stop_poll as pulse
 from tests.train.runs import small_run, token_file
 
 
@@ -73,7 +73,7 @@ def test_one_ranks_signal_stops_all_at_one_step_and_fast_steps_share_a_poll(monk
     monkeypatch.setattr(pulse, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def work(world):
-        heart = pulse.Pulse(world, Supervisor())
+        heart = pulse.StopPoll(world, Supervisor())
         for step in range(1, 100):
             clock.now = step * step_s / (1 + world.rank)
             if world.rank == 1 and step == 20:

@@ -10,11 +10,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from hyperlaunch.checkpoint.box import Box
 from hyperlaunch.checkpoint.manifest import Progress
 from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.stored import save_run
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.train import export as exporting
-from hyperlaunch.train.export import export
+from hyperlaunch.export import weights as exporting
+from hyperlaunch.export.weights import export
 from tests.checkpoint.saving import alone
 from tests.models.hub_folders import FAMILIES, SHAPE, edit_config, make_run, materialize, save_random, tokens
 
@@ -29,7 +29,9 @@ def save_checkpoint(folder, run, model=None, precision="fp32"):
         for name, tensor in tensors.items()
         if name in model.state_dict()
     }
-    saver = Saver(Shelf(folder), 0, alone(), lambda checkpoint: save_run(run, checkpoint / "config.yaml"))
+    saver = Saver(
+        CheckpointStore(folder), 0, alone(), lambda checkpoint: save_run(run, checkpoint / "config.yaml")
+    )
     saver.save(boxes, replace(Progress(3, 24, "data", {}), precision=precision), background=False)
     return folder
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.train.preflight import preflight
@@ -19,7 +19,7 @@ TIGHT = ("checkpoint.every=1", "checkpoint.keep=1")
 
 
 def steps(folder):
-    return list(Shelf(folder).steps())
+    return list(CheckpointStore(folder).steps())
 
 
 @pytest.mark.parametrize("background", ["true", "false"])
@@ -110,7 +110,7 @@ def test_a_refused_launch_sets_nothing_aside(tmp_path, go):
     ):
         with pytest.raises(InputError, match=message):
             preflight(small_run(tmp_path, "run", *keys), 1)
-    flip(Shelf(tmp_path / "run").final(4) / SHARD)
+    flip(CheckpointStore(tmp_path / "run").final(4) / SHARD)
     with pytest.raises(HyperlaunchError, match=r"run/checkpoints/step-00000004 is damaged.*another step"):
         go("run", "checkpoint.resume_from=4")
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == listing

@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 
 from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.shelf import Shelf
-from hyperlaunch.config.hardware import Hardware
+from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.launch.supervisor import Stopped, Supervisor
+from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.train import assemble
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.preflight import preflight_eval
@@ -54,7 +54,7 @@ def test_the_run_folder_and_the_printed_lines(tmp_path, go, monkeypatch):
     shown = go("[red]run", *keys)
     folder = tmp_path / "[red]run"
     assert sorted(os.listdir(folder)) == ["checkpoints", "config.yaml", "metrics.jsonl", "provenance.json"]
-    assert list(Shelf(folder).steps()) == [7, 6]
+    assert list(CheckpointStore(folder).steps()) == [7, 6]
     assert load_run(folder) == small_run(tmp_path, "[red]run", *keys)
     assert [line.split()[1] for line in shown.splitlines() if " loss " in line] == [
         "1/7",
@@ -166,7 +166,7 @@ def test_a_new_run_starts_from_another_runs_weights(tmp_path, go):
 
 def test_each_step_stands_once_after_a_kill_or_damage(tmp_path, go):
     go("whole")
-    folder, shelf = tmp_path / "run", Shelf(tmp_path / "run")
+    folder, shelf = tmp_path / "run", CheckpointStore(tmp_path / "run")
     go("run", "checkpoint.every=2", "train.steps=5")
     shelf.final(5).rename(shelf.partial(5))
     with (folder / "metrics.jsonl").open("a") as metrics:
@@ -202,11 +202,11 @@ def test_a_signal_saves_its_step(tmp_path, go, on_step, stop_step):
 @pytest.mark.parametrize("late", [False, True], ids=["read at once", "read a step late"])
 @pytest.mark.parametrize("bad_step", [3, 4], ids=["between saves", "at a save"])
 def test_a_loss_that_is_not_finite_reaches_no_checkpoint(tmp_path, go, on_step, monkeypatch, bad_step, late):
-    monkeypatch.setattr("hyperlaunch.train.metrics._READ_LATE", ("cpu",) * late)
+    monkeypatch.setattr("hyperlaunch.train.callbacks.metrics._READ_LATE", ("cpu",) * late)
     on_step(lambda index, tokens, result: index == bad_step and result.loss.fill_(math.nan))
     with pytest.raises(HyperlaunchError, match=f"Step {bad_step} has loss nan"):
         go("run", "checkpoint.every=2")
-    assert list(Shelf(tmp_path / "run").steps()) == [2]
+    assert list(CheckpointStore(tmp_path / "run").steps()) == [2]
     assert column(tmp_path / "run", "step") == list(range(1, bad_step))
 
 
@@ -235,7 +235,7 @@ def test_evaluation_counts_each_sample_once(tmp_path, go, max_samples):
     expected = {"step": 6, "eval_loss": loss, "eval_perplexity": math.exp(loss), "eval_tokens": 8 * count}
     assert earlier["step"] == 4 and last == pytest.approx(expected, rel=1e-5)
     assert f"step 6  eval loss {last['eval_loss']:.6f}" in run_here(evaluate_run, run)
-    older = load_run(Shelf(tmp_path / "run").final(6))
+    older = load_run(CheckpointStore(tmp_path / "run").final(6))
     assert f"over {8 * count} tokens" in run_here(evaluate_run, older)
 
 
@@ -266,7 +266,7 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up(tmp_path, go, on_step)
 def test_no_steps_saves_the_initial_weights(tmp_path, go):
     go("whole")
     go("run", "train.steps=0")
-    assert list(Shelf(tmp_path / "run").steps()) == [0]
+    assert list(CheckpointStore(tmp_path / "run").steps()) == [0]
     go("run")
     assert column(tmp_path / "run") == column(tmp_path / "whole")
 
@@ -298,7 +298,7 @@ def test_a_trace_that_fails_costs_no_checkpoint(tmp_path, go):
     (tmp_path / "run/traces").touch()
     with pytest.raises(HyperlaunchError, match="Cannot write"):
         go("run", "train.steps=2", "profile.steps=[2]")
-    assert list(Shelf(tmp_path / "run").steps()) == [2]
+    assert list(CheckpointStore(tmp_path / "run").steps()) == [2]
 
 
 def test_a_trace_that_does_not_fit_is_reported_and_removed(tmp_path, go):

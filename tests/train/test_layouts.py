@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.launch.supervisor import Stopped, Supervisor
+from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.job import train
 from tests.checkpoint.saving import flip, read
@@ -45,7 +45,7 @@ def job(folder, name, *keys, entry=train):
 
 def branch(folder, source, step, name):
     """A copy of a run as it was at `step`."""
-    shutil.copytree(Shelf(folder / source).final(step), Shelf(folder / name).final(step))
+    shutil.copytree(CheckpointStore(folder / source).final(step), CheckpointStore(folder / name).final(step))
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +132,7 @@ def stop_then_fill_the_disk(world, run):
 
 
 def test_damage_a_signal_and_a_full_disk_on_one_rank_hold_for_all(folder):
-    shelf = Shelf(folder / "faults")
+    shelf = CheckpointStore(folder / "faults")
     for step in (3, 6):
         branch(folder, "whole", step, "faults")
     flip(shelf.final(6) / "__1_0.distcp")

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hyperlaunch.config.training import OptimizerConfig
-from hyperlaunch.train.optimizer import Optimizer
+from hyperlaunch.config.schema.training import OptimizerConfig
+from hyperlaunch.optim.optimizer import Optimizer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 RULES = {

@@ -3,12 +3,14 @@ import sys
 
 import pytest
 
-from hyperlaunch.config.pass_config import PassConfig, PassesConfig
+from hyperlaunch.config.schema.pass_config import PassConfig, PassesConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.train import assemble, toolchain, trackers
+from hyperlaunch.report import trackers
+from hyperlaunch.runtime import toolchain
+from hyperlaunch.runtime.toolchain import check_toolchain
+from hyperlaunch.train import assemble
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval
-from hyperlaunch.train.toolchain import check_toolchain
 from tests.train.runs import EagerStep, run_here, small_overrides, small_run, token_file
 
 

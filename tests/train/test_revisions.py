@@ -11,8 +11,8 @@ from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
+from hyperlaunch.export.weights import export
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.export import export
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval
 from tests.data.making import write_tokenizer

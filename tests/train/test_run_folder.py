@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.checkpoint.find import open_newest
-from hyperlaunch.checkpoint.shelf import Shelf
+from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError, InputError
 from tests.checkpoint.saving import SHARD, alone, flip, read, shelf_with
 from tests.train.runs import column, small_overrides
@@ -40,7 +40,7 @@ def test_a_renamed_run_keeps_to_its_own_folder(tmp_path, go, on_step):
     shown = go("run", "checkpoint.every=2", "profile.steps=[4]", f"log.tensorboard={has_tensorboard}")
     assert others == [contents(tmp_path / "run")]
     assert column(tmp_path / "renamed") == column(tmp_path / "whole")
-    assert list(Shelf(tmp_path / "renamed").steps()) == [6, 4, 2]
+    assert list(CheckpointStore(tmp_path / "renamed").steps()) == [6, 4, 2]
     assert f"The run is in {tmp_path / 'renamed'}." in shown and "/proc/" not in shown
 
 
@@ -68,7 +68,7 @@ def test_a_restart_follows_a_renamed_folder(tmp_path, capfd):
             time.sleep(0.05)
 
     try:
-        wait_until(Shelf(tmp_path / "run").steps)
+        wait_until(CheckpointStore(tmp_path / "run").steps)
         folder = (tmp_path / "run").rename(tmp_path / "renamed")
         (tmp_path / "run").mkdir()
         log = folder / "logs/rank0.log"
@@ -111,7 +111,7 @@ def test_a_bucket_that_renames_nothing_is_refused_before_the_first_step(tmp_path
 def test_a_run_lives_on_a_bucket_that_renames_no_folder(tmp_path, go, monkeypatch):
     go("whole")
     refuse_renames(monkeypatch, os.path.isdir)
-    shelf = Shelf(tmp_path / "run")
+    shelf = CheckpointStore(tmp_path / "run")
     go("run", "checkpoint.every=1", "train.steps=4")
     flip(shelf.final(4) / SHARD)
     assert "Resuming after step 3" in go("run", "checkpoint.keep=0")

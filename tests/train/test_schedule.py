@@ -1,7 +1,7 @@
 import pytest
 
-from hyperlaunch.config.training import LrScheduleConfig
-from hyperlaunch.train.schedule import learning_rate
+from hyperlaunch.config.schema.training import LrScheduleConfig
+from hyperlaunch.optim.schedule import learning_rate
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.launch.supervisor import Supervisor
+from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train import assemble
 from hyperlaunch.train.job import train
 from tests.models.hub_folders import save_random

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from hyperlaunch.config.stored import from_plain
-from hyperlaunch.train import trackers
+from hyperlaunch.report import trackers
 from hyperlaunch.train.job import train
 from tests.train.runs import column, run_here, small_run
 

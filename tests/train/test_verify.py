@@ -10,12 +10,12 @@ import torch
 from hyperlaunch import GraphPass
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.graph import ops
-from hyperlaunch.passes.tensor_parallel import TensorParallel
-from hyperlaunch.train import narrow
-from hyperlaunch.train.plain_step import Outcome
-from hyperlaunch.train.tolerance import distance
-from hyperlaunch.train.verify import verify_on_random_tokens
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
+from hyperlaunch.verify import scale_down as narrow
+from hyperlaunch.verify.compare import verify_on_random_tokens
+from hyperlaunch.verify.plain_step import Outcome
+from hyperlaunch.verify.tolerance import distance
 from tests.ranks import on_ranks
 
 SMALL = ("model.num_layers=2", "model.dim=32", "train.seq_len=16", "train.global_batch_size=4")

@@ -16,15 +16,15 @@ from hyperlaunch import GraphPass
 from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.graph import ops
+from hyperlaunch.graph.ir import ops
 from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.runtime import cuda_graph, runner
 from hyperlaunch.runtime.feeds import Feeds
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
-from hyperlaunch.train import verify
-from hyperlaunch.train.plain_step import Outcome
-from hyperlaunch.train.tolerance import distance
+from hyperlaunch.verify import compare as verify
+from hyperlaunch.verify.plain_step import Outcome
+from hyperlaunch.verify.tolerance import distance
 from tests.layouts import Case
 from tests.zoo import Doing, LayerScaled, Noisy, zero_initialized
 
@@ -58,7 +58,7 @@ def said_by(comparison):
 def test_each_gradient_that_is_one_percent_off_is_caught_and_named(monkeypatch, make):
     judged = []
     monkeypatch.setattr(
-        "hyperlaunch.train.reference.distance", lambda *args: judged.append(args) or distance(*args)
+        "hyperlaunch.verify.reference.distance", lambda *args: judged.append(args) or distance(*args)
     )
     checked = comparison(make)
     said = said_by(checked)

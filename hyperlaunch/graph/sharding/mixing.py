@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.attention import SDPA
-from hyperlaunch.graph.capture_ops import ATTENTION_WITH_DROPOUT
-from hyperlaunch.graph.effects import op_name
+from hyperlaunch.graph.capture.rewritten_ops import ATTENTION_WITH_DROPOUT
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import op_name
+from hyperlaunch.graph.ir.step import Input, StepGraph, label, named_arguments
+from hyperlaunch.graph.lowering.attention import SDPA
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.rules import Sharder
-from hyperlaunch.graph.step import Input, StepGraph, label, named_arguments
 
 
 def ops_that_may_mix(step: StepGraph) -> list[Node]:

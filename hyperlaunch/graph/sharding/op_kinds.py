@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from hyperlaunch.compat import OpOverload, is_composite
-from hyperlaunch.graph.mutations import remove_mutations
-from hyperlaunch.graph.recorder import Recorder
-from hyperlaunch.graph.step import StepGraph
+from hyperlaunch.graph.capture.mutations import remove_mutations
+from hyperlaunch.graph.ir.recorder import Recorder
+from hyperlaunch.graph.ir.step import StepGraph
 
 
 def _names(text: str) -> frozenset[str]:

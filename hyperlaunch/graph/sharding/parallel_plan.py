@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.graph.step import StepGraph
+from hyperlaunch.graph.ir.step import StepGraph
 
 # The dim that each style shards, of each parameter of a matched module. The others are replicated.
 _DIMS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from hyperlaunch.graph import ops
+from hyperlaunch.graph.ir import ops
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,11 @@ from torch.fx.node import map_aggregate
 
 from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.effects import Effect, effect, is_pointwise, op_name
-from hyperlaunch.graph.loss_terms import is_whole_term, only_for_added_terms
-from hyperlaunch.graph.recorder import Recorder
+from hyperlaunch.graph.analysis.loss_terms import is_whole_term, only_for_added_terms
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import Effect, effect, is_pointwise, op_name
+from hyperlaunch.graph.ir.recorder import Recorder
+from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors, value, where
 from hyperlaunch.graph.sharding.op_kinds import (
     ELEMENTWISE,
     NEW,
@@ -29,7 +30,6 @@ from hyperlaunch.graph.sharding.op_kinds import (
     touched_dims,
 )
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
-from hyperlaunch.graph.step import StepGraph, named_arguments, tensors, value, where
 
 
 class Sharder(ABC):

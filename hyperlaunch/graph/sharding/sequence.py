@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperlaunch.graph import ops
-from hyperlaunch.graph.recorder import Recorder
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.sharding.placement import Placed, Shard
 
 

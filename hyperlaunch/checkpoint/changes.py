@@ -1,0 +1,109 @@
+"""How the config and data of a resume differ from those of its checkpoint. No torch."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hyperlaunch.checkpoint.provenance import PROVENANCE
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import load_run, to_plain
+from hyperlaunch.data.load import Data
+from hyperlaunch.errors import InputError
+
+# These change what is being trained, or on what.
+_MEANING = ("model.", "lora.", "run.seed", "train.seq_len", "train.global_batch_size", "optimizer.kind")
+# These are what people turn on a resume. The data's keys are in neither: its fingerprint speaks for them.
+_TUNING = ("optimizer.", "lr_schedule.", "train.steps", "train.max_grad_norm", "precision")
+# Each key that pins a hub commit, and the key that names the repository.
+_REVISIONS = {"model.revision": "model.pretrained", "data.tokenizer_revision": "data.tokenizer"}
+
+
+def flat_keys(run: Run) -> dict[str, str]:
+    """Every key, with its value as an override would spell it."""
+
+    def walk(prefix: str, tree: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for name, value in tree.items():
+            if isinstance(value, Mapping):
+                yield from walk(f"{prefix}{name}.", value)
+            else:
+                yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value)
+
+    return dict(walk("", to_plain(run)))
+
+
+def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> list[str]:
+    """Refuse a change of meaning that the user has not allowed. Returns the changes, as sentences."""
+    changed = _changed_keys(run, checkpoint)
+    if run.checkpoint.init_from is not None and "checkpoint.init_from" in changed:
+        raise InputError(
+            f"checkpoint.init_from starts a new run, and {run.run.dir} already holds one that did not start "
+            "there. Choose another run.dir, or remove the key to resume."
+        )
+    meaning = [text for key, text in changed.items() if key.startswith(_MEANING)]
+    if data_changed:
+        keys = [text for key, text in changed.items() if key.startswith("data.") and key != "data.eval_path"]
+        cause = ", ".join(keys) or "in its files, its tokenizer or its order"
+        meaning.append(f"the training data differs ({cause})")
+    if meaning and not run.checkpoint.allow_changes:
+        raise InputError(
+            f"{run.run.dir} holds a run that this launch would change: {'; '.join(meaning)}. Undo that, "
+            "choose another run.dir for a new run, or add checkpoint.allow_changes=true to resume anyway."
+        )
+    tuning = [text for key, text in changed.items() if key.startswith(_TUNING) and text not in meaning]
+    changes = [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
+    return changes + _unknown_commits(run, checkpoint)
+
+
+def data_corrections(data: Data, checkpoint: Path, fingerprint: str) -> list[str] | None:
+    """How the same files are rendered differently now, as sentences. None: they are other data.
+
+    Only release 0.1.0, which wrote no provenance, rendered differently. A later checkpoint may match that
+    rendering too, once the user has added a field that the release ignored, and that is a change of data.
+    """
+    if fingerprint == data.fingerprint:
+        return []
+    return None if (checkpoint / PROVENANCE).exists() else data.changes_since(fingerprint)
+
+
+def is_same_attempt(run: Run, checkpoint: Path) -> bool:
+    """Whether the checkpoint was written after going back to the same step, with the same settings."""
+    deciding = (*_MEANING, *_TUNING, "checkpoint.resume_from")
+    # A longer run is the same attempt, and a launch takes its revision from the checkpoint.
+    changed = _changed_keys(run, checkpoint).keys() - {"train.steps", "model.revision"}
+    return not any(key.startswith(deciding) for key in changed)
+
+
+def check_steps(run: Run, saved_step: int) -> None:
+    if saved_step > run.train.steps:
+        raise InputError(
+            f"train.steps={run.train.steps}, and the run in {run.run.dir} is at step {saved_step}. "
+            f"Use more than {saved_step}, go back with checkpoint.resume_from=STEP, or choose another "
+            "run.dir for a new run."
+        )
+
+
+def model_changes(run: Run, checkpoint: Path) -> list[str]:
+    """Settings, such as the base of RoPE, under which the same weights compute something else."""
+    changed = _changed_keys(run, checkpoint)
+    return [text for key, text in changed.items() if key.startswith(("model.", "lora.", "data.tokenizer"))]
+
+
+def _changed_keys(run: Run, checkpoint: Path) -> dict[str, str]:
+    old, new = flat_keys(load_run(checkpoint)), flat_keys(run)
+    return {
+        key: f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key) and not (key in _REVISIONS and old[key] == "null")
+    }
+
+
+def _unknown_commits(run: Run, checkpoint: Path) -> list[str]:
+    """Release 0.1.0 stored none, so there is nothing to compare."""
+    old, new = flat_keys(load_run(checkpoint)), flat_keys(run)
+    return [
+        f"The checkpoint does not say which commit of {new[name]} it started from. The run goes on with "
+        f"{new[key]}; {key} names another."
+        for key, name in _REVISIONS.items()
+        if old[key] == "null" and new[key] != "null" and old[name] == new[name]
+    ]

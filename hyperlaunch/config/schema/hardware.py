@@ -1,0 +1,59 @@
+"""What a device and its links can do. The defaults describe one core of a server CPU."""
+
+import re
+from dataclasses import dataclass, replace
+
+from hyperlaunch.config.places import group_files
+from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.yaml_file import read_yaml
+
+# The names that CUDA gives the SXM parts. PCIe and NVL cards have other figures, and stay unknown.
+_DEVICE_NAMES = {
+    "a100": r"A100-SXM4-80GB",
+    "h100": r"H100 80GB HBM3|H100[ -]SXM5?([ -]80GB)?",
+    "h200": r"H200",
+    "b200": r"B200",
+}
+
+
+@dataclass(frozen=True)
+class Hardware(Section):
+    prefix = "hardware"
+    name: str = key("cpu", "The name in reports.")
+    device: str = key("cpu", "The kind of device.", choices=("cpu", "cuda"))
+    devices_per_node: int = key(2, "Ranks on one machine.", minimum=1)
+    memory_gib: float = key(8.0, "Memory for each rank.", above=0, maximum=2**20)
+    context_gib: float = key(
+        0.75, "On a GPU, the memory that the CUDA context takes.", minimum=0, maximum=2**20
+    )
+    communicator_gib: float = key(
+        0.7, "On a GPU, the memory that each NCCL communicator's buffers take.", minimum=0, maximum=2**20
+    )
+    bf16_tflops: float = key(0.02, "Peak dense matmul rate in bf16.", above=0)
+    fp32_tflops: float = key(0.07, "Peak dense matmul rate in fp32.", above=0)
+    matmul_share: float = key(1.0, "The share of the peak rate that large matmuls sustain.", above=0)
+    attention_share: float = key(0.5, "The share of the peak rate that attention sustains.", above=0)
+    op_us: float = key(10.0, "The fixed cost of starting an op.", minimum=0)
+    memory_gb_per_s: float = key(10.0, "Memory bandwidth.", above=0)
+    link_gb_per_s: float = key(4.0, "What a rank can send inside a node, one way.", above=0)
+    network_gb_per_s: float = key(1.0, "What a rank can send between nodes, one way.", above=0)
+    latency_us: float = key(100.0, "The fixed cost of a collective.", minimum=0)
+
+
+def known_hardware(device_name: str) -> Hardware | None:
+    """The built-in figures of the device that CUDA calls `device_name`, if there are any."""
+    for name, pattern in _DEVICE_NAMES.items():
+        if re.fullmatch(f"(NVIDIA )?({pattern})", device_name.strip()):
+            return _built_in(name)
+    return None
+
+
+def assumed_hardware(kind: str, device_name: str) -> Hardware:
+    """What to schedule and time by, where a run names none. A GPU that is not listed counts as an A100."""
+    if kind != "cuda":
+        return Hardware()
+    return known_hardware(device_name) or replace(_built_in("a100"), name=f"{device_name}, timed as a100")
+
+
+def _built_in(name: str) -> Hardware:
+    return Hardware.from_plain(read_yaml(group_files("hardware")[name]))

@@ -1,0 +1,136 @@
+"""How ranks form a mesh and share a batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hyperlaunch.config.schema.pass_config import AXES, PassConfig
+from hyperlaunch.errors import InputError
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The size of each axis. Ranks count through `tp` fastest, so tensor parallelism stays on a node."""
+
+    pp: int = 1
+    replica: int = 1
+    fsdp: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    @classmethod
+    def of(cls, config: PassConfig, world_size: int) -> "Mesh":
+        """Data parallelism takes the ranks that the other axes leave."""
+        asked = {
+            "pp.stages": config.pp.stages,
+            "fsdp.replicas": config.fsdp.replicas,
+            "cp.size": config.cp.size,
+            "tp.size": config.tp.size,
+        }
+        taken = config.min_world_size
+        if world_size % taken:
+            factors = " x ".join(f"{name}={size}" for name, size in asked.items() if size > 1)
+            raise InputError(
+                f"{factors} needs a multiple of {taken} ranks, and there are {world_size}. Use "
+                f"{_nearest_multiples(world_size, taken)} ranks (launch.nproc_per_node x launch.nnodes), "
+                f"or sizes whose product is one of {divisors(world_size)}."
+            )
+        left = world_size // taken
+        replica, fsdp = (config.fsdp.replicas, left) if config.fsdp.enabled else (left, 1)
+        return cls(config.pp.stages, replica, fsdp, config.cp.size, config.tp.size)
+
+    @property
+    def world_size(self) -> int:
+        return self.size(AXES)
+
+    @property
+    def num_data_ranks(self) -> int:
+        return self.replica * self.fsdp
+
+    def describe(self) -> str:
+        """The axes of more than one rank, as in `pp=2, fsdp=4`."""
+        return ", ".join(f"{axis}={size}" for axis in AXES if (size := self.size([axis])) > 1) or "one rank"
+
+    def size(self, axes: Sequence[str]) -> int:
+        return math.prod(getattr(self, axis) for axis in axes)
+
+    def stride(self, axis: str) -> int:
+        return self.size(AXES[AXES.index(axis) + 1 :])
+
+    def index(self, rank: int, axes: Sequence[str]) -> int:
+        """The place of `rank` among the ranks that differ from it only along `axes`."""
+        index = 0
+        for axis in sorted(axes, key=AXES.index):
+            index = index * getattr(self, axis) + rank // self.stride(axis) % getattr(self, axis)
+        return index
+
+    def members(self, rank: int, axes: Sequence[str]) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `axes`, itself included, in rising order."""
+        ranks = [rank - sum(self.index(rank, [axis]) * self.stride(axis) for axis in axes)]
+        for axis in axes:
+            ranks = [first + i * self.stride(axis) for first in ranks for i in range(getattr(self, axis))]
+        return tuple(sorted(ranks))
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """What a step consumes. `packed` batches hold several documents in a sequence, and carry positions."""
+
+    global_batch_size: int
+    micro_batch_size: int
+    seq_len: int
+    packed: bool = False
+
+    def num_micro_batches(self, mesh: Mesh) -> int:
+        return self.global_batch_size // (mesh.num_data_ranks * self.micro_batch_size)
+
+    def rows(self, mesh: Mesh, rank: int) -> range:
+        """The sequences of the global batch that `rank` works on."""
+        share = self.global_batch_size // mesh.num_data_ranks
+        first = share * mesh.index(rank, ("replica", "fsdp"))
+        return range(first, first + share)
+
+
+def max_documents(seq_len: int) -> int:
+    """The most documents in a packed sequence, padding included. GPU attention needs a static bound."""
+    return min(seq_len, max(32, seq_len // 64))
+
+
+def check_batch(batch: BatchShape, config: PassConfig, mesh: Mesh) -> None:
+    """Refuse a batch that the data ranks, or the pipeline schedule, cannot share."""
+    unit = mesh.num_data_ranks * batch.micro_batch_size
+    given = f"train.global_batch_size={batch.global_batch_size}"
+    parts = f"{mesh.num_data_ranks} data ranks x micro_batch_size {batch.micro_batch_size}"
+    if batch.global_batch_size % unit:
+        options = _nearest_multiples(batch.global_batch_size, unit)
+        raise InputError(f"{given} does not divide by {unit} ({parts}). Use {options}.")
+    count, schedule = batch.num_micro_batches(mesh), config.pp.schedule
+    gives = f"{given} gives {count} micro-batches ({parts}), and pp.schedule={schedule} needs"
+    if schedule == "interleaved" and count % mesh.pp:
+        options = _nearest_multiples(batch.global_batch_size, unit * mesh.pp)
+        raise InputError(f"{gives} a multiple of pp.stages={mesh.pp}. Use {options}.")
+    if schedule != "gpipe" and count < mesh.pp:
+        raise InputError(
+            f"{gives} at least pp.stages={mesh.pp}. Use {unit * mesh.pp} or more, or pp.schedule=gpipe."
+        )
+
+
+def check_depth(config: PassConfig, num_layers: int) -> None:
+    """Refuse more pipeline pieces than the model has repeated blocks."""
+    pp = config.pp
+    if pp.num_pieces > max(num_layers, 1):
+        asked = f"pp.stages={pp.stages}" + (f" x pp.chunks={pp.chunks}" if pp.chunks > 1 else "")
+        raise InputError(
+            f"{asked} needs {pp.num_pieces} layers, and the model has {num_layers}. "
+            f"Use {'a product of ' if pp.chunks > 1 else ''}{max(num_layers, 1)} or less."
+        )
+
+
+def divisors(number: int) -> str:
+    """For a message: the sizes that divide `number`, as far as anyone would use them."""
+    return ", ".join(str(n) for n in range(1, min(number, 1024) + 1) if number % n == 0)
+
+
+def _nearest_multiples(value: int, unit: int) -> str:
+    below = value // unit * unit
+    return f"{below} or {below + unit}" if below else str(unit)

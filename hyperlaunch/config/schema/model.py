@@ -1,0 +1,133 @@
+"""The keys that choose a model, and the part of it that trains."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.errors import InputError
+
+_SCALING_KEYS = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
+_LLAMA_KEYS = (
+    *("num_heads", "num_kv_heads", "head_dim", "qkv_bias", "qk_norm", "padding_idx"),
+    *("rope_theta", "rope_factor", *_SCALING_KEYS),
+)
+SHAPE_KEYS = (
+    "kind",
+    "vocab_size",
+    "dim",
+    "num_layers",
+    "ffn_dim",
+    "norm_eps",
+    "tie_embeddings",
+    *_LLAMA_KEYS,
+)
+
+
+@dataclass(frozen=True)
+class ModelConfig(Section):
+    prefix = "model"
+    pretrained: str | None = key(
+        None, "A Hugging Face folder or hub id. Its config replaces the shape.", or_name=True
+    )
+    revision: str | None = key(
+        None, "The branch, tag or commit of a hub id. null: main. A run stays at the commit it started from."
+    )
+    target: str | None = key(
+        None, "Your own model: a class or function, as module.Name, that gives an nn.Module.", name="_target_"
+    )
+    args: dict[str, Any] = key({}, "Keyword arguments for model._target_.")
+    freeze: tuple[str, ...] = key((), "Patterns of parameters or modules that do not train.")
+    kind: str = key("llama", "The built-in architecture. shift has no attention.", choices=("llama", "shift"))
+    vocab_size: int = key(256, "Rows of the embedding.", minimum=1)
+    dim: int = key(128, "The width of the residual stream.", minimum=1)
+    num_layers: int = key(4, "Repeated blocks.", minimum=1)
+    num_heads: int = key(4, "Query heads.", minimum=1)
+    num_kv_heads: int = key(2, "Key and value heads.", minimum=1)
+    head_dim: int | None = key(None, "The width of a head. null: dim / num_heads.", minimum=2)
+    ffn_dim: int | None = key(None, "The width of the MLP. null: 8/3 of dim, rounded up to 64.", minimum=1)
+    norm_eps: float = key(1e-5, "Added under the root of RMSNorm.", above=0)
+    tie_embeddings: bool = key(False, "Use the embedding as the output layer.")
+    qkv_bias: bool = key(False, "Give the query, key and value projections a bias, as Qwen 2 does.")
+    qk_norm: bool = key(False, "Normalize each query and key head, as Qwen 3 does.")
+    padding_idx: int | None = key(None, "A token whose embedding gets no gradient from lookups.", minimum=0)
+    rope_theta: float = key(10000.0, "The base of the rotary frequencies.", above=0)
+    rope_factor: float = key(1.0, "Llama 3 scaling: how much long wavelengths stretch. 1: none.", minimum=1)
+    rope_low_freq_factor: float = key(1.0, "Waves with fewer turns in rope_original_len stretch.", above=0)
+    rope_high_freq_factor: float = key(4.0, "Waves with more turns in rope_original_len stay.", above=0)
+    rope_original_len: int = key(8192, "The context length before scaling.", minimum=1)
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the shape keys describe the model."""
+        return self.pretrained is None and self.target is None
+
+    @property
+    def has_attention(self) -> bool:
+        return self.kind == "llama"
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.dim // self.num_heads
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_dim or math.ceil(self.dim / 24) * 64
+
+    def check(self) -> None:
+        for name, value in (("pretrained", self.pretrained), ("_target_", self.target)):
+            if value is not None and not value.strip():
+                raise InputError(f"model.{name} is empty. Name a model, or use null.")
+        if self.revision is not None and not self.revision.strip():
+            raise InputError("model.revision is empty. Name a branch, a tag or a commit, or use null.")
+        if self.pretrained is None:
+            self.refuse_unused(("revision",), "model.pretrained=null", "Use model.revision=null")
+        if self.args and self.target is None:
+            raise InputError("model.args needs model._target_. Name your class there, or remove model.args.")
+        if self.has_attention:
+            self._check_llama()
+        else:
+            self.refuse_unused(_LLAMA_KEYS, f"model.kind={self.kind}")
+
+    def _check_llama(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise InputError(
+                f"model.num_heads={self.num_heads} does not divide by model.num_kv_heads="
+                f"{self.num_kv_heads}. Use a divisor, such as model.num_kv_heads={self.num_heads} or 1."
+            )
+        if self.head_dim is None and self.dim % (2 * self.num_heads):
+            raise InputError(
+                f"model.dim={self.dim} does not give model.num_heads={self.num_heads} heads of even width. "
+                f"Use a multiple of {2 * self.num_heads}, or set model.head_dim."
+            )
+        if self.head_width % 2:
+            raise InputError(f"model.head_dim={self.head_dim} is odd, and RoPE turns pairs. Use an even one.")
+        if self.padding_idx is not None and self.padding_idx >= self.vocab_size:
+            raise InputError(
+                f"model.padding_idx={self.padding_idx} is no token. Use less than {self.vocab_size}, or null."
+            )
+        if self.rope_factor == 1:
+            self.refuse_unused(_SCALING_KEYS, "model.rope_factor=1")
+        if not self.rope_high_freq_factor > self.rope_low_freq_factor:
+            raise InputError(
+                f"model.rope_high_freq_factor={self.rope_high_freq_factor} is too small. "
+                f"Use more than model.rope_low_freq_factor={self.rope_low_freq_factor}."
+            )
+
+
+@dataclass(frozen=True)
+class LoraConfig(Section):
+    prefix = "lora"
+    rank: int = key(0, "The rank of the adapters; only they train. 0: no LoRA.", minimum=0)
+    alpha: float | None = key(None, "An adapter is scaled by alpha / rank. null: twice the rank.", above=0)
+    targets: tuple[str, ...] = key(
+        (), "Patterns of the Linear modules to adapt. Empty: all in the repeated blocks."
+    )
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+    def check(self) -> None:
+        if self.rank == 0:
+            self.refuse_unused(("alpha", "targets"), "lora.rank=0", "Set a rank, such as 16")

@@ -1,0 +1,238 @@
+"""The keys that decide how a step is sharded, scheduled and compiled."""
+
+from dataclasses import dataclass, field
+
+from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.errors import InputError, did_you_mean
+
+SHARDING_STYLES = ("column", "row", "vocabulary")
+COLLECTIVE_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "send", "recv")
+AXES = ("pp", "replica", "fsdp", "cp", "tp")
+OPTIONAL_PASSES = (
+    "chunk_loss",
+    "dce",
+    "canonicalize",
+    "cheap_recompute",
+    "simplify_collectives",
+    "fuse_accumulation",
+    "bucketing",
+    "overlap",
+    "regional_inductor",
+    "audit",
+)
+
+
+@dataclass(frozen=True)
+class FsdpConfig(Section):
+    prefix = "fsdp"
+    enabled: bool = key(True, "Shard weights, gradients and optimizer state. Off is plain data parallel.")
+    reshard_after_forward: bool = key(
+        False, "Free gathered weights after forward and gather them again in backward."
+    )
+    replicas: int = key(1, "Copies of the sharded model. Above 1 is hybrid sharding.", minimum=1)
+    reduce_once: bool | None = key(
+        None,
+        "Keep whole gradients between micro-batches and reduce them once a step. "
+        "null: yes, unless reshard_after_forward is on.",
+    )
+
+    @property
+    def reduces_once(self) -> bool:
+        return not self.reshard_after_forward if self.reduce_once is None else self.reduce_once
+
+    def check(self) -> None:
+        if self.enabled:
+            return
+        if self.replicas > 1:
+            raise InputError(
+                f"fsdp.replicas={self.replicas} needs fsdp.enabled=true: without sharding, "
+                "every rank is a replica. Use fsdp.replicas=1."
+            )
+        if self.reduce_once is False:
+            raise InputError("fsdp.reduce_once=false saves memory only with fsdp.enabled=true. Use null.")
+
+
+@dataclass(frozen=True)
+class PipelineConfig(Section):
+    prefix = "pp"
+    stages: int = key(1, "Ranks that the layers are spread over.", minimum=1)
+    schedule: str = key(
+        "1f1b", "The order of micro-batches.", choices=("gpipe", "1f1b", "interleaved", "zero_bubble")
+    )
+    chunks: int = key(1, "Pieces of the model on each stage; 2 or more for interleaved.", minimum=1)
+    cuts: tuple[str, ...] = key(
+        (), "Blocks that begin a new piece, such as [model.layers.9]. Empty: balance by counted cost."
+    )
+
+    @property
+    def num_pieces(self) -> int:
+        return self.stages * self.chunks
+
+    def check(self) -> None:
+        if self.chunks > 1 and (self.schedule != "interleaved" or self.stages == 1):
+            raise InputError(
+                f"pp.chunks={self.chunks} needs pp.schedule=interleaved and pp.stages of 2 or more. "
+                "Set those, or use pp.chunks=1."
+            )
+        if self.schedule == "interleaved" and self.stages > 1 and self.chunks == 1:
+            raise InputError("pp.schedule=interleaved needs several chunks on a stage. Use pp.chunks=2.")
+        if self.cuts and len(self.cuts) != self.num_pieces - 1:
+            raise InputError(
+                f"pp.cuts names {len(self.cuts)} blocks, but pp.stages={self.stages} with "
+                f"pp.chunks={self.chunks} needs {self.num_pieces - 1}. Name that many, or none."
+            )
+
+
+@dataclass(frozen=True)
+class TensorParallelConfig(Section):
+    prefix = "tp"
+    size: int = key(1, "Ranks that share each matrix.", minimum=1)
+    plan: dict[str, str] = key(
+        {}, "Module patterns and their sharding: column, row or vocabulary. Empty: the model's own plan."
+    )
+
+    def check(self) -> None:
+        for pattern, style in self.plan.items():
+            if style not in SHARDING_STYLES:
+                raise InputError(
+                    f"tp.plan gives {pattern} the sharding {style}. Use one of {', '.join(SHARDING_STYLES)}."
+                )
+
+
+@dataclass(frozen=True)
+class ContextParallelConfig(Section):
+    prefix = "cp"
+    size: int = key(1, "Ranks that share each sequence.", minimum=1)
+
+
+@dataclass(frozen=True)
+class OverlapConfig(Section):
+    prefix = "overlap"
+    enabled: bool = key(True, "Launch collectives early and wait for them late.")
+    prefetch_mb: float = key(2048.0, "Most MiB that overlap may hold early or late at one time.", minimum=0)
+
+
+@dataclass(frozen=True)
+class BucketingConfig(Section):
+    prefix = "bucketing"
+    enabled: bool = key(True, "Merge small collectives.")
+    size_mb: float | None = key(
+        None, "Most MiB in a bucket. null: whole blocks, merged until latency stops mattering.", above=0
+    )
+
+
+@dataclass(frozen=True)
+class InductorConfig(Section):
+    prefix = "inductor"
+    mode: str = key(
+        "regional",
+        "regional compiles each distinct block once; full compiles all that lies between two "
+        "collectives as one piece; none runs eagerly.",
+        choices=("regional", "full", "none"),
+    )
+    cuda_graphs: bool = key(False, "Replay forward and backward as one CUDA graph. GPUs only.")
+
+
+@dataclass(frozen=True)
+class RecomputeConfig(Section):
+    prefix = "recompute"
+    policy: str = key(
+        "none",
+        "selective keeps only matmul and attention results for backward; full keeps only each block's input.",
+        choices=("none", "selective", "full"),
+    )
+    budget_mb: float | None = key(
+        None,
+        "Most MiB that a rank may keep for backward. The cheapest values are recomputed until they fit.",
+        above=0,
+    )
+
+
+@dataclass(frozen=True)
+class LossConfig(Section):
+    prefix = "loss"
+    chunk_mb: float | None = key(
+        None, "Most MiB of logits at one time, counted in fp32. null: 64 on CPUs, 1024 on GPUs.", above=0
+    )
+
+
+@dataclass(frozen=True)
+class AuditConfig(Section):
+    prefix = "audit"
+    allow: dict[str, tuple[str, ...]] = key(
+        {}, "The kinds of collective that an axis may carry, such as {cp: [permute]}. Other axes are free."
+    )
+
+    def check(self) -> None:
+        for axis, kinds in self.allow.items():
+            if axis not in AXES:
+                raise InputError(f"audit.allow names the axis {axis}. Use one of {', '.join(AXES)}.")
+            for kind in kinds:
+                if kind not in COLLECTIVE_KINDS:
+                    raise InputError(
+                        f"audit.allow.{axis} names {kind}. Use any of {', '.join(COLLECTIVE_KINDS)}."
+                    )
+
+
+@dataclass(frozen=True)
+class ExtraPass(Section):
+    prefix = "passes.extra"
+    target: str = key("", "The GraphPass class, as module.Class.", name="_target_")
+    after: str = key("", "The pass that it follows.")
+
+    def check(self) -> None:
+        if not self.target or not self.after:
+            raise InputError(
+                "Each entry of passes.extra needs a class and a place: "
+                "{_target_: my_file.MyPass, after: canonicalize}."
+            )
+
+
+@dataclass(frozen=True)
+class PassesConfig(Section):
+    prefix = "passes"
+    extra: tuple[ExtraPass, ...] = key((), "Your own passes, each as {_target_: module.Class, after: PASS}.")
+    disable: tuple[str, ...] = key((), f"Passes to leave out: {', '.join(OPTIONAL_PASSES)}.")
+    dump: bool = key(False, "Write the graph after each pass to RUN_DIR/graphs.")
+
+    def check(self) -> None:
+        for name in self.disable:
+            if name not in OPTIONAL_PASSES:
+                raise InputError(
+                    f"passes.disable names {name}, which is not an optional pass."
+                    f"{did_you_mean(name, OPTIONAL_PASSES)} Those are: {', '.join(OPTIONAL_PASSES)}."
+                )
+
+
+@dataclass(frozen=True)
+class PassConfig(Section):
+    """Everything that the passes read. In a recipe these sections stand at the top level."""
+
+    precision: str = key(
+        "auto",
+        "The type of compute. Master weights are fp32. auto: bf16 on GPUs that have it, else fp32.",
+        choices=("auto", "fp32", "bf16"),
+    )
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    pp: PipelineConfig = field(default_factory=PipelineConfig)
+    tp: TensorParallelConfig = field(default_factory=TensorParallelConfig)
+    cp: ContextParallelConfig = field(default_factory=ContextParallelConfig)
+    overlap: OverlapConfig = field(default_factory=OverlapConfig)
+    bucketing: BucketingConfig = field(default_factory=BucketingConfig)
+    inductor: InductorConfig = field(default_factory=InductorConfig)
+    recompute: RecomputeConfig = field(default_factory=RecomputeConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    audit: AuditConfig = field(default_factory=AuditConfig)
+    passes: PassesConfig = field(default_factory=PassesConfig)
+
+    @property
+    def min_world_size(self) -> int:
+        """The ranks that the axes of a fixed size take. A world is a multiple of it."""
+        return self.pp.stages * self.fsdp.replicas * self.cp.size * self.tp.size
+
+    def check(self) -> None:
+        if self.inductor.cuda_graphs and self.pp.stages > 1:
+            raise InputError(
+                f"inductor.cuda_graphs=true cannot replay the open sends of pp.stages={self.pp.stages}. "
+                "Use one or the other."
+            )

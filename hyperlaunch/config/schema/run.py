@@ -1,0 +1,60 @@
+"""Everything that one launch needs to know, resolved and frozen."""
+
+from dataclasses import dataclass, field
+
+from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.schema.launch import LaunchConfig
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.config.schema.training import (
+    CheckpointConfig,
+    EvalConfig,
+    LogConfig,
+    LrScheduleConfig,
+    OptimizerConfig,
+    ProfileConfig,
+    TrainConfig,
+)
+
+
+@dataclass(frozen=True)
+class RunConfig(Section):
+    prefix = "run"
+    dir: str = key(
+        "",
+        "The folder for metrics, logs and checkpoints. One that holds a run resumes it. "
+        "null: a new folder under ./runs.",
+        path=True,
+    )
+    seed: int = key(0, "Decides the initial weights, the order of the data and dropout.", minimum=0)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The sections of a recipe. Paths are absolute. The keys of `pass_config` stand at the top level."""
+
+    run: RunConfig = field(default_factory=RunConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lr_schedule: LrScheduleConfig = field(default_factory=LrScheduleConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
+    pass_config: PassConfig = field(default_factory=PassConfig)
+    hardware: Hardware | None = None
+    # The folders that a `_target_` is imported from: the recipes' own, then the working folder.
+    search_path: tuple[str, ...] = ()
+    # No one named run.dir, so the same command would pick another folder.
+    dir_is_generated: bool = field(default=False, compare=False)
+
+    def batch_shape(self, packed: bool) -> BatchShape:
+        train = self.train
+        return BatchShape(train.global_batch_size, train.micro_batch_size, train.seq_len, packed)

@@ -1,0 +1,97 @@
+"""Put the tokenizer and the chat template that a run trained with beside its exported weights."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.data.tokenizer import load_tokenizer
+from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer
+from hyperlaunch.errors import InputError
+from hyperlaunch.models.build import BuiltModel
+
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]:
+    """Returns the fields of the model's configs that this tokenizer replaces."""
+    data, token_ids = run.data, {}
+    if data.tokenizer is None and model.pretrained_dir is not None:
+        _copy(model.pretrained_dir, ("tokenizer.json", *_COMPANIONS), folder)
+        files = TokenizerFiles(None, Path(data.chat_template) if data.chat_template else None)
+    elif (files := find_tokenizer(data, None)).main is not None:
+        # Generation must stop at the token that training put at the end.
+        tokenizer = load_tokenizer(files)
+        ends = {"bos_token_id": tokenizer.opening, "eos_token_id": tokenizer.closing}
+        token_ids = {field: ids[-1] for field, ids in ends.items() if ids}
+        _copy(files.main.parent, _COMPANIONS, folder)
+        shutil.copyfile(files.main, folder / "tokenizer.json")
+    # Token files also leave the tokenizer at its default, so the default alone does not prove bytes.
+    is_bytes = not any(folder.iterdir()) and (data.tokenizer == "bytes" or model.vocab_size == 256)
+    if is_bytes:
+        _byte_tokenizer().save(str(folder / "tokenizer.json"))
+    if files.template or is_bytes:
+        (folder / "chat_template.json").unlink(missing_ok=True)
+        shutil.rmtree(folder / NAMED_TEMPLATES, ignore_errors=True)
+        (folder / "chat_template.jinja").write_bytes(files.chat_templates()["default"][0].encode())
+    elif (folder / "tokenizer.json").exists():
+        _write_unread_template(TokenizerFiles(folder / "tokenizer.json", None, data.fields.as_chat), folder)
+    if (folder / "tokenizer.json").exists() and not (folder / "tokenizer_config.json").exists():
+        (folder / "tokenizer_config.json").write_text(
+            json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
+        )
+    return token_ids
+
+
+def stop_tokens(run: Run, model: BuiltModel) -> list[int]:
+    """The tokens in which training ends a text or an answer. A base model's configs seldom name them all."""
+    try:
+        return load_tokenizer(find_tokenizer(run.data, model.pretrained_dir)).stop_tokens()
+    except InputError:  # Then the run has trained on token files.
+        return []
+
+
+def end_of_turn(run: Run, model: BuiltModel) -> int | None:
+    return next(reversed(stop_tokens(run, model)[:2]), None)
+
+
+def _write_unread_template(files: TokenizerFiles, folder: Path) -> None:
+    """A template that came from no place in which the tokenizers of `transformers` look."""
+    templates = files.chat_templates()
+    if files.instructions and not templates:
+        templates = load_tokenizer(files).templates
+    source, origin = templates.get("default", ("", ""))
+    if source and not origin.endswith((".jinja", "tokenizer_config.json")):
+        (folder / "chat_template.jinja").write_bytes(source.encode())
+
+
+def _copy(source: Path, names: tuple[str, ...], folder: Path) -> None:
+    for name in names:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, folder / name)
+    for template in (source / NAMED_TEMPLATES).glob("*.jinja"):
+        (folder / NAMED_TEMPLATES).mkdir(exist_ok=True)
+        shutil.copyfile(template, folder / NAMED_TEMPLATES / template.name)
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Token i is byte i. ByteLevel spells the bytes that do not print as the letters from U+0100 on."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in letters if ord(letter) > 255)
+    vocabulary = {chr(byte) if chr(byte) in letters else next(stand_ins): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer

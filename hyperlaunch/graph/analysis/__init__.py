@@ -1,0 +1,1 @@
+"""Questions about a graph: costs, saved values, timelines and deadlocks."""

@@ -1,0 +1,125 @@
+"""Arithmetic, memory traffic and link time, counted from the graph."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.collectives import Collective
+from hyperlaunch.graph.ir.effects import (
+    Effect,
+    effect,
+    is_attention,
+    is_heavy,
+    is_matmul,
+    is_ours,
+    is_pointwise,
+    op_name,
+)
+from hyperlaunch.graph.ir.step import (
+    StepGraph,
+    Target,
+    named_arguments,
+    num_bytes,
+    state_name,
+    tensors,
+    value,
+)
+
+
+def flops(node: Node) -> float:
+    """Multiplies and adds in matmuls, attention and convolutions. Causal attention does half of its own."""
+    if node.target is ops.chunked_cross_entropy:
+        return 2.0 * value(node.args[0]).numel() * len(value(node.args[1]))
+    if not is_heavy(node):
+        return 0.0
+    args = torch.fx.map_arg(node.args, value)
+    operands = [x for x in args if isinstance(x, Tensor)]
+    name = op_name(node)
+    if is_matmul(node):
+        left = operands[0] if name == "linear" else operands[-2]
+        return 2.0 * value(node).numel() * left.shape[-1]
+    is_backward = "backward" in name
+    if not is_attention(node):
+        output, weight = (operands[0], operands[2]) if is_backward else (value(node), operands[1])
+        return (4.0 if is_backward else 2.0) * output.numel() * weight[0].numel()
+    query, key = operands[is_backward : is_backward + 2]
+    call = named_arguments(node.target, args, node.kwargs)
+    is_causal = is_ours(node) or call.get("is_causal")
+    num_keys = call.get("max_k") or key.shape[-2]
+    # Backward computes the scores again, and then four products.
+    return (10.0 if is_backward else 4.0) * query.numel() * num_keys * (0.5 if is_causal else 1.0)
+
+
+def model_flops(step: StepGraph) -> float:
+    """Forward and backward of the captured graph: each product costs again for each operand that learns."""
+    learns: set[Node] = set()
+    total = 0.0
+    for node in step.nodes():
+        name = state_name(node)
+        num_learning = sum(x in learns for x in node.all_input_nodes)
+        if num_learning or (name and step.state[name].trainable):
+            learns.add(node)
+        total += flops(node) * (1 + min(num_learning, 2))
+    return total
+
+
+def arithmetic_seconds(node: Node, target: Target) -> float:
+    if not (count := flops(node)):
+        return 0.0
+    hardware = target.hardware
+    is_bf16 = any(x.dtype == torch.bfloat16 for n in node.all_input_nodes for x in tensors(value(n)))
+    share = hardware.attention_share if is_attention(node) else hardware.matmul_share
+    return count / (1e12 * share * (hardware.bf16_tflops if is_bf16 else hardware.fp32_tflops))
+
+
+def compute_seconds(node: Node, target: Target) -> float:
+    """The longer of its arithmetic and its memory traffic. Pointwise ops mostly fuse."""
+    if effect(node) not in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE) or node.target is operator.getitem:
+        return 0.0
+    traffic = num_bytes(node) + (0 if is_pointwise(node) else sum(map(num_bytes, node.all_input_nodes)))
+    if op_name(node) in ("embedding", "index_select", "gather", "take_rows", "add_rows"):
+        traffic = 2 * min(num_bytes(node), traffic - num_bytes(node))
+    return max(arithmetic_seconds(node, target), traffic / (1e9 * target.hardware.memory_gb_per_s))
+
+
+def route(collective: Collective, target: Target) -> tuple[int, int]:
+    """The ranks and the nodes in the first group."""
+    return _route(collective, target.mesh, target.hardware.devices_per_node)
+
+
+@lru_cache(maxsize=256)
+def _route(collective: Collective, mesh: Mesh, devices_per_node: int) -> tuple[int, int]:
+    members = collective.members(mesh, 0)
+    return len(members), len({rank // devices_per_node for rank in members})
+
+
+def link_bytes_per_second(members: Sequence[int], target: Target) -> float:
+    """What each member can send. A ring over several nodes uses the network cards of all its ranks there."""
+    return _rate(len(members), len({rank // target.hardware.devices_per_node for rank in members}), target)
+
+
+def _rate(num_ranks: int, num_nodes: int, target: Target) -> float:
+    across = target.hardware.network_gb_per_s * num_ranks / num_nodes if num_nodes > 1 else math.inf
+    return 1e9 * min(target.hardware.link_gb_per_s, across)
+
+
+def collective_seconds(collective: Collective, inputs: Sequence[Tensor], target: Target) -> float:
+    return exchange_seconds(collective, collective.num_bytes(target.mesh, inputs), target)
+
+
+def exchange_seconds(collective: Collective, size: float, target: Target) -> float:
+    """`hardware.latency_us` is for up to 8 ranks. A larger ring has more hops, and a tree more levels."""
+    num_ranks, num_nodes = route(collective, target)
+    others = (num_ranks - 1) / num_ranks
+    share = {"all_reduce": 2 * others, "permute": math.ceil(others)}.get(collective.kind, others)
+    hops = {"all_reduce": math.log2(num_ranks) / 3, "permute": 1}.get(collective.kind, num_ranks / 8)
+    return 1e-6 * target.hardware.latency_us * max(hops, 1) + share * size / _rate(
+        num_ranks, num_nodes, target
+    )

@@ -1,0 +1,71 @@
+"""What forward keeps for backward, given the nodes that are tagged to be redone."""
+
+import operator
+from collections.abc import Callable, Iterable
+
+from torch.fx import Node
+
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import Effect, effect, first_input
+from hyperlaunch.graph.ir.step import label, state_name
+
+
+def is_forward(node: Node) -> bool:
+    return node.op == "call_function" and label(node).phase == "forward"
+
+
+def is_redone(node: Node) -> bool:
+    """Views always are: keeping one would keep the memory under it."""
+    if not is_forward(node) or label(node).when != "every":
+        return False
+    if node.target is operator.getitem and effect(node) is not Effect.VIEW:
+        return label(node).redo and is_redone(first_input(node))
+    return label(node).redo or effect(node) is Effect.VIEW
+
+
+def may_redo(node: Node) -> bool:
+    """A repeatable op inside a block. Parameters' gathers follow the reshard policy alone."""
+    if not is_forward(node) or not label(node).block or node.target is ops.handoff:
+        return False
+    if node.target is operator.getitem:
+        return may_redo(first_input(node))
+    if effect(node) is Effect.COLLECTIVE:
+        return not state_name(first_input(node))
+    return effect(node) in (Effect.PURE, Effect.VIEW) and label(node).when == "every"
+
+
+def leaves_its_unit(node: Node) -> bool:
+    """Another unit's forward reads it, or a view of it. Redoing such a value would chain blocks together."""
+    return any(
+        is_forward(user)
+        and (label(user).unit != label(node).unit or (effect(user) is Effect.VIEW and leaves_its_unit(user)))
+        for user in node.users
+    )
+
+
+def trace_back(starts: Iterable[Node], through: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
+    """The nodes met by walking inputs while `through` holds, and the ones where the walk stopped."""
+    passed: dict[Node, None] = {}
+    stops: dict[Node, None] = {}
+    pending = list(starts)
+    while pending:
+        node = pending.pop()
+        if node in passed or node in stops:
+            continue
+        if through(node):
+            passed[node] = None
+            pending += node.all_input_nodes
+        else:
+            stops[node] = None
+    return list(passed), list(stops)
+
+
+def saved_values(nodes: Iterable[Node]) -> list[Node]:
+    """The forward results among `nodes`, and among their inputs, that backward needs kept."""
+    read = [node for node in nodes if is_forward(node) and any(not is_forward(user) for user in node.users)]
+    return [node for node in trace_back(read, is_redone)[1] if is_forward(node)]
+
+
+def is_weight(node: Node) -> bool:
+    """A parameter's gather or cast."""
+    return len(node.all_input_nodes) == 1 and state_name(node.all_input_nodes[0]) is not None

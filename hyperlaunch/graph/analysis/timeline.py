@@ -1,0 +1,90 @@
+"""A graph as fixed compute, with communication that may float between the steps of it.
+
+Slot i lies just before anchor i. Nothing floats across a barrier, so nothing that floats can see a
+mutation happen at another time than it did.
+"""
+
+import operator
+from collections.abc import Mapping
+
+from torch.fx import Graph, Node
+
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import Effect, effect, first_input
+from hyperlaunch.graph.ir.step import label, reorder
+
+
+class Timeline:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.anchors: list[Node] = []
+        self.floating: list[Node] = []
+        self.slot: dict[Node, int] = {}
+        self.earliest: dict[Node, int] = {}  # of each floating node
+        self.latest: dict[Node, int] = {}
+        self.depth: dict[Node, int] = {}  # how many launches lie on the floating path to it
+        nodes = [node for node in graph.nodes if node.op != "placeholder"]
+        fence = 0
+        for node in nodes:
+            self.slot[node] = len(self.anchors)
+            sources = [source for source in node.all_input_nodes if source.op != "placeholder"]
+            if self._floats(node, sources):
+                self.floating.append(node)
+                self.earliest[node] = max([fence, *(self.earliest.get(x, self.slot[x] + 1) for x in sources)])
+                self.depth[node] = max([0, *(self.depth.get(x, 0) for x in sources)]) + (
+                    node.target is ops.launch
+                )
+            else:
+                self.anchors.append(node)
+                fence = len(self.anchors) if effect(node) is Effect.BARRIER else fence
+        for node in reversed(nodes):
+            if node in self.earliest:
+                self.latest[node] = min([fence, *(self.latest.get(x, self.slot[x]) for x in node.users)])
+            elif effect(node) is Effect.BARRIER:
+                fence = self.slot[node]
+
+    def _floats(self, node: Node, sources: list[Node]) -> bool:
+        """Communication, and what only passes its results on to the trainer."""
+        kind = effect(node)
+        if kind in (Effect.LAUNCH, Effect.WAIT):
+            return True
+        follows = bool(sources) and all(source in self.earliest for source in sources)
+        if node.target is operator.getitem:
+            return first_input(node).target is ops.wait
+        return follows and (node.target in (ops.accumulate, ops.set_gradient) or label(node).when == "last")
+
+    @property
+    def launches(self) -> list[Node]:
+        return [node for node in self.floating if node.target is ops.launch]
+
+    def apply(self, slots: Mapping[Node, int]) -> None:
+        """Move floating nodes to these slots. What they read comes along, and what reads them follows."""
+        at: dict[Node, int] = {}
+        for node in self.floating:
+            sources = [at[source] for source in node.all_input_nodes if source in at]
+            is_follower = node.target not in (ops.launch, ops.wait)
+            wanted = slots.get(node, self.earliest[node] if is_follower else self.slot[node])
+            at[node] = min(max([wanted, self.earliest[node], *sources]), self.latest[node])
+        by_slot: list[list[Node]] = [[] for _ in self.anchors]
+        # Within a slot, start what can be started before waiting for anything.
+        for node in sorted(
+            self.floating, key=lambda node: node.target is not ops.launch or self.depth[node] > 1
+        ):
+            by_slot[at[node]].append(node)
+        order: dict[Node, None] = {}
+
+        def emit(node: Node) -> None:
+            for source in node.all_input_nodes:
+                if source in at and source not in order:
+                    emit(source)
+            order[node] = None
+
+        for anchor, floating in zip(self.anchors, by_slot, strict=True):
+            for node in (*floating, anchor):
+                emit(node)
+        reorder(self.graph, list(order)[:-1])
+
+
+def wait_of(launch: Node) -> Node:
+    (wait,) = launch.users
+    return wait

@@ -1,0 +1,65 @@
+"""What a model does that its captured graph does not show, and that the user must hear of."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hyperlaunch.graph.ir.effects import Effect, effect, op_name
+from hyperlaunch.graph.ir.step import StepGraph, where
+from hyperlaunch.graph.lowering.random_ops import Draw
+
+
+@dataclass
+class Findings:
+    draws: list[Draw] = field(default_factory=list)
+    layout_dependent: list[str] = field(default_factory=list)  # messages about random numbers
+    ignored: list[str] = field(default_factory=list)  # messages about results
+
+
+def ignored_losses(model_name: str, output: Any) -> list[str]:
+    """Nothing says whether a loss that the model returns is a term to add, or its own cross entropy."""
+    if isinstance(output, Tensor):
+        return []
+    names = output if isinstance(output, Mapping) else dir(output)
+    losses = [
+        f".{name}"
+        for name in names
+        if "loss" in str(name).split("_") and isinstance(getattr(output, name, None), Tensor)
+    ]
+    return [
+        f"{model_name}.forward returns {name}, which is ignored: the loss is the cross entropy of .logits. "
+        "To train on another term too, add it with add_loss in a pass of your own (passes.extra)."
+        for name in losses
+    ]
+
+
+@contextmanager
+def watching_python_generators(model_name: str, findings: Findings) -> Iterator[None]:
+    def states() -> Any:
+        _, words, *rest = np.random.get_state()
+        return random.getstate(), np.asarray(words).tobytes(), rest
+
+    before = states()
+    yield
+    if states() != before:
+        findings.layout_dependent.append(
+            f"{model_name}.forward draws from Python's or numpy's generator. The step is captured once, so "
+            "each rank keeps its first numbers for the whole run. Use torch.rand and torch.where."
+        )
+
+
+def generator_draws(step: StepGraph) -> list[str]:
+    """Messages about the ops that still draw from torch's generator, once the passes have run."""
+    messages = {
+        f"{where(node).partition(' (in ')[0]}: {op_name(node)} draws from torch's generator here, so its "
+        "numbers depend on the layout. Use dropout, torch.rand, torch.randn or torch.bernoulli, without "
+        "generator= and outside any autograd.Function.": None
+        for node in step.nodes()
+        if effect(node) is Effect.RANDOM
+    }
+    return list(messages)

@@ -1,0 +1,201 @@
+"""Record a model's forward and its loss as the ops that the user called, without memory or compute."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperlaunch.compat import DEPENDS_ON_DATA, has_backward_hooks, intercept_autograd_functions
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.graph.analysis.cost import model_flops
+from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
+from hyperlaunch.graph.capture.blocks import find_blocks
+from hyperlaunch.graph.capture.findings import Findings, ignored_losses, watching_python_generators
+from hyperlaunch.graph.capture.mutations import remove_mutations
+from hyperlaunch.graph.capture.rewritten_ops import CaptureRecorder
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import Effect, remove_dead
+from hyperlaunch.graph.ir.source import raised_at
+from hyperlaunch.graph.ir.step import Input, StateSpec, StepGraph, Target
+
+
+def capture(model: nn.Module, target: Target) -> StepGraph:
+    """The forward graph of one micro-batch, whole. Parameters are inputs in the type of compute."""
+    return capture_with_findings(model, target)[0]
+
+
+def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, Findings]:
+    step, findings = _record(model, target)
+    if findings.draws:
+        batch_dims = _batch_dims(model, target, findings)
+        if any(dim != 0 for dim in batch_dims):
+            step, findings = _record(model, target, batch_dims)
+    remove_mutations(step)
+    remove_dead(step.graph, also=(Effect.INPUT,))
+    step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
+    return step, findings
+
+
+def _batch_dims(model: nn.Module, target: Target, findings: Findings) -> list[int | None]:
+    """The dim of each draw that grows with the batch. Only a second capture, with one more row, shows it."""
+    larger = replace(target.batch, micro_batch_size=target.batch.micro_batch_size + 1)
+    try:
+        others = _record(model, replace(target, batch=larger))[1].draws
+    except InputError:  # the model takes only one batch size
+        others = []
+    if [len(draw.shape) for draw in others] != [len(draw.shape) for draw in findings.draws]:
+        first = findings.draws[0]
+        findings.layout_dependent.append(
+            f"{first.source}: the numbers that {first.op} draws depend on train.micro_batch_size, since "
+            "the model runs other ops for another batch size. Draw for all rows in one call."
+        )
+        return []
+    return [
+        next((dim for dim, size in enumerate(draw.shape) if size != other.shape[dim]), None)
+        for draw, other in zip(findings.draws, others, strict=True)
+    ]
+
+
+def _record(
+    model: nn.Module, target: Target, batch_dims: Sequence[int | None] = ()
+) -> tuple[StepGraph, Findings]:
+    step = StepGraph(target, blocks=tuple(find_blocks(model)))
+    _describe_state(model, step)
+    recorder = CaptureRecorder(step, batch_dims)
+    findings, model_name = Findings(recorder.draws), type(model).__name__
+    with (
+        _explained(),
+        _in_mode(model, target.training),
+        _labelled(model, recorder),
+        torch.compiler.set_stance("force_eager"),  # for the model's own torch.compile calls
+        torch.enable_grad(),
+        intercept_autograd_functions(recorder.call_function),
+        recorder.recording(),
+        AutogradGuard(recorder),
+    ):
+        with watching_python_generators(model_name, findings):
+            logits, output = _call(model, recorder)
+        findings.ignored += ignored_losses(model_name, output)
+        recorder.label = replace(recorder.label, source="")
+        ops.add_loss(ops.cross_entropy(logits, recorder.feed("labels"), None, 1.0))
+    return step, findings
+
+
+def _describe_state(model: nn.Module, step: StepGraph) -> None:
+    names: dict[int, str] = {}
+    saved = set(model.state_dict(keep_vars=True))
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        names[id(tensor)] = name
+        is_parameter = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+        trainable = is_parameter and tensor.requires_grad
+        dtype = torch.float32 if trainable else step.target.dtype if is_parameter else tensor.dtype
+        step.state[name] = StateSpec(tuple(tensor.shape), dtype, trainable, is_parameter, name in saved)
+    for path, module in model.named_modules(remove_duplicate=False):
+        if has_backward_hooks(module):
+            raise InputError(
+                f"{path or 'The model'} has a gradient hook, which can't be captured. "
+                "Use an autograd.Function."
+            )
+        step.modules[path] = {name: names[id(x)] for name, x in module.named_parameters(recurse=False)}
+
+
+def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
+    """The logits, and all that the model returns."""
+    step, batch = recorder.step, recorder.step.target.batch
+    state = {
+        name: recorder.input(
+            Input("state", name), spec.shape, step.target.dtype if spec.is_parameter else spec.dtype
+        )
+        for name, spec in step.state.items()
+    }
+    keywords = {}
+    if batch.packed:
+        accepted = inspect.signature(model.forward).parameters
+        keyword = next((name for name in ("positions", "position_ids") if name in accepted), None)
+        if keyword is None:
+            raise InputError(
+                f"{type(model).__name__}.forward takes no `positions` or `position_ids`, so it cannot keep "
+                "packed documents apart. Add that argument, or use data.pack=false."
+            )
+        keywords[keyword] = recorder.feed("positions")
+    given = dict(state)
+    output = torch.func.functional_call(model, state, (recorder.feed("tokens"),), keywords)
+    for name in given:
+        if state[name] is not given[name]:
+            raise InputError(
+                f"{type(model).__name__}.forward assigns to {name}. State that changes in forward would "
+                "differ from layout to layout. Leave it constant."
+            )
+    logits = getattr(output, "logits", output)
+    expected = (batch.micro_batch_size, batch.seq_len)
+    if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.shape[:2] != expected:
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise InputError(
+            f"{type(model).__name__}.forward returns {found}. Return logits of shape "
+            f"[{expected[0]}, {expected[1]}, vocabulary], or an object that has them as .logits."
+        )
+    return logits, output
+
+
+@contextmanager
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Training keeps each module's own mode. Whatever forward caches on a module is fake, so it is undone."""
+    dicts = [vars(module) for module in model.modules()]
+    dicts += [inner for outer in dicts for inner in outer.values() if isinstance(inner, dict)]
+    before = [dict(each) for each in dicts]
+    if not training:
+        model.eval()
+    try:
+        yield
+    finally:
+        for each, items in zip(dicts, before, strict=True):
+            if each.keys() != items.keys() or any(each[key] is not items[key] for key in items):
+                each.clear()
+                each.update(items)
+
+
+@contextmanager
+def _labelled(model: nn.Module, recorder: CaptureRecorder) -> Iterator[None]:
+    blocks, outer = set(recorder.step.blocks), []
+
+    def enter(path: str, *_: Any) -> None:
+        now = recorder.label
+        outer.append(now)
+        begins = path in blocks and not now.block
+        recorder.label = replace(
+            now, module=path, unit=now.unit + begins, block=path if begins else now.block
+        )
+
+    def leave(*_: Any) -> None:
+        now, before = recorder.label, outer.pop()
+        recorder.label = replace(before, unit=now.unit + (now.block != before.block))
+
+    with ExitStack() as hooks:
+        for path, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        yield
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except HyperlaunchError:
+        raise
+    except Exception as error:
+        if isinstance(error, DEPENDS_ON_DATA):
+            reason = (
+                "it needs a tensor's values (as `if`, .item(), .nonzero() and boolean indexing do), and the "
+                "step is captured once, without data. Use torch.where and shapes that do not depend on values"
+            )
+        else:
+            reason = (
+                f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
+            )
+        raise InputError(f"{raised_at(error)}: the model can't be captured: {reason.rstrip('.')}.") from error

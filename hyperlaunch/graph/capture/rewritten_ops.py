@@ -1,0 +1,193 @@
+"""The ops that capture does not record as they were called."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from hyperlaunch.compat import UNSAFE_VIEW, apply_autograd_function, is_in_autograd_function, tree_map_only
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir.recorder import Recorder
+from hyperlaunch.graph.ir.source import running_line
+from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors
+from hyperlaunch.graph.lowering.attention import SDPA, same_document
+from hyperlaunch.graph.lowering.dropout import dropout
+from hyperlaunch.graph.lowering.random_bits import RandomBits
+from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
+
+aten = torch.ops.aten
+# An fp32 buffer promotes a bf16 activation; these ops need their operands in one type again.
+_NEED_ONE_TYPE = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "layer_norm"}
+# torch writes these with `bernoulli_`.
+_OTHER_DROPOUTS = {"feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
+# Ends the source line of the nodes of an attention that capture wrote out, and confined to documents.
+ATTENTION_WITH_DROPOUT = ", attention with dropout"
+
+
+class CaptureRecorder(Recorder):
+    """`batch_dims` says where the batch stands in each draw of random numbers. By default it is first."""
+
+    def __init__(self, step: StepGraph, batch_dims: Sequence[int | None] = ()) -> None:
+        super().__init__(step)
+        self.draws: list[Draw] = []
+        self._batch_dims, self._source_ending = batch_dims, ""
+        self._written_out: dict[Any, Callable[..., Tensor]] = {
+            aten.dropout.default: self._dropout,
+            aten.dropout_.default: lambda self_, p, train: self_.copy_(self._dropout(self_, p, train)),
+            aten.rms_norm.default: _rms_norm,
+            # Later passes change strides, and a reshape works on any.
+            aten.view.default: aten.reshape.default,
+            UNSAFE_VIEW: aten.reshape.default,
+            aten.view_as.default: lambda x, other: x.reshape(other.shape),
+        }
+
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.label = replace(self.label, source=running_line() + self._source_ending)
+        name = func.__name__.partition(".")[0]
+        if is_in_autograd_function():
+            raise InputError(
+                f"{self.label.source}: this autograd.Function is called through a stored `apply`, "
+                "which hides "
+                "its backward from capture in this torch. Write MyFunction.apply(...) where it is called."
+            )
+        if func in self._written_out:
+            with self:
+                return self._written_out[func](*args, **kwargs)
+        if name.removesuffix("_") in _OTHER_DROPOUTS:
+            with self:
+                return func.decompose(*args, **kwargs)
+        if has_formula(func, args, kwargs):
+            return self._draw(func, name, args, kwargs)
+        if name in _NEED_ONE_TYPE or func is SDPA:
+            args, kwargs = self._in_one_type(args, kwargs)
+        if func is SDPA and (call := named_arguments(func, args, kwargs))["dropout_p"]:
+            self._source_ending = ATTENTION_WITH_DROPOUT
+            with self:
+                result = self._attention_with_dropout(**call)
+            self._source_ending = ""
+            return result
+        if torch.Tag.inplace_view in getattr(func, "tags", ()):
+            return self._reshape_in_place(func, name, args, kwargs)
+        if not torch.is_grad_enabled() and name.endswith("_"):
+            # A write that autograd would not see goes through a detached view, and is known by that.
+            self.emit(aten.alias.default, (args[0],), {}, args[0])
+            self._detach(args[0])
+        if name in ("to", "contiguous", "type_as"):
+            result = func(*args, **kwargs)
+            if result is not args[0]:
+                self.emit(func, args, kwargs, result)
+        else:
+            result = super().handle(func, args, kwargs)
+        if not torch.is_grad_enabled():
+            for x in tensors(result):
+                if name.endswith("_") or not any(x is given for given in args):
+                    self._detach(x)
+        return result
+
+    def _detach(self, x: Tensor) -> None:
+        if x.is_floating_point():
+            self.emit(aten.detach.default, (x,), {}, x)
+
+    def call_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Record an autograd.Function as one node, so that its own backward is the one that runs."""
+        if self._paused:
+            return apply_autograd_function(function, *args, **kwargs)
+        if function is CheckpointFunction:  # the recompute policy decides what is kept
+            return args[0](*args[2:])
+        self.label = replace(self.label, source=running_line())
+        target = _applier(function)
+        result = self.opaque(target, args, kwargs, lambda: target(*args, **kwargs))
+        for x in [] if torch.is_grad_enabled() else tensors(result):
+            self._detach(x)
+        return result
+
+    def _in_one_type(self, args: Any, kwargs: Any) -> Any:
+        if len({x.dtype for x in tensors((args, kwargs)) if x.is_floating_point()}) < 2:
+            return args, kwargs
+        dtype = self.step.target.dtype
+        with self:
+            return tree_map_only(
+                Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
+            )
+
+    def _reshape_in_place(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+        """`x.unsqueeze_(0)` makes the name x stand for a view of what it was."""
+        node = self.node(args[0])
+        node.meta["val"] = args[0].detach()
+        result = func(*args, **kwargs)
+        view = getattr(
+            getattr(aten, name.removesuffix("_")),
+            "int" if name == "transpose_" else func.__name__.partition(".")[2],
+        )
+        self.emit(view, (node, *args[1:]), kwargs, result)
+        return result
+
+    def _dropout(self, x: Tensor, p: float, train: bool) -> Tensor:
+        if not train or not p:
+            return x
+        if p == 1:
+            return x * 0
+        bits = self._next_bits("dropout", x)
+        return dropout(x, p, bits.key, bits.first_row, bits.num_rows, bits.batch_dim)
+
+    def _draw(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+        like = func(*args, **kwargs)
+        with self:
+            drawn = draw(func, args, kwargs, like, self._next_bits(name, like))
+            return args[0].copy_(drawn) if name.endswith("_") else drawn
+
+    def _next_bits(self, op: str, like: Tensor) -> RandomBits:
+        number = len(self.draws)
+        batch_dim = self._batch_dims[number] if number < len(self._batch_dims) else 0
+        self.draws.append(Draw(self.label.source, op, tuple(like.shape), batch_dim))
+        num_rows = self.step.target.batch.micro_batch_size
+        return RandomBits(self.feed(key_name(number)), self.feed("first_row"), num_rows, batch_dim)
+
+    def _attention_with_dropout(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> Tensor:
+        """A fused kernel would draw its own mask, which no other layout could repeat."""
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        scores = (query @ key.transpose(-2, -1)).float() * (
+            query.shape[-1] ** -0.5 if scale is None else scale
+        )
+        if attn_mask is not None:
+            is_bool = attn_mask.dtype == torch.bool
+            scores = scores.masked_fill(~attn_mask, -math.inf) if is_bool else scores + attn_mask
+        rows, columns = (torch.arange(length, device=query.device) for length in scores.shape[-2:])
+        if is_causal:
+            scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+        if self.step.target.batch.packed:
+            scores = scores.masked_fill(~same_document(self.feed("positions"), None), -math.inf)
+        return self._dropout(scores.softmax(-1).to(value.dtype), dropout_p, True) @ value
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Written out, because torch decomposes it one way on CPUs and another on GPUs."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean_square = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    normed = wide * torch.rsqrt(mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps))
+    return (normed if weight is None else normed * weight).to(x.dtype)
+
+
+@cache
+def _applier(function: Any) -> Callable[..., Any]:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return apply_autograd_function(function, *args, **kwargs)
+
+    apply.__name__ = apply.__qualname__ = function.__name__
+    return apply

@@ -1,0 +1,134 @@
+"""What a node does besides computing a value. Every pass that moves or drops nodes asks here."""
+
+import operator
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from hyperlaunch.compat import CAST, UNSAFE_VIEW, HigherOrderOperator, OpOverload, schema
+from hyperlaunch.graph.ir import ops
+
+aten = torch.ops.aten
+
+
+class Effect(Enum):
+    INPUT = "input"
+    PURE = "pure"
+    VIEW = "view"  # aliases its first argument, which stays in memory while the view does
+    RANDOM = "random"  # draws from torch's generator: never repeated, never reordered
+    COLLECTIVE = "collective"  # not yet split into launch and wait
+    LAUNCH = "launch"
+    WAIT = "wait"
+    ACCUMULATE = "accumulate"  # has state of its own, which nothing else sees
+    RESULT = "result"  # hands a value to the trainer
+    MESSAGE = "message"
+    BARRIER = "barrier"  # mutates, pauses, or does what we do not know
+
+
+_KNOWN = {
+    **dict.fromkeys(ops.COLLECTIVES, Effect.COLLECTIVE),
+    ops.launch: Effect.LAUNCH,
+    ops.wait: Effect.WAIT,
+    ops.accumulate: Effect.ACCUMULATE,
+    ops.accumulate_product: Effect.ACCUMULATE,
+    ops.set_gradient: Effect.RESULT,
+    ops.add_loss: Effect.RESULT,
+    ops.send: Effect.MESSAGE,
+    ops.receive: Effect.MESSAGE,
+    ops.region: Effect.PURE,
+    operator.getitem: Effect.PURE,
+    UNSAFE_VIEW: Effect.VIEW,
+}
+_ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg}
+
+
+def effect(node: Node) -> Effect:
+    if node.op != "call_function":
+        return Effect.INPUT if node.op == "placeholder" else Effect.BARRIER
+    if node.target is operator.getitem and effect(first_input(node)) is Effect.VIEW:
+        return Effect.VIEW
+    found = _effect_of(node.target)
+    # Attention kernels are marked random for the sake of their dropout, which capture has taken out.
+    return Effect.PURE if found is Effect.RANDOM and is_attention(node) else found
+
+
+@cache
+def _effect_of(target: Any) -> Effect:
+    if target in _KNOWN:
+        return _KNOWN[target]
+    if target in _ARITHMETIC or isinstance(target, HigherOrderOperator):
+        return Effect.PURE
+    if not isinstance(target, OpOverload) or schema(target).is_mutable or not schema(target).returns:
+        return Effect.BARRIER
+    if torch.Tag.nondeterministic_seeded in target.tags:
+        return Effect.RANDOM
+    return Effect.VIEW if target.is_view else Effect.PURE
+
+
+def first_input(node: Node) -> Node:
+    assert isinstance(node.args[0], Node)
+    return node.args[0]
+
+
+def base(node: Node) -> Node:
+    """The node that owns the memory which `node` shows."""
+    while effect(node) is Effect.VIEW:
+        node = first_input(node)
+    return node
+
+
+def is_sole_use(node: Node) -> bool:
+    """Nothing but this node's one user can see its memory, so that user may overwrite it."""
+    while len(node.users) == 1 and effect(node) is Effect.VIEW:
+        node = first_input(node)
+    return len(node.users) == 1 and effect(node) is not Effect.INPUT
+
+
+def op_name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def is_attention(node: Node) -> bool:
+    return node.target is ops.attend or (isinstance(node.target, OpOverload) and "attention" in op_name(node))
+
+
+def is_matmul(node: Node) -> bool:
+    return op_name(node) in _MATMULS
+
+
+def is_heavy(node: Node) -> bool:
+    """A kernel of its own that is bound by arithmetic: nothing fuses into it, and repeating it costs."""
+    return node.op == "call_function" and (
+        is_matmul(node) or is_attention(node) or op_name(node) in _CONVOLUTIONS
+    )
+
+
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "add_product", "accumulate_product"}
+_CONVOLUTIONS = {"conv1d", "convolution", "convolution_backward"}
+_ELEMENTWISE = {CAST, aten.clone.default, aten.masked_fill.Scalar, aten.silu.default, aten.gelu.default}
+
+
+def is_pointwise(node: Node) -> bool:
+    target = node.target
+    return target in _ELEMENTWISE or (isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags)
+
+
+def is_ours(node: Node) -> bool:
+    """An op of `ops`, which the runtime runs and no compiler sees."""
+    target = node.target
+    if isinstance(target, OpOverload):
+        return target.namespace == "hyperlaunch"
+    return getattr(target, "__module__", None) == ops.__name__
+
+
+def remove_dead(graph: torch.fx.Graph, also: tuple[Effect, ...] = ()) -> int:
+    """Erase the nodes without effect whose results nothing reads, and count them."""
+    count, removable = 0, (Effect.PURE, Effect.VIEW, *also)
+    for node in reversed(graph.nodes):
+        if not node.users and effect(node) in removable:
+            graph.erase_node(node)
+            count += 1
+    return count

@@ -1,0 +1,157 @@
+"""The ops that a step's graph holds besides torch's own.
+
+Each collective's gradient is its true adjoint. The loss is then the sum of every rank's share, and the
+gradient of a value that several ranks hold is the sum of theirs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from hyperlaunch.graph.ir.collectives import Collective
+
+
+def _define(signature: str, fake: Callable[..., Any], adjoint: Callable[..., Tensor] | None = None) -> Any:
+    name = signature.partition("(")[0]
+    torch.library.define(f"hyperlaunch::{name}", signature.removeprefix(name))
+    torch.library.register_fake(f"hyperlaunch::{name}", fake)
+
+    def remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.arguments = inputs[1:]
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        assert adjoint is not None
+        return (adjoint(gradient, *ctx.arguments), *[None] * len(ctx.arguments))
+
+    if adjoint:
+        torch.library.register_autograd(f"hyperlaunch::{name}", backward, setup_context=remember)
+    return getattr(torch.ops.hyperlaunch, name).default
+
+
+def _same(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _joined(x: Tensor, axes: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty((x.shape[0] * size, *x.shape[1:]), dtype=dtype)
+
+
+def _split(x: Tensor, axes: str, size: int) -> Tensor:
+    return x.new_empty((x.shape[0] // size, *x.shape[1:]))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[1]))
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+# Collectives. `axes` names mesh axes, as in "fsdp+cp", and `size` is the number of ranks along them.
+all_gather: Any = _define(
+    "all_gather(Tensor x, str axes, int size, ScalarType? dtype=None) -> Tensor",
+    _joined,
+    lambda gradient, axes, size, dtype=None: reduce_scatter(gradient, axes, size),
+)
+reduce_scatter: Any = _define("reduce_scatter(Tensor x, str axes, int size) -> Tensor", _split, all_gather)
+all_reduce: Any = _define(
+    "all_reduce(Tensor x, str axes, int size, str op) -> Tensor", _same, lambda *args: all_reduce(*args)
+)
+permute: Any = _define(
+    "permute(Tensor x, str axes, int size, int shift) -> Tensor",
+    _same,
+    lambda gradient, axes, size, shift: permute(gradient, axes, size, -shift),
+)
+COLLECTIVES = {
+    all_gather: "all_gather",
+    reduce_scatter: "reduce_scatter",
+    all_reduce: "all_reduce",
+    permute: "permute",
+}
+
+# This rank's share of dim 0, and that share back in its place among zeros.
+own_rows: Any = _define(
+    "own_rows(Tensor x, str axes, int size) -> Tensor", _split, lambda *args: spread_rows(*args)
+)
+spread_rows: Any = _define("spread_rows(Tensor x, str axes, int size) -> Tensor", _joined)
+
+# A value that crosses into a piece of the pipeline from the one before, or its gradient going back.
+handoff: Any = _define("handoff(Tensor x, int piece) -> Tensor", _same, lambda *args: handoff(*args))
+
+# The sum of x, or of a @ b, over the step's micro-batches so far.
+accumulate = _define("accumulate(Tensor x) -> Tensor", _same)
+accumulate_product = _define("accumulate_product(Tensor a, Tensor b) -> Tensor", _product)
+# total + a @ b, and total with rows added at an index. Both use up `total`: the result takes its memory.
+add_product = _define(
+    "add_product(Tensor? total, Tensor a, Tensor b) -> Tensor", lambda total, a, b: _product(a, b)
+)
+add_rows = _define("add_rows(Tensor total, Tensor index, Tensor rows) -> Tensor", _same)
+# A copy of some rows. It stays outside regions, so that every chunk of the loss is the same region.
+take_rows = _define(
+    "take_rows(Tensor x, int start, int stop) -> Tensor",
+    lambda x, start, stop: x.new_empty((stop - start, *x.shape[1:])),
+)
+
+# The step's results.
+set_gradient = _define("set_gradient(Tensor x, str name) -> ()", _nothing)
+add_loss = _define("add_loss(Tensor x) -> ()", _nothing)
+
+# Ops of the forward graph alone: `differentiate` writes them out.
+# Causal attention. `positions` restart with each document; `places` are the queries' places among the keys,
+# in `runs` stretches of equal length, or 0 where they are not.
+attend: Any = _define(
+    "attend(Tensor q, Tensor k, Tensor v, Tensor? positions, Tensor? places, int runs, "
+    "float? scale) -> Tensor",
+    lambda q, k, v, *_: q.new_empty((*q.shape[:-1], v.shape[-1])),
+)
+# The summed loss. With `columns`, the logits are those columns of a vocabulary that is sharded over tp,
+# -1 where padded. `share` is this rank's part of a loss that several ranks compute.
+cross_entropy = _define(
+    "cross_entropy(Tensor logits, Tensor labels, Tensor? columns, float share) -> Tensor",
+    lambda logits, *_: logits.new_empty((), dtype=torch.float32),
+)
+chunked_cross_entropy = _define(
+    "chunked_cross_entropy(Tensor hidden, Tensor weight, Tensor labels, Tensor? columns, float share, "
+    "int num_chunks) -> Tensor",
+    lambda hidden, *_: hidden.new_empty((), dtype=torch.float32),
+)
+
+
+def _marker(name: str) -> Any:
+    """A node's target that only the runtime can run."""
+
+    def marker(*_: Any) -> Any:
+        raise NotImplementedError(f"{name} runs only inside a step.")
+
+    marker.__name__ = marker.__qualname__ = name
+    return marker
+
+
+launch = _marker("launch")  # launch(Collective, [tensors]) starts it
+wait = _marker("wait")  # wait(launch) gives its results
+send = _marker("send")  # send(Message, [tensors])
+receive = _marker("receive")  # receive(Message) gives the tensors
+pause = _marker("pause")  # pause(phase): other micro-batches may run before this phase begins
+region = _marker("region")  # region(Region, [tensors]) gives its results
+
+
+def axes_of(text: str) -> tuple[str, ...]:
+    return tuple(text.split("+"))
+
+
+def collective_of(node: Node) -> Collective:
+    """What a call of one of COLLECTIVES asks for."""
+    kind, axes = COLLECTIVES[node.target], axes_of(str(node.args[1]))
+    keywords = {"all_gather": ["dtype"], "all_reduce": ["op"], "permute": ["shift"]}.get(kind, [])
+    details: dict[str, Any] = dict(zip(keywords, node.args[3:], strict=False))
+    return Collective(kind, axes, **details)
+
+
+def launched(node: Node) -> tuple[Collective, list[Node]]:
+    """The arguments of a `launch`. A `send` and a `region` also have their tensors second."""
+    arguments: Any = node.args
+    return arguments[0], list(arguments[1])

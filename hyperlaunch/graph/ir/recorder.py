@@ -1,0 +1,163 @@
+"""Run tensor code on fake tensors and keep the graph of what it did.
+
+Passes use this to write a rewrite as the plain tensor code that it stands for.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+from torch.fx.node import map_aggregate
+
+from hyperlaunch.compat import FakeTensor, OpOverload, TorchDispatchMode, below_autograd, real_tensors
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import Constant, Input, Label, StepGraph, add_input, label, tensors, value
+
+
+class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, step: StepGraph) -> None:
+        super().__init__()
+        self.step = step
+        self.graph = Graph()
+        self.label = Label()
+        self._nodes: dict[int, Node] = {}  # by id: each node's meta keeps its tensor alive
+        self._inputs: dict[Input, Tensor] = {}
+        self._paused = False
+
+    @contextmanager
+    def recording(self, *, autograd: bool = False) -> Iterator[None]:
+        """Record into a new graph that replaces the step's. With `autograd`, composite ops decompose."""
+        with self.step.fake_mode, self, nullcontext() if autograd else below_autograd():
+            yield
+        self.graph.output(())
+        self.graph.output_node().meta.update(val=None, label=self.label)
+        self.step.graphs = [self.graph]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or getattr(func, "namespace", None) == "prim":
+            return func(*args, **kwargs)
+        return self.handle(func, args, kwargs)
+
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func is torch.ops.aten.lift_fresh.default:
+            func = torch.ops.aten.clone.default  # the literal is kept as a constant
+        if tensors(result) or func in (ops.add_loss, ops.set_gradient):
+            self.emit(func, args, kwargs, result)
+        return result
+
+    def emit(self, func: Any, args: Any, kwargs: Any, result: Any) -> Node:
+        args, kwargs = map_aggregate((args, kwargs), lambda x: self.node(x) if isinstance(x, Tensor) else x)
+        node = self.graph.call_function(func, args, kwargs)
+        node.meta.update(val=result, label=self.label)
+        if isinstance(result, Tensor):
+            self._nodes[id(result)] = node
+        elif isinstance(result, tuple | list):
+            for index, item in enumerate(result):
+                if isinstance(item, Tensor):
+                    self.emit(operator.getitem, (node, index), {}, item)
+        return node
+
+    def node(self, tensor: Tensor) -> Node:
+        if id(tensor) in self._nodes:
+            return self._nodes[id(tensor)]
+        if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.requires_grad:
+            raise LookupError(
+                "it reads a tensor that is no parameter or buffer of the model. Register it as one"
+            )
+        return self.node(self.constant(tensor, device=tensor.device))
+
+    def input(
+        self,
+        source: Input,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        fresh: bool = False,
+        device: torch.device | None = None,
+    ) -> Tensor:
+        if fresh or source not in self._inputs:
+            with self.paused():
+                fake = torch.empty(shape, dtype=dtype, device=device or self.step.target.device)
+            self._nodes[id(fake)] = add_input(self.graph, source, fake)
+            self._inputs[source] = fake
+        return self._inputs[source]
+
+    def feed(self, name: str) -> Tensor:
+        """An int64 tensor that the runtime supplies with each micro-batch."""
+        batch = self.step.target.batch
+        rows = (batch.micro_batch_size, batch.seq_len)
+        return self.input(Input("feed", name), rows if name in ROW_FEEDS else (), torch.int64)
+
+    def constant(self, values: Any, axes: tuple[str, ...] = (), device: torch.device | None = None) -> Tensor:
+        """A real tensor or array as an input. With `axes`, each rank gets its own entry of dim 0."""
+        with real_tensors():
+            values = torch.as_tensor(values).cpu().contiguous().clone()
+            content = values.flatten().view(torch.uint8).numpy().tobytes()
+        digest = hashlib.sha256(repr((values.shape, values.dtype, axes, device)).encode() + content)
+        name = f"constant_{digest.hexdigest()[:16]}"
+        self.step.constants[name] = Constant(values, axes)
+        return self.input(
+            Input("constant", name), values.shape[1:] if axes else values.shape, values.dtype, device=device
+        )
+
+    def on_host(self, given: Tensor) -> Tensor:
+        """The same feed or constant in the host's memory, where reading it does not wait for the device."""
+        source, host = self.node(given).meta["input"], torch.device("cpu")
+        if source.kind == "constant":
+            constant = self.step.constants[source.name]
+            return self.constant(constant.values, constant.axes, device=host)
+        return self.input(Input("feed", f"host_{source.name}"), given.shape, given.dtype, device=host)
+
+    def run(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """Record `node` of another graph again, on these arguments."""
+        if node.op == "placeholder":
+            return self.input(
+                node.meta["input"], value(node).shape, value(node).dtype, device=value(node).device
+            )
+        target: Any = node.target
+        if isinstance(target, OpOverload) or target is operator.getitem:
+            return target(*args, **kwargs)
+        return self.opaque(target, args, kwargs, lambda: target(*args, **kwargs))
+
+    def opaque(self, target: Any, args: Any, kwargs: Any, compute: Callable[[], Any]) -> Any:
+        """Record one call to `target`, whatever `compute` does to find its result."""
+        with self.paused():
+            # A fresh object for each result, which may be one of the arguments.
+            result = map_aggregate(compute(), lambda x: x.detach() if isinstance(x, Tensor) else x)
+        self.emit(target, args, kwargs, result)
+        return result
+
+    def replay(self, graph: Graph, visit: Callable[[Node, Any, Any], Any]) -> None:
+        """Call `visit(node, args, kwargs)` on each node, with what it returned for the node's inputs."""
+        results: dict[Node, Any] = {}
+        for node in graph.nodes:
+            if node.op != "output":
+                self.label = label(node)
+                results[node] = visit(node, *map_arg((node.args, node.kwargs), results.__getitem__))
+
+
+ROW_FEEDS = ("tokens", "labels", "positions")
+
+
+def rewrite(step: StepGraph, visit: Callable[[Recorder, Node, Any, Any], Any]) -> None:
+    """Record the forward graph again, with `visit` standing in for each node."""
+    recorder, graph = Recorder(step), step.graph
+    with recorder.recording():
+        recorder.replay(graph, lambda node, args, kwargs: visit(recorder, node, args, kwargs))

@@ -1,0 +1,232 @@
+"""The training step as passes see it: FX graphs, and what their nodes mean."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from hyperlaunch.compat import FakeTensorMode, schema, tree_leaves
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_batch
+from hyperlaunch.config.schema.pass_config import PassConfig
+
+
+@dataclass(frozen=True)
+class Label:
+    """Where a node comes from and when it runs. A backward node has the place of its forward node."""
+
+    unit: int = 0  # counts the repeated blocks, and the stretches around them, in forward order
+    block: str = ""
+    module: str = ""
+    source: str = ""
+    piece: int = 0  # the part of the pipeline
+    phase: str = "forward"  # or backward, or weights where a schedule defers weight gradients
+    when: str = "every"  # or only in the first, or the last, micro-batch of a step
+    redo: bool = False  # backward computes this again rather than keep it
+    of_state: bool = False  # moves a parameter or its gradient
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a placeholder reads: `state` (a parameter or buffer), a `constant`, or a `feed` of the batch."""
+
+    kind: str
+    name: str
+
+
+@dataclass
+class StateSpec:
+    """A parameter or buffer. Tensor parallelism splits `tp_dim`; FSDP then splits dim 0 over `axes`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # as stored
+    trainable: bool
+    is_parameter: bool = True
+    persistent: bool = True
+    tp_dim: int | None = None
+    axes: tuple[str, ...] = ()
+    stages: tuple[int, ...] = (0,)  # those that hold it
+
+    def splits(self) -> list[tuple[int, tuple[str, ...]]]:
+        tensor_split = [] if self.tp_dim is None else [(self.tp_dim, ("tp",))]
+        return [*tensor_split, *([(0, self.axes)] if self.axes else [])]
+
+    def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
+        """The same on every rank: shards are padded, so that all ranks of a stage run one graph."""
+        shape = list(self.shape)
+        for dim, axes in self.splits():
+            shape[dim] = -(-shape[dim] // mesh.size(axes))
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """With `axes`, dim 0 of `values` holds one entry for each rank along them."""
+
+    values: Tensor
+    axes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a step is built for. `hardware.device` picks kernels; `device` is where tensors claim to be."""
+
+    config: PassConfig
+    mesh: Mesh
+    batch: BatchShape
+    hardware: Hardware
+    dtype: torch.dtype
+    device: torch.device
+    training: bool = True
+    cuts: tuple[int, ...] = ()  # those of the training step, which evaluation has to keep
+
+    @classmethod
+    def of(
+        cls,
+        config: PassConfig,
+        batch: BatchShape,
+        world_size: int,
+        hardware: Hardware,
+        device: torch.device,
+        *,
+        has_bf16: bool,
+    ) -> "Target":
+        mesh = Mesh.of(config, world_size)
+        check_batch(batch, config, mesh)
+        is_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+        return cls(config, mesh, batch, hardware, torch.bfloat16 if is_bf16 else torch.float32, device)
+
+    @property
+    def num_micro_batches(self) -> int:
+        return self.batch.num_micro_batches(self.mesh)
+
+    def once(self, when: str) -> str:
+        """`first` or `last`, which mean `every` in a step of one micro-batch."""
+        return when if self.num_micro_batches > 1 else "every"
+
+
+@dataclass
+class StepGraph:
+    """One micro-batch's work. It is one graph until the pipeline pass leaves one for each piece."""
+
+    target: Target
+    graphs: list[Graph] = field(default_factory=list)
+    state: dict[str, StateSpec] = field(default_factory=dict)
+    constants: dict[str, Constant] = field(default_factory=dict)
+    modules: dict[str, dict[str, str]] = field(default_factory=dict)  # path -> attribute -> name in `state`
+    blocks: tuple[str, ...] = ()
+    cuts: tuple[int, ...] = ()  # how many blocks have run where each later piece begins
+    flops: float = 0.0  # of the plain model's forward and backward, over the global batch
+    fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
+    gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running
+    rank: int = 0  # for `audit` alone: every rank must build the same graphs
+
+    @property
+    def graph(self) -> Graph:
+        if len(self.graphs) != 1:
+            raise ValueError("The pipeline pass has left one graph for each piece. Loop over step.graphs.")
+        return self.graphs[0]
+
+    def nodes(self) -> Iterator[Node]:
+        """All nodes, in order. The graphs may be edited meanwhile."""
+        return iter([node for graph in self.graphs for node in graph.nodes])
+
+    def insert(self, before: Node, op: Any, *args: Any, at: Label | None = None, **kwargs: Any) -> Node:
+        """Add a call in front of `before`, with that node's label unless `at` gives another."""
+        with before.graph.inserting_before(before):
+            node = before.graph.call_function(op, args, kwargs)
+        node.meta.update(val=self.infer(node), label=at or label(before))
+        return node
+
+    def infer(self, node: Node) -> Any:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
+        with self.fake_mode, torch.no_grad():
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def fake(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with self.fake_mode:
+            return torch.empty(shape, dtype=dtype, device=self.target.device)
+
+
+def value(node: Any) -> Any:
+    """A fake tensor with the shape, strides and type of the node's result, or several."""
+    return node.meta["val"]
+
+
+def label(node: Node) -> Label:
+    return node.meta["label"]
+
+
+def relabel(node: Node, **changes: Any) -> None:
+    node.meta["label"] = replace(label(node), **changes)
+
+
+def state_name(node: Node) -> str | None:
+    source = node.meta.get("input")
+    return source.name if source and source.kind == "state" else None
+
+
+def tensors(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def num_bytes(node: Node) -> int:
+    return sum(x.numel() * x.itemsize for x in tensors(value(node)))
+
+
+def where(node: Node) -> str:
+    """The start of a message about the user's code."""
+    place = label(node)
+    return f"{place.source or 'the model'}{f' (in {place.module})' if place.module else ''}"
+
+
+def add_input(graph: Graph, source: Input, fake: Tensor) -> Node:
+    with graph.inserting_before(None):
+        node = graph.placeholder(source.name.replace(".", "_"))
+    node.meta.update(val=fake, label=Label(), input=source)
+    return node
+
+
+def reorder(graph: Graph, nodes: list[Node]) -> None:
+    """Move `nodes`, in this order, to the end of the graph."""
+    end = graph.output_node()
+    for node in nodes:
+        end.prepend(node)
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call to `op` by name, defaults included."""
+    declared = schema(op).arguments
+    named = {argument.name: argument.default_value for argument in declared}
+    return {**named, **dict(zip(named, args, strict=False)), **kwargs}
+
+
+def restore_order(graph: Graph) -> None:
+    """Move each node that stands ahead of one of its inputs down to just after it."""
+    order: dict[Node, None] = {}
+    parked: dict[Node, list[Node]] = {}
+    for next_in_line in graph.nodes:
+        pending = [next_in_line]
+        while pending:
+            node = pending.pop()
+            missing = next((source for source in node.all_input_nodes if source not in order), None)
+            if missing is None:
+                order[node] = None
+                pending += reversed(parked.pop(node, []))
+            else:
+                parked.setdefault(missing, []).append(node)
+    reorder(graph, [node for node in order if node.op != "output"])
+
+
+def stretches(graph: Graph) -> list[list[Node]]:
+    """The calls, in runs of one unit and phase."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    return [
+        list(run) for _, run in itertools.groupby(calls, lambda node: (label(node).unit, label(node).phase))
+    ]

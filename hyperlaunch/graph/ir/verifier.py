@@ -1,0 +1,61 @@
+"""The rules that every graph keeps, whichever pass wrote it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch.fx import Graph, Node
+
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import first_input
+from hyperlaunch.graph.ir.step import StepGraph, label, value
+
+# A node may read what was made as early in the step as itself, or earlier.
+_ORDER = {"first": 0, "every": 1, "last": 2}
+
+
+def complete(step: StepGraph) -> None:
+    """Give nodes that a pass added with plain FX calls their value, and the label of their first reader."""
+    for node in step.nodes():
+        if "val" not in node.meta:
+            node.meta["val"] = step.infer(node)
+    for node in reversed(list(step.nodes())):
+        if "label" not in node.meta:
+            node.meta["label"] = label(next(iter(node.users), node.next))
+
+
+def results(step: StepGraph) -> Counter[str]:
+    """How many terms the step gives for each gradient, and for its loss."""
+    sinks = [node for node in step.nodes() if node.target in (ops.set_gradient, ops.add_loss)]
+    return Counter(str(node.args[1]) if node.args[1:] else "the loss" for node in sinks)
+
+
+def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
+    for graph in step.graphs:
+        yield from _faults(graph)
+    left = results(step)
+    for name in sorted(results_before - left):
+        yield f"{'a term of ' if left[name] else ''}the result for {name} is gone"
+    for node in step.nodes():
+        if node.target is ops.set_gradient:
+            spec, shape = step.state[str(node.args[1])], tuple(value(node.args[0]).shape)
+            if label(node).piece % step.target.mesh.pp not in spec.stages:
+                yield f"the gradient of {node.args[1]} is set on a stage that does not hold it"
+            if shape != spec.local_shape(step.target.mesh):
+                yield f"the gradient of {node.args[1]} has shape {list(shape)}, which is not its shard's"
+
+
+def _faults(graph: Graph) -> Iterator[str]:
+    defined: set[Node] = set()
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "call_function", "output"):
+            yield f"{node.name} is a {node.op} node, and only call_function nodes can run"
+        for source in node.all_input_nodes:
+            if source not in defined:
+                yield f"{node.name} reads {source.name} before it is made"
+            elif source.op != "placeholder" and _ORDER[label(source).when] > _ORDER[label(node).when]:
+                yield f"{node.name} runs in micro-batches in which {source.name} does not"
+        if node.target is ops.launch and [user.target for user in node.users] != [ops.wait]:
+            yield f"{node.name} needs exactly one wait"
+        if node.target is ops.wait and first_input(node).target is not ops.launch:
+            yield f"{node.name} waits for something that is no launch"
+        defined.add(node)

@@ -1,0 +1,1 @@
+"""The kernels behind attention, the loss and random numbers."""

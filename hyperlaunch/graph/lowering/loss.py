@@ -1,0 +1,55 @@
+"""Cross entropy and its gradient in one go, over whole or sharded logits, and in chunks of tokens."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hyperlaunch.graph.ir import ops
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, columns: Tensor | None, num_shards: int, scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The loss summed over the counted tokens, and with `scale` that multiple of its gradient."""
+    x, labels = logits.float(), labels[..., None]
+    counted = labels >= 0
+    if columns is None:
+        is_label = torch.arange(x.shape[-1], device=x.device) == labels
+        normalizer = x.logsumexp(-1, keepdim=True)
+        picked = x.gather(-1, labels.clamp(min=0))
+    else:
+        x, is_label = x.masked_fill(columns < 0, -math.inf), columns == labels
+        top = ops.all_reduce(x.amax(-1, keepdim=True), "tp", num_shards, "max")
+        sums = torch.stack(
+            [(x - top).exp().sum(-1, keepdim=True), x.where(is_label, 0).sum(-1, keepdim=True)]
+        )
+        total, picked = ops.all_reduce(sums, "tp", num_shards, "sum")
+        normalizer = top + total.log()
+    loss = (normalizer - picked).where(counted, 0).sum()
+    if scale is None:
+        return loss, None
+    return loss, (((x - normalizer).exp() - is_label.float()) * (counted * scale)).to(logits.dtype)
+
+
+def chunked_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    columns: Tensor | None,
+    num_shards: int,
+    scale: Tensor | None,
+    num_chunks: int,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss of `linear(hidden, weight)`, and the gradients of both. One chunk's logits exist at a time."""
+    rows, labels = hidden.reshape(-1, hidden.shape[-1]), labels.flatten()
+    size = -(-len(rows) // num_chunks)
+    losses, for_rows, for_weight = [], [], None
+    for start in range(0, len(rows), size):
+        chunk, chunk_labels = (ops.take_rows(x, start, min(start + size, len(rows))) for x in (rows, labels))
+        loss, for_logits = cross_entropy(chunk @ weight.T, chunk_labels, columns, num_shards, scale)
+        losses.append(loss)
+        if for_logits is not None:
+            for_rows.append(for_logits @ weight)
+            for_weight = ops.add_product(for_weight, for_logits.T, chunk)
+    return torch.stack(losses).sum(), torch.cat(for_rows).view(hidden.shape) if for_rows else None, for_weight

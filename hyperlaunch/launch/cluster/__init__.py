@@ -1,0 +1,1 @@
+"""Runs on several machines: the rendezvous, Slurm and Docker compose."""

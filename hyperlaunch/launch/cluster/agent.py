@@ -1,0 +1,106 @@
+"""torchrun's elastic agent, for one round. It meets the other nodes and numbers the ranks.
+
+Its processes and its restarts are ours: torchrun's own orphan their ranks on SIGKILL, give them 30 s to
+save, blame the first rank to exit, and restart on a store that holds stale keys.
+"""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+
+from hyperlaunch.launch.network import interfaces
+from hyperlaunch.launch.nodes import Nodes
+from hyperlaunch.launch.notices import say
+from hyperlaunch.launch.ranks.processes import RankProcesses
+from hyperlaunch.launch.ranks.round_result import RoundResult, signal_name, stopped_by
+from hyperlaunch.launch.signals import StopSignals
+
+
+class Agent(SimpleElasticAgent):
+    verdict: RoundResult
+
+    def __init__(self, crew: RankProcesses, nodes: Nodes, signals: StopSignals, num_restarts: int) -> None:
+        spec = WorkerSpec(
+            role="rank",
+            local_world_size=crew.job.num_local_ranks,
+            rdzv_handler=nodes.next_handler(),
+            entrypoint=sys.executable,
+            max_restarts=0,
+            monitor_interval=0.001,
+        )
+        super().__init__(spec)
+        self.crew, self.nodes, self.signals, self.num_restarts = crew, nodes, signals, num_restarts
+
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        rendezvous = super()._rendezvous
+        self.nodes.meet(lambda: rendezvous(worker_group))
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        crew, index = self.crew, worker_group.group_rank or 0
+        seat = self.nodes.take_seat(index, worker_group.group_world_size or 1)
+        if index >= seat.num_working:
+            crew.dismiss()
+            return {}
+        interface = interfaces()[seat.address]
+        environment = {
+            "WORLD_SIZE": seat.num_working * crew.job.num_local_ranks,
+            "GROUP_RANK": index,
+            "GROUP_WORLD_SIZE": seat.num_working,
+            "MASTER_ADDR": seat.store_address,
+            "MASTER_PORT": seat.store_port,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RESTART_COUNT": self.num_restarts,
+            "TORCHELASTIC_RUN_ID": worker_group.spec.rdzv_handler.get_run_id(),
+            "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", interface),
+            "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", f"={interface}"),
+        }
+        first_rank = worker_group.workers[0].global_rank
+        crew.assign(first_rank, {name: str(value) for name, value in environment.items()})
+        return {local_rank: process.pid for local_rank, process in enumerate(crew.processes)}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        with self.signals.deferred():
+            self.verdict = self.nodes.agree(self._limit_restarts(self._await_verdict()))
+            if self.verdict.failed:
+                self.crew.log_stacks()
+            self.crew.dismiss()
+        if self.verdict.status:
+            return RunResult(WorkerState.FAILED)
+        ranks = (worker.global_rank for worker in worker_group.workers)
+        return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+
+    def _await_verdict(self) -> RoundResult:
+        signals, told = self.signals, False
+        while True:
+            if signals.received and not told:
+                told = True
+                self.crew.ask_to_stop(signals.received)
+                hurry = " Press Ctrl-C again to stop at once." * (signals.received == signal.SIGINT)
+                say(f"{signal_name(signals.received)}: stopping at the next step boundary.{hurry}")
+            if signals.received and signals.insisted:
+                return replace(stopped_by(signals.received), message="Stopped at once, without saving.")
+            if verdict := self.nodes.judge(self.crew, signals.received):
+                return verdict
+
+    def _limit_restarts(self, verdict: RoundResult) -> RoundResult:
+        limit = self.crew.job.run.launch.max_restarts
+        return replace(verdict, again=False) if verdict.failed and self.num_restarts >= limit else verdict
+
+    def _exit_barrier(self) -> None:
+        """`Nodes.agree` is the barrier, after a failure too."""
+
+    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
+        self.crew.dismiss()
+
+    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+        self.crew.dismiss()

@@ -1,0 +1,135 @@
+"""A Docker compose file with one service for each node.
+
+The containers see the user's files under the paths that they have outside, so the command needs no change.
+"""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hyperlaunch.config.compose import environment_variables
+from hyperlaunch.config.overrides import split_override
+from hyperlaunch.config.places import SUFFIXES, absolute, shipped
+from hyperlaunch.config.schema.checks import usable_node_counts
+from hyperlaunch.config.schema.launch import DEFAULT_PORT
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import to_plain
+from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
+from hyperlaunch.launch.cluster.service_settings import service_settings
+from hyperlaunch.launch.machine import count_cores, has_gpu_driver
+from hyperlaunch.version import __version__
+
+_HEADER = """\
+# For {kind}; launch.device={other} gives the other kind. Build the image in a checkout of hyperlaunch:
+#   docker build -f docker/Dockerfile --target {device} -t {image} .
+# {usage}
+"""
+_ONE_HOST = "Start or resume with `docker compose up`. `docker compose stop` saves first."
+_MANY_HOSTS = (
+    "Run one service on each host: `docker compose up node0`, and so on. Every host must see the folders\n"
+    "# below, with the run folder shared. The endpoint must be the address of one host."
+)
+
+
+class _Dumper(yaml.SafeDumper):
+    def generate_anchor(self, node: yaml.Node) -> str:
+        return "node"  # The service is the only value that stands more than once.
+
+
+def compose_file(run: Run, overrides: Sequence[str]) -> str:
+    launch, device = run.launch, _device(run)
+    counts = usable_node_counts(run, launch.nproc_per_node) if launch.nproc_per_node else launch.node_counts
+    many_hosts = launch.rdzv_endpoint is not None or (device == "cuda" and launch.node_counts[-1] > 1)
+    command = [_literal(word) for word in train_arguments(run, overrides, {"launch.device": device})]
+    if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
+        command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
+    # null passes the caller's value on. With the caller's home, `~` in a path means what it does outside.
+    settings = service_settings(host_network=many_hosts)
+    environment: dict[str, str | None] = dict.fromkeys([*settings.passed, *environment_variables(overrides)])
+    environment["HOME"] = _literal(os.path.expanduser("~"))
+    environment |= {name: _literal(str(path)) for name, path in settings.mounted.items()}
+    if counts[-1] > 1 and not many_hosts:  # Each node would take every core.
+        num_ranks = counts[-1] * (launch.nproc_per_node or 1)
+        environment["OMP_NUM_THREADS"] = str(max(1, count_cores() // num_ranks))
+    image = f"hyperlaunch:{__version__}-{device}"
+    node: dict[str, Any] = {
+        "image": image,
+        "pull_policy": "never",
+        "init": True,
+        "user": f"{os.getuid()}:{os.getgid()}",
+        "working_dir": _literal(str(Path.cwd())),
+        "command": ["hyperlaunch", *command],
+        "environment": environment,
+        "volumes": [*_mounts(run, overrides, settings.mounted.values()), "cache:/cache"],
+        "shm_size": "16gb",
+        "stop_grace_period": "5m",
+    }
+    if device == "cuda":
+        gpus = {"driver": "nvidia", "count": launch.nproc_per_node or "all", "capabilities": ["gpu"]}
+        node["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
+        node["ulimits"] = {"memlock": -1}
+    if many_hosts or (device == "cuda" and "NCCL_SOCKET_IFNAME" in os.environ):
+        node["network_mode"] = "host"
+    services = {f"node{index}": node for index in range(counts[-1])}
+    header = _HEADER.format(
+        kind="GPUs" if device == "cuda" else "CPUs",
+        other="cpu" if device == "cuda" else "cuda",
+        device=device,
+        image=image,
+        usage=_MANY_HOSTS if many_hosts else _ONE_HOST,
+    )
+    if settings.left_out:
+        header += f"# Not passed on, as the containers lack their paths: {', '.join(settings.left_out)}.\n"
+    # One for each user, who could not write into the folders that another has made.
+    cache = {"name": f"hyperlaunch-cache-{os.getuid()}"}
+    file = {"name": run_name(run), "services": services, "volumes": {"cache": cache}}
+    return header + yaml.dump(file, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+def _device(run: Run) -> str:
+    if run.launch.device != "auto":
+        return run.launch.device
+    if run.hardware:
+        return run.hardware.device
+    return "cuda" if has_gpu_driver() or run.launch.nproc_per_node is None else "cpu"
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -> list[dict[str, Any]]:
+    """The run folder and the hub's cache to write, and all else that the run names to read."""
+    plain = {name: value for name, value in to_plain(run).items() if name != "run"}
+    typed = (split_override(override)[1].strip("'\"") for override in overrides)
+    named = {*_paths_in(plain), *(absolute(t, Path.cwd()) for t in typed if t.lower().endswith(SUFFIXES))}
+    inputs = {Path.cwd(), *of_settings, *(_existing_part(Path(path)) for path in named)} - {
+        shipped("recipes")
+    }
+    inputs = {path for given in inputs for path in (given, given.resolve()) if path != path.parent}
+    output = _existing_part(Path(run.run.dir))
+    mounts = {output: False} | {path: False for path in of_settings if path.is_dir()}
+    for path in sorted(inputs):
+        if not any(path.is_relative_to(mounted) for mounted in mounts):
+            mounts[path] = True
+    return [
+        {"type": "bind", "source": _literal(str(path)), "target": _literal(str(path)), "read_only": read_only}
+        for path, read_only in sorted(mounts.items())
+    ]
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value.startswith("/"):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(item)
+
+
+def _existing_part(path: Path) -> Path:
+    """For a glob or a folder yet to be made, the folder above. Never one that holds the image's own files."""
+    found = next(part for part in (path, *path.parents) if os.path.exists(part))
+    return path if str(found) in ("/", "/usr", "/usr/local", "/etc", "/var") else found

@@ -1,0 +1,106 @@
+"""A Slurm batch script that saves, and requeues the job, when it is pre-empted or runs out of time."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hyperlaunch.config.schema.checks import usable_node_counts
+from hyperlaunch.config.schema.launch import DEFAULT_PORT
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
+
+_SCRIPT = """\
+#!/bin/bash
+# Submit with: sbatch --partition=NAME --time=HH:MM:SS FILE
+{options}
+# SIGUSR1 comes this many seconds before the time limit. Allow for one step and one save.
+#SBATCH --signal=B:USR1@300
+
+set -u
+# shellcheck disable=SC1003,SC1112,SC2016,SC2088
+folder={folder}
+cd "$folder" || exit 1
+# shellcheck disable=SC1003,SC1112,SC2016,SC2088
+run_dir={run_dir}
+# shellcheck disable=SC1003,SC1112,SC2016,SC2088
+command=(
+{command}
+)
+{endpoint}
+checkpoints() {{ printf '%s\\n' "$run_dir"/checkpoints/step-*/manifest.json; }}
+saved_before=$(checkpoints)
+
+# srun passes SIGUSR1 on to the launchers. It would answer SIGTERM by killing them.
+received=""
+trap 'received=USR1; kill -USR1 "$step"' USR1
+trap 'received=${{received:-TERM}}; kill -USR1 "$step"' TERM
+
+srun --kill-on-bad-exit=0 --wait=0 --cpu-bind=none "${{command[@]}}" &
+step=$!
+# A signal ends `wait` early, while the ranks are still saving.
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
+status=$?
+
+if ((status > 128)); then
+    job=$(scontrol show job "$SLURM_JOB_ID")
+    # scancel sends SIGTERM too, but only pre-emption sets PreemptTime.
+    if [[ $job =~ PreemptTime=[0-9] ]]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    elif [[ $received == USR1 ]]; then
+        # A job's first start may go to downloading, tokenizing and compiling, which are cached.
+        if [[ $(checkpoints) != "$saved_before" || ${{SLURM_RESTART_COUNT:-0}} == 0 ]]; then
+            scontrol requeue "$SLURM_JOB_ID"
+        else
+            echo "Not requeued: the run had to stop after $SECONDS s, before it had a new step to save." \\
+                "The signal comes 5 minutes before the time limit. Submit with a longer --time, or with" \\
+                "a later signal, such as --signal=B:USR1@60." >&2
+        fi
+    fi
+fi
+exit "$status"
+"""
+_ENDPOINT = f"""\
+# A node's name in Slurm need not be a host name. Its NodeAddr is what Slurm itself connects to.
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+address=${{nodes[0]}}
+if [[ $(scontrol show node "$address") =~ NodeAddr=([^[:space:]]+) ]]; then address=${{BASH_REMATCH[1]}}; fi
+if [[ $address == *:* ]]; then address="[$address]"; fi
+command+=("launch.rdzv_endpoint=$address:{DEFAULT_PORT}")
+"""
+
+
+def slurm_script(run: Run, overrides: Sequence[str]) -> str:
+    """A login node has no GPUs to count, so `launch.device=auto` asks for them."""
+    launch, hardware = run.launch, run.hardware
+    device = launch.device if launch.device != "auto" else hardware.device if hardware else "cuda"
+    num_gpus = launch.nproc_per_node or (hardware.devices_per_node if hardware else 8)
+    counts: Sequence[int] = launch.node_counts
+    if device == "cuda" or launch.nproc_per_node:
+        counts = usable_node_counts(run, num_gpus)
+    options = [
+        f"job-name={run_name(run)}",
+        f"nodes={counts[0]}" + (f"-{counts[-1]}" if len(counts) > 1 else ""),
+        "ntasks-per-node=1",
+        *([f"gpus-per-node={num_gpus}"] if device == "cuda" else []),
+        "exclusive",
+        "mem=0",
+        "requeue",
+        "open-mode=append",
+    ]
+    settled = {"launch.device": device} | ({"launch.nproc_per_node": num_gpus} if device == "cuda" else {})
+    words = [sys.executable, "-P", "-m", "hyperlaunch", *train_arguments(run, overrides, settled)]
+    return _SCRIPT.format(
+        options="\n".join(f"#SBATCH --{option}" for option in options),
+        folder=shlex.quote(str(Path.cwd())),
+        run_dir=shlex.quote(run.run.dir),
+        command="\n".join(f"    {line}" for line in [shlex.join(words[:5]), *map(_quote, words[5:])]),
+        endpoint=_ENDPOINT if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None else "",
+    )
+
+
+def _quote(word: str) -> str:
+    """Always in quotes: shellcheck takes a bare `a=b` or `a,b` in an array for a mistake."""
+    quoted = shlex.quote(word)
+    return quoted if quoted != word else f"'{word}'"

@@ -1,0 +1,1 @@
+"""The rank processes of one machine, and what their launcher learns from them."""

@@ -1,0 +1,110 @@
+"""The ranks of this node."""
+
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import get_terminal_size
+
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import to_plain
+from hyperlaunch.launch.machine import count_cores
+from hyperlaunch.launch.ranks.process import RankProcess
+from hyperlaunch.launch.ranks.round_result import RankState
+
+
+@dataclass
+class Job:
+    """What one launch starts on this node."""
+
+    run: Run
+    entry: str
+    device: str
+    num_local_ranks: int
+    node_counts: Sequence[int]
+    """The numbers of nodes, within `launch.nnodes`, on which the layout works."""
+    scratch: Path | None = None
+    """The folder for the logs of a job that saves nothing and owns no run folder."""
+    lock: int | None = None
+
+    @property
+    def logs(self) -> Path:
+        return self.scratch or Path(self.run.run.dir) / "logs"
+
+
+class Clock:
+    """Time that passed under watch. A job that was suspended as a whole has not been silent."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def lap(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        return min(self._last - before, 1.0)
+
+
+class RankProcesses:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._clock = Clock()
+        self.processes: list[RankProcess] = []
+
+    def start(self) -> None:
+        """Have processes ready for the next round."""
+        job, self._asked_to_stop = self.job, False
+        held = () if job.lock is None else (job.lock,)
+        for local_rank in range(len(self.processes), job.num_local_ranks):
+            self.processes.append(RankProcess(job.entry, _environment(job, local_rank), held))
+
+    def assign(self, first_rank: int, environment: Mapping[str, str]) -> None:
+        job = self.job
+        for rank, process in enumerate(self.processes, first_rank):
+            own = {**environment, "RANK": str(rank)}
+            assignment = {"environment": own, "device": job.device, "run": to_plain(job.run)}
+            process.assign(rank, job.logs / f"rank{rank}.log", job.scratch is None, assignment)
+        self._clock.lap()
+
+    def watch(self) -> list[RankState]:
+        """The ranks' states, as soon as one of them has news."""
+        channels = [process.channel for process in self.processes if process.channel.is_open]
+        select.select(channels, [], [], 0.05)
+        elapsed_s = self._clock.lap()
+        return [process.poll(elapsed_s) for process in self.processes]
+
+    def ask_to_stop(self, number: int = signal.SIGUSR1) -> None:
+        if not self._asked_to_stop:
+            self._asked_to_stop = True
+            for process in self.processes:
+                process.channel.send({"stop": int(number)})
+
+    def log_stacks(self) -> None:
+        if sum(process.log_stacks() for process in self.processes):
+            time.sleep(0.1)
+
+    def dismiss(self) -> None:
+        while self.processes:
+            self.processes.pop().close()
+
+
+def _environment(job: Job, local_rank: int) -> dict[str, str]:
+    """What a rank must know before its imports. The user's own settings win over the defaults."""
+    defaults: dict[str, object] = {
+        "OMP_NUM_THREADS": max(1, count_cores() // job.num_local_ranks),
+        "COLUMNS": get_terminal_size().columns,  # A rank's own streams are no terminal.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+    }
+    if job.run.pass_config.pp.schedule == "interleaved":
+        # Loading a kernel at its first use waits for open sends, and here those form a ring.
+        defaults["CUDA_MODULE_LOADING"] = "EAGER"
+    place = {
+        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": job.num_local_ranks,
+    }
+    if job.run.launch.rdzv_endpoint is None:
+        place |= {"RANK": local_rank, "WORLD_SIZE": job.num_local_ranks}
+    return {name: str(value) for name, value in {**defaults, **os.environ, **place}.items()}

@@ -1,0 +1,1 @@
+"""Passes on the forward graph, which holds the ops that the model called."""

@@ -1,0 +1,81 @@
+"""Fuse the output layer into the loss, so that all the logits never exist at once.
+
+cross_entropy(linear(h, w), labels)          chunked_cross_entropy(h, w, labels, num_chunks)
+
+On a GPU it also pads the vocabulary, since a matmul with unaligned rows misses the fast kernels.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import first_input, op_name, remove_dead
+from hyperlaunch.graph.ir.step import Label, StepGraph, Target, label, value, where
+from hyperlaunch.passes.base import GraphPass
+
+_DEFAULT_MB = {"cpu": 64, "cuda": 1024}
+_ALIGNMENT = 8  # elements of bf16 in 16 bytes
+_PADDED_TO = 64
+aten = torch.ops.aten
+
+
+class ChunkLoss(GraphPass):
+    name = "chunk_loss"
+
+    def run(self, step: StepGraph) -> str:
+        (loss,) = step.graph.find_nodes(op="call_function", target=ops.cross_entropy)
+        asked = step.target.config.loss.chunk_mb
+        logits = first_input(loss)
+        size_mb = 4 * value(logits).numel() / 2**20
+        num_chunks = math.ceil(size_mb / (asked or _DEFAULT_MB[step.target.hardware.device]))
+        needs_padding = _needs_padding(loss, step.target)
+        if num_chunks == 1 and not needs_padding:
+            return f"the logits' {size_mb:.1f} MiB fit in one chunk"
+        while _keeps_values(logits):
+            logits = first_input(logits)
+        if logits.target is not aten.linear.default or len(logits.users) > 1 or any(logits.args[2:]):
+            reason = (
+                f"the logits come from {op_name(logits)} at {where(logits)}, "
+                "not from a linear layer without bias"
+            )
+            if asked and num_chunks > 1:
+                raise InputError(f"loss.chunk_mb={asked:g} can't be kept: {reason}. Use loss.chunk_mb=null.")
+            return f"not chunked: {reason}"
+        (hidden, weight), (labels, columns, share) = logits.args[:2], loss.args[1:]
+        if needs_padding:
+            weight, columns = _padded(step, loss, weight, columns, label(logits))
+        arguments = (hidden, weight, labels, columns, share, num_chunks)
+        loss.replace_all_uses_with(step.insert(loss, ops.chunked_cross_entropy, *arguments, at=label(logits)))
+        remove_dead(step.graph)
+        return f"{size_mb:.0f} MiB of logits in {num_chunks} chunks"
+
+
+def _needs_padding(loss: Node, target: Target) -> bool:
+    # Naming the columns says that the ranks along tp share them out, which must then be so.
+    may_name_columns = loss.args[2] is not None or target.mesh.tp == 1
+    is_unaligned = value(first_input(loss)).shape[-1] % _ALIGNMENT > 0
+    return target.hardware.device == "cuda" and is_unaligned and may_name_columns
+
+
+def _padded(step: StepGraph, before: Node, weight: Any, columns: Any, at: Label) -> tuple[Node, Node]:
+    """The weight with rows of zeros added, and the logits' columns with -1 for each of those."""
+    size = len(value(weight))
+    padding = -size % _PADDED_TO
+    if columns is None:
+        columns = step.insert(before, aten.arange.default, size, at=at, device=step.target.device)
+    return (
+        step.insert(before, aten.constant_pad_nd.default, weight, [0, 0, 0, padding], at=at),
+        step.insert(before, aten.constant_pad_nd.default, columns, [0, padding], -1, at=at),
+    )
+
+
+def _keeps_values(node: Node) -> bool:
+    """A cast that loses nothing, or a reshape to the same shape."""
+    if op_name(node) not in ("to", "reshape", "contiguous", "alias") or len(node.users) > 1:
+        return False
+    before, after = value(first_input(node)), value(node)
+    return before.shape == after.shape and after.dtype in (before.dtype, torch.float32)

@@ -1,0 +1,201 @@
+"""Shard the sequence over `cp`, from the token embedding to the loss.
+
+x = embedding(w, tokens)          x = embedding(w, this rank's tokens)
+y = attention(q, k, v)            y = attend(q, all_gather(k), all_gather(v), this rank's places)
+y = roll(x, 1, sequence)          y = rows of x, and of permute(last row of x)
+y = cumsum(x, sequence)           refused
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from hyperlaunch.compat import OpOverload, tree_leaves
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import is_attention, op_name
+from hyperlaunch.graph.ir.step import Input, StepGraph, named_arguments, tensors, value, where
+from hyperlaunch.graph.lowering.attention import SDPA
+from hyperlaunch.graph.sharding.op_kinds import touched_dims
+from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
+from hyperlaunch.graph.sharding.rules import Sharder
+from hyperlaunch.graph.sharding.sequence import Moved, SequenceLayout
+from hyperlaunch.graph.sharding.shifts import convolve, move
+from hyperlaunch.passes.base import GraphPass
+
+
+class ContextParallel(GraphPass):
+    name = "context_parallel"
+
+    def run(self, step: StepGraph) -> str:
+        length, size = step.target.batch.seq_len, step.target.mesh.cp
+        if length < 2 * size:
+            raise InputError(
+                f"train.seq_len={length} is too short for cp.size={size}. Use {2 * size} or more, "
+                "or fewer ranks."
+            )
+        sharder = _SequenceSharder(step)
+        sharder.run()
+        num_permutes = sum(node.target is ops.permute for node in step.nodes())
+        return (
+            f"{sharder.layout.shard(1, length).local} of {length} positions on a rank, "
+            f"{num_permutes} permutes"
+        )
+
+
+class _SequenceSharder(Sharder):
+    axis = "cp"
+
+    def __init__(self, step: StepGraph) -> None:
+        super().__init__(step)
+        self.length = step.target.batch.seq_len
+        balanced = any(is_attention(node) for node in step.nodes())
+        self.layout = SequenceLayout(self.recorder, self.length, self.size, balanced)
+        self._of_tokens: set[Node] = set()
+        self._parts: dict[tuple[int, Shard], Tensor] = {}
+
+    def special(self, node: Node, args: Any, kwargs: Any) -> Any:
+        inputs = node.all_input_nodes
+        if node.meta.get("input") == Input("feed", "tokens") or not self._of_tokens.isdisjoint(inputs):
+            self._of_tokens.add(node)
+        if not isinstance(node.target, OpOverload):
+            return NotImplemented
+        name, call = op_name(node), named_arguments(node.target, args, kwargs)
+        if name == "embedding" and self._is_sequence_of_tokens(node, call["indices"]):
+            shard = self.layout.shard(1, self.length)
+            return self.place(
+                node, node.target(args[0], self.shard(args[1], shard), *args[2:], **kwargs), shard
+            )
+        if node.target is ops.cross_entropy:
+            return self._loss(self.settle(args[0]), args[1])
+        spread = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Placed | Moved)]
+        if not spread:
+            return NotImplemented
+        if name in ("zeros_like", "ones_like", "full_like") and isinstance(args[0], Moved):
+            like = value(node)  # only the shape is read, so no row has to move
+            return node.target(
+                torch.empty(like.shape, dtype=like.dtype, device=like.device), *args[1:], **kwargs
+            )
+        if node.target in (SDPA, ops.attend):
+            return self._attention(node, call)
+        dim, num_dims = _sharded_dim(spread[0]), len(spread[0].shape)
+        if name == "stack" or dim not in (d % num_dims for d in touched_dims(name, call, num_dims)):
+            return NotImplemented
+        if any(_sharded_dim(x) != dim or (isinstance(x, Placed) and not _is_plain(x)) for x in spread):
+            raise NoRule
+        like = tensors(value(node))[0]
+        if name == "conv1d" and dim == num_dims - 1:
+            return convolve(call, self.layout, like)
+        if "self" not in call and name != "cat":
+            raise NoRule
+        return move(name, call, dim, like)
+
+    def _is_sequence_of_tokens(self, node: Node, indices: Any) -> bool:
+        return (
+            node.args[1] in self._of_tokens
+            and isinstance(indices, Tensor)
+            and indices.shape[1:] == (self.length,)
+        )
+
+    def settle(self, x: Any) -> Any:
+        if not isinstance(x, Moved):
+            return x
+        if x.settled is None:
+            length = len(x.rows)
+            if length < 2:  # one position, about to be broadcast over the others
+                raise NoRule
+            x.settled = Placed(
+                self.layout.fetch(x, self.layout.held(length)), x.shape, self.layout.shard(x.dim, length)
+            )
+        return x.settled
+
+    def shard(self, x: Any, shard: Shard) -> Tensor:
+        if isinstance(x, Placed):
+            if x.shard != shard:
+                raise NoRule
+            return x.local
+        if (id(x), shard) not in self._parts:
+            places = self.layout.table(self.layout.held(shard.length))
+            if x.shape[shard.dim] == shard.length:
+                part = x.index_select(shard.dim, places)
+            else:
+                part = x.reshape(shard.factored(x.shape)).index_select(shard.dim + 1, places)
+                part = part.reshape(shard.local_shape(x.shape))
+            self._parts[id(x), shard] = part
+        return self._parts[id(x), shard]
+
+    def whole(self, x: Any) -> Any:
+        if isinstance(x, Moved):
+            parts = torch.cat([self.whole(part) for part in x.parts], x.dim)
+            return parts.index_select(x.dim, self.recorder.constant(x.rows))
+        if not isinstance(x, Placed):
+            return x
+        assert x.shard is not None
+        dim, order = x.shard.dim, self.layout.order(x.shard.length)
+        parts = x.local.unflatten(dim, (x.shard.outer, x.shard.local, -1))
+        return gather(parts, dim + 1, "cp", self.size).index_select(dim + 1, order).reshape(x.shape)
+
+    def _attention(self, node: Node, call: dict[str, Any]) -> Placed:
+        q, k, v = (self.settle(x) for x in list(call.values())[:3])
+        shard = self.layout.shard(2, self.length)
+        if any(len(x.shape) != 4 or x.shape[2] != self.length for x in (q, k, v)):
+            raise NoRule
+        query, shards = self.shard(q, shard), [self.shard(x, shard) for x in (k, v)]
+        order, before = self.layout.order(self.length), self.recorder.label
+        # Whole keys and values would undo the saving in memory, so backward gathers them again.
+        self.recorder.label = replace(before, redo=True)
+        key, values = (gather(x.transpose(1, 2), 1, "cp", self.size) for x in shards)
+        key, values = (x.index_select(1, order).transpose(1, 2) for x in (key, values))
+        self.recorder.label = before
+        if node.target is ops.attend or call["is_causal"]:
+            places = self.layout.table(self.layout.held(self.length))
+            result = ops.attend(
+                query, key, values, call.get("positions"), places, self.layout.runs, call["scale"]
+            )
+        else:
+            mask = self.settle(call["attn_mask"])
+            if mask is not None and len(mask.shape) > 1 and mask.shape[-2] > 1:
+                mask = self.shard(mask, replace(shard, dim=len(mask.shape) - 2))
+            if isinstance(mask, Placed):
+                raise NoRule
+            result = F.scaled_dot_product_attention(
+                query, key, values, mask, scale=call["scale"], enable_gqa=call["enable_gqa"]
+            )
+        return self.place(node, result, shard)
+
+    def _loss(self, logits: Any, labels: Tensor) -> Tensor:
+        if isinstance(logits, Tensor):
+            raise InputError(
+                f"cp.size={self.size} shards the sequence from the embedding of the tokens on, "
+                "and this model's "
+                "logits come from none. Use nn.Embedding, or cp.size=1."
+            )
+        local = self.shard(logits, self.layout.shard(1, self.length))
+        # Padding rows get the uncounted label that is added at the end.
+        places = self.layout.table(self.layout.held(self.length), padding=self.length)
+        return ops.cross_entropy(local, F.pad(labels, (0, 1), value=-100).index_select(1, places), None, 1.0)
+
+    def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
+        raise InputError(
+            f"{where(node)}: {op_name(node)} may mix positions, "
+            "and has no rule for a sequence that is sharded "
+            f"by cp.size={self.size}. Mix them with scaled_dot_product_attention, conv1d, roll, pad, "
+            "or slices "
+            "and cat; or use cp.size=1."
+        )
+
+
+def _sharded_dim(x: Placed | Moved) -> int:
+    if isinstance(x, Moved):
+        return x.dim
+    assert x.shard is not None
+    return x.shard.dim
+
+
+def _is_plain(x: Placed) -> bool:
+    """The sharded dim is the sequence alone, not merged with another."""
+    return x.shard is not None and x.shape[x.shard.dim] == x.shard.length

@@ -1,0 +1,118 @@
+"""Keep a shard of each parameter: gather it for use, and reduce its gradient back to the shard.
+
+    y = f(w)                    y = f(all_gather(shard of w, in the type of compute))
+    set_gradient(dw)            set_gradient(all_reduce(reduce_scatter(dw in fp32)))
+
+The all-reduce runs over the ranks that hold the same shard. With FSDP off, the shard is the whole.
+Gathers stand at the start of a block and reductions at its end, which leaves the block one region.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from hyperlaunch.compat import CAST
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.effects import first_input, is_sole_use
+from hyperlaunch.graph.ir.step import StateSpec, StepGraph, label, relabel, state_name, stretches, value
+from hyperlaunch.passes.base import GraphPass
+
+aten = torch.ops.aten
+
+
+class Fsdp(GraphPass):
+    name = "fsdp"
+    requires = ("differentiate",)
+
+    def run(self, step: StepGraph) -> str:
+        config, mesh = step.target.config.fsdp, step.target.mesh
+        for spec in step.state.values():
+            spec.axes = ("fsdp", "cp") if config.enabled and spec.is_parameter and spec.shape else ()
+        runs = stretches(step.graph)
+        starts = {node: run[0] for run in runs for node in run}
+        order = {node: index for index, node in enumerate(starts)}
+        ends = [(run[-1].next, [node for node in run if node.target is ops.set_gradient]) for run in runs]
+        for end, sinks in ends:
+            gradients = [_in_fp32(step, sink, end) for sink in sinks]
+            for sink, gradient in zip(sinks, gradients, strict=True):
+                _reduce(step, sink, gradient, end)
+        parameters = [
+            n for n in step.graph.find_nodes(op="placeholder") if n.users and _is_parameter(step, n)
+        ]
+        firsts = {node: min(node.users, key=order.__getitem__) for node in parameters}
+        for node in sorted(parameters, key=lambda node: order[firsts[node]]):
+            _gather(step, node, starts[firsts[node]])
+        num_shards = mesh.size(["fsdp", "cp"]) if config.enabled else 1
+        return f"{len(parameters)} parameters in {num_shards} shards"
+
+
+def _is_parameter(step: StepGraph, node: Node) -> bool:
+    name = state_name(node)
+    return name is not None and step.state[name].is_parameter
+
+
+def _gather(step: StepGraph, node: Node, start: Node) -> None:
+    target, spec, whole, users = (
+        step.target,
+        step.state[node.meta["input"].name],
+        value(node),
+        list(node.users),
+    )
+    node.meta["val"] = step.fake(spec.local_shape(target.mesh), spec.dtype)
+    when = "every" if target.config.fsdp.reshard_after_forward else target.once("first")
+    at = replace(label(start), when=when, redo=False, of_state=True)
+    gathered = node
+    if spec.axes:
+        size = target.mesh.size(spec.axes)
+        gathered = step.insert(start, ops.all_gather, node, "+".join(spec.axes), size, whole.dtype, at=at)
+    elif spec.dtype != whole.dtype:
+        gathered = step.insert(start, CAST, node, at=at, dtype=whole.dtype)
+    if value(gathered).shape != whole.shape:
+        gathered = step.insert(
+            start, aten.slice.Tensor, gathered, 0, 0, len(whole), at=replace(at, when="every")
+        )
+    for user in users:
+        user.replace_input_with(node, gathered)
+
+
+def _in_fp32(step: StepGraph, sink: Node, end: Node) -> Node:
+    """The gradient as a dense fp32 tensor that owns its memory, padded as the shards are."""
+    spec, gradient, at = step.state[str(sink.args[1])], first_input(sink), label(sink)
+    x = value(gradient)
+    if x.dtype != torch.float32 or not x.is_contiguous() or not is_sole_use(gradient):
+        gradient = step.insert(
+            end, CAST, gradient, at=at, dtype=torch.float32, memory_format=torch.contiguous_format
+        )
+    if spec.axes and (padding := -len(x) % step.target.mesh.size(spec.axes)):
+        gradient = step.insert(
+            end, aten.constant_pad_nd.default, gradient, [0, 0] * (x.dim() - 1) + [0, padding], at=at
+        )
+    return gradient
+
+
+def _reduce(step: StepGraph, sink: Node, gradient: Node, end: Node) -> None:
+    target, spec = step.target, step.state[str(sink.args[1])]
+    config, at = target.config.fsdp, replace(label(sink), of_state=True)
+    last = replace(at, when=target.once("last"))
+    size = target.mesh.size(spec.axes)
+    scatters_each = size > 1 and not config.reduces_once
+    if scatters_each:
+        gradient = step.insert(end, ops.reduce_scatter, gradient, "+".join(spec.axes), size, at=at)
+    if target.num_micro_batches > 1:
+        gradient = step.insert(end, ops.accumulate, gradient, at=at)
+    if spec.axes and not scatters_each:
+        gradient = step.insert(end, ops.reduce_scatter, gradient, "+".join(spec.axes), size, at=last)
+    copies = _axes_of_copies(spec)
+    sink.update_arg(
+        0,
+        step.insert(
+            end, ops.all_reduce, gradient, "+".join(copies), target.mesh.size(copies), "sum", at=last
+        ),
+    )
+    relabel(sink, when=last.when)
+    end.prepend(sink)
+
+
+def _axes_of_copies(spec: StateSpec) -> tuple[str, ...]:
+    return ("replica", *(() if spec.axes else ("fsdp", "cp")), *(("tp",) if spec.tp_dim is None else ()))

@@ -1,0 +1,88 @@
+"""Merge the collectives of one kind, group and type. A bucket is a list of tensors: nothing is copied.
+
+    launch(all_gather, [a]); launch(all_gather, [b])          launch(all_gather, [a, b])
+
+Gathers join at the first one's place, and reductions at the last one's.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from torch.fx import Graph, Node
+
+from hyperlaunch.graph.analysis.cost import link_bytes_per_second
+from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import StepGraph, Target, label, restore_order, value
+from hyperlaunch.passes.base import GraphPass
+from hyperlaunch.passes.rank.launch_and_wait import start
+
+
+@dataclass
+class _Bucket:
+    launches: list[Node] = field(default_factory=list)
+    num_bytes: int = 0
+    earliest: int = 0
+    latest: int = 2**62
+
+
+class Bucketing(GraphPass):
+    name = "bucketing"
+    requires = ("launch_and_wait",)
+
+    def run(self, step: StepGraph) -> str:
+        before = sum(node.target is ops.launch for node in step.nodes())
+        for graph in step.graphs:
+            # One depth at a time: collectives that feed each other can then never wait for each other.
+            for depth in range(1, max(Timeline(graph).depth.values(), default=0) + 1):
+                _merge(graph, depth, step.target)
+        return f"{before} collectives to {sum(node.target is ops.launch for node in step.nodes())}"
+
+
+def _merge(graph: Graph, depth: int, target: Target) -> None:
+    timeline = Timeline(graph)
+    buckets: dict[tuple[Any, ...], list[_Bucket]] = defaultdict(lambda: [_Bucket()])
+    for launch in timeline.launches:
+        if timeline.depth[launch] != depth:
+            continue
+        collective, inputs = ops.launched(launch)
+        earliest = max([timeline.earliest[launch], *(timeline.slot.get(x, 0) for x in inputs)])
+        latest, size = timeline.latest[launch], collective.num_bytes(target.mesh, [value(x) for x in inputs])
+        kin = buckets[collective, value(inputs[0]).dtype, label(launch).when, label(launch).phase]
+        fits = max(kin[-1].earliest, earliest) <= min(kin[-1].latest, latest)
+        if kin[-1].launches and not (fits and _has_room(kin[-1], launch, size, target)):
+            kin.append(_Bucket())
+        bucket = kin[-1]
+        bucket.launches.append(launch)
+        bucket.num_bytes += size
+        bucket.earliest, bucket.latest = max(bucket.earliest, earliest), min(bucket.latest, latest)
+    for bucket in (bucket for kin in buckets.values() for bucket in kin if bucket.launches[1:]):
+        first, last = (timeline.slot[bucket.launches[i]] for i in (0, -1))
+        _join(
+            bucket.launches, timeline.anchors[last if last <= bucket.latest else max(first, bucket.earliest)]
+        )
+    restore_order(graph)
+
+
+def _join(launches: list[Node], before: Node) -> None:
+    inputs, results = [], []
+    for launch in launches:
+        for result in wait_of(launch).users:
+            inputs.append(ops.launched(launch)[1][cast(int, result.args[1])])
+            results.append(result)
+    if results:
+        start(ops.launched(launches[0])[0], inputs, results, before, label(launches[0]))
+    for launch in launches:
+        launch.graph.erase_node(wait_of(launch))
+        launch.graph.erase_node(launch)
+
+
+def _has_room(bucket: _Bucket, launch: Node, size: int, target: Target) -> bool:
+    limit_mb = target.config.bucketing.size_mb
+    if limit_mb is not None:
+        return bucket.num_bytes + size <= limit_mb * 2**20
+    if label(launch).unit == label(bucket.launches[-1]).unit:
+        return True
+    members = ops.launched(launch)[0].members(target.mesh, 0)
+    return bucket.num_bytes < 1e-6 * target.hardware.latency_us * link_bytes_per_second(members, target)

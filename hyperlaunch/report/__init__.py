@@ -1,0 +1,1 @@
+"""What a run tells its user: the display, the metrics files and the trackers."""

@@ -1,0 +1,104 @@
+"""What the user sees: plain lines, and under them a live bar where there is a terminal."""
+
+import contextlib
+import statistics
+import threading
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING, TextIO
+
+from hyperlaunch.report.step_log import Row
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def log(text: str) -> None:
+    """For the rank's log alone. One write, so that the lines of two threads stay apart."""
+    with contextlib.suppress(OSError):
+        print(f"{text}\n", end="", flush=True)
+
+
+class Display:
+    """Lines also go to the rank's log. `console` is None on all ranks but the first."""
+
+    def __init__(
+        self,
+        console: TextIO | None,
+        num_steps: int = 0,
+        every: int = 1,
+        with_names: Callable[[str], str] = str,
+    ) -> None:
+        self.console, self.num_steps, self.every = console, num_steps, every
+        self._with_names = with_names
+        self._recent: deque[Row] = deque(maxlen=20)
+        self._bar: Progress | None = None
+        self._lock = threading.Lock()  # The checkpoint thread speaks too.
+
+    def say(self, text: str) -> None:
+        text = self._with_names(text)
+        log(text)
+        # A closed terminal or a full disk under the log is no reason to lose a run.
+        with self._lock, contextlib.suppress(OSError):
+            if self._bar is not None:
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            elif self.console is not None:
+                print(text, file=self.console, flush=True)
+
+    def show_step(self, row: Row) -> None:
+        step, first = int(row["step"]), not self._recent
+        self._recent.append(row)
+        if first and self.console is not None and self.console.isatty():
+            self._start_bar(self.console, step)
+        prints = first or step % self.every == 0 or step == self.num_steps
+        if not prints and self._bar is None:
+            return
+        # The median passes over the first step, which warms the device up.
+        step_s = statistics.median_low(recent["step_s"] for recent in self._recent)
+        speedup = row["step_s"] / step_s
+        speed = f"{row['tokens_per_s'] * speedup:,.0f} tokens/s"
+        if "mfu" in row:
+            speed += f"  MFU {row['mfu'] * speedup:.1%}"
+        memory = f"{row['peak_memory_bytes'] / 2**30:.2f} GiB"
+        left = f"{timedelta(seconds=round(step_s * (self.num_steps - step)))} left"
+        head = f"step {step}/{self.num_steps}  loss {row['loss']:.4f}"
+        if prints:
+            detail = f"grad norm {row['grad_norm']:.3g}  lr {row['lr']:.2e}"
+            self.say(f"{head}  {detail}  {speed}  {memory}" + ("" if self._bar else f"  {left}"))
+        if self._bar is not None:
+            task = self._bar.task_ids[0]
+            self._bar.update(task, completed=step, description=head, tail=f"{speed}  {memory}  {left}")
+
+    def _start_bar(self, stream: TextIO, step: int) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        bar = Progress(
+            TextColumn("{task.description}", style="bold", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[tail]}", markup=False),
+            console=Console(file=stream),
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        bar.add_task("", total=self.num_steps, completed=step, tail="")
+        with contextlib.suppress(OSError):
+            bar.start()
+            bar.console.show_cursor(True)  # A killed rank could not give it back.
+            self._bar = bar
+
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            bar, self._bar = self._bar, None
+            if bar is not None:
+                bar.stop()
+
+
+def describe_evaluation(number: int, row: Row) -> str:
+    return (
+        f"step {number}  eval loss {row['eval_loss']:.6f}  perplexity {row['eval_perplexity']:.6g}  "
+        f"over {row['eval_tokens']:,} tokens"
+    )

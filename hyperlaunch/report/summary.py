@@ -1,0 +1,80 @@
+"""The lines that open a run. They come before compiling, while a mistake has cost nothing yet."""
+
+from pathlib import Path
+
+from torch import nn
+
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.yaml_file import short_path
+from hyperlaunch.data.load import Data
+from hyperlaunch.models.build import BuiltModel
+
+
+def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_name: str) -> list[str]:
+    mesh = Mesh.of(run.pass_config, world_size)
+    facts = {
+        "Model": _model(run, model),
+        "Parameters": _parameters(run, model.module),
+        "Tokenizer": _tokenizer(data),
+        "Data": _data(run, data),
+        "Epochs": _epochs(run, data),
+        "Layout": f"{world_size} x {device_name}" + (f" ({mesh.describe()})" if world_size > 1 else ""),
+    }
+    return [*(f"{name:<12}{text}" for name, text in facts.items()), *_unused_vocabulary(model, data)]
+
+
+def _model(run: Run, model: BuiltModel) -> str:
+    config, shape = run.model, model.shape
+    text = config.target or ""
+    if shape is not None:
+        text = f"{shape.kind} of depth {shape.num_layers} and width {shape.dim:,}"
+    if config.pretrained is None:
+        return text
+    return config.pretrained + (f" at {config.revision}" if config.revision else "") + f" ({text})"
+
+
+def _parameters(run: Run, module: nn.Module) -> str:
+    total = sum(parameter.numel() for parameter in module.parameters())
+    trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    if trainable == total:
+        return f"{total:,}, all trainable"
+    lora = f", LoRA of rank {run.lora.rank}" if run.lora.rank else ""
+    return f"{total:,}, of which {trainable:,} are trainable ({_rounded(100 * trainable / total)}%{lora})"
+
+
+def _tokenizer(data: Data) -> str:
+    if data.tokenizer_name is None:
+        return "none: the files hold token ids"
+    return f"{data.tokenizer_name} ({data.tokenizer_size:,} tokens)"
+
+
+def _data(run: Run, data: Data) -> str:
+    paths = run.data.path
+    names = short_path(Path(paths[0])) if paths else "Python's standard library"
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    sequences = f"{len(data.train):,} sequence{'s' * (len(data.train) != 1)} of {run.train.seq_len:,}"
+    return f"{names}{more}: {data.num_tokens:,} tokens, in {sequences}"
+
+
+def _epochs(run: Run, data: Data) -> str:
+    steps, batch_size = run.train.steps, run.train.global_batch_size
+    epochs = _rounded(steps * batch_size / len(data.train))
+    weighted = " on average over the weighted sources" if run.data.weights else ""
+    return f"{epochs}{weighted}, with train.steps={steps} and train.global_batch_size={batch_size}"
+
+
+def _unused_vocabulary(model: BuiltModel, data: Data) -> list[str]:
+    """Padding a vocabulary to a round size is usual. Doubling it is not."""
+    rows, size = model.vocab_size, data.tokenizer_size
+    if rows is None or size is None or rows < 2 * size:
+        return []
+    source = "text is read as bytes" if data.tokenizer_name == "bytes" else "the tokenizer is smaller"
+    return [
+        f"Warning: the model has a vocabulary of {rows:,}, but {source}, so only {size:,} of those tokens "
+        "can occur. Name the model's tokenizer in data.tokenizer, or use a model with a smaller vocabulary."
+    ]
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"

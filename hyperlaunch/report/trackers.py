@@ -1,0 +1,148 @@
+"""Send rows to TensorBoard and Weights & Biases. Both are optional extras.
+
+A tracker only mirrors `metrics.jsonl` and `eval.jsonl`, so it must never end or hold up a run. All calls into
+its library are made by a thread of its own, which the run waits for only briefly.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.errors import InputError
+from hyperlaunch.report.step_log import Row
+from hyperlaunch.report.wandb_writer import WandbWriter, end_service
+
+_START_PATIENCE_S = 5.0
+_PATIENCE_S = 60.0
+_PATIENCE_AFTER_FAILURE_S = 15.0  # The failure's message, or a scheduler, is waiting.
+_MAX_BACKLOG = 100_000
+_NOTHING_LOST = "The run's metrics.jsonl and eval.jsonl have every row."
+
+
+class Writer(Protocol):
+    def log(self, row: Row) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+def check_installed(run: Run) -> None:
+    for key, wanted, package in (
+        ("log.tensorboard", run.log.tensorboard, "tensorboard"),
+        ("log.wandb_project", run.log.wandb_project, "wandb"),
+    ):
+        if wanted and find_spec(package) is None:
+            raise InputError(
+                f"{key} needs {package}. Run pip install 'hyperlaunch[{package}]', or remove the key."
+            )
+
+
+def open_trackers(
+    run: Run, resumed_step: int, say: Callable[[str], None] = print, folder: Path | None = None
+) -> list["Tracker"]:
+    """`folder` is the way to the run folder, if that is not `run.dir`."""
+    folder, trackers = folder or Path(run.run.dir), []
+    if run.log.wandb_project:
+        name = f"W&B (log.wandb_project={run.log.wandb_project})"
+        trackers.append(Tracker(name, partial(WandbWriter, run, folder, say), say, end_service))
+    if run.log.tensorboard:
+        name = f"TensorBoard ({Path(run.run.dir) / 'tensorboard'})"
+        trackers.append(Tracker(name, partial(_TensorBoardWriter, folder, resumed_step), say))
+    return trackers
+
+
+class Tracker:
+    """Hands rows to a writer in a thread. Whatever the writer does, no method raises or waits for long.
+
+    `abandon` is called when the writer is left stuck.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        open_writer: Callable[[], Writer],
+        say: Callable[[str], None],
+        abandon: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._name, self._say, self._abandon = name, say, abandon
+        self._backlog: queue.SimpleQueue[Row | None] = queue.SimpleQueue()  # None ends it.
+        self._last_progress = time.monotonic()
+        self._has_given_up = self._is_late = self._run_failed = False
+        self._started = threading.Event()
+        self._thread = threading.Thread(target=self._work, args=(open_writer,), name=name, daemon=True)
+        self._thread.start()
+        self._started.wait(_START_PATIENCE_S)
+
+    def log(self, row: Row) -> None:
+        if self._has_given_up:
+            return
+        num_waiting = self._backlog.qsize()
+        if num_waiting >= _MAX_BACKLOG:
+            self._give_up(f"is {num_waiting:,} rows behind, and gets none from step {row['step']} on")
+            return
+        if num_waiting and not self._is_late and time.monotonic() - self._last_progress > _PATIENCE_S:
+            self._is_late = True
+            self._say(f"{self._name} does not answer. Training goes on, and the rows wait for it.")
+        self._backlog.put(dict(row))
+
+    def close(self, failed: bool) -> None:
+        self._run_failed = failed
+        self._backlog.put(None)
+        patience_s = _PATIENCE_AFTER_FAILURE_S if failed else _PATIENCE_S
+        self._thread.join(patience_s)
+        if self._thread.is_alive():
+            self._give_up(f"did not finish within {patience_s:g} s, and may lack rows")
+            self._abandon()
+
+    def _work(self, open_writer: Callable[[], Writer]) -> None:
+        # A library may also call sys.exit.
+        try:
+            writer = open_writer()
+        except BaseException as error:
+            self._give_up(f"could not start, and gets no rows from this launch: {_describe(error)}")
+            return
+        finally:
+            self._started.set()
+        while (row := self._backlog.get()) is not None:
+            self._last_progress = time.monotonic()
+            try:
+                writer.log(row)
+            except BaseException as error:
+                self._give_up(f"failed at step {row['step']}, and gets no more rows: {_describe(error)}")
+                with suppress(BaseException):
+                    writer.close(failed=True)
+                return
+        try:
+            writer.close(self._run_failed)
+        except BaseException as error:
+            self._give_up(f"could not finish, and may lack rows: {_describe(error)}")
+
+    def _give_up(self, what: str) -> None:
+        if not self._has_given_up:
+            self._has_given_up = True
+            self._say(f"{self._name} {what}. {_NOTHING_LOST}")
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+
+
+class _TensorBoardWriter:
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_step + 1, flush_secs=10)
+
+    def log(self, row: Row) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, int(row["step"]))
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""What runs the graph's collectives: NCCL on GPUs, and shared memory or gloo on CPUs."""

@@ -1,0 +1,1 @@
+"""What a run does between steps: watching, measuring, saving and evaluating."""

@@ -1,0 +1,29 @@
+"""Show the launcher that the run is alive, and stop it when asked."""
+
+from contextlib import ExitStack
+
+from hyperlaunch.graph.ir.garbage_collection import freeze_survivors
+from hyperlaunch.launch.ranks.supervisor import Stopped
+from hyperlaunch.runtime.step import StepResult
+from hyperlaunch.train.callbacks.stop_poll import StopPoll
+from hyperlaunch.train.loop import Callback
+
+
+class Heartbeat(Callback):
+    """Reports progress, and ends the loop at a boundary that all ranks agree on."""
+
+    def __init__(self, pulse: StopPoll, first: int) -> None:
+        self.pulse, self.first = pulse, first
+        self.warming_up = ExitStack()
+
+    def before_step(self, number: int) -> None:
+        if self.pulse.signal is not None:
+            raise Stopped(self.pulse.signal)
+        if number == self.first:  # It loads kernels and opens connections.
+            self.warming_up.enter_context(self.pulse.supervisor.busy("running the first step"))
+
+    def after_step(self, number: int, result: StepResult, lr: float) -> None:
+        if number == self.first:
+            freeze_survivors()
+        self.pulse.beat()
+        self.warming_up.close()

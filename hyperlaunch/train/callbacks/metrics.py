@@ -1,0 +1,97 @@
+"""Turn step results into rows, without making the device wait, and stop a run that has diverged."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hyperlaunch.checkpoint.health import Diverged
+from hyperlaunch.report.step_log import Row
+from hyperlaunch.runtime.step import StepResult
+from hyperlaunch.train.loop import Callback
+
+_READ_LATE = ("cuda",)  # Devices that work behind the host.
+
+
+class _Moment:
+    """When the device reaches the work that has been queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event: Any = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def wait_since(self, earlier: "_Moment") -> float:
+        """Wait for this moment, but not for later work, and return the seconds since `earlier`."""
+        if self._event is None:
+            return self._time - earlier._time
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+@dataclass(frozen=True)
+class _Pending:
+    number: int
+    lr: float
+    values: torch.Tensor  # on the host, and valid once `end` has passed
+    start: _Moment
+    end: _Moment
+
+
+class Metrics(Callback):
+    """On a GPU, a step's row is made while the next step runs."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        tokens_per_step: int,
+        ideal_step_s: float | None,
+        peak_memory: Callable[[], int],
+        emit: Callable[[Row], None],
+    ) -> None:
+        self.device, self.tokens_per_step, self.ideal_step_s = device, tokens_per_step, ideal_step_s
+        self._peak_memory, self._emit = peak_memory, emit
+        self._pending: _Pending | None = None
+        self._start = _Moment(device)
+
+    def after_step(self, number: int, result: StepResult, lr: float) -> None:
+        values = torch.stack([result.loss.double(), result.grad_norm.double(), result.num_tokens.double()])
+        values = values.to("cpu", non_blocking=True)
+        latest = _Pending(number, lr, values, self._start, _Moment(self.device))
+        self._start = latest.end
+        self.flush()
+        self._pending = latest
+        if self.device.type not in _READ_LATE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending is None:
+            return
+        step, self._pending = self._pending, None
+        seconds = step.end.wait_since(step.start)
+        loss, grad_norm, num_tokens = step.values.tolist()
+        if not math.isfinite(loss + grad_norm):
+            raise Diverged(
+                f"Step {step.number} has loss {loss:.4g} and gradient norm {grad_norm:.4g}. "
+                "It changed no weight and no checkpoint. Start again with a lower optimizer.lr or a longer "
+                "lr_schedule.warmup_steps."
+            )
+        row: Row = {"step": step.number, "loss": loss, "grad_norm": grad_norm, "lr": step.lr}
+        row |= {"tokens_per_s": self.tokens_per_step / seconds, "step_s": seconds}
+        row |= {"peak_memory_bytes": self._peak_memory(), "counted_tokens": int(num_tokens)}
+        if self.ideal_step_s is not None:
+            row["mfu"] = self.ideal_step_s / seconds
+        self._emit(row)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside, every step so far is recorded and known to be finite, and time counts toward no step."""
+        self.flush()
+        yield
+        self._start = _Moment(self.device)

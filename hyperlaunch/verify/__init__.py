@@ -1,0 +1,1 @@
+"""Compare a layout's loss and gradients with those of one plain process."""

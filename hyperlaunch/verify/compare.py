@@ -1,0 +1,233 @@
+"""The ranks of `hyperlaunch verify`: compare the layout with one plain process, and find the cause."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection
+from dataclasses import astuple, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.data.load import is_packed, load_data
+from hyperlaunch.data.samples import IGNORED
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.graph.capture.findings import Findings, generator_draws
+from hyperlaunch.graph.capture.forward import capture_with_findings
+from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.graph.lowering.random_ops import Draw
+from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.passes.order import PassPipeline
+from hyperlaunch.report.display import Display
+from hyperlaunch.runtime.device import has_bf16
+from hyperlaunch.runtime.step import Step
+from hyperlaunch.runtime.world import World
+from hyperlaunch.train.assemble import stated_hardware
+from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.verify.perturb import perturbed
+from hyperlaunch.verify.plain_step import STEP_INDEX, Outcome
+from hyperlaunch.verify.reference import Reference
+from hyperlaunch.verify.tolerance import Distance
+
+_NUM_CALLS_TO_CAPTURE = 3  # of a step, until it is a CUDA graph
+
+
+def verify(run: Run, world: World, supervisor: Supervisor) -> None:
+    with supervisor.busy("verifying"):
+        model = build_model(run)
+        samples = load_data(run, model.pretrained_dir, model.vocab_size).train
+        first = samples.batch(range(run.train.global_batch_size))
+        batch = [torch.from_numpy(x) for x in first if x is not None]
+        Comparison(run, world, model, batch).run(Display(supervisor.console).say)
+
+
+def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> None:
+    """For a narrowed model, whose vocabulary is not the data's."""
+    num_rows, length = shape = run.train.global_batch_size, run.train.seq_len
+    random = torch.Generator().manual_seed(run.run.seed)
+    batch = [*torch.randint(run.model.vocab_size, (2, *shape), generator=random)]
+    batch[1][torch.rand(shape, generator=random) < 0.2] = IGNORED
+    if is_packed(run):
+        document_lengths = torch.randint(length // 4 + 1, length + 1, (num_rows, 1), generator=random)
+        batch.append(torch.arange(length) % document_lengths)
+    with supervisor.busy("verifying"):
+        Comparison(run, world, build_model(run), batch).run(Display(supervisor.console).say)
+
+
+class Comparison:
+    """Every rank takes part. The first alone runs the plain process, and tells the others what it finds."""
+
+    def __init__(self, run: Run, world: World, model: BuiltModel, batch: list[Tensor]) -> None:
+        self._run, self._world, self._model, self._batch = run, world, model, batch
+
+    def run(self, say: Callable[[str], None]) -> None:
+        axes = Mesh.of(self._run.pass_config, self._world.size).describe()
+        say(f"Comparing {axes} with one plain process on the CPU, on {len(self._batch[0])} sequences.")
+        training, evaluation = self._findings(training=True), self._findings(training=False)
+        for message in training.ignored:
+            say(message)
+        _refuse_layout_dependent(training.layout_dependent)
+        packed = len(self._batch) == 3
+        if evaluation.draws:
+            first = evaluation.draws[0]
+            message = (
+                f"{first.source}: the model's {first.op} draws random numbers in eval mode too, so "
+                "evaluation is noisy. Pass training=self.training to F.dropout, or test self.training."
+            )
+            if packed:
+                raise InputError(f"{message} Until then, its packed documents can't be verified.")
+            say(message)
+        if packed and training.draws:
+            # A document's random numbers follow from its place in the sequence, which it lacks when alone.
+            tokens, labels, _ = self._batch
+            say("With random numbers, and each sequence as one document:")
+            whole_rows = torch.arange(tokens.shape[1]).expand(tokens.shape)
+            self._compare([tokens, labels, whole_rows], training.draws, say)
+            say("In eval mode, with packed documents:")
+            self._model.module.eval()
+            self._compare(self._batch, [], say)
+        else:
+            self._compare(self._batch, training.draws, say)
+        say("The layout computes what one process would.")
+
+    def _findings(self, training: bool) -> Findings:
+        config, shape = self._run.pass_config, self._run.batch_shape(len(self._batch) == 3)
+        target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"), has_bf16=False)
+        return capture_with_findings(self._model.module, replace(target, training=training))[1]
+
+    def _compare(self, batch: list[Tensor], draws: list[Draw], say: Callable[[str], None]) -> None:
+        trial = _Trial(self._run, self._world, self._model, batch, draws)
+        config, world = self._run.pass_config, self._world
+        if not trial.is_perturbed:
+            say("The model gives NaN at perturbed weights, so its own are used.")
+        trial.check(replace(config, precision="fp32"), say)
+        if config.precision == "bf16" or (
+            config.precision == "auto" and world.gather(has_bf16(world.device))[0]
+        ):
+            trial.check(replace(config, precision="bf16"), say)
+
+
+class _Trial:
+    """One batch, on the layout and in the plain process."""
+
+    def __init__(
+        self, run: Run, world: World, model: BuiltModel, batch: list[Tensor], draws: list[Draw]
+    ) -> None:
+        self._run, self._world, self._model, self._batch = run, world, model, batch
+        self._has_draws = bool(draws)
+
+        def make_reference() -> bool:
+            self._reference = Reference(model.module, model.fill, batch, draws, run.run.seed)
+            return self._reference.is_perturbed
+
+        self.is_perturbed = self._on_first_rank(make_reference)
+        self._fill = perturbed(model.module, model.fill, run.run.seed) if self.is_perturbed else model.fill
+
+    def check(self, config: PassConfig, say: Callable[[str], None]) -> None:
+        found = self._measure(config, ())
+        figures = f"In {config.precision} {found}."
+        if found.is_off:
+            say("They differ. Looking for the first pass that causes it.")
+            cause = self._blame(config, lambda config, without: self._measure(config, without).is_off)
+            raise HyperlaunchError(f"The layout differs from one plain process. {figures} {cause}")
+        say(figures)
+        if config.inductor.cuda_graphs:
+            say("That is a replay of a CUDA graph that was captured on another batch.")
+        if untested := self._on_first_rank(lambda: self._reference.untested(config.precision)):
+            say(f"Not tested, as their gradients are zero or mere rounding noise: {', '.join(untested)}.")
+
+    def _blame(self, config: PassConfig, differs: Callable[[PassConfig, Collection[str]], bool]) -> str:
+        if config.inductor.cuda_graphs:
+            config = replace(config, inductor=replace(config.inductor, cuda_graphs=False))
+            if not differs(config, ()):
+                return "Replaying the CUDA graph causes it. Use inductor.cuda_graphs=false."
+        passes = PassPipeline.from_config(config, search_path=self._run.search_path).passes
+        required = {
+            each.name
+            for each in PassPipeline.from_config(replace(config, passes=type(config.passes)())).passes
+        }
+        required -= {*OPTIONAL_PASSES, "reshard_after_forward"}
+        optional = [each.name for each in passes if each.name not in required]
+        # The fewest of them, in order, with which it differs.
+        count = bisect_left(range(len(optional)), True, key=lambda count: differs(config, optional[count:]))
+        if count:
+            return f"The first pass that causes it is {optional[count - 1]}."
+        plainer: dict[str, dict[str, Any]] = {
+            "pipeline": {"pp": PipelineConfig()},
+            "recompute": {"recompute": type(config.recompute)()},
+            "tensor_parallel": {"tp": type(config.tp)()},
+            "context_parallel": {"cp": type(config.cp)()},
+        }
+        for name, sections in plainer.items():
+            before, config = config, replace(config, **sections)
+            if config != before and not differs(config, optional):
+                return f"The first pass that causes it is {name}."
+        return (
+            "It stays with every optional pass off, so capture, pack_documents, differentiate or fsdp causes "
+            f"it, or a kernel of the {self._world.device.type} device. Or the model's result depends on the "
+            "other sequences or documents of a batch."
+        )
+
+    def _measure(self, config: PassConfig, without: Collection[str]) -> Distance:
+        run, world = self._run, self._world
+        # Fewer ranks on the other axes leave more for data. Copies of the batch have its loss and gradients.
+        copies = (
+            Mesh.of(config, world.size).num_data_ranks // Mesh.of(run.pass_config, world.size).num_data_ranks
+        )
+        batch = [x.repeat(copies, 1) for x in self._batch]
+        if self._has_draws:  # a copy draws other numbers, so it must not count
+            batch[1][len(self._batch[1]) :] = IGNORED
+        shape = replace(run.batch_shape(len(batch) == 3), global_batch_size=len(batch[0]))
+        step = build_step(
+            self._model.module,
+            config,
+            shape,
+            world,
+            fill=self._fill,
+            parallel_plan=self._model.parallel_plan,
+            hardware=stated_hardware(run, world),
+            seed=run.run.seed,
+            search_path=run.search_path,
+            without=without,
+            warn=lambda _: None,  # each has been said, or is refused here
+        )
+        _refuse_layout_dependent(generator_draws(step.graph))
+        if config.inductor.cuda_graphs:
+            for _ in range(_NUM_CALLS_TO_CAPTURE):
+                _call(step, _another(batch), STEP_INDEX + 1)
+        outcome = Outcome(_call(step, batch, STEP_INDEX), step.gradients())
+        found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, config.precision)))
+        return Distance(*found)
+
+    def _on_first_rank(self, function: Callable[[], Any]) -> Any:
+        """Every rank gets the result, or the refusal."""
+        result, refusal = None, None
+        try:
+            result = function() if self._world.rank == 0 else None
+        except InputError as error:
+            refusal = str(error)
+        result, refusal = self._world.gather([result, refusal])[0]
+        if refusal:
+            raise InputError(refusal)
+        return result
+
+
+def _refuse_layout_dependent(messages: list[str]) -> None:
+    if messages:
+        raise InputError(f"The model's random numbers can't be verified. {messages[0]}")
+
+
+def _call(step: Step, batch: list[Tensor], index: int) -> float:
+    tokens, labels, *positions = (x[step.rows.start : step.rows.stop] for x in batch)
+    return step(tokens, labels, positions[0] if positions else None, index).loss.item()
+
+
+def _another(batch: list[Tensor]) -> list[Tensor]:
+    """A batch with other tokens, another count of labels and other documents in each row."""
+    tokens, labels = batch[0].flip(1), batch[1].clone()
+    labels[:, ::3] = IGNORED
+    return [tokens, labels, *(positions.roll(1, 0) for positions in batch[2:])]

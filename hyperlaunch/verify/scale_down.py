@@ -1,0 +1,82 @@
+"""A run that `verify` can hold on this machine: the recipe's own, or a narrower one of the same structure."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.errors import InputError
+from hyperlaunch.launch.machine import choose_ranks
+from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.runtime.device import available_memory_bytes
+
+_MOST_FLOPS = 2e13  # of a step that is meant for GPUs: the plain process takes several such steps on the CPU
+
+
+def on_one_node(run: Run) -> Run:
+    """The layout's own axes, with as few data ranks as this machine's devices leave."""
+    run = replace(run, launch=replace(run.launch, nnodes="1"))
+    needed = run.pass_config.min_world_size
+    count = max(choose_ranks(run)[1] // needed, 1) * needed
+    return replace(run, launch=replace(run.launch, nproc_per_node=count))
+
+
+def narrowed(run: Run) -> Run | None:
+    """None where the run fits as it is. A narrower one keeps the layers, the heads and the layout."""
+    model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run)
+    for device, needed in _needs(run, model, kind, num_ranks).items():
+        if needed >= (available := available_memory_bytes(device, 1)):
+            break
+    else:
+        if kind == "cpu" or model.shape is None or _step_flops(run, model) < _MOST_FLOPS:
+            return None
+    if model.shape is None:
+        raise InputError(
+            f"Verifying model._target_={run.model.target} takes about {needed / 2**30:.0f} GiB of "
+            f"{'CPU' if device.type == 'cpu' else 'GPU'} memory, and there are {available / 2**30:.0f}. "
+            "Make it narrower with model.args, or lower train.seq_len."
+        )
+    config = run.pass_config
+    unit = Mesh.of(config, num_ranks * run.launch.node_counts[0]).num_data_ranks * run.train.micro_batch_size
+    train = replace(
+        run.train,
+        seq_len=min(run.train.seq_len, math.lcm(64, 2 * config.cp.size * config.tp.size)),
+        global_batch_size=min(run.train.global_batch_size, 2 * unit * config.pp.stages),
+    )
+    return replace(
+        run, model=replace(_narrow(model.shape, config.tp.size), freeze=run.model.freeze), train=train
+    )
+
+
+def _needs(run: Run, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
+    """Bytes. Each rank has whole weights and gradients at some time, and so has the plain process."""
+    train, shape, parameters = run.train, model.shape, list(model.module.parameters())
+    weights = 4 * sum(parameter.numel() for parameter in parameters)
+    sequence = 4 * 3 * train.seq_len * sum(len(parameter) for parameter in parameters if parameter.dim() == 2)
+    host = weights * (5 + 3 * num_ranks) + sequence  # the plain process runs on the CPU, a sequence at a time
+    if kind == "cpu":
+        return {torch.device("cpu"): host + sequence * train.micro_batch_size * num_ranks}
+    # The step is compared in fp32, where a GPU has no flash kernel and may have to hold the scores.
+    if shape is not None and shape.has_attention:
+        sequence += 4 * 2 * shape.num_layers * shape.num_heads * train.seq_len**2
+    return {torch.device("cpu"): host, torch.device(kind, 0): 4 * weights + sequence * train.micro_batch_size}
+
+
+def _step_flops(run: Run, model: BuiltModel) -> int:
+    num_parameters = sum(parameter.numel() for parameter in model.module.parameters())
+    return 6 * num_parameters * run.train.global_batch_size * run.train.seq_len
+
+
+def _narrow(shape: ModelConfig, tp: int) -> ModelConfig:
+    return replace(
+        shape,
+        pretrained=None,
+        vocab_size=min(shape.vocab_size, 1001),
+        dim=32 * tp,
+        ffn_dim=48 * tp,
+        head_dim=8 if shape.has_attention else None,
+        padding_idx=None if shape.padding_idx is None else 0,
+    )
