@@ -1,10 +1,37 @@
 """The sample order, as pure functions of the sample's index. Nothing is stored, so nothing needs saving."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from hashlib import blake2b
 
 _ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Which samples each step takes. A position is the number of samples taken so far, without padding.
+
+    With an `epoch_size`, a batch ends where the epoch does. Without one, it runs on into the next epoch.
+    """
+
+    batch_size: int
+    epoch_size: int | None = None
+
+    def position_after(self, position: int, num_steps: int) -> int:
+        if self.epoch_size is None:
+            return position + num_steps * self.batch_size
+        steps_left = self.steps_left_in_epoch(position)
+        if num_steps < steps_left:
+            return position + num_steps * self.batch_size
+        whole_epochs, steps = divmod(num_steps - steps_left, self.steps_left_in_epoch(0))
+        epochs_done = position // self.epoch_size + 1 + whole_epochs
+        return epochs_done * self.epoch_size + steps * self.batch_size
+
+    def steps_left_in_epoch(self, position: int) -> int:
+        assert self.epoch_size is not None
+        samples_left = self.epoch_size - position % self.epoch_size
+        return -(-samples_left // self.batch_size)
 
 
 def shuffled(index: int, size: int, key: str) -> int:

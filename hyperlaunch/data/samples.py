@@ -83,12 +83,15 @@ class Samples:
     def __len__(self) -> int:
         return sum(ends[-1] for ends in self._ends if ends)
 
-    def batch(self, indices: range) -> Batch:
+    def batch(self, indices: range, stop: int | None = None) -> Batch:
+        """The rows from index `stop` on are padding, in which no token counts."""
+        if not self._endless:
+            stop = len(self) if stop is None else min(stop, len(self))
         tokens = np.zeros((len(indices), self._seq_len), np.int64)
         labels = np.full_like(tokens, IGNORED)
         positions = tokens + np.arange(self._seq_len)
         for row, index in enumerate(indices):
-            if self._endless or index < len(self):
+            if stop is None or index < stop:
                 part, at = self._find(index)
                 part.fill(at, tokens[row], labels[row], positions[row])
         return Batch(tokens, labels, positions if self._packed else None)

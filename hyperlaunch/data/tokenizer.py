@@ -39,6 +39,8 @@ class Tokenizer(ABC):
         self.files = files
         self.specials: dict[str, int] = {}
         """The added tokens, with their ids."""
+        self.added_tokens: list[dict[str, Any]] = []
+        """The same, as the `added_tokens` of a `tokenizer.json` that gives these ids."""
         self.size = 256
         self._chats: dict[str, Chat] = {}
 
@@ -150,6 +152,9 @@ class JsonTokenizer(Tokenizer):
         self.specials = {
             token: self._vocabulary[token] for token in sorted(self._added) if token in self._vocabulary
         }
+        self.added_tokens = [
+            token | {"id": self.specials.get(token["content"], token["id"])} for token in spec["added_tokens"]
+        ]
         at = framed.index(bare[0]) if bare else len(framed)
         self.opening, self.closing = tuple(framed[:at]), tuple(framed[at + len(bare) :])
         if not self.opening and settings.get("add_bos_token") and "bos_token" in named:
@@ -202,17 +207,21 @@ def _all_added_tokens(spec: dict[str, Any], files: TokenizerFiles) -> list[dict]
     added, listed = list(spec.get("added_tokens") or []), files.listed_tokens()
     added += [listed[index] | {"id": index} for index in sorted(listed.keys() - {t["id"] for t in added})]
     known = {token["content"] for token in added}
-    if unknown := [token for token in files.special_tokens() if token["content"] not in known]:
-        vocabulary = spec["model"]["vocab"]
-        if isinstance(vocabulary, list):  # Unigram's pairs of token and score
-            vocabulary = {token: index for index, (token, _) in enumerate(vocabulary)}
-        new_ids = count(max([*vocabulary.values(), *(token["id"] for token in added)]) + 1)
-        for token in unknown:
-            if token["content"] in vocabulary:
-                added.append(token | {"id": vocabulary[token["content"]]})
-            # A new end token is a sign of files from two models, and is refused.
-            elif token["content"] != files.named_tokens().get("eos_token"):
-                added.append(token | {"id": next(new_ids)})
+    wanted = [*files.special_tokens(), *files.requested_tokens()]
+    if all(token["content"] in known for token in wanted):
+        return added
+    vocabulary = spec["model"]["vocab"]
+    if isinstance(vocabulary, list):  # Unigram's pairs of token and score
+        vocabulary = {token: index for index, (token, _) in enumerate(vocabulary)}
+    new_ids = count(max([*vocabulary.values(), *(token["id"] for token in added)]) + 1)
+    for token in wanted:
+        text = token["content"]
+        # A new end token that nobody asked for is a sign of files from two models, and is refused.
+        is_stray_end = token["special"] and text == files.named_tokens().get("eos_token")
+        if text in known or (is_stray_end and text not in vocabulary):
+            continue
+        added.append(token | {"id": vocabulary[text] if text in vocabulary else next(new_ids)})
+        known.add(text)
     return added
 
 

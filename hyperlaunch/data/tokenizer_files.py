@@ -38,19 +38,22 @@ class TokenizerFiles:
     """`main` is the `tokenizer.json`, or None for bytes. `template` is `data.chat_template`.
 
     `instructions` is `data.fields.as_chat`, which has a template of its own for a tokenizer that lacks one.
+    `new_tokens` is `data.add_tokens`.
     """
 
     main: Path | None
     template: Path | None = None
     instructions: bool = False
+    new_tokens: tuple[str, ...] = ()
 
     def digest(self) -> str:
         files = {"main": self.main, "template": self.template, **self._template_files()}
         files |= {name: self._beside(name) for name in _BESIDE}
         try:
-            return str({name: hashlib.sha256(f.read_bytes()).hexdigest() for name, f in files.items() if f})
+            hashes = {name: hashlib.sha256(f.read_bytes()).hexdigest() for name, f in files.items() if f}
         except OSError as error:
             raise InputError(f"{error.filename}: cannot be read: {error.strerror}. Check the file.") from None
+        return str([hashes, self.new_tokens])
 
     def config(self) -> dict[str, Any]:
         return self.read_json(self._beside("tokenizer_config.json"))
@@ -80,6 +83,10 @@ class TokenizerFiles:
         return [
             _TOKEN_FLAGS | {"content": token, "special": True} for token in dict.fromkeys(tokens) if token
         ]
+
+    def requested_tokens(self) -> list[dict[str, Any]]:
+        """Those of `data.add_tokens`. They are not marked special, so decoding never hides them."""
+        return [_TOKEN_FLAGS | {"content": token} for token in dict.fromkeys(self.new_tokens)]
 
     def _token_settings(self) -> dict[str, Any]:
         """As in `transformers`, special_tokens_map.json outranks a config that lists no added tokens."""
@@ -137,15 +144,12 @@ class TokenizerFiles:
 def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> TokenizerFiles:
     """The files that `data.tokenizer` stands for. A hub id is downloaded once."""
     template = Path(config.chat_template) if config.chat_template else None
-    if config.tokenizer == "bytes":
-        return TokenizerFiles(None, template)
-    if config.tokenizer is not None:
-        path = local_tokenizer(config.tokenizer) or download(
-            "data.tokenizer", config.tokenizer, config.tokenizer_revision
-        )
-    elif pretrained_dir and any((pretrained_dir / n).exists() for n in ("tokenizer.json", *_OLDER_FORMATS)):
-        path = pretrained_dir
-    else:
+    path = _tokenizer_path(config, pretrained_dir)
+    if path is None:
+        if config.add_tokens:
+            raise InputError(
+                "data.add_tokens needs a tokenizer, and text is read as bytes. Name one in data.tokenizer."
+            )
         return TokenizerFiles(None, template)
     main = path / "tokenizer.json" if path.is_dir() else path
     if not main.is_file():
@@ -153,7 +157,19 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
             f"data.tokenizer: {path} has no tokenizer.json. Name a folder that has one; transformers writes "
             "it with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    return TokenizerFiles(main, template, config.fields.as_chat)
+    return TokenizerFiles(main, template, config.fields.as_chat, config.add_tokens)
+
+
+def _tokenizer_path(config: DataConfig, pretrained_dir: Path | None) -> Path | None:
+    """None for bytes."""
+    if config.tokenizer == "bytes":
+        return None
+    if config.tokenizer is not None:
+        local = local_tokenizer(config.tokenizer)
+        return local or download("data.tokenizer", config.tokenizer, config.tokenizer_revision)
+    if pretrained_dir and any((pretrained_dir / n).exists() for n in ("tokenizer.json", *_OLDER_FORMATS)):
+        return pretrained_dir
+    return None
 
 
 def local_tokenizer(name: str) -> Path | None:

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from hyperlaunch.data.order import mixed, shares_of, shuffled
+from hyperlaunch.data.order import Batching, mixed, shares_of, shuffled
 from hyperlaunch.errors import InputError
+from hyperlaunch.train.feed import training_batches
 from tests.data.making import load
 
 
@@ -100,3 +101,24 @@ def test_evaluation_takes_each_sample_once_in_order(tmp_path):
     files = [save(tmp_path / f"{start}.npy", np.arange(start, start + 3)) for start in (10, 20, 30)]
     held_out = load(files[0], eval_path=files[1:], seq_len=1, shuffle=True).eval
     assert held_out.batch(range(6)).labels[:, 0].tolist() == [21, 22, 31, 32, -100, -100]
+
+
+@pytest.mark.parametrize(("size", "batch_size"), [(10, 4), (8, 4), (3, 4), (1, 1)])
+def test_epochs_take_each_sample_once_on_any_layout_and_from_any_step(tmp_path, size, batch_size):
+    samples = load(save(tmp_path / "a.npy", np.arange(size + 1)), seq_len=1, shuffle=True).train
+    per_epoch, batching = -(-size // batch_size), Batching(batch_size, size)
+    steps = range(1, 3 * per_epoch + 1)
+
+    def labels(rows, steps, position):
+        batches = training_batches(samples, rows, batch_size, steps, position, by_epoch=True)
+        return [tensors[1][:, 0].tolist() for _, tensors in batches]
+
+    whole = labels(range(batch_size), steps, 0)
+    for epoch in np.reshape(whole, (3, -1)).tolist():
+        assert sorted(epoch[:size]) == list(range(1, size + 1))
+        assert epoch[size:] == [-100] * (per_epoch * batch_size - size)
+    for done in steps:
+        position = batching.position_after(0, done)
+        assert position == (np.array(whole[:done]) != -100).sum()
+        last_rank = labels(range(batch_size - 1, batch_size), steps[done:], position)
+        assert last_rank == [batch[-1:] for batch in whole[done:]]

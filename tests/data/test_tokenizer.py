@@ -222,3 +222,15 @@ def test_the_files_beside_a_tokenizer_rank_as_in_transformers(tmp_path, config, 
     expected = reference.apply_chat_template(record["messages"], record["tools"], return_dict=False)
     [(tokens, _)] = documents(load(write_records(tmp_path / "a.jsonl", [record]), tokenizer=folder).train)
     assert tokens == expected[:-1]
+
+
+def test_added_tokens_follow_the_last_id_and_are_never_split(tmp_path, tokenizer):
+    file = write_records(tmp_path / "a.jsonl", [{"text": "a<PORT>b"}])
+    plain = load(file, tokenizer=tokenizer)
+    data = load(file, tokenizer=tokenizer, add_tokens=("<end>", "<PORT>", "<TIDE>", "<PORT>"))
+    size = plain.tokenizer_size
+    assert data.tokenizer_size == size + 2
+    assert documents(data.train)[0][1] == [size, *library_ids(tokenizer, "b"), 0]
+    assert data.counted_specials == {0: "<end>", size: "<PORT>"}
+    with pytest.raises(InputError, match=r"data\.add_tokens needs a tokenizer"):
+        load(file, add_tokens=("<PORT>",))

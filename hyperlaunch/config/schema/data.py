@@ -1,5 +1,6 @@
 """The keys that say what to train on."""
 
+import re
 from dataclasses import dataclass, field
 
 from hyperlaunch.config.schema.keys import Section, key
@@ -14,6 +15,13 @@ DROPPABLE = {
     "tool": "a tool's result",
     "tools": "the list of tools",
 }
+
+_FILE_ENDING = re.compile(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|arrow|npy|bin|idx|gz|zstd?)$", re.IGNORECASE)
+
+
+def looks_like_hub_id(entry: str) -> bool:
+    """Whether an entry of `data.path` has the form `owner/name`, and not the ending of a data file."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", entry, re.ASCII)) and not _FILE_ENDING.search(entry)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,21 @@ class DataConfig(Section):
         (), "Each path's share of the sequences. Empty: every sequence once in an epoch."
     )
     eval_path: tuple[str, ...] = key((), "Files, folders or globs to evaluate on.", path=True)
+    eval_fraction: float = key(
+        0.0, "The share of the records of data.path to hold out for evaluation.", minimum=0, maximum=1
+    )
+    subset: tuple[str, ...] = key(
+        (),
+        "The subset of the hub's data sets in data.path: one for all, or one for each. Empty: the default.",
+    )
+    split: tuple[str, ...] = key(
+        (),
+        "The split to train on, for data sets that have splits: one for all, or one for each. Empty: train.",
+    )
+    eval_split: tuple[str, ...] = key((), "The split of the same data sets to evaluate on. Empty: none.")
+    revision: tuple[str, ...] = key(
+        (), "The branch, tag or commit of the hub's data sets: one for all, or one for each. Empty: main."
+    )
     tokenizer: str | None = key(
         None,
         "bytes, a folder, a tokenizer.json or a hub id. null: the pretrained model's, else bytes.",
@@ -48,6 +71,9 @@ class DataConfig(Section):
     )
     tokenizer_revision: str | None = key(
         None, "The branch, tag or commit of a hub id in data.tokenizer. null: main."
+    )
+    add_tokens: tuple[str, ...] = key(
+        (), "Texts that each become one token. The embedding grows to match, and the export has them."
     )
     chat_template: str | None = key(
         None, "A Jinja file to use in place of the tokenizer's chat template.", path=True
@@ -61,7 +87,17 @@ class DataConfig(Section):
     pack: bool = key(True, "Put several documents in a sequence, with no attention between them.")
     fields: FieldsConfig = field(default_factory=FieldsConfig)
 
+    @property
+    def has_eval(self) -> bool:
+        return bool(self.eval_path or self.eval_fraction or self.eval_split)
+
     def check(self) -> None:
+        if self.eval_fraction == 1:
+            raise InputError("data.eval_fraction=1 leaves nothing to train on. Use a share such as 0.05.")
+        if self.eval_fraction:
+            self.refuse_unused(("eval_path", "eval_split"), "data.eval_fraction", "Remove one of the two")
+        if not all(token.strip() for token in self.add_tokens):
+            raise InputError("data.add_tokens has an entry that is empty or only spaces. Remove it.")
         if self.weights and len(self.weights) != len(self.path):
             raise InputError(
                 f"data.weights has {len(self.weights)} entries and data.path has {len(self.path)}. "
