@@ -11,7 +11,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.tokenizer_files import local_tokenizer
 from hyperlaunch.downloads import commit_of, download
-from hyperlaunch.models.hub import local_model
+from hyperlaunch.models.hub.files import local_model
 
 
 def pin_revisions(run: Run, checkpoint: Path | None) -> Run:

@@ -28,14 +28,14 @@ class Saver:
 
     def __init__(
         self,
-        shelf: CheckpointStore,
+        store: CheckpointStore,
         keep: int,
         world: World,
         before_commit: Callable[[Path], None] = lambda folder: None,
         after_commit: Callable[[Path], None] = lambda folder: None,
         protected: Callable[[Sequence[int]], Collection[int]] = lambda steps: (),
     ) -> None:
-        self.shelf, self.keep, self.world = shelf, keep, world
+        self.store, self.keep, self.world = store, keep, world
         self._before_commit, self._after_commit = before_commit, after_commit
         self._protected = protected
         self._steps_left: list[int] = []  # by the last pruning, newest first
@@ -58,7 +58,7 @@ class Saver:
 
         def work() -> None:
             try:
-                self._commit(progress, write_boxes(source, self.shelf.partial(progress.step), self._group))
+                self._commit(progress, write_boxes(source, self.store.partial(progress.step), self._group))
             except (OSError, FloatingPointError) as error:
                 self._failure = self._abandon(progress.step, error)
             except Exception as error:
@@ -128,26 +128,26 @@ class Saver:
         return parts
 
     def _seal(self, progress: Progress, parts: list[Any]) -> None:
-        folder = self.shelf.partial(progress.step)
+        folder = self.store.partial(progress.step)
         files = {name: checksum for checksums, _ in parts for name, checksum in checksums.items()}
         num_updates = {name: count for _, counts in parts for name, count in counts.items()}
         self._before_commit(folder)
         files |= {file.name: Checksum.of(file) for file in folder.iterdir() if file.name not in files}
         (folder / MANIFEST).write_text(Manifest(replace(progress, num_updates=num_updates), files).to_text())
-        self.shelf.commit(progress.step)
+        self.store.commit(progress.step)
         self._prune()
-        self._after_commit(self.shelf.final(progress.step))
+        self._after_commit(self.store.final(progress.step))
 
     def _prune(self) -> None:
         self._steps_left = []
         if self.keep:
-            self.shelf.prune(self.keep, self._protected(list(self.shelf.steps())))
-            self._steps_left = list(self.shelf.steps())
+            self.store.prune(self.keep, self._protected(list(self.store.steps())))
+            self._steps_left = list(self.store.steps())
 
     def _abandon(self, step: int, error: OSError | FloatingPointError) -> HyperlaunchError:
         if self.world.rank == 0:
-            self.shelf.clear_partials()
-        newest = next(iter(self.shelf.steps()), None)
+            self.store.clear_partials()
+        newest = next(iter(self.store.steps()), None)
         left = "There is no earlier one." if newest is None else f"The one of step {newest} is whole."
         if isinstance(error, FloatingPointError):
             return Diverged(
@@ -155,6 +155,6 @@ class Saver:
                 "Start again with a lower optimizer.lr."
             )
         return HyperlaunchError(
-            f"Cannot save the checkpoint of step {step} in {self.shelf.folder}: {error.strerror}. {left} "
+            f"Cannot save the checkpoint of step {step} in {self.store.folder}: {error.strerror}. {left} "
             "Free some space or fix the disk, and start the same command again."
         )

@@ -51,7 +51,7 @@ def _run_and_overrides(command: str, args: list[str]) -> tuple[Run, list[str]]:
     check_shape(run)
 
     from hyperlaunch.data.load import check_sources
-    from hyperlaunch.models.hub import local_model
+    from hyperlaunch.models.hub.files import local_model
 
     check_sources(run)
     if run.model.pretrained is not None:

@@ -17,7 +17,7 @@ def main(args: list[str]) -> int:
 
     from hyperlaunch.data.load import check_sources
     from hyperlaunch.data.show import show
-    from hyperlaunch.models.hub import resolve_pretrained
+    from hyperlaunch.models.hub.files import resolve_pretrained
 
     check_sources(run)
     pretrained, revision = run.model.pretrained, run.model.revision

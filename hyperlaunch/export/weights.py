@@ -19,9 +19,9 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.export.tokenizer import stop_tokens, write_tokenizer
 from hyperlaunch.models.build import BuiltModel, build_model
-from hyperlaunch.models.hub import CONFIG, INDEX, WEIGHTS, read_json
-from hyperlaunch.models.hub_weights import saved_names
-from hyperlaunch.models.trainable import LoraLinear
+from hyperlaunch.models.hub.files import CONFIG, INDEX, WEIGHTS, read_json
+from hyperlaunch.models.hub.weights import saved_names
+from hyperlaunch.models.lora import LoraLinear
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHARD_BYTES = 2**31

@@ -18,12 +18,13 @@ from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import InputError
 from hyperlaunch.models import llama, shift, transformers_model
 from hyperlaunch.models.deferred import construct
-from hyperlaunch.models.hub import resolve_pretrained
-from hyperlaunch.models.hub_config import FAMILIES, read_config, read_shape, write_shape
-from hyperlaunch.models.hub_weights import HubWeights
+from hyperlaunch.models.hub.config import FAMILIES, read_config, read_shape, write_shape
+from hyperlaunch.models.hub.files import resolve_pretrained
+from hyperlaunch.models.hub.weights import HubWeights
 from hyperlaunch.models.layers import initial_moments
+from hyperlaunch.models.lora import add_lora
 from hyperlaunch.models.random_weights import fill_normal
-from hyperlaunch.models.trainable import add_lora, freeze
+from hyperlaunch.models.trainable import freeze
 
 _BoxWriter = Callable[[tuple[int, ...], Tensor], None]  # `BuiltModel.fill`, for one name
 

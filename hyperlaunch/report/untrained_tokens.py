@@ -12,7 +12,7 @@ from torch import nn
 
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.samples import IGNORED
-from hyperlaunch.models.trainable import LoraLinear
+from hyperlaunch.models.lora import LoraLinear
 from hyperlaunch.runtime.state import Fill
 
 _NUM_COLUMNS = 64  # Enough to tell rows apart, at a small part of the cost.

@@ -19,8 +19,8 @@ from hyperlaunch.config.stored import CONFIG_FILE, load_run
 from hyperlaunch.data.load import Data, is_packed, load_data
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
-from hyperlaunch.models.hub import resolve_pretrained, weight_files
-from hyperlaunch.models.hub_config import read_shape
+from hyperlaunch.models.hub.config import read_shape
+from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
 from hyperlaunch.report.trackers import check_installed
 from hyperlaunch.runtime.toolchain import check_toolchain
 

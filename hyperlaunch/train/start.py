@@ -26,9 +26,9 @@ class Start:
 
 
 def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[str], None]) -> Start:
-    shelf = CheckpointStore(folder)
-    chosen = step_to_go_back_to(run, shelf, data.fingerprint)
-    saved = open_newest(shelf, world, say) if chosen is None else open_step(shelf, chosen, world)
+    store = CheckpointStore(folder)
+    chosen = step_to_go_back_to(run, store, data.fingerprint)
+    saved = open_newest(store, world, say) if chosen is None else open_step(store, chosen, world)
     if saved is not None:
         progress = replace(saved.progress, data_fingerprint=data.fingerprint)
         corrections = data_corrections(data, saved.folder, saved.progress.data_fingerprint)
@@ -50,7 +50,7 @@ def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[
         if corrections is None:
             say("The new data is read from its first sample.")
             progress = replace(progress, num_samples=0)
-        goes_back = world.gather(chosen is not None and max(shelf.steps()) > chosen)[0]
+        goes_back = world.gather(chosen is not None and max(store.steps()) > chosen)[0]
         return Start(progress, saved, resumes=True, goes_back=goes_back)
     if (folder / "metrics.jsonl").exists():
         say(f"The run in {folder} ended before its first checkpoint, and starts again from step 1.")

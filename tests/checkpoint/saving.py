@@ -27,7 +27,7 @@ def shelf_with(folder, *steps, keep=0):
     saver = Saver(CheckpointStore(folder), keep, alone())
     for step in steps:
         save(saver, step)
-    return saver.shelf
+    return saver.store
 
 
 def read(reader, name, dtype=torch.float32):

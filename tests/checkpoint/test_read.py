@@ -30,7 +30,7 @@ def folder(tmp_path, request):
     saver = Saver(CheckpointStore(tmp_path), 0, alone())
     save(saver, 3, request.param, **TENSORS, **{"optimizer/exp_avg/matrix": torch.ones(5, 7)})
     saver.wait()
-    return saver.shelf.final(3)
+    return saver.store.final(3)
 
 
 def test_every_tensor_and_any_box_comes_back(folder):

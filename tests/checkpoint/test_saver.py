@@ -36,10 +36,10 @@ def test_a_background_save_holds_the_values_of_its_own_step(tmp_path, monkeypatc
         go.clear()
         save(saver, step, background=True, weight=weight.fill_(step))
         weight.fill_(-1)
-        assert list(saver.shelf.steps()) == [1][: step - 1]  # The older one outlives the start of a save.
+        assert list(saver.store.steps()) == [1][: step - 1]  # The older one outlives the start of a save.
         go.set()
         saver.wait()
-        assert list(saver.shelf.steps()) == [step]
+        assert list(saver.store.steps()) == [step]
         assert read(open_weights(tmp_path), "weight").eq(step).all()
 
 
@@ -71,7 +71,7 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, backgro
     with pytest.raises(HyperlaunchError, match=message), files_limited_to(2**23):
         save(saver, 2, background, weight=torch.ones(2**22))
         saver.wait()
-    assert os.listdir(saver.shelf.folder) == ["step-00000001"]
+    assert os.listdir(saver.store.folder) == ["step-00000001"]
     assert read(open_weights(tmp_path), "weight").eq(1).all()
 
 
@@ -82,4 +82,4 @@ def test_a_disk_that_fills_up_at_the_commit(tmp_path):
     saver = Saver(shelf_with(tmp_path, 1), 1, alone(), before_commit=fill_up)
     with pytest.raises(HyperlaunchError, match="No space left on device"):
         save(saver, 2)
-    assert os.listdir(saver.shelf.folder) == ["step-00000001"]
+    assert os.listdir(saver.store.folder) == ["step-00000001"]

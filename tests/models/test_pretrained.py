@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.build import build_model
-from hyperlaunch.models.hub import resolve_pretrained
+from hyperlaunch.models.hub.files import resolve_pretrained
 from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import (
     FAMILIES,

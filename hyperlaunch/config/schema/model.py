@@ -118,16 +118,37 @@ class ModelConfig(Section):
 @dataclass(frozen=True)
 class LoraConfig(Section):
     prefix = "lora"
-    rank: int = key(0, "The rank of the adapters; only they train. 0: no LoRA.", minimum=0)
+    rank: int = key(0, "The rank of the adapters, which freeze the rest of the model. 0: no LoRA.", minimum=0)
     alpha: float | None = key(None, "An adapter is scaled by alpha / rank. null: twice the rank.", above=0)
+    rank_stabilized: bool = key(False, "Scale by alpha / sqrt(rank) instead, as rsLoRA does.")
+    dropout: float | None = key(
+        None, "The share of an adapter's input that is dropped in training. null: none.", minimum=0
+    )
     targets: tuple[str, ...] = key(
         (), "Patterns of the Linear modules to adapt. Empty: all in the repeated blocks."
     )
+    also_train: tuple[str, ...] = key(
+        (), "Patterns of modules that train whole beside the adapters, such as [embed_tokens, lm_head]."
+    )
+    init_from: str | None = key(
+        None,
+        "The folder or hub id of a PEFT adapter to go on from. The keys above default to its settings.",
+        or_name=True,
+    )
+
+    @property
+    def alpha_or_default(self) -> float:
+        return 2.0 * self.rank if self.alpha is None else self.alpha
 
     @property
     def scale(self) -> float:
-        return 2.0 if self.alpha is None else self.alpha / self.rank
+        return self.alpha_or_default / (math.sqrt(self.rank) if self.rank_stabilized else self.rank)
 
     def check(self) -> None:
-        if self.rank == 0:
-            self.refuse_unused(("alpha", "targets"), "lora.rank=0", "Set a rank, such as 16")
+        if self.init_from is not None and not self.init_from.strip():
+            raise InputError("lora.init_from is empty. Name an adapter's folder, or use null.")
+        if self.rank == 0 and self.init_from is None:
+            unused = ("alpha", "rank_stabilized", "dropout", "targets", "also_train")
+            self.refuse_unused(unused, "lora.rank=0", "Set a rank, such as 16")
+        if self.dropout is not None and self.dropout >= 1:
+            raise InputError(f"lora.dropout={self.dropout} would drop everything. Use less than 1.")

@@ -7,7 +7,7 @@ from typing import Any, get_type_hints
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.values import coerce
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.hub import CONFIG, INDEX, WEIGHTS, read_json, weights_entry
+from hyperlaunch.models.hub.files import CONFIG, INDEX, WEIGHTS, read_json, weights_entry
 
 _FIELDS = {
     "vocab_size": "vocab_size",

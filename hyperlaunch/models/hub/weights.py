@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hyperlaunch.boxes import slices
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.hub import weight_files
+from hyperlaunch.models.hub.files import weight_files
 
 # Old checkpoints store these, and the model computes them.
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")

@@ -1,0 +1,1 @@
+"""Hugging Face folders: their files, their configs and their weights, for models and for adapters."""
