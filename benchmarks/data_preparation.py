@@ -24,9 +24,9 @@ from pathlib import Path
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import TrainConfig
-from hyperlaunch.data.files import default_source
+from hyperlaunch.data.corpus.passages import read_passages
 from hyperlaunch.data.load import load_data
-from hyperlaunch.data.passages import read_passages
+from hyperlaunch.data.sources.files import default_source
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.config.schema.layout import max_documents
-from hyperlaunch.data import first_release
 from hyperlaunch.data.cache import digest_of
-from hyperlaunch.data.corpus import Corpus, Read, prepare
-from hyperlaunch.data.difference import describe_difference
-from hyperlaunch.data.files import Source, default_source, find_source
+from hyperlaunch.data.corpus.packing import pack
+from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
+from hyperlaunch.data.first_release import render as first_release
+from hyperlaunch.data.first_release.difference import describe_difference
 from hyperlaunch.data.order import shares_of
-from hyperlaunch.data.packing import pack
 from hyperlaunch.data.samples import PackedRows, Rows, Samples, Windows
-from hyperlaunch.data.token_files import TokenFile, check_token_file
+from hyperlaunch.data.sources.files import Source, default_source, find_source
+from hyperlaunch.data.sources.token_files import TokenFile, check_token_file
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer, local_tokenizer
 from hyperlaunch.errors import InputError

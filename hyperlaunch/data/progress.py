@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from hyperlaunch.data.text import Advance
+from hyperlaunch.data.sources.text import Advance
 
 _LINE_EVERY_S = 10
 

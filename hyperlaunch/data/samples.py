@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hyperlaunch.data.corpus import Corpus
+from hyperlaunch.data.corpus.packing import Packing
+from hyperlaunch.data.corpus.prepare import Corpus
 from hyperlaunch.data.order import mixed, shares_of, shuffled
-from hyperlaunch.data.packing import Packing
 
 IGNORED = -100
 

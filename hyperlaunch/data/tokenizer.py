@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from hyperlaunch.data.chat import Chat, Span
-from hyperlaunch.data.template import Template
+from hyperlaunch.data.chat.render import Chat, Span
+from hyperlaunch.data.chat.template import Template
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
 

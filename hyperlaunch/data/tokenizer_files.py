@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
-from hyperlaunch.data.text import read_text
+from hyperlaunch.data.sources.text import read_text
 from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
 

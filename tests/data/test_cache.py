@@ -6,7 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from hyperlaunch.data import cache, corpus, packing, text
+from hyperlaunch.data import cache
+from hyperlaunch.data.corpus import packing
+from hyperlaunch.data.corpus import prepare as corpus
+from hyperlaunch.data.sources import text
 from hyperlaunch.errors import InputError
 from tests.data.making import chat, load, marked, write_records, write_tokenizer
 

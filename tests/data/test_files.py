@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.data.files import find_source
 from hyperlaunch.data.load import check_sources, load_data
+from hyperlaunch.data.sources.files import find_source
 from hyperlaunch.errors import InputError
 from tests.data.making import load, make_run, marked, write_records
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from hyperlaunch.config.schema.layout import max_documents
-from hyperlaunch.data import corpus, packing
+from hyperlaunch.data.corpus import packing
+from hyperlaunch.data.corpus import prepare as corpus
 from hyperlaunch.data.load import is_packed
 from tests.data.making import documents, load, make_run, marked, write_records
 

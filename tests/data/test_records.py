@@ -8,7 +8,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyperlaunch.data import records, text
+from hyperlaunch.data.sources import records, text
 from hyperlaunch.errors import InputError
 from tests.data.making import chat, load, marked, write_records
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from hyperlaunch.data import corpus, passages
+from hyperlaunch.data.corpus import passages
+from hyperlaunch.data.corpus import prepare as corpus
 from hyperlaunch.data.load import load_data
 from hyperlaunch.data.tokenizer import JsonTokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data import passages
-from hyperlaunch.data.chat import Span
-from hyperlaunch.data.conversation import ROLES
-from hyperlaunch.data.fields import FieldNames, Values, joined, whole_characters
-from hyperlaunch.data.files import format_of
-from hyperlaunch.data.findings import Findings
-from hyperlaunch.data.passages import Passage, in_parts, split_text
-from hyperlaunch.data.records import read_records
-from hyperlaunch.data.template import ANSWER, PROBE, QUESTION, BadRecord, Message, Template, Variables
-from hyperlaunch.data.text import Advance
+from hyperlaunch.data.chat.conversation import ROLES
+from hyperlaunch.data.chat.render import Span
+from hyperlaunch.data.chat.template import ANSWER, PROBE, QUESTION, Message, Template, Variables
+from hyperlaunch.data.chat.turns import first_token
+from hyperlaunch.data.corpus import passages
+from hyperlaunch.data.corpus.passages import Passage, in_parts, split_text
+from hyperlaunch.data.records.fields import BadRecord, FieldNames, Values, joined, whole_characters
+from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.sources.files import format_of
+from hyperlaunch.data.sources.records import read_records
+from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.data.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
-from hyperlaunch.data.turns import first_token
 from hyperlaunch.errors import InputError
 
 _BYTES_TEMPLATE = (

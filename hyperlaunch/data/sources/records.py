@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.data.files import format_of
-from hyperlaunch.data.text import Advance, read_text
+from hyperlaunch.data.sources.files import format_of
+from hyperlaunch.data.sources.text import Advance, read_text
 from hyperlaunch.errors import InputError
 
 # Files that were joined with `cat` have a byte-order mark between records.

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from hyperlaunch.data.cache import digest_of
-from hyperlaunch.data.chat import Span
-from hyperlaunch.data.passages import Passage
+from hyperlaunch.data.chat.render import Span
+from hyperlaunch.data.corpus.passages import Passage
 from hyperlaunch.data.tokenizer import Tokenizer
 
 DOCUMENT = np.dtype(

@@ -6,14 +6,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data.chat import Span
-from hyperlaunch.data.conversation import CHAT_FIELDS, holds_messages, read_conversation
-from hyperlaunch.data.fields import FieldNames, Values, is_empty, joined, shown_name, whole_characters
-from hyperlaunch.data.files import format_of
-from hyperlaunch.data.findings import Findings
-from hyperlaunch.data.records import place, read_records, without_padding
-from hyperlaunch.data.template import BadRecord
-from hyperlaunch.data.text import Advance, read_text
+from hyperlaunch.data.chat.conversation import CHAT_FIELDS, holds_messages, read_conversation
+from hyperlaunch.data.chat.render import Span
+from hyperlaunch.data.records.fields import (
+    BadRecord,
+    FieldNames,
+    Values,
+    is_empty,
+    joined,
+    shown_name,
+    whole_characters,
+)
+from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.sources.files import format_of
+from hyperlaunch.data.sources.records import place, read_records, without_padding
+from hyperlaunch.data.sources.text import Advance, read_text
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
 

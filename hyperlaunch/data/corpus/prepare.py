@@ -12,14 +12,14 @@ import numpy as np
 
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
-from hyperlaunch.data.documents import DOCUMENT, write_documents
-from hyperlaunch.data.files import format_of
-from hyperlaunch.data.findings import Findings
-from hyperlaunch.data.passages import Passage, read_passages
+from hyperlaunch.data.corpus.documents import DOCUMENT, write_documents
+from hyperlaunch.data.corpus.passages import Passage, read_passages
 from hyperlaunch.data.prefetch import prefetch
 from hyperlaunch.data.progress import progress
-from hyperlaunch.data.records import place
-from hyperlaunch.data.text import Advance
+from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.sources.files import format_of
+from hyperlaunch.data.sources.records import place
+from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError

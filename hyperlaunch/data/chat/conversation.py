@@ -8,9 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data.fields import Values, is_empty, joined, parsed, parsed_list, shown, shown_name
-from hyperlaunch.data.findings import Findings
-from hyperlaunch.data.template import BadRecord, Message, to_json
+from hyperlaunch.data.chat.template import Message, to_json
+from hyperlaunch.data.records.fields import (
+    BadRecord,
+    Values,
+    is_empty,
+    joined,
+    parsed,
+    parsed_list,
+    shown,
+    shown_name,
+)
+from hyperlaunch.data.records.findings import Findings
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
 ROLES |= dict.fromkeys(("gpt", "bot", "model", "ai", "chatbot"), "assistant")

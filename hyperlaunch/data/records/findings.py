@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from hyperlaunch.config.schema.data import DROPPABLE
-from hyperlaunch.data.template import BadRecord
+from hyperlaunch.data.records.fields import BadRecord
 
 _MOST_UNUSED = 32
 

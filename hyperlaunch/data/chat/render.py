@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
-from hyperlaunch.data.conversation import TOOL_ROLES, Conversation, function_of, other_fields
-from hyperlaunch.data.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
-from hyperlaunch.data.dialect import Dialect, sample_tool
-from hyperlaunch.data.fields import parsed, shown_name
-from hyperlaunch.data.findings import Findings
-from hyperlaunch.data.template import Message, Template, TemplateFailure
-from hyperlaunch.data.turns import TurnWriter
+from hyperlaunch.data.chat.conversation import TOOL_ROLES, Conversation, function_of, other_fields
+from hyperlaunch.data.chat.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
+from hyperlaunch.data.chat.dialect import Dialect, sample_tool
+from hyperlaunch.data.chat.template import Message, Template, TemplateFailure
+from hyperlaunch.data.chat.turns import TurnWriter
+from hyperlaunch.data.records.fields import parsed, shown_name
+from hyperlaunch.data.records.findings import Findings
 
 Span = tuple[int, int]
 

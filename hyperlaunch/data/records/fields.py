@@ -4,13 +4,16 @@ import json
 from typing import Any
 
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data.template import BadRecord
 from hyperlaunch.errors import did_you_mean
 
 _KINDS = (("messages",), ("prompt", "completion"), ("text",))
 
 Values = dict[str, list]
 """For each part that a record has, the values of its fields."""
+
+
+class BadRecord(Exception):
+    """What is wrong with a record, and the fix. Whoever reads the file adds the place."""
 
 
 class FieldNames:

@@ -12,9 +12,17 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import NamedTuple
 
-from hyperlaunch.data.coverage import END_OF_REASONING
-from hyperlaunch.data.dialect import Dialect, calling, sample_call, sample_result
-from hyperlaunch.data.template import ANSWER, PROBE, QUESTION, Message, Template, TemplateFailure, Variables
+from hyperlaunch.data.chat.coverage import END_OF_REASONING
+from hyperlaunch.data.chat.dialect import Dialect, calling, sample_call, sample_result
+from hyperlaunch.data.chat.template import (
+    ANSWER,
+    PROBE,
+    QUESTION,
+    Message,
+    Template,
+    TemplateFailure,
+    Variables,
+)
 from hyperlaunch.errors import InputError
 
 _OPENS_REASONING = re.compile(r"(<(?!/)[^<>]*think[^<>]*>|\[think\]|thought)\s*$", re.IGNORECASE)

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from hyperlaunch.data.cache import cached, mapped
-from hyperlaunch.data.corpus import Corpus
-from hyperlaunch.data.documents import DOCUMENT, TEXT
+from hyperlaunch.data.corpus.documents import DOCUMENT, TEXT
+from hyperlaunch.data.corpus.prepare import Corpus
 
 WINDOW = 4096
 """Pieces that are fitted together. It bounds memory, and is part of the sample order."""

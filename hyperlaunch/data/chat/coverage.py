@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hyperlaunch.data.conversation import TOOL_ROLES, function_of
-from hyperlaunch.data.dialect import sample_call, sample_result, sample_tool
-from hyperlaunch.data.template import Message
+from hyperlaunch.data.chat.conversation import TOOL_ROLES, function_of
+from hyperlaunch.data.chat.dialect import sample_call, sample_result, sample_tool
+from hyperlaunch.data.chat.template import Message
 
 END_OF_REASONING = "</think>"
 

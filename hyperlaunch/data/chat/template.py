@@ -10,6 +10,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from hyperlaunch.data.records.fields import BadRecord
 from hyperlaunch.errors import InputError
 
 Message = dict[str, Any]
@@ -25,10 +26,6 @@ ANSWER: Message = {"role": "assistant", "content": PROBE}
 _TODAY = datetime(2025, 1, 1)
 _GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
-class BadRecord(Exception):
-    """What is wrong with a record, and the fix. Whoever reads the file adds the place."""
 
 
 class TemplateFailure(BadRecord):

@@ -7,9 +7,9 @@ it would fail on, leave out or encode twice is changed.
 from functools import cache, cached_property
 from typing import Any
 
-from hyperlaunch.data.conversation import TOOL_ROLES, function_of
-from hyperlaunch.data.fields import parsed
-from hyperlaunch.data.template import ANSWER, PROBE, QUESTION, Message, Template, Variables, to_json
+from hyperlaunch.data.chat.conversation import TOOL_ROLES, function_of
+from hyperlaunch.data.chat.template import ANSWER, PROBE, QUESTION, Message, Template, Variables, to_json
+from hyperlaunch.data.records.fields import parsed
 
 _STAND_INS = {
     "developer": ("system",),

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from hyperlaunch.data.corpus import Corpus
+from hyperlaunch.data.corpus.prepare import Corpus
 from hyperlaunch.data.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 1 << 22

@@ -1,0 +1,1 @@
+"""Text and records, tokenized once into the cache and packed into sequences."""

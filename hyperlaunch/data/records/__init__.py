@@ -1,0 +1,1 @@
+"""What the fields of a record mean, and what the user should hear of them."""

@@ -1,0 +1,1 @@
+"""Finding the files and data sets that a run names, and reading each format."""
