@@ -30,9 +30,8 @@ def _dispatch(args: list[str]) -> int:
 
         print(overview(with_keys=bool(args)))
         return 0
-    if {*CFG_FLAGS, "--resolve"} & {arg.partition("=")[0] for arg in rest} and "OVERRIDES" in COMMANDS[
-        name
-    ].usage:
+    flags = {arg.partition("=")[0] for arg in rest}
+    if flags & {*CFG_FLAGS, "--resolve"} and "OVERRIDES" in COMMANDS[name].usage:
         from hyperlaunch.cli.describe import print_config
 
         return print_config(name, rest)

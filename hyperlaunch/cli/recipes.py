@@ -10,9 +10,9 @@ import yaml
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.places import SUFFIXES, absolute, recipe_files, shipped
-from hyperlaunch.config.recipes import Configs
+from hyperlaunch.config.recipes import read_recipe
 from hyperlaunch.config.reference import json_schema, markdown
-from hyperlaunch.config.settings import texts
+from hyperlaunch.config.settings import Setting, texts
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import read_text, short_path
 from hyperlaunch.errors import InputError, did_you_mean
@@ -68,9 +68,7 @@ def schema(args: list[str]) -> int:
 
 def _movable_text(file: Path) -> str:
     """The recipe with its comments, and its paths made absolute so that a copy means the same."""
-    configs = Configs()
-    configs.add_recipe(file)
-    own = (setting for setting in configs.settings() if setting.origin.file == file)
+    own = (entry for entry in read_recipe(file).entries if isinstance(entry, Setting))
     paths = {path for setting in own if setting.key.path for path in texts(setting.value)}
     text = read_text(file)
     events: list[Any] = list(yaml.parse(text, yaml.SafeLoader))

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from hyperlaunch.cli.status import status_of
 from hyperlaunch.config.compose import compose_sweep
-from hyperlaunch.config.overrides import MAX_RUNS, config_dirs_of, split_override, sweep_values
+from hyperlaunch.config.overrides import config_dirs_of, split_override
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.sweeps import MAX_RUNS, sweep_values
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from hyperlaunch.config.overrides import SEARCH_PATH, config_dirs_of, parse_value, split_override
 from hyperlaunch.config.places import find_recipe, group_files, is_group
-from hyperlaunch.config.recipes import PRIMARY, Configs
 from hyperlaunch.config.schema.model import SHAPE_KEYS
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import GROUPS, KEYS, run_from_tree
 from hyperlaunch.config.settings import VARS, Choice, Entry, Origin, Setting, expand, removal, texts
+from hyperlaunch.config.store import Store
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean
 
@@ -24,27 +24,27 @@ if TYPE_CHECKING:
 
 def compose(overrides: Sequence[str]) -> Run:
     """The run that `hyperlaunch OVERRIDES` describes."""
-    return compose_over(Configs(config_dirs_of(overrides)), [], overrides)
+    return compose_over(Store(config_dirs_of(overrides)), [], overrides)
 
 
 def compose_sweep(combinations: Iterable[Sequence[str]]) -> Iterator[Run]:
     """The runs of a sweep, one at a time. They take `hydra.sweep.dir`, and all see the same time."""
     cache: dict[str, Any] = {}
     for overrides in combinations:
-        yield compose_over(Configs(config_dirs_of(overrides), is_sweep=True), [], overrides, cache)
+        yield compose_over(Store(config_dirs_of(overrides), is_sweep=True), [], overrides, cache)
 
 
 def compose_over(
-    configs: Configs, defaults: list[str], overrides: Sequence[str], cache: dict[str, Any] | None = None
+    store: Store, defaults: list[str], overrides: Sequence[str], cache: dict[str, Any] | None = None
 ) -> Run:
     """The run that the overrides make of `defaults`, which are configs that have been read already."""
-    label = _add_command_line(configs, defaults, overrides)
-    settings, interpolation = _merge(configs, {} if cache is None else cache)
+    primary, label = _add_command_line(store, defaults, overrides)
+    settings, interpolation = _merge(store, primary, {} if cache is None else cache)
     hardware = {setting.key.name: setting for setting in settings if setting.path[0] == "hardware"}
     _check_chosen(hardware)
     tree = interpolation.tree()
-    _check_typed_vars(overrides, configs.settings())
-    folders = [*configs.search_path, *map(str, configs.config_dirs), str(Path.cwd())]
+    _check_typed_vars(overrides, store.settings())
+    folders = [*store.search_path, *map(str, store.config_dirs), str(Path.cwd())]
     try:
         run = run_from_tree(
             tree if hardware else tree | {"hardware": None}, search_path=tuple(dict.fromkeys(folders))
@@ -60,40 +60,39 @@ def compose_over(
 
 def environment_variables(overrides: Sequence[str]) -> list[str]:
     """The names that the run reads through `${oc.env:NAME}`."""
-    configs = Configs(config_dirs_of(overrides))
-    _add_command_line(configs, [], overrides)
-    _, interpolation = _merge(configs, {})
+    store = Store(config_dirs_of(overrides))
+    primary, _ = _add_command_line(store, [], overrides)
+    _, interpolation = _merge(store, primary, {})
     interpolation.tree()
     return sorted(interpolation.environment_variables)
 
 
-def _add_command_line(configs: Configs, defaults: list[str], overrides: Sequence[str]) -> str:
-    """Make the command line the primary config. Returns a label for the run: the name of its last recipe."""
+def _add_command_line(store: Store, defaults: list[str], overrides: Sequence[str]) -> tuple[str, str]:
+    """Store the command line as Hydra's primary config. Returns it, and the name of the last recipe."""
     label, recipes, entries = "run", list(defaults), list[Entry]()
     for name, text in map(split_override, overrides):
-        is_own_group = name not in KEYS and name not in GROUPS and is_group(name, configs.config_dirs)
+        is_own_group = name not in KEYS and name not in GROUPS and is_group(name, store.config_dirs)
         if name == SEARCH_PATH:
             continue
         if not text:
             entries += [Choice(name, None, Origin())] if is_own_group else removal(name)
         elif name == "recipe":
-            file = find_recipe(coerce(parse_value(name, text), str, name), None, configs.config_dirs)
-            recipes.append(configs.add_recipe(file))
+            file = find_recipe(coerce(parse_value(name, text), str, name), None, store.config_dirs)
+            recipes.append(store.add_recipe(file))
             label = file.stem
         elif is_own_group and not text.startswith("{"):
             entries.append(Choice(name, parse_value("recipe", text), Origin()))
         else:
             entries += expand(name, parse_value(name, text), Origin())
-    configs.add(PRIMARY, recipes, entries)
-    return label
+    return store.add(entries, recipes), label
 
 
-def _merge(configs: Configs, cache: dict[str, Any]) -> tuple[list[Setting], "Interpolation"]:
+def _merge(store: Store, primary: str, cache: dict[str, Any]) -> tuple[list[Setting], "Interpolation"]:
     # Hydra takes longer to import than all the rest. The ranks do not need it, nor do most refusals.
     from hyperlaunch.config.interpolation import Interpolation
     from hyperlaunch.config.merge import merge
 
-    settings = _without_replaced_shape(merge(configs))
+    settings = _without_replaced_shape(merge(store, primary))
     return settings, Interpolation(settings, cache)
 
 
@@ -119,10 +118,8 @@ def _without_replaced_shape(settings: list[Setting]) -> list[Setting]:
         return settings
     source, shape = sources[0], [s for s in settings if s.path[0] == "model" and s.path[1] in SHAPE_KEYS]
     for setting in shape:
-        is_later = setting.origin.file == source.origin.file or settings.index(setting) > settings.index(
-            source
-        )
-        if is_later and not setting.origin.literal:
+        is_later = settings.index(setting) > settings.index(source)
+        if (is_later or setting.origin.file == source.origin.file) and not setting.origin.literal:
             raise setting.origin.error(
                 f"{setting.key.name} shapes a built-in model and has no effect with {source.key.name}. "
                 "Remove it, or choose a built-in model with model=NAME. A class reads model.args."

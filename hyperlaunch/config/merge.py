@@ -15,15 +15,15 @@ from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 
-from hyperlaunch.config.recipes import PRIMARY, STORE, Configs
-from hyperlaunch.config.settings import Removal, Setting, nested
+from hyperlaunch.config.settings import Change, Removal, Setting, nested
+from hyperlaunch.config.store import STORE, Store
 from hyperlaunch.errors import InputError
 
 
-def merge(configs: Configs) -> list[Setting]:
+def merge(store: Store, primary: str) -> list[Setting]:
     """The settings in force, from the lowest layer to the command line."""
     nodes = {}
-    for path, config in configs.by_path.items():
+    for path, config in store.configs.items():
         numbers = [
             (change.path, f"{path}#{number}" if isinstance(change, Setting) else None)
             for number, change in enumerate(config.changes)
@@ -31,18 +31,18 @@ def merge(configs: Configs) -> list[Setting]:
         # The keys of `order` pile up in the order in which Hydra merges the configs.
         nodes[path] = {"defaults": config.defaults, "keys": nested(numbers), "order": {path: None}}
     try:
-        composed = _compose(json.dumps(nodes))
+        composed = _compose(json.dumps(nodes), primary.removeprefix("/"))
     except MissingConfigException as error:
-        raise configs.not_found[str(error.missing_cfg_file)] from None
-    except HydraException as error:
+        raise store.not_found[str(error.missing_cfg_file)] from None
+    except (HydraException, ValueError) as error:  # The second is for a keyword that Hydra does not know.
         problem = " ".join(str(error).replace(f"{STORE}/", "").split())
-        problem = re.sub(r"config\d+", lambda name: configs.labels.get(name[0], "the command line"), problem)
+        problem = re.sub(r"config\d+", lambda name: store.labels.get(name[0], "the command line"), problem)
         raise InputError(f"the defaults lists do not compose: {problem}") from None
 
     applied = {
         f"{path}#{number}": change
         for path in composed["order"]
-        for number, change in enumerate(configs.by_path[path].changes)
+        for number, change in enumerate(store.configs[path].changes)
     }
     _check_entries(applied.values())
     in_force = set(_leaves(composed["keys"]))
@@ -50,16 +50,16 @@ def merge(configs: Configs) -> list[Setting]:
 
 
 @lru_cache(maxsize=64)
-def _compose(nodes_as_json: str) -> Any:
-    store = ConfigStore.instance()
+def _compose(nodes_as_json: str, primary: str) -> Any:
+    config_store = ConfigStore.instance()
     try:
         for path, node in json.loads(nodes_as_json).items():
             group, _, name = path.rpartition("/")
-            store.store(name, node, group=group, package="_global_")
+            config_store.store(name, node, group=group, package="_global_")
         with hydra.initialize(config_path=None, job_name=STORE, version_base="1.3"):
-            return OmegaConf.to_container(hydra.compose(PRIMARY))
+            return OmegaConf.to_container(hydra.compose(primary))
     finally:
-        store.repo.pop(STORE, None)
+        config_store.repo.pop(STORE, None)
 
 
 def _leaves(tree: dict[str, Any]) -> Iterator[Any]:
@@ -67,7 +67,7 @@ def _leaves(tree: dict[str, Any]) -> Iterator[Any]:
         yield from _leaves(value) if isinstance(value, dict) else (value,)
 
 
-def _check_entries(changes: Iterable[Setting | Removal]) -> None:
+def _check_entries(changes: Iterable[Change]) -> None:
     """Refuse a change to an entry of a mapping that would do nothing, or lose the other entries."""
     present: set[tuple[str, ...]] = set()
     references: dict[tuple[str, ...], Setting] = {}

@@ -1,4 +1,4 @@
-"""Read `key=value` from the command line, with Hydra's parser for lists, mappings and sweeps.
+"""Read `key=value` from the command line, with Hydra's parser for lists and mappings.
 
 Hydra's grammar refuses `=`, `(`, `~` and `é` in a value, and paths have them. It also types a value by its
 look, where the schema types it by its key. So Hydra sees a placeholder for each word that the user typed:
@@ -8,19 +8,17 @@ look, where the schema types it by its key. So Hydra sees a placeholder for each
 
 import os
 import re
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, islice
+from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, get_origin
 
-from hyperlaunch.config.places import choice_files, is_group, recipe_files
-from hyperlaunch.config.schema.table import KEYS, SECTIONS
+from hyperlaunch.config.schema.table import SECTIONS
 from hyperlaunch.config.settings import RUN_DIR_KEYS, VARS, find_key
 from hyperlaunch.config.values import Bare, shown, without_none
 from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from hyperlaunch.errors import InputError
 
-MAX_RUNS = 256
 SEARCH_PATH = "hydra.searchpath"
 
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
@@ -51,31 +49,12 @@ def split_override(override: str) -> tuple[str, str]:
 def parse_value(name: str, text: str) -> Any:
     """Text, None, or a list or mapping of them. Only a key that takes a list or a mapping has any syntax."""
     if text[0] + text[-1] in ("[]", "{}") and _takes_structure(name) and not os.path.exists(text):
-        words = _Words(name, text)
-        override = words.parse()
+        masked = MaskedValue(name, text)
+        override = masked.parse()
         if override.is_sweep_override():
             raise InputError(f"{name}={shown(text)} gives several values. To sweep over them, add -m.")
-        return words.restore(override.value())
+        return masked.restore(override.value())
     return _scalar(text)
-
-
-def sweep_values(override: str, config_dirs: Sequence[Path] = ()) -> list[str]:
-    """`lr=1,2` as `lr=1` and `lr=2`, and likewise for `range()`, `choice()` and `glob()`.
-
-    An override that is no sweep comes back as it is. A path that exists is never a sweep.
-    """
-    name, text = split_override(override)
-    if name in RUN_DIR_KEYS or os.path.exists(os.path.expanduser(text)):
-        return [override]
-    function = re.fullmatch(r"(\w+)\s*\(.*\)", text)
-    if function and function[1] in _parser().functions.functions:
-        values = _function_values(name, text, config_dirs)
-    elif "," in text and (parsed := (words := _Words(name, text)).parse()).is_sweep_override():
-        values = [words.typed(value) for value in parsed.sweep_string_iterator()]
-    else:
-        return [override]
-    key = override.partition("=")[0] if name.startswith(f"{VARS}.") else name  # `+` declares a new value.
-    return [f"{key}={value}" for value in values]
 
 
 def config_dirs_of(overrides: Sequence[str]) -> list[Path]:
@@ -91,7 +70,7 @@ def config_dirs_of(overrides: Sequence[str]) -> list[Path]:
     return folders
 
 
-def _parser() -> Any:
+def hydra_parser() -> Any:
     # The ranks import this module too, and parse nothing.
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -113,47 +92,7 @@ def _scalar(text: str) -> str | None:
     return None if text == "null" else Bare(text)
 
 
-def _function_values(name: str, text: str, config_dirs: Sequence[Path]) -> list[str]:
-    from hydra.core.override_parser.types import Glob, RangeSweep, Transformer
-    from hydra.errors import HydraException
-
-    given = f"{name}={shown(text)}"
-    try:
-        override = _parser().parse_override(f"key={text}")
-        sweep = override.value()
-        values: Iterable[Any]
-        if isinstance(sweep, Glob):
-            values = sweep.filter(_options(name, config_dirs))
-        elif override.is_interval_sweep():
-            raise InputError(f"{given} has no list of values. Use range(START,STOP,STEP) or choice(A,B).")
-        elif isinstance(sweep, RangeSweep) and len(list(islice(sweep.range(), MAX_RUNS + 1))) > MAX_RUNS:
-            raise InputError(f"{given} has too many values: the limit is {MAX_RUNS} runs. Split it.")
-        elif override.is_sweep_override():
-            values = override.sweep_iterator(Transformer.encode)
-        else:
-            values = [override.get_value_element_as_str()]
-    except (HydraException, ArithmeticError, RecursionError, ValueError) as error:
-        problem = shown(str(error).partition("\n")[0])
-        raise InputError(
-            f"{given} is no sweep that Hydra can read: {problem}. Write it as range(1,5), choice(a,'b=c') "
-            "or glob(llama*)."
-        ) from None
-    if not (texts := [str(value) for value in values]):
-        raise InputError(f"{given} gives no values, so nothing would run. Widen it.")
-    return texts
-
-
-def _options(name: str, config_dirs: Sequence[Path]) -> list[str]:
-    if name == "recipe":
-        return list(recipe_files(config_dirs))
-    if name in KEYS and KEYS[name].choices:
-        return list(KEYS[name].choices)
-    if not is_group(name, config_dirs):
-        raise InputError(f"glob() picks among names, and {shown(name)} has none. List its values: a,b.")
-    return list(choice_files(name, config_dirs))
-
-
-class _Words:
+class MaskedValue:
     """A value with a placeholder for each of its words."""
 
     def __init__(self, name: str, text: str) -> None:
@@ -176,7 +115,7 @@ class _Words:
         if self.masked.count(",") >= MAX_VALUES:
             raise self.error(f"it passes the limit of {MAX_VALUES} values in all")
         try:
-            return _parser().parse_override(f"key={self.masked}")
+            return hydra_parser().parse_override(f"key={self.masked}")
         except HydraException:
             raise self.error(self._likely_mistake()) from None
 

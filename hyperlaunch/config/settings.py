@@ -101,7 +101,8 @@ class Setting(_Change):
         return text if is_name else path
 
 
-Entry = Choice | Removal | Setting
+Change = Removal | Setting
+Entry = Choice | Change
 
 
 def find_key(name: str) -> tuple[tuple[str, ...], Key]:

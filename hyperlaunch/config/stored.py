@@ -9,10 +9,11 @@ from typing import Any
 from hyperlaunch.config.compose import compose_over
 from hyperlaunch.config.overrides import config_dirs_of
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, Configs, pop_stored_keys
+from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, pop_stored_keys
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import run_from_tree, run_to_tree
 from hyperlaunch.config.settings import Origin, expand, removal
+from hyperlaunch.config.store import Store
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
 
@@ -55,12 +56,10 @@ def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collect
     if "format_version" not in tree:
         raise InputError(f"{short_path(file)} has no format_version, so training did not write it.")
     if overrides or forget:
-        configs = Configs(config_dirs_of(overrides))
+        store = Store(config_dirs_of(overrides))
         changes = [change for name in forget for change in removal(name)]
         changes += expand("run.dir", str(folder), Origin(literal=True))
-        return compose_over(
-            configs, [configs.add_recipe(file, tree), configs.add_changes(changes)], overrides
-        )
+        return compose_over(store, [store.add_recipe(file, tree), store.add(changes)], overrides)
     try:
         run = from_plain({str(name): value for name, value in tree.items()})
     except InputError as error:

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from hyperlaunch.config.compose import compose, compose_sweep, environment_variables
-from hyperlaunch.config.overrides import sweep_values
 from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.sweeps import sweep_values
 from hyperlaunch.errors import InputError
 
 

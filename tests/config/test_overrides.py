@@ -1,8 +1,9 @@
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.overrides import parse_value, sweep_values
+from hyperlaunch.config.overrides import parse_value
 from hyperlaunch.config.schema.pass_config import ExtraPass
+from hyperlaunch.config.sweeps import sweep_values
 from hyperlaunch.errors import InputError
 
 
