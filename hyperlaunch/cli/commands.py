@@ -28,11 +28,13 @@ COMMANDS = {
         "Estimate memory, communication and time, with no device.",
     ),
     "verify": Command("verify:main", "OVERRIDES", "Compare loss and gradients with one plain process."),
-    "eval": Command("results:evaluate", "RUN_DIR [OVERRIDES]", "Give a checkpoint's loss and perplexity."),
+    "eval": Command(
+        "results:evaluate", "RUN_DIR [OVERRIDES] [--step best|N]", "Give a checkpoint's loss and perplexity."
+    ),
     "export": Command(
         "results:export",
-        "RUN_DIR OUT_DIR [--dtype fp32|bf16|fp16]",
-        "Write the newest checkpoint as a Hugging Face folder.",
+        "RUN_DIR OUT_DIR [--adapter] [--step best|N] [--dtype fp32|bf16|fp16] [--base FOLDER]",
+        "Write a checkpoint as a Hugging Face model or a PEFT adapter.",
     ),
     "data": Command("data:main", "show OVERRIDES [--count N]", "Print samples as the model sees them."),
     "recipes": Command("recipes:list_recipes", "", "List the recipes."),

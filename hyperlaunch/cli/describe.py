@@ -52,6 +52,7 @@ def print_config(command: str, args: list[str]) -> int:
     parser = Parser(command)
     if command == "eval":
         parser.add_argument("RUN_DIR")
+        parser.add_argument("--step")
     if command == "train":
         parser.add_argument(*SWEEP_FLAGS, action="store_true")
     words = _without_cfg_flags(args)

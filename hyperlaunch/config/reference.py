@@ -24,7 +24,8 @@ def type_text(key: Key) -> str:
     if key.choices:
         return ", ".join(key.choices)
     if container := get_origin(without_none(key.kind)):
-        return f"list of {word}s".replace("texts", "text") if container is tuple else "mapping"
+        plural = {"text": "text", "path or name": "paths or names"}.get(word, f"{word}s")
+        return f"list of {plural}" if container is tuple else "mapping"
     most = "" if key.maximum is None else f", up to {key.maximum}"
     if key.minimum is not None:
         return f"{word}, {key.minimum} or more{most}"

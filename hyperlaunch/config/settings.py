@@ -97,7 +97,12 @@ class Setting(_Change):
         except UnicodeError:
             raise InputError(f"{self.key.name}={shown(text)} cannot be the name of a file.") from None
         path = absolute(text, self.origin.folder)
-        is_name = self.key.or_name and not text.startswith((".", "/", "~")) and not os.path.exists(path)
+        if callable(self.key.or_name):
+            # In a folder that exists, `folder/name` is a mistyped path and no hub id.
+            first_folder = absolute(text.partition("/")[0], self.origin.folder)
+            is_name = self.key.or_name(text) and not os.path.lexists(first_folder)
+        else:
+            is_name = self.key.or_name and not text.startswith((".", "/", "~")) and not os.path.exists(path)
         return text if is_name else path
 
 

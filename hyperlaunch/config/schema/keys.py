@@ -1,6 +1,6 @@
 """How a section of the schema declares its keys."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from difflib import get_close_matches
 from functools import cache
@@ -19,12 +19,13 @@ def key(
     maximum: float | None = None,
     above: float | None = None,
     path: bool = False,
-    or_name: bool = False,
+    or_name: bool | Callable[[str], bool] = False,
     name: str | None = None,
 ) -> Any:
     """Declare a key.
 
-    `path` marks a file or folder, and `or_name` one that may also be a name, such as a hub id.
+    `path` marks a file or folder, and `or_name` one that may also be a name, such as a hub id. Where
+    most values are paths, `or_name` is a function that says whether a value has the form of a name.
     `name` is the key's spelling where Python forbids that.
     """
     metadata = {
@@ -33,7 +34,7 @@ def key(
         "minimum": minimum,
         "maximum": maximum,
         "above": above,
-        "path": path or or_name,
+        "path": path or bool(or_name),
         "or_name": or_name,
         "name": name,
     }
@@ -56,7 +57,7 @@ class Key:
     maximum: float | None = None
     above: float | None = None
     path: bool = False
-    or_name: bool = False
+    or_name: bool | Callable[[str], bool] = False
 
     def convert(self, value: Any) -> Any:
         """`value` in this key's type, or an error if it breaks the key's rules."""
