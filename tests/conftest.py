@@ -1,7 +1,25 @@
 import gc
 import sys
+from contextlib import nullcontext
 
 import pytest
+
+from tests.forking import forked_processes
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fresh: starts its processes anew, where other tests fork them")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes many objects and no garbage, so no collection need walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -13,4 +31,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # the tests' tensors are too small to share out
-    gc.freeze()  # else each collection walks all that torch has imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """This encloses the test's fixtures too. A process that uses a GPU is never forked."""
+    marks = {mark.name for mark in item.iter_markers()}
+    forks = sys.platform == "linux" and "ranks" in marks and not marks & {"fresh", "gpu", "rehearsal"}
+    with forked_processes() if forks else nullcontext():
+        return (yield)

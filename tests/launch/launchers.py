@@ -14,14 +14,6 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 180
-_MAIN = """
-import os, sys, time
-from hyperlaunch.cli.main import status_of
-from hyperlaunch.config.compose import compose
-from hyperlaunch.launch.start import launch
-prepare = lambda run, world_size: time.sleep(float(os.environ.get("PREPARE_S", 0)))
-sys.exit(status_of(lambda: launch(compose(sys.argv[2:]), sys.argv[1], preflight=prepare)))
-"""
 SMALL_TRAINING = [
     *("+recipe=tiny", "model.num_layers=1", "inductor.mode=none", "launch.device=cpu"),
     *("train.seq_len=16", "train.global_batch_size=4", "train.micro_batch_size=2"),
@@ -29,14 +21,8 @@ SMALL_TRAINING = [
 
 
 def job_command(job, *overrides):
-    return [
-        sys.executable,
-        "-c",
-        _MAIN,
-        f"tests.launch.jobs:{job}",
-        "launch.device=cpu",
-        *map(str, overrides),
-    ]
+    program = [sys.executable, "-m", "tests.launch.job_launcher", f"tests.launch.jobs:{job}"]
+    return [*program, "launch.device=cpu", *map(str, overrides)]
 
 
 def train_command(*overrides):

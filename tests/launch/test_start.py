@@ -70,6 +70,7 @@ def test_a_refusal_is_one_message_and_no_restart(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.fresh
 def test_ctrl_c_saves_and_the_run_kept_to_loopback_its_cores_and_its_folder(tmp_path):
     with two_ranks("count", tmp_path) as launcher:
         facts = launcher.until(lambda: take_note(tmp_path))
@@ -118,6 +119,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.fresh
 def test_a_signal_or_a_refusal_in_the_preflight_leaves_nothing(tmp_path):
     def refuse(run, world_size):
         raise InputError(f"not on {world_size} ranks")
