@@ -32,6 +32,7 @@ ROOT = Path(__file__).parents[1]
 LAUNCHERS = ("hyperlaunch", "tests.launch.job_launcher")
 RANKS = ("hyperlaunch.launch.rank", "tests.ranks")
 PRELOADED = (
+    "hydra",
     "pytest",
     "torch._dynamo",
     "torch._inductor.compile_fx",
