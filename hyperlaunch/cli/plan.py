@@ -3,8 +3,12 @@
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
@@ -39,46 +43,61 @@ def main(args: list[str]) -> int:
     except InputError as error:
         raise InputError(f"{error} A plan reads no data, so any file of the same kind will do.") from None
 
-    from rich.console import Console
-
     from hyperlaunch.models.build import build_model
+    from hyperlaunch.plan.advice import advise
     from hyperlaunch.plan.estimate import make_plan
+    from hyperlaunch.plan.known_models import with_known_shape
     from hyperlaunch.plan.machine import machine_for
-    from hyperlaunch.plan.text import show_plan, show_search
+    from hyperlaunch.plan.page import render_page
+    from hyperlaunch.plan.search import search
+    from hyperlaunch.plan.text import show_advice, show_plan, show_search
 
-    machine = machine_for(run)
-    with redirect_stdout(sys.stderr):  # A user's model or pass may print.
+    run, machine = with_known_shape(run), machine_for(run)
+    with _progress() as say:
         model = build_model(run, weights=False)
         if given.search:
-            from hyperlaunch.plan.search import search
-
-            typed = {split_override(override)[0] for override in given.overrides}
-            fixed = {name for name in KEYS if {name, name.partition(".")[0]} & typed}
-            with Console(stderr=True).status("Searching") as status:
-                found, summary = search(run, model, batch.packed, machine, fixed, status.update)
+            found, summary = search(run, model, batch.packed, machine, _typed_keys(given.overrides), say)
             plan = found[0][1]
             if dump_dir:
                 make_plan(plan.run, model, plan.target.batch, machine, dump_dir)
         else:
             plan = make_plan(run, model, batch, machine, dump_dir)
+    advice = ""
     if given.json:
-        layouts = (
-            {"layouts": [{"overrides": keys, **each.to_json()} for keys, each in found]}
-            if given.search
-            else {}
-        )
-        print(json.dumps({**plan.to_json(), **layouts}, indent=2))
+        fields = plan.to_json()
+        if given.search:
+            fields["layouts"] = [{"overrides": keys, **each.to_json()} for keys, each in found]
+        print(json.dumps(fields, indent=2))
     elif given.search:
         show_search(found, summary, Console())
     else:
         show_plan(plan, Console())
+        with _progress(in_logs=False) as say:
+            advice = advise(plan, model, say)
+        if advice:
+            show_advice(advice, Console())
     if page:
-        from hyperlaunch.plan.page import render_page
-
         page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(render_page(plan), encoding="utf-8", errors="replace")
+        page.write_text(render_page(plan, advice), encoding="utf-8", errors="replace")
         print(f"Wrote {given.html}.", file=sys.stderr)
     return 0
+
+
+@contextmanager
+def _progress(in_logs: bool = True) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and elsewhere lines on standard error, where a user's prints go too."""
+    console = Console(stderr=True)
+    with redirect_stdout(sys.stderr):
+        if console.is_terminal:
+            with console.status("Planning") as status:
+                yield lambda line: status.update(Text(line))
+        else:
+            yield lambda line: print(line) if in_logs else None
+
+
+def _typed_keys(overrides: list[str]) -> set[str]:
+    typed = {split_override(override)[0] for override in overrides}
+    return {name for name in KEYS if {name, name.partition(".")[0]} & typed}
 
 
 def _page_file(name: str) -> Path:

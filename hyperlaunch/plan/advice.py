@@ -1,55 +1,205 @@
-"""What to change when a layout does not fit."""
+"""What to change when a layout does not fit, or has memory to spare.
 
-import math
-from collections.abc import Mapping
+The sketch picks the fewest changes that seem to close the gap. One is named only after its own plan fits.
+"""
 
-from hyperlaunch.config.schema.layout import Mesh
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hyperlaunch.config.schema.layout import check_depth
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.plan.changes import Changes, as_overrides, sketch_of, with_changes
+from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine
+from hyperlaunch.plan.sketch import Guess
+from hyperlaunch.plan.text import size_text
+
+LORA: Changes = {"lora.rank": 16}
+_GROWTH = (2, 4, 8, 16, 32, 64)  # times the ranks
+_MOST_MISSES = 3  # plans that turn out not to fit, before the advice gives up
+_MOST_BLOCKS_FOR_A_SECOND_CHOICE = 16  # A deeper model's plan takes too long.
+_SAFE_SHARE = 0.9  # of the memory, for a hint that only the sketch stands behind
+_LEAST_GAIN = 0.02
 
 
-def size_text(num_bytes: float) -> str:
-    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if num_bytes >= 2**power:
-            return f"{num_bytes / 2**power:.1f} {unit}"
-    return f"{num_bytes:.0f} B"
+@dataclass(frozen=True)
+class _Option:
+    changes: Changes
+    run: Run
+    machine: Machine
+    target: Target
+    guess: Guess
 
 
-def what_to_try(run: Run, machine: Machine, mesh: Mesh, needs: Mapping[str, float]) -> list[str]:
-    """Changes, first those against the largest of `needs`, which are a rank's bytes by kind."""
-    fsdp, micro_batch_size = run.pass_config.fsdp, run.train.micro_batch_size
-    state = needs["weights"] + needs["optimizer"] + needs["gradients"]
-    options: list[tuple[float, str]] = []
-    if mesh.replica * (1 if fsdp.enabled else mesh.cp) > 1:
-        options.append((state, "fsdp.replicas=1" if fsdp.enabled else "fsdp.enabled=true"))
-    if gathered := needs.get("gathered"):
-        if fsdp.enabled and not fsdp.reshard_after_forward and mesh.fsdp * mesh.cp > 1:
-            options.append((gathered + needs["gradients"], "fsdp.reshard_after_forward=true"))
-        elif fsdp.reduce_once and mesh.fsdp * mesh.cp > 1:
-            options.append((needs["gradients"], "fsdp.reduce_once=false"))
-    if activations := needs.get("activations"):
-        if micro_batch_size > 1:
-            options.append((activations, "train.micro_batch_size=1"))
-        if stronger := {"none": "selective", "selective": "full"}.get(run.pass_config.recompute.policy):
-            options.append((activations, f"recompute.policy={stronger}"))
-        if mesh.pp > 1 and run.pass_config.pp.schedule == "gpipe":
-            options.append((activations, "pp.schedule=1f1b"))
-        options.append((activations / 4, "a shorter train.seq_len"))
-        if mesh.num_data_ranks % 2 == 0:
-            options.append((activations / 2, f"cp.size={2 * mesh.cp} or tp.size={2 * mesh.tp}"))
-    floor = (needs["weights"] + needs["optimizer"]) / mesh.replica
-    if floor > machine.usable_bytes or not activations:  # recomputing cannot help
-        options = [
-            option for option in options if option[1].startswith("fsdp.") and floor < machine.usable_bytes
-        ]
-        count = math.ceil(machine.world_size * state / mesh.replica / machine.usable_bytes)
-        if count > machine.world_size:
-            options.append((state, f"{count} or more ranks of this size (launch.nnodes)"))
-    else:
-        options.append((state / 2, "more ranks (launch.nnodes)"))
-    if copy := needs.get("checkpoint"):
-        options.append((copy, "checkpoint.async=false"))
-    if not run.lora.rank and needs["optimizer"]:
-        options.append((needs["optimizer"] / 2, "lora.rank=16 to fine-tune"))
-    options.append((0, "a smaller model"))
-    return [text for _, text in sorted(options, key=lambda option: -option[0])]
+def advise(plan: Plan, model: BuiltModel, say: Callable[[str], None] = lambda line: None) -> str:
+    """A sentence or two, or nothing for a layout that fits and has no use for its spare memory."""
+    try:
+        return _speed_hint(plan, model) if plan.fits else _ways_to_fit(plan, model, say)
+    except InputError:  # The sketch captures one sequence on one rank, which a model may refuse.
+        return ""
+
+
+def _ways_to_fit(plan: Plan, model: BuiltModel, say: Callable[[str], None]) -> str:
+    trials = _Trials(plan, model, say)
+    count = 2 if trials.sketch.num_blocks <= _MOST_BLOCKS_FOR_A_SECOND_CHOICE else 1
+    ways = list(itertools.islice(trials.that_fit(plan.machine, {}), count))
+    if not ways:
+        larger = (way for more in _more_ranks(plan) for way in trials.that_fit(*more))
+        ways = list(itertools.islice(larger, 1))
+        if adapted := with_lora(plan.run):
+            tuning = next(_Trials(plan, adapted, say).that_fit(plan.machine, LORA), None)
+            ways += [f"{tuning}, to fine-tune"] if tuning else []
+    if not ways:
+        return "No simple change was found to close the gap. Use a shorter train.seq_len or a smaller model."
+    return f"Try {'; or '.join(ways)}."
+
+
+def with_lora(run: Run) -> BuiltModel | None:
+    """The run's model with adapters. None if it has some already, or can take none."""
+    try:
+        return None if run.lora.rank else build_model(with_changes(run, LORA), weights=False)
+    except InputError:
+        return None
+
+
+class _Trials:
+    """Sketches changes of a plan, and plans those that promise to fit."""
+
+    def __init__(self, plan: Plan, model: BuiltModel, say: Callable[[str], None]) -> None:
+        self.plan, self.model, self.say = plan, model, say
+        self.sketch = sketch_of(plan.run, model, plan.target.batch.packed, plan.machine)
+        self.num_misses = 0
+        self.correction = 1.0  # what a plan needs, for each byte that the sketch guesses
+
+    def that_fit(self, machine: Machine, given: Changes) -> Iterator[str]:
+        """The fewest changes first, and of those the fastest. None merely adds to an earlier one."""
+        choices = _memory_savers(self.plan.run, machine)
+        options = list(self.options(choices, machine, given))
+        options.sort(key=lambda option: (len(option.changes), option.guess.step_s))
+        if not given:
+            self.correct_by(self.plan, self.sketch.guess(self.plan.target))
+        found: list[Changes] = []
+        for option in options:
+            if self.num_misses == _MOST_MISSES:
+                return
+            is_new = not any(changes.keys() <= option.changes.keys() for changes in found)
+            if not option.changes or not is_new or self.needed_bytes(option) > machine.usable_bytes:
+                continue
+            overrides = " ".join(as_overrides(option.changes))
+            if plan := self._plan_if_it_fits(option, overrides):
+                found.append(option.changes)
+                yield f"{overrides} (needs {size_text(plan.fullest.needed_bytes)})"
+
+    def options(
+        self, choices: Sequence[Sequence[Changes]], machine: Machine, given: Changes
+    ) -> Iterator[_Option]:
+        """Each way to take at most one change from each of `choices`, if the config allows it."""
+        for picked in itertools.product(*([{}, *changes] for changes in choices)):
+            changes = {name: value for change in (given, *picked) for name, value in change.items()}
+            # The machine stands for the launch keys.
+            keys = {name: value for name, value in changes.items() if not name.startswith("launch.")}
+            try:
+                run = with_changes(self.plan.run, keys)
+                check_depth(run.pass_config, self.sketch.num_blocks)
+                target = target_of(run, run.batch_shape(self.plan.target.batch.packed), machine)
+            except InputError:
+                continue
+            yield _Option(changes, run, machine, target, self.sketch.guess(target))
+
+    def correct_by(self, plan: Plan, guess: Guess) -> None:
+        self.correction = (plan.fullest.needed_bytes - plan.fullest.runtime_bytes) / guess.peak_bytes
+
+    def needed_bytes(self, option: _Option) -> float:
+        fullest = self.plan.fullest
+        spared = fullest.at_peak["checkpoint"] if "checkpoint.async" in option.changes else 0
+        return self.correction * option.guess.peak_bytes + fullest.runtime_bytes - spared
+
+    def _plan_if_it_fits(self, option: _Option, overrides: str) -> Plan | None:
+        self.say(f"Planning {overrides}")
+        try:
+            plan = make_plan(option.run, self.model, option.target.batch, option.machine)
+        except InputError:  # as for a model with an op that an axis cannot shard
+            self.num_misses += 1
+            return None
+        if plan.fits:
+            return plan
+        self.num_misses += 1
+        self.correct_by(plan, option.guess)
+        return None
+
+
+def _memory_savers(run: Run, machine: Machine) -> list[list[Changes]]:
+    """Changes that keep the run's results. Those in one list exclude each other."""
+    config, savers = run.pass_config, list[list[Changes]]()
+    if not config.fsdp.enabled:
+        savers.append([{"fsdp.enabled": True}])
+    if config.fsdp.replicas > 1:
+        savers.append([{"fsdp.replicas": 1}])
+    if not config.fsdp.reshard_after_forward:
+        savers.append([{"fsdp.reshard_after_forward": True}])
+    if config.fsdp.reduce_once:
+        savers.append([{"fsdp.reduce_once": False}])
+    if run.train.micro_batch_size > 1:
+        savers.append([{"train.micro_batch_size": 1}])
+    if config.pp.stages > 1 and config.pp.schedule == "gpipe":
+        savers.append([{"pp.schedule": "1f1b"}])
+    if keeps_copy(run, machine.hardware):
+        savers.append([{"checkpoint.async": False}])
+    stronger = {"none": ["selective", "full"], "selective": ["full"]}.get(config.recompute.policy, [])
+    savers.append([{"recompute.policy": policy} for policy in stronger])
+    savers.append([{"cp.size": config.cp.size * factor} for factor in _GROWTH])
+    return savers
+
+
+def _more_ranks(plan: Plan) -> Iterator[tuple[Machine, Changes]]:
+    """A node's idle GPUs come first, and then more nodes."""
+    machine, named = plan.machine, plan.run.hardware
+    per_node = machine.hardware.devices_per_node
+    most_per_node = named.devices_per_node if named and named.device == "cuda" and not machine.is_here else 0
+    for factor in _GROWTH:
+        num_ranks, changes = machine.world_size * factor, {}
+        if 2 * per_node <= most_per_node:
+            per_node *= 2
+        if per_node > machine.hardware.devices_per_node:
+            changes["launch.nproc_per_node"] = per_node
+        if num_ranks // per_node > machine.world_size // machine.hardware.devices_per_node:
+            changes["launch.nnodes"] = num_ranks // per_node
+        hardware = replace(machine.hardware, devices_per_node=per_node)
+        yield replace(machine, world_size=num_ranks, hardware=hardware), changes
+
+
+def _speed_hint(plan: Plan, model: BuiltModel) -> str:
+    room, choices = _SAFE_SHARE * plan.machine.usable_bytes, _memory_spenders(plan)
+    if plan.fullest.needed_bytes > room or not any(choices):
+        return ""
+    trials = _Trials(plan, model, lambda line: None)
+    now = trials.sketch.guess(plan.target)
+    trials.correct_by(plan, now)
+    roomy = [
+        option for option in trials.options(choices, plan.machine, {}) if trials.needed_bytes(option) <= room
+    ]
+    # A further change must be worth half of the least gain.
+    best = min(
+        roomy,
+        key=lambda option: option.guess.step_s * (1 + _LEAST_GAIN / 2) ** len(option.changes),
+        default=None,
+    )
+    if best is None or best.guess.step_s > (1 - _LEAST_GAIN) * now.step_s:
+        return ""
+    spare = size_text(plan.machine.usable_bytes - plan.fullest.needed_bytes)
+    return f"The spare {spare} could buy speed. Plan it with {' '.join(as_overrides(best.changes))}."
+
+
+def _memory_spenders(plan: Plan) -> list[list[Changes]]:
+    config, target = plan.run.pass_config, plan.target
+    weaker = {"full": ["selective", "none"], "selective": ["none"]}.get(config.recompute.policy, [])
+    spenders: list[list[Changes]] = [[{"recompute.policy": policy} for policy in weaker]]
+    if config.fsdp.reshard_after_forward:
+        spenders.append([{"fsdp.reshard_after_forward": False}])
+    factors = [factor for factor in _GROWTH if target.num_micro_batches % factor == 0]
+    spenders.append([{"train.micro_batch_size": target.batch.micro_batch_size * n} for n in factors])
+    return spenders

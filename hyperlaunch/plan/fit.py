@@ -1,5 +1,6 @@
 """Refuse a run that would not fit, before it allocates. Only one that might go either way is planned."""
 
+import math
 from collections.abc import Mapping
 
 from hyperlaunch.config.schema.hardware import Hardware
@@ -9,9 +10,11 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.schedules import actions_of, most_in_flight
 from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
-from hyperlaunch.plan.advice import size_text, what_to_try
+from hyperlaunch.plan.advice import LORA, advise, with_lora
+from hyperlaunch.plan.changes import with_changes
 from hyperlaunch.plan.estimate import keeps_copy, make_plan, num_moments, target_of
 from hyperlaunch.plan.machine import Machine, runtime_bytes, this_machine
+from hyperlaunch.plan.text import size_text
 
 _MOST_COMMUNICATORS = 16
 
@@ -23,18 +26,17 @@ def refuse_if_too_large(
     target = target_of(run, batch, machine)
     least = least_bytes(run, model, target)
     if sum(least.values()) > machine.usable_bytes:
-        raise _refusal(run, machine, target, least, "at least")
+        raise _refusal(machine, least, "at least", _ways_to_hold_the_state(run, model, target, machine))
     most = most_bytes(run, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
     if most > machine.usable_bytes:
         plan = make_plan(run, model, batch, machine)
         if not plan.fits:
-            raise _refusal(run, machine, target, plan.fullest.needs, "about")
+            raise _refusal(machine, plan.fullest.needs, "about", advise(plan, model))
 
 
 def least_bytes(run: Run, model: BuiltModel, target: Target) -> dict[str, float]:
     """What the fullest rank holds in the update, if every axis that can share the state shares it evenly."""
-    mesh, (trainable, frozen) = target.mesh, _count(model)
-    num_shards = mesh.pp * mesh.tp * (mesh.fsdp * mesh.cp if target.config.fsdp.enabled else 1)
+    num_shards, (trainable, frozen) = _num_shards(target), _count(model)
     shard = 4 * trainable / num_shards
     weights = shard + frozen * target.dtype.itemsize / num_shards
     return {"weights": weights, "optimizer": num_moments(run) * shard, "gradients": shard}
@@ -59,13 +61,36 @@ def _count(model: BuiltModel) -> tuple[int, int]:
     return sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains)
 
 
-def _refusal(run: Run, machine: Machine, target: Target, needs: Mapping[str, float], how: str) -> InputError:
+def _ways_to_hold_the_state(run: Run, model: BuiltModel, target: Target, machine: Machine) -> str:
+    """Bounds alone, so that a model that is far too large is refused at once."""
+    total = sum(least_bytes(run, model, target).values()) * _num_shards(target)
+    num_ranks = math.ceil(total / machine.usable_bytes)
+    ways = (
+        [] if num_ranks <= machine.world_size else [f"{num_ranks} or more ranks of this size (launch.nnodes)"]
+    )
+    if not target.config.fsdp.enabled:
+        ways.append("fsdp.enabled=true")
+    elif target.mesh.replica > 1:
+        ways.append("fsdp.replicas=1")
+    advice = f"That state alone needs {' and '.join(ways)}"
+    if adapted := with_lora(run):
+        least = least_bytes(with_changes(run, LORA), adapted, target)
+        if sum(least.values()) <= machine.usable_bytes:
+            advice += ", or lora.rank=16 to fine-tune"
+    return f"{advice}."
+
+
+def _num_shards(target: Target) -> int:
+    mesh = target.mesh
+    return mesh.pp * mesh.tp * (mesh.fsdp * mesh.cp if target.config.fsdp.enabled else 1)
+
+
+def _refusal(machine: Machine, needs: Mapping[str, float], how: str, advice: str) -> InputError:
     parts = ", ".join(f"{kind} {size_text(size)}" for kind, size in needs.items() if size)
     ranks = f"each of its {machine.world_size} ranks" if machine.world_size > 1 else "its one rank"
-    options = "; ".join(what_to_try(run, machine, target.mesh, needs))
     return InputError(
         f"This run needs {how} {size_text(sum(needs.values()))} of memory on {ranks} ({parts}), and a rank "
-        f"can use {size_text(machine.usable_bytes)} here. Try {options}. "
+        f"can use {size_text(machine.usable_bytes)} here. {advice} "
         "`hyperlaunch plan` with hardware=h100 or --search shows what would fit. train.check_memory=false "
         "starts it anyway."
     )

@@ -11,7 +11,6 @@ from jinja2 import Environment, StrictUndefined
 
 from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.plan import text
-from hyperlaunch.plan.advice import size_text
 from hyperlaunch.plan.estimate import Plan, RankPlan
 from hyperlaunch.plan.memory import KINDS
 from hyperlaunch.plan.timing import Span
@@ -20,11 +19,11 @@ WIDTH, HEIGHT = 1000, 200  # of a chart, in its own units
 _MOST_NODES_SHOWN = 64
 
 
-def render_page(plan: Plan) -> str:
+def render_page(plan: Plan, advice: str = "") -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(size=size_text, time=text.time_text)
+    environment.filters.update(size=text.size_text, time=text.time_text)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     # The limit is drawn only where that leaves the memory large enough to read.
     peak, usable = plan.fullest.peak_bytes, plan.machine.usable_bytes
@@ -32,6 +31,7 @@ def render_page(plan: Plan) -> str:
     rows = [_rows(rank, plan.step_s) for rank in plan.ranks]
     return template.render(
         plan=plan,
+        advice=advice,
         text=text,
         top=top,
         areas=[_areas(rank, plan.step_s, top) for rank in plan.ranks],

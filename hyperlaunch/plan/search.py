@@ -1,23 +1,18 @@
 """Rank layouts. A sketch orders them all; the most promising get the real plan, and only those are shown."""
 
 import itertools
-import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_depth
-from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.config.schema.layout import Mesh, check_depth
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
-from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, num_moments, target_of
+from hyperlaunch.plan.changes import as_overrides, read_key, sketch_of, with_changes
+from hyperlaunch.plan.estimate import Plan, make_plan, target_of
 from hyperlaunch.plan.machine import Machine
 from hyperlaunch.plan.sketch import Guess, Sketch
 from hyperlaunch.plan.text import verdict
@@ -52,6 +47,7 @@ def search(
     """The fastest layouts that fit, as overrides with their plans, and a line on how they were found."""
     if not (model.parallel_plan or run.pass_config.tp.plan):
         fixed = {*fixed, "tp.size"}
+    say("Sketching every layout")
     sketch = sketch_of(run, model, packed, machine)
     left = candidates(run, sketch, packed, machine, fixed)
     total = len(left)
@@ -63,7 +59,9 @@ def search(
         if candidate is None:
             break
         left.remove(candidate)
-        say(f"Planning layout {len(planned) + 1} of {min(budget, total)}")
+        num_planned = len(planned) + 1
+        most = min(budget if num_planned <= budget else 2 * budget, total)
+        say(f"Planning layout {num_planned} of at most {most}: {' '.join(candidate.overrides)}")
         try:
             planned[candidate] = make_plan(candidate.run, model, candidate.target.batch, machine)
         except InputError as error:  # as for a model with an op that an axis cannot shard
@@ -102,23 +100,17 @@ def _most_promising(
     return smallest if may_fit or not planned else None
 
 
-def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
-    plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
-    target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"), has_bf16=machine.has_bf16)
-    return Sketch(capture(model.module, target), num_moments(run), keeps_copy(run, machine.hardware))
-
-
 def candidates(
     run: Run, sketch: Sketch, packed: bool, machine: Machine, fixed: Collection[str]
 ) -> list[Candidate]:
     """Every layout that the config allows, with the keys in `fixed` as the run has them."""
     found, refusal = [], None
     for keys in _layouts(run, machine, fixed):
-        changes = {name: value for name, value in keys.items() if value != _read(run, name)}
+        changes = {name: value for name, value in keys.items() if value != read_key(run, name)}
         if "pp.cuts" not in fixed and run.pass_config.pp.cuts and {"pp.stages", "pp.chunks"} & set(changes):
             changes["pp.cuts"] = ()
         try:
-            changed = _with(run, changes)
+            changed = with_changes(run, changes)
             check_depth(changed.pass_config, sketch.num_blocks)
             target = target_of(changed, changed.batch_shape(packed), machine)
         except InputError as error:
@@ -126,8 +118,7 @@ def candidates(
             continue
         if _is_distinct(target, fixed):
             shown = {**changes, "train.micro_batch_size": changed.train.micro_batch_size}
-            overrides = [f"{name}={json.dumps(value).strip(chr(34))}" for name, value in shown.items()]
-            found.append(Candidate(overrides, changed, target, sketch.guess(target)))
+            found.append(Candidate(as_overrides(shown), changed, target, sketch.guess(target)))
     if not found:
         raise InputError(
             f"No layout of {machine.world_size} ranks suits the keys that you gave. {refusal or ''}".strip()
@@ -139,10 +130,10 @@ def _layouts(run: Run, machine: Machine, fixed: Collection[str]) -> Iterator[dic
     size, per_node = machine.world_size, machine.hardware.devices_per_node
 
     def values(name: str, options: Any) -> Any:
-        return [_read(run, name)] if name in fixed else options
+        return [read_key(run, name)] if name in fixed else options
 
     def pinned(keys: dict[str, Any]) -> dict[str, Any]:
-        return {name: _read(run, name) if name in fixed else value for name, value in keys.items()}
+        return {name: read_key(run, name) if name in fixed else value for name, value in keys.items()}
 
     meshes = [
         (pp, tp, cp)
@@ -207,20 +198,3 @@ def _is_distinct(target: Target, fixed: Collection[str]) -> bool:
 
 def _divisors(number: int, most: int) -> list[int]:
     return [n for n in range(1, min(number, most) + 1) if number % n == 0]
-
-
-def _read(run: Run, name: str) -> Any:
-    return reduce(getattr, name.split("."), run if name.startswith("train.") else run.pass_config)
-
-
-def _with(run: Run, changes: dict[str, Any]) -> Run:
-    """A section's keys change together, since each section checks their combination."""
-    sections: dict[str, dict[str, Any]] = {}
-    for name, value in changes.items():
-        section, _, attribute = name.partition(".")
-        sections.setdefault(section, {})[attribute] = value
-    made: dict[str, Any] = {
-        section: replace(_read(run, section) if section != "train" else run.train, **keys)
-        for section, keys in sections.items()
-    }
-    return replace(run, train=made.pop("train", run.train), pass_config=replace(run.pass_config, **made))

@@ -6,8 +6,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hyperlaunch.plan.advice import size_text, what_to_try
 from hyperlaunch.plan.estimate import Plan
+
+
+def size_text(num_bytes: float) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if num_bytes >= 2**power:
+            return f"{num_bytes / 2**power:.1f} {unit}"
+    return f"{num_bytes:.0f} B"
 
 
 def time_text(seconds: float) -> str:
@@ -34,10 +40,7 @@ def verdict(plan: Plan) -> str:
         f"rank {fullest.rank} needs {size_text(fullest.needed_bytes)}, and can use "
         f"{size_text(machine.usable_bytes)} of its {size_text(machine.memory_bytes)}."
     )
-    if plan.fits:
-        return f"It fits: {text}"
-    options = what_to_try(plan.run, machine, plan.target.mesh, fullest.at_peak)
-    return f"It does not fit: {text} Try {'; '.join(options)}."
+    return f"It fits: {text}" if plan.fits else f"It does not fit: {text}"
 
 
 def show_plan(plan: Plan, console: Console) -> None:
@@ -73,11 +76,11 @@ def show_plan(plan: Plan, console: Console) -> None:
     )
     if plan.machine.is_here and plan.machine.hardware.device == "cpu":
         _say(console, "The CPU's rates are assumed. `hyperlaunch doctor --measure FILE` measures them.")
-    _say(
-        console,
-        verdict(plan) + " --search ranks the layouts that fit." * (not plan.fits),
-        "green" if plan.fits else "red",
-    )
+    _say(console, verdict(plan), "green" if plan.fits else "red")
+
+
+def show_advice(advice: str, console: Console) -> None:
+    _say(console, f"{advice} --search ranks the layouts that fit.")
 
 
 def show_search(found: Sequence[tuple[Sequence[str], Plan]], summary: str, console: Console) -> None:

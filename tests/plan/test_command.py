@@ -1,9 +1,14 @@
 import json
+import re
 import shlex
 
 import pytest
 
+from hyperlaunch.cli.main import main
+from hyperlaunch.config.compose import compose
+from hyperlaunch.config.places import shipped, yaml_files
 from hyperlaunch.plan import search
+from hyperlaunch.plan.known_models import with_known_shape
 from tests.plan.planning import SMALL, WIDE
 
 
@@ -31,7 +36,57 @@ def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path
 def test_a_layout_that_does_not_fit_is_told_what_to_change(call):
     text = call("plan", *WIDE, "hardware.name='[bold]x'", "hardware.memory_gib=24", "fsdp.enabled=false")
     assert "on 8 x [bold]x: replica=8" in text
-    assert "It does not fit" in text and "Try fsdp.enabled=true;" in text
+    assert "It does not fit" in text and "Try fsdp.enabled=true (needs" in text
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ("hardware.memory_gib=16 launch.nproc_per_node=2", "launch.nproc_per_node="),
+        ("hardware.memory_gib=16 hardware.devices_per_node=1", "lora.rank=16"),
+    ],
+)
+def test_each_change_that_the_advice_names_closes_the_gap(call, keys, named):
+    tight = [*WIDE, "model.num_layers=1", *keys.split()]
+    ways = re.findall(r"(?:Try|; or) (.*?) \(needs", call("plan", *tight))
+    assert any(named in way for way in ways), ways
+    for way in ways:
+        assert json.loads(call("plan", *tight, *way.split(), "--json"))["fits"], way
+
+
+def test_no_change_is_named_where_none_closes_the_gap(call):
+    text = call("plan", *SMALL, "hardware=h100", "launch.nproc_per_node=2", "hardware.memory_gib=0.5")
+    assert "No simple change was found" in text and "Try" not in text
+
+
+def test_spare_memory_is_offered_for_speed(call):
+    wasteful = [*WIDE, "recompute.policy=full"]
+    (changes,) = re.findall(r"could buy speed. Plan it with (.*?)\. --search", call("plan", *wasteful))
+    before, after = (json.loads(call("plan", *wasteful, *keys, "--json")) for keys in ([], changes.split()))
+    assert after["fits"] and after["step_s"] < 0.98 * before["step_s"]
+    assert "could buy speed" not in call("plan", *wasteful, *changes.split())
+
+
+@pytest.mark.parametrize("recipe", yaml_files(shipped("recipes")))
+def test_no_built_in_recipe_needs_the_hub(recipe):
+    run = compose([f"+recipe={recipe}"])
+    known = with_known_shape(run)
+    assert known.model.pretrained is None and known.lora == run.lora
+    if run.model.pretrained:
+        assert with_known_shape(compose([f"+recipe={recipe}", "model.revision=v2"])).model.pretrained
+
+
+@pytest.mark.slow
+def test_a_known_shape_plans_as_the_hubs_config_does(call):
+    plans = [call("plan", "+recipe=smollm2_135m", *more) for more in ([], ["model.revision=main"])]
+    assert plans[0].partition("It fits")[0] == plans[1].partition("It fits")[0]
+
+
+def test_a_search_shows_its_progress_without_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_PLANS", 1)
+    assert main(["plan", *SMALL, "hardware=cpu", "--search", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["fits"] and "Planning layout 1 of at most 1: " in err
 
 
 def test_without_hardware_the_plan_is_for_this_machine(call):
@@ -78,7 +133,7 @@ def test_bad_input_gets_one_message(call, tmp_path, args, message):
 
 def test_each_layout_that_a_search_prints_passes_plan(call, monkeypatch):
     monkeypatch.setattr(search, "_MOST_PLANS", 2)
-    tight = [*WIDE, "hardware.memory_gib=12", "cp.size=1", "tp.size=1"]
+    tight = [*WIDE, "hardware.memory_gib=15", "cp.size=1", "tp.size=1"]
     text = call("plan", *tight, "--search")
     printed = [shlex.split(line)[1:] for line in text.partition("Add to the command:\n")[2].splitlines()]
     plans = [json.loads(call("plan", *tight, *overrides, "--json")) for overrides in printed]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from hyperlaunch.config.compose import compose
@@ -23,11 +25,13 @@ def test_a_close_case_is_decided_by_the_plan_and_the_advice_helps():
     large = [*SMALL, "hardware=cpu", "train.micro_batch_size=2"]
     needed = plan_of(*large).fullest.peak_bytes / 2**30 / 0.92
     check(*large, f"hardware.memory_gib={1.01 * needed}")
-    with pytest.raises(
-        InputError, match=r"needs about .*activations.* Try train\.micro_batch_size=1; recompute"
-    ):
-        check(*large, f"hardware.memory_gib={0.99 * needed}")
-    check(*large, f"hardware.memory_gib={0.99 * needed}", "train.micro_batch_size=1")
+    tight = [*large, f"hardware.memory_gib={0.99 * needed}"]
+    with pytest.raises(InputError, match=r"needs about .*activations.* Try recompute") as refusal:
+        check(*tight)
+    ways = re.findall(r"(?:Try|; or) (.*?) \(needs", str(refusal.value))
+    assert len(ways) == 2
+    for way in [*ways, "train.micro_batch_size=1"]:
+        check(*tight, *way.split())
 
 
 def test_the_copy_of_a_background_save_counts_on_cpus():

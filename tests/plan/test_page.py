@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from hyperlaunch.plan.advice import size_text
 from hyperlaunch.plan.page import render_page
+from hyperlaunch.plan.text import size_text
 from tests.plan.planning import WIDE, plan_of
 
 NAME = "<b>my & box</b>"

@@ -1,0 +1,50 @@
+"""A run with some keys changed, for the search and the advice to try."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.graph.capture.forward import capture
+from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.models.build import BuiltModel
+from hyperlaunch.plan.estimate import keeps_copy, num_moments
+from hyperlaunch.plan.machine import Machine
+from hyperlaunch.plan.sketch import Sketch
+
+Changes = Mapping[str, Any]  # new values, by key
+
+
+def read_key(run: Run, name: str) -> Any:
+    section = name.partition(".")[0]
+    return reduce(getattr, name.split("."), run if hasattr(run, section) else run.pass_config)
+
+
+def with_changes(run: Run, changes: Changes) -> Run:
+    """A section's keys change together, since each section checks their combination."""
+    by_section: dict[str, dict[str, Any]] = {}
+    for name, value in changes.items():
+        section, _, attribute = name.replace("checkpoint.async", "checkpoint.background").partition(".")
+        by_section.setdefault(section, {})[attribute] = value
+    sections = {name: replace(read_key(run, name), **keys) for name, keys in by_section.items()}
+    of_run = {name: section for name, section in sections.items() if hasattr(run, name)}
+    of_passes = {name: section for name, section in sections.items() if name not in of_run}
+    return replace(run, **of_run, pass_config=replace(run.pass_config, **of_passes))
+
+
+def as_overrides(changes: Changes) -> list[str]:
+    return [
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in changes.items()
+    ]
+
+
+def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
+    plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
+    target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"), has_bf16=machine.has_bf16)
+    return Sketch(capture(model.module, target), num_moments(run), keeps_copy(run, machine.hardware))

@@ -1,0 +1,24 @@
+"""The shapes of the pretrained models that the built-in recipes name, so that their plans need no hub."""
+
+from dataclasses import replace
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.models.hub import local_model
+
+# A hub id, and the file in configs/model that has its shape.
+_SHAPES = {
+    "meta-llama/Llama-3.1-8B-Instruct": "llama8b",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2_135m",
+}
+
+
+def with_known_shape(run: Run) -> Run:
+    """A revision, a class of the user's or a folder of the same name may be another model, and is read."""
+    model = run.model
+    if model.pretrained not in _SHAPES or model.revision or model.target:
+        return run
+    if local_model(model.pretrained, None):
+        return run
+    shape = compose([f"model={_SHAPES[model.pretrained]}"]).model
+    return replace(run, model=replace(shape, freeze=model.freeze))
