@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.run import Run
-from hyperlaunch.models.hub import local_model
+from hyperlaunch.models.hub.files import local_model
 
-# A hub id, and the file in configs/model that has its shape.
+# A hub id, and the overrides that give its shape.
 _SHAPES = {
-    "meta-llama/Llama-3.1-8B-Instruct": "llama8b",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2_135m",
+    "meta-llama/Llama-3.1-8B-Instruct": ["model=llama8b"],
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ["model=smollm2_135m", "model.padding_idx=2"],
 }
 
 
@@ -20,5 +20,5 @@ def with_known_shape(run: Run) -> Run:
         return run
     if local_model(model.pretrained, None):
         return run
-    shape = compose([f"model={_SHAPES[model.pretrained]}"]).model
+    shape = compose(_SHAPES[model.pretrained]).model
     return replace(run, model=replace(shape, freeze=model.freeze))

@@ -1,12 +1,14 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import shipped, yaml_files
+from hyperlaunch.models.build import build_model
 from hyperlaunch.plan import search
 from hyperlaunch.plan.known_models import with_known_shape
 from tests.plan.planning import SMALL, WIDE
@@ -77,9 +79,10 @@ def test_no_built_in_recipe_needs_the_hub(recipe):
 
 
 @pytest.mark.slow
-def test_a_known_shape_plans_as_the_hubs_config_does(call):
-    plans = [call("plan", "+recipe=smollm2_135m", *more) for more in ([], ["model.revision=main"])]
-    assert plans[0].partition("It fits")[0] == plans[1].partition("It fits")[0]
+def test_a_known_shape_is_that_of_the_hubs_config():
+    run = compose(["+recipe=smollm2_135m"])
+    known, read = with_known_shape(run).model, build_model(run, weights=False).shape
+    assert replace(known, head_dim=known.head_width) == replace(read, head_dim=read.head_width)
 
 
 def test_a_search_shows_its_progress_without_a_terminal(capsys, monkeypatch):
