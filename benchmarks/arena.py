@@ -118,8 +118,8 @@ def _rank(
         raise OSError(f"cannot enter {hosts[rank].namespace}")
     torch.set_num_threads(max((psutil.cpu_count(logical=False) or 1) // NUM_RANKS, 1))
     address = hosts[0].address if hosts else "127.0.0.1"
-    door = {"master_listen_fd": socket.create_server((address, port)).detach()} if rank == 0 else {}
-    store = dist.TCPStore(address, port, NUM_RANKS, rank == 0, **door)
+    listening = {"master_listen_fd": socket.create_server((address, port)).detach()} if rank == 0 else {}
+    store = dist.TCPStore(address, port, NUM_RANKS, rank == 0, **listening)
     dist.init_process_group(
         "nccl" if DEVICE == "cuda" else "gloo", store=store, rank=rank, world_size=NUM_RANKS
     )

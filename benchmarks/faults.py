@@ -91,7 +91,7 @@ class Trial:
         pick, before = rng.random(), len(self.losses())
         if moment == "start-up":
             time.sleep(share * start_up_s)
-        # After a restart the journal first shrinks to the checkpoint, and then grows past its old end.
+        # After a restart metrics.jsonl first shrinks to the checkpoint, and then grows past its old end.
         elif not self.wait_for(lambda: len(self.losses()) >= before + num_steps):
             return None
         if not self.wait_for(self.ranks):

@@ -1,4 +1,7 @@
-"""How a launcher meets the others and agrees with them. On one node there are none."""
+"""The steps of a round in which a launcher depends on the other nodes, and their form on a single node.
+
+`cluster/many_nodes.py` has their form on several.
+"""
 
 import socket
 from collections.abc import Callable
@@ -10,26 +13,27 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from hyperlaunch.launch.network import LOOPBACK, listen
-from hyperlaunch.launch.ranks.processes import Job, RankProcesses
+from hyperlaunch.launch.ranks.processes import RankProcesses
 from hyperlaunch.launch.ranks.round_result import RoundResult, judge
 
 
 @dataclass(frozen=True)
-class Seat:
-    """This node's part in a round."""
+class RoundSetup:
+    """What a node must know to start its ranks."""
 
-    address: str
+    own_address: str
     num_working: int
     """The nodes that run ranks. The others stand by."""
     store_address: str
+    """With `store_port`, where the ranks find each other."""
     store_port: int
 
 
 class RoundMissed(Exception):
     """The round began without this node, or ended before it began."""
 
-    def __init__(self, verdict: RoundResult) -> None:
-        self.verdict = verdict
+    def __init__(self, result: RoundResult) -> None:
+        self.result = result
 
 
 def serve_store(listener: socket.socket, address: str, timeout_s: float) -> TCPStore:
@@ -48,24 +52,25 @@ def serve_store(listener: socket.socket, address: str, timeout_s: float) -> TCPS
 class Nodes:
     """One node, on loopback. Each round has a new store, since gloo would find the last round's keys."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.timeout_s = job.run.launch.timeout_s
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
 
-    def next_handler(self) -> RendezvousHandler:
+    def next_rendezvous(self) -> RendezvousHandler:
         self._ranks_store = serve_store(listen(LOOPBACK), LOOPBACK, 60)
         return StaticTCPRendezvous(LOOPBACK, self._ranks_store.port, 0, 1, "hyperlaunch", 60)
 
-    def meet(self, rendezvous: Callable[[], None]) -> None:
-        rendezvous()
+    def meet(self, join: Callable[[], None]) -> None:
+        """`join` enters the rendezvous, and returns when all nodes are in it."""
+        join()
 
-    def take_seat(self, index: int, num_nodes: int) -> Seat:
-        return Seat(LOOPBACK, 1, LOOPBACK, self._ranks_store.port)
+    def start_round(self, index: int, num_nodes: int) -> RoundSetup:
+        """`index` is the number that the rendezvous gave this node."""
+        return RoundSetup(LOOPBACK, 1, LOOPBACK, self._ranks_store.port)
 
-    def judge(self, crew: RankProcesses, stop_signal: int | None) -> RoundResult | None:
+    def watch(self, ranks: RankProcesses, stop_signal: int | None) -> RoundResult | None:
         """Watch the ranks for a moment. None while the round goes on."""
-        return judge(crew.watch(), self.timeout_s)
+        return judge(ranks.watch(), self.timeout_s)
 
-    def agree(self, verdict: RoundResult) -> RoundResult:
-        """The verdict that all nodes act on."""
-        return verdict
+    def agree(self, result: RoundResult) -> RoundResult:
+        """The result that all nodes act on."""
+        return result

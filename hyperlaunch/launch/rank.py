@@ -5,6 +5,7 @@ lines of JSON: the assignment and requests to stop come in, reports go out.
 """
 
 import faulthandler
+import gc
 import io
 import os
 import pkgutil
@@ -121,10 +122,13 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
     supervisor = reporter.supervisor
     with supervisor.busy("starting"):
         try:
+            gc.disable()  # Imports make many objects, which each collection would walk in vain.
             from hyperlaunch.config.stored import from_plain
             from hyperlaunch.runtime.world import World
 
             entry = pkgutil.resolve_name(entry_name)
+            gc.freeze()
+            gc.enable()
         finally:  # A failed import, too, belongs in the rank's log.
             assignment = reporter.assignments.get()
             os.environ.update(assignment["environment"])
@@ -147,7 +151,8 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
         if not out_of_memory.is_out_of_memory(error):
             raise
         traceback.print_exc()
-        raise HyperlaunchError(out_of_memory.advice(error, run)) from None
+        advice = out_of_memory.advice(error, run.pass_config, run.train.micro_batch_size)
+        raise HyperlaunchError(advice) from None
     finally:
         if supervisor.console:
             supervisor.console.flush()

@@ -53,14 +53,14 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
             elif endpoint is None or endpoint.is_here:
                 folder, job.lock = stack.enter_context(lock_folder(Path(run.run.dir)))
                 stack.enter_context(shared_with_ranks(folder))
-            verdict = _supervise(job, folder, endpoint, preflight, signals)
+            result = _supervise(job, folder, endpoint, preflight, signals)
             # The message of a crash names a log. A refusal says all by itself.
-            if job.scratch and str(job.scratch) not in verdict.message:
+            if job.scratch and str(job.scratch) not in result.message:
                 shutil.rmtree(job.scratch, ignore_errors=True)
     except Stopped as stopped:
-        verdict = stopped_by(stopped.signal)
-        say(verdict.message)
-    return verdict.status
+        result = stopped_by(stopped.signal)
+        say(result.message)
+    return result.status
 
 
 def _refuse_outer_torchrun() -> None:
@@ -79,33 +79,34 @@ def _supervise(
     preflight: Preflight | None,
     signals: StopSignals,
 ) -> RoundResult:
-    crew, reason = RankProcesses(job), None
+    ranks = RankProcesses(job)
+    reason_to_leave = None
     with ExitStack() as stack:
-        stack.callback(crew.dismiss)
+        stack.callback(ranks.close)
         # The ranks' imports run beside the preflight and our own, unless they would starve a quick refusal.
         if job.num_local_ranks <= count_cores():
-            crew.start()
-        many = _many_nodes(job, endpoint) if endpoint else None
-        if many:
-            stack.callback(lambda: many.leave(reason))
+            ranks.start()
+        cluster = _many_nodes(job, endpoint) if endpoint else None
+        if cluster:
+            stack.callback(lambda: cluster.leave(reason_to_leave))
         try:
-            with many.preparing() if many else nullcontext():
+            with cluster.preparing() if cluster else nullcontext():
                 if folder is None and job.scratch is None and os.path.isdir(job.run.run.dir):
                     # The node with the endpoint has made and locked it by now.
                     folder = stack.enter_context(hold_folder(Path(job.run.run.dir)))
                     stack.enter_context(shared_with_ranks(folder))
                 if preflight:
                     job.run = preflight(job.run, job.node_counts[0] * job.num_local_ranks) or job.run
-            crew.start()
-            verdict = _run_rounds(crew, folder, many, signals)
+            ranks.start()
+            result = _run_rounds(ranks, folder, cluster, signals)
         except HyperlaunchError as error:
-            reason = RoundResult(error.exit_status, str(error))
+            reason_to_leave = RoundResult(error.exit_status, str(error))
             raise
         except Stopped as stopped:
-            reason = replace(stopped_by(stopped.signal), again=not (endpoint and endpoint.is_here))
+            reason_to_leave = replace(stopped_by(stopped.signal), again=not (endpoint and endpoint.is_here))
             raise
-        reason = verdict if verdict.failed and not signals.received else None
-    return verdict
+        reason_to_leave = result if result.failed and not signals.received else None
+    return result
 
 
 def _many_nodes(job: Job, endpoint: Endpoint) -> "ManyNodes":
@@ -126,47 +127,47 @@ def _torch_imported_quietly() -> Iterator[None]:
 
 
 def _run_rounds(
-    crew: RankProcesses, folder: HeldFolder | None, many: "ManyNodes | None", signals: StopSignals
+    ranks: RankProcesses, folder: HeldFolder | None, cluster: "ManyNodes | None", signals: StopSignals
 ) -> RoundResult:
     from hyperlaunch.launch.cluster.agent import Agent
     from hyperlaunch.launch.nodes import Nodes, RoundMissed
 
-    nodes = many or Nodes(crew.job)
-    limit, num_restarts = crew.job.run.launch.max_restarts, 0
+    nodes = cluster or Nodes(ranks.job.run.launch.timeout_s)
+    limit, num_restarts = ranks.job.run.launch.max_restarts, 0
     last_failure = None
     while True:
         if folder is not None:
-            _follow(folder, crew.job)
+            _follow_rename(folder, ranks.job)
         try:
-            agent = Agent(crew, nodes, signals, num_restarts)
+            agent = Agent(ranks, nodes, signals, num_restarts)
             agent.run()
-            verdict = agent.verdict
+            result = agent.result
         except RoundMissed as missed:
-            verdict = missed.verdict
+            result = missed.result
         if folder is not None and (name := folder.find()) is not None:
-            logs = crew.job.logs
-            verdict = replace(verdict, message=verdict.message.replace(str(logs), str(name / logs.name)))
-        if verdict.failed or signals.insisted:
+            logs = ranks.job.logs
+            result = replace(result, message=result.message.replace(str(logs), str(name / logs.name)))
+        if result.failed or signals.insisted:
             restore_terminal()
-        if verdict.again and signals.received:
-            verdict = replace(verdict, again=False) if verdict.failed else stopped_by(signals.received)
-        if verdict.failed and num_restarts >= limit:
-            verdict = replace(verdict, again=False)
-        if verdict.failed and (verdict.detail or verdict.message) == last_failure:
+        if result.again and signals.received:
+            result = replace(result, again=False) if result.failed else stopped_by(signals.received)
+        if result.failed and num_restarts >= limit:
+            result = replace(result, again=False)
+        if result.failed and (result.detail or result.message) == last_failure:
             say("The same failure came again.")
-        elif verdict.message:
-            say(verdict.detail + verdict.message)
-        if not verdict.again:
-            if verdict.failed and num_restarts >= limit > 0:
+        elif result.message:
+            say(result.detail + result.message)
+        if not result.again:
+            if result.failed and num_restarts >= limit > 0:
                 say(f"Giving up: launch.max_restarts={limit} is used up.")
-            return verdict
-        if verdict.failed:
-            num_restarts, last_failure = num_restarts + 1, verdict.detail or verdict.message
+            return result
+        if result.failed:
+            num_restarts, last_failure = num_restarts + 1, result.detail or result.message
             say(f"Restarting from the last checkpoint ({num_restarts} of {limit}).")
-        crew.start()
+        ranks.start()
 
 
-def _follow(folder: HeldFolder, job: Job) -> None:
+def _follow_rename(folder: HeldFolder, job: Job) -> None:
     """The next round's logs and config go by the folder's present name."""
     name = folder.find()
     if name is None:

@@ -36,42 +36,42 @@ def _work_slowly(seconds):
         ast.dump(ast.parse(inspect.getsource(json.decoder)))
 
 
-def mishaps(run, world, supervisor):
-    """Each round meets the next mishap of $MISHAPS, on the last rank."""
-    script = os.environ["MISHAPS"].split()
-    mishap = script[min(int(os.environ["TORCHELASTIC_RESTART_COUNT"]), len(script) - 1)]
-    print(f"rank {world.rank} meets {mishap}")
+def faults(run, world, supervisor):
+    """Each round meets the next fault of $FAULTS, on the last rank."""
+    script = os.environ["FAULTS"].split()
+    fault = script[min(int(os.environ["TORCHELASTIC_RESTART_COUNT"]), len(script) - 1)]
+    print(f"rank {world.rank} meets {fault}")
     supervisor.beat()
     world.gather(None)
     if world.rank == world.size - 1:
-        if mishap == "kill":
+        if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif mishap == "raise":
+        elif fault == "raise":
             raise ValueError("the [red]first[/red] cause")
-        elif mishap == "refuse":
+        elif fault == "refuse":
             raise InputError("data.path is wrong. Mend it.")
-        elif mishap == "hang":
+        elif fault == "hang":
             time.sleep(600)
-        elif mishap == "freeze":
+        elif fault == "freeze":
             with supervisor.busy("compiling"):
                 os.kill(os.getpid(), signal.SIGSTOP)
-        elif mishap == "slow":
+        elif fault == "slow":
             with supervisor.busy("compiling"):
                 _work_slowly(1.5 * run.launch.timeout_s)
-        elif mishap == "stall":
+        elif fault == "stall":
             with supervisor.busy("saving"):
                 while True:  # as one that polls for a lock does
                     time.sleep(0.05)
-        elif mishap == "spin":
+        elif fault == "spin":
             with supervisor.busy("running the first step"):
                 while True:  # as a launch does behind a full queue
                     pass
-        elif mishap == "exhaust":
+        elif fault == "exhaust":
             torch.empty(2**60, dtype=torch.uint8)
     world.gather(None)
     if supervisor.console:
         print("finished", file=supervisor.console)
-    if mishap == "slow":  # Freeing the world takes long too, as that of process groups can.
+    if fault == "slow":  # Freeing the world takes long too, as that of process groups can.
         weakref.finalize(world, time.sleep, 2 * run.launch.timeout_s)
 
 

@@ -110,7 +110,7 @@ def test_the_endpoints_node_may_die_too_and_a_signal_to_one_node_stops_all(start
 @pytest.mark.slow
 def test_every_node_names_the_same_cause(start):
     keys = ("launch.timeout_s=10", "launch.max_restarts=2")
-    nodes = [start(index, job_command("mishaps"), *keys, MISHAPS="kill hang raise") for index in (0, 1)]
+    nodes = [start(index, job_command("faults"), *keys, FAULTS="kill hang raise") for index in (0, 1)]
     for node in nodes:
         assert node.wait() == 1
         causes = re.findall(r"^Rank (\d) (was killed|has been silent|failed)", node.output, re.MULTILINE)

@@ -136,7 +136,7 @@ def test_every_start_of_the_command_finds_the_same_run_folder(folder, tmp_path, 
     monkeypatch.chdir(tmp_path)
     Path("my.yaml").write_text(f"run.dir: {folder}")
     run = compose(["+recipe=my.yaml"])
-    assert compose(train_arguments(run, ["+recipe=my.yaml"], {})[1:]).run.dir == run.run.dir
+    assert compose(train_arguments(run.run.dir, ["+recipe=my.yaml"], {})[1:]).run.dir == run.run.dir
 
 
 def test_it_asks_for_what_the_run_needs():

@@ -25,7 +25,7 @@ def two_ranks(job, folder, *overrides, **environment):
 def test_each_fault_is_blamed_on_its_rank_and_restarts_the_run(tmp_path):
     folder = tmp_path / "a run=[1], é"
     limits = ("launch.timeout_s=2", "launch.max_restarts=4")
-    with two_ranks("mishaps", folder, *limits, MISHAPS="kill raise hang freeze slow") as launcher:
+    with two_ranks("faults", folder, *limits, FAULTS="kill raise hang freeze slow") as launcher:
         assert launcher.wait() == 0
         killed, raised, hung, frozen, slow = launcher.output.split("Restarting from the last checkpoint")
     assert "Rank 1 was killed by SIGKILL" in killed and "out of memory" in killed
@@ -38,13 +38,13 @@ def test_each_fault_is_blamed_on_its_rank_and_restarts_the_run(tmp_path):
     for rank in (0, 1):
         log = (folder / f"logs/rank{rank}.log").read_text()
         assert f"rank {rank} meets kill" in log and f"rank {rank} meets slow" in log
-        assert "in mishaps" in log.partition("meets hang")[2].partition("meets freeze")[0]
+        assert "in faults" in log.partition("meets hang")[2].partition("meets freeze")[0]
 
 
 @pytest.mark.ranks
 def test_a_hang_in_long_work_is_noticed_and_running_out_of_memory_gets_advice(tmp_path):
-    command = job_command("mishaps", f"run.dir={tmp_path}", "launch.timeout_s=2")
-    with Launcher(command, MISHAPS="stall spin exhaust") as launcher:
+    command = job_command("faults", f"run.dir={tmp_path}", "launch.timeout_s=2")
+    with Launcher(command, FAULTS="stall spin exhaust") as launcher:
         assert launcher.wait() == 1
         stalled, spun, exhausted = launcher.output.split("Restarting from the last checkpoint")
     assert all("Rank 0 has been silent for 2 s" in part and "jobs.py" in part for part in (stalled, spun))
@@ -54,8 +54,8 @@ def test_a_hang_in_long_work_is_noticed_and_running_out_of_memory_gets_advice(tm
 
 @pytest.mark.ranks
 def test_a_failure_that_stays_is_shown_once_and_uses_up_the_restarts(tmp_path):
-    command = job_command("mishaps", f"run.dir={tmp_path}", "launch.max_restarts=1")
-    with Launcher(command, MISHAPS="raise") as launcher:
+    command = job_command("faults", f"run.dir={tmp_path}", "launch.max_restarts=1")
+    with Launcher(command, FAULTS="raise") as launcher:
         assert launcher.wait() == 1
         assert launcher.output.count("Traceback") == launcher.output.count("Rank 0 failed") == 1
         assert "launch.max_restarts=1 is used up" in launcher.output
@@ -64,7 +64,7 @@ def test_a_failure_that_stays_is_shown_once_and_uses_up_the_restarts(tmp_path):
 
 @pytest.mark.ranks
 def test_a_refusal_is_one_message_and_no_restart(tmp_path):
-    with two_ranks("mishaps", tmp_path, MISHAPS="refuse") as launcher:
+    with two_ranks("faults", tmp_path, FAULTS="refuse") as launcher:
         assert launcher.wait() == 2
         assert launcher.output == "Rank 1: data.path is wrong. Mend it.\n"
 

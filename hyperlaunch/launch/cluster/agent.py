@@ -27,37 +27,37 @@ from hyperlaunch.launch.signals import StopSignals
 
 
 class Agent(SimpleElasticAgent):
-    verdict: RoundResult
+    result: RoundResult
 
-    def __init__(self, crew: RankProcesses, nodes: Nodes, signals: StopSignals, num_restarts: int) -> None:
+    def __init__(self, ranks: RankProcesses, nodes: Nodes, signals: StopSignals, num_restarts: int) -> None:
         spec = WorkerSpec(
             role="rank",
-            local_world_size=crew.job.num_local_ranks,
-            rdzv_handler=nodes.next_handler(),
+            local_world_size=ranks.job.num_local_ranks,
+            rdzv_handler=nodes.next_rendezvous(),
             entrypoint=sys.executable,
             max_restarts=0,
             monitor_interval=0.001,
         )
         super().__init__(spec)
-        self.crew, self.nodes, self.signals, self.num_restarts = crew, nodes, signals, num_restarts
+        self.ranks, self.nodes, self.signals, self.num_restarts = ranks, nodes, signals, num_restarts
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         rendezvous = super()._rendezvous
         self.nodes.meet(lambda: rendezvous(worker_group))
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        crew, index = self.crew, worker_group.group_rank or 0
-        seat = self.nodes.take_seat(index, worker_group.group_world_size or 1)
-        if index >= seat.num_working:
-            crew.dismiss()
+        ranks, index = self.ranks, worker_group.group_rank or 0
+        setup = self.nodes.start_round(index, worker_group.group_world_size or 1)
+        if index >= setup.num_working:
+            ranks.close()
             return {}
-        interface = interfaces()[seat.address]
+        interface = interfaces()[setup.own_address]
         environment = {
-            "WORLD_SIZE": seat.num_working * crew.job.num_local_ranks,
+            "WORLD_SIZE": setup.num_working * ranks.job.num_local_ranks,
             "GROUP_RANK": index,
-            "GROUP_WORLD_SIZE": seat.num_working,
-            "MASTER_ADDR": seat.store_address,
-            "MASTER_PORT": seat.store_port,
+            "GROUP_WORLD_SIZE": setup.num_working,
+            "MASTER_ADDR": setup.store_address,
+            "MASTER_PORT": setup.store_port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": self.num_restarts,
             "TORCHELASTIC_RUN_ID": worker_group.spec.rdzv_handler.get_run_id(),
@@ -65,42 +65,42 @@ class Agent(SimpleElasticAgent):
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", f"={interface}"),
         }
         first_rank = worker_group.workers[0].global_rank
-        crew.assign(first_rank, {name: str(value) for name, value in environment.items()})
-        return {local_rank: process.pid for local_rank, process in enumerate(crew.processes)}
+        ranks.assign(first_rank, {name: str(value) for name, value in environment.items()})
+        return {local_rank: process.pid for local_rank, process in enumerate(ranks.processes)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         with self.signals.deferred():
-            self.verdict = self.nodes.agree(self._limit_restarts(self._await_verdict()))
-            if self.verdict.failed:
-                self.crew.log_stacks()
-            self.crew.dismiss()
-        if self.verdict.status:
+            self.result = self.nodes.agree(self._limit_restarts(self._wait_for_result()))
+            if self.result.failed:
+                self.ranks.log_stacks()
+            self.ranks.close()
+        if self.result.status:
             return RunResult(WorkerState.FAILED)
-        ranks = (worker.global_rank for worker in worker_group.workers)
-        return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
+        return_values = {worker.global_rank: None for worker in worker_group.workers}
+        return RunResult(WorkerState.SUCCEEDED, return_values=return_values)
 
-    def _await_verdict(self) -> RoundResult:
+    def _wait_for_result(self) -> RoundResult:
         signals, told = self.signals, False
         while True:
             if signals.received and not told:
                 told = True
-                self.crew.ask_to_stop(signals.received)
+                self.ranks.ask_to_stop(signals.received)
                 hurry = " Press Ctrl-C again to stop at once." * (signals.received == signal.SIGINT)
                 say(f"{signal_name(signals.received)}: stopping at the next step boundary.{hurry}")
             if signals.received and signals.insisted:
                 return replace(stopped_by(signals.received), message="Stopped at once, without saving.")
-            if verdict := self.nodes.judge(self.crew, signals.received):
-                return verdict
+            if result := self.nodes.watch(self.ranks, signals.received):
+                return result
 
-    def _limit_restarts(self, verdict: RoundResult) -> RoundResult:
-        limit = self.crew.job.run.launch.max_restarts
-        return replace(verdict, again=False) if verdict.failed and self.num_restarts >= limit else verdict
+    def _limit_restarts(self, result: RoundResult) -> RoundResult:
+        limit = self.ranks.job.run.launch.max_restarts
+        return replace(result, again=False) if result.failed and self.num_restarts >= limit else result
 
     def _exit_barrier(self) -> None:
         """`Nodes.agree` is the barrier, after a failure too."""
 
     def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
-        self.crew.dismiss()
+        self.ranks.close()
 
     def _shutdown(self, *args: Any, **kwargs: Any) -> None:
-        self.crew.dismiss()
+        self.ranks.close()

@@ -14,7 +14,8 @@ from hyperlaunch.config.compose import environment_variables
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import SUFFIXES, absolute, shipped
 from hyperlaunch.config.schema.checks import usable_node_counts
-from hyperlaunch.config.schema.launch import DEFAULT_PORT
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.launch import DEFAULT_PORT, LaunchConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import to_plain
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
@@ -40,10 +41,10 @@ class _Dumper(yaml.SafeDumper):
 
 
 def compose_file(run: Run, overrides: Sequence[str]) -> str:
-    launch, device = run.launch, _device(run)
+    launch, device = run.launch, _device(run.launch, run.hardware)
     counts = usable_node_counts(run, launch.nproc_per_node) if launch.nproc_per_node else launch.node_counts
     many_hosts = launch.rdzv_endpoint is not None or (device == "cuda" and launch.node_counts[-1] > 1)
-    command = [_literal(word) for word in train_arguments(run, overrides, {"launch.device": device})]
+    command = [_literal(word) for word in train_arguments(run.run.dir, overrides, {"launch.device": device})]
     if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
         command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
     # null passes the caller's value on. With the caller's home, `~` in a path means what it does outside.
@@ -85,16 +86,16 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         header += f"# Not passed on, as the containers lack their paths: {', '.join(settings.left_out)}.\n"
     # One for each user, who could not write into the folders that another has made.
     cache = {"name": f"hyperlaunch-cache-{os.getuid()}"}
-    file = {"name": run_name(run), "services": services, "volumes": {"cache": cache}}
+    file = {"name": run_name(run.run.dir), "services": services, "volumes": {"cache": cache}}
     return header + yaml.dump(file, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
-def _device(run: Run) -> str:
-    if run.launch.device != "auto":
-        return run.launch.device
-    if run.hardware:
-        return run.hardware.device
-    return "cuda" if has_gpu_driver() or run.launch.nproc_per_node is None else "cpu"
+def _device(launch: LaunchConfig, hardware: Hardware | None) -> str:
+    if launch.device != "auto":
+        return launch.device
+    if hardware:
+        return hardware.device
+    return "cuda" if has_gpu_driver() or launch.nproc_per_node is None else "cpu"
 
 
 def _literal(text: str) -> str:

@@ -52,7 +52,7 @@ class Endpoint:
     def __init__(self, launch: LaunchConfig) -> None:
         self._host, self._port = launch.endpoint
         self._text, self._timeout_s = launch.rdzv_endpoint, launch.timeout_s
-        self.patience_s = min(max(launch.timeout_s, 5.0), 60.0)
+        self.answer_timeout_s = min(max(launch.timeout_s, 5.0), 60.0)
         """For an answer that is due at once."""
         self._server: TCPStore | None = None
         self._address = self._retry(lambda: network.resolve(self._host))
@@ -62,20 +62,21 @@ class Endpoint:
     def __str__(self) -> str:
         return str(self._text)
 
-    def connect(self, greeting: dict[str, Any]) -> dict[str, Any]:
-        """Open the store, and return the greeting of the node that hosts it."""
+    def connect(self, own_launch: dict[str, Any]) -> dict[str, Any]:
+        """Open the store. Returns what the node that hosts it gave as `own_launch`."""
         from hyperlaunch.launch.nodes import serve_store
 
         if self._listener is not None and self._server is None:
-            self._server = serve_store(self._listener, self._address, self.patience_s)
-            self._server.set("greeting", json.dumps(greeting))
-        self.store, hosts_greeting = self._retry(self._open)
+            self._server = serve_store(self._listener, self._address, self.answer_timeout_s)
+            self._server.set("launch", json.dumps(own_launch))
+        self.store, hosts_launch = self._retry(self._open)
         self.own_address = network.address_towards(self._address)
-        return hosts_greeting
+        self.own_name = f"{socket.gethostname()} ({self.own_address})"
+        return hosts_launch
 
     def ask(self, call: Callable[["TCPStore"], T]) -> T:
         store = self.store
-        return within(self.patience_s, lambda: call(store))
+        return within(self.answer_timeout_s, lambda: call(store))
 
     def _open(self) -> tuple["TCPStore", dict[str, Any]]:
         from torch.distributed import TCPStore
@@ -85,11 +86,11 @@ class Endpoint:
         # torch's client retries in silence, and does not say why it gave up.
         socket.create_connection((self._address, self._port), min(self._timeout_s, 3)).close()
 
-        def greet() -> tuple[TCPStore, dict[str, Any]]:
-            store = TCPStore(self._address, self._port, timeout=timedelta(seconds=self.patience_s))
-            return store, json.loads(store.get("greeting"))
+        def open_store() -> tuple[TCPStore, dict[str, Any]]:
+            store = TCPStore(self._address, self._port, timeout=timedelta(seconds=self.answer_timeout_s))
+            return store, json.loads(store.get("launch"))
 
-        return within(self.patience_s, greet)
+        return within(self.answer_timeout_s, open_store)
 
     def _retry(self, attempt: Callable[[], T]) -> T:
         started, told = time.monotonic(), False

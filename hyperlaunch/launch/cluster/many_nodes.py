@@ -1,232 +1,210 @@
-"""Several launchers, which meet through torchrun's c10d rendezvous.
+"""Run rounds on several nodes, whose launchers meet, watch each other and agree on how each round ended.
 
-During a round every node posts its ranks' states. Node 0 judges them, and the others watch node 0.
+A round is one start of all ranks. The launchers talk only through the store at `launch.rdzv_endpoint`, in
+which each round has its own keys. It takes four steps:
+
+             every node                                    node 0
+    meet     joins the rendezvous, and gets its number
+    start    waits for the start                           opens the ranks' store, and announces the start
+    watch    writes its status, and reads node 0's         reads every status, and judges the round
+    agree    proposes a result, and adopts the first one
+
+The result says whether another round follows. A node that comes late waits for that, and may ask for it.
+The rendezvous decides which node is node 0. It need not be the endpoint's node, which hosts the store.
 """
 
 import logging
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from torch.distributed.elastic import rendezvous as c10d
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHandler
 
-from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.errors import InputError
 from hyperlaunch.launch import network
 from hyperlaunch.launch.cluster.endpoint import Endpoint, StoreLost, within
-from hyperlaunch.launch.cluster.node_monitor import NodeMonitor, Post
-from hyperlaunch.launch.cluster.round_store import RoundStore
-from hyperlaunch.launch.nodes import Nodes, RoundMissed, Seat, serve_store
+from hyperlaunch.launch.cluster.handshake import check_same_launch, describe_launch
+from hyperlaunch.launch.cluster.node_monitor import NodeMonitor, NodeStatus
+from hyperlaunch.launch.cluster.rendezvous import Rendezvous
+from hyperlaunch.launch.cluster.round_store import RoundStart, RoundStore
+from hyperlaunch.launch.nodes import Nodes, RoundMissed, RoundSetup, serve_store
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.ranks.processes import Job, RankProcesses
-from hyperlaunch.launch.ranks.round_result import RoundResult, lost_node
-from hyperlaunch.version import __version__
+from hyperlaunch.launch.ranks.round_result import RankState, RoundResult, lost_node
 
-_POST_EVERY_S = 0.25
+_STATUS_EVERY_S = 0.25
+_LEAVING_S = 3.0
 
 
 class ManyNodes(Nodes):
     def __init__(self, job: Job, endpoint: Endpoint) -> None:
-        super().__init__(job)
-        self.endpoint, self._connected = endpoint, False
+        super().__init__(job.run.launch.timeout_s)
+        self._job, self._endpoint = job, endpoint
+        self._connected = False
         # Without it, the rendezvous opens a store for the ranks on every interface.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Work of any length before the first round. The others wait for as long as it shows life."""
+        """Work of any length before the first round. The others wait for as long as its heartbeat goes on."""
         self._connect()
-        done = threading.Event()
+        store, done = self._store, threading.Event()
 
-        def show_life() -> None:
+        def beat() -> None:
             with suppress(StoreLost):
                 while not done.wait(0.5):
-                    RoundStore(self.endpoint).count("preparing", 1)
+                    store.beat_while_preparing()
 
-        threading.Thread(target=show_life, daemon=True).start()
+        threading.Thread(target=beat, daemon=True).start()
         try:
             yield
         finally:
             done.set()
 
-    def next_handler(self) -> c10d.RendezvousHandler:
+    def next_rendezvous(self) -> RendezvousHandler:
         if not self._connected:
             self._connect()
-        with self._leaving_round_if_lost():
-            if final := self._catch_up():
-                self._board.count("heard", 1)
+        with self._ending_round_if_lost():
+            if final := self._skip_finished_rounds():
+                self._store.acknowledge()
                 raise RoundMissed(final)
-            self._handler = self._board.rendezvous(self.job)
-        return self._handler
+            self._rendezvous = self._open_rendezvous()
+        return self._rendezvous.handler
 
-    def meet(self, rendezvous: Callable[[], None]) -> None:
-        with self._leaving_round_if_lost():
-            self._board.arrive([self._name, self.endpoint.own_address])
-            say(f"Meeting the other nodes at {self.endpoint}.")
-            while not self._try_to_meet(rendezvous):
-                say("Waiting for a node that is still preparing its model or data.")
-            within(self.endpoint.patience_s, self._handler.shutdown)  # Whoever comes later must knock.
+    def meet(self, join: Callable[[], None]) -> None:
+        with self._ending_round_if_lost():
+            self._store.arrive(self._endpoint.own_name, self._endpoint.own_address)
+            say(f"Meeting the other nodes at {self._endpoint}.")
+            self._rendezvous.meet(join)
 
-    def take_seat(self, index: int, num_nodes: int) -> Seat:
-        board, address, patience_s = self._board, self.endpoint.own_address, self.endpoint.patience_s
-        num_working = max(count for count in self.job.node_counts if count <= num_nodes)
-        self._index, self._posted_at = index, 0.0
-        self._watched = range(1, num_nodes) if index == 0 else range(1)
-        with self._leaving_round_if_lost():
-            if network.is_loopback(address):  # All that the endpoint's machine may know of its own name.
-                others = (other for _, other in board.arrivals() if not network.is_loopback(other))
-                address = network.address_towards(next(others, address))
-            board.write(f"node {index}", Post(self._name, self.endpoint.is_here, None, 0.0, []))
+    def start_round(self, index: int, num_nodes: int) -> RoundSetup:
+        num_working = max(count for count in self._job.node_counts if count <= num_nodes)
+        answer_s = self._endpoint.answer_timeout_s
+        self._index, self._status_written_at = index, 0.0
+        self._watched = range(1, num_nodes) if index == 0 else [0]
+        with self._ending_round_if_lost():
+            address = self._address_for_ranks()
+            self._store.write_status(index, self._status(None, []))
             if index == 0:
-                self._ranks_store = serve_store(network.listen(address), address, patience_s)
-                board.write("start", {"address": address, "port": self._ranks_store.port, "size": num_nodes})
-            (start,) = board.wait_for(["start"])
-            self._panel = NodeMonitor(self.job, num_working, self._read_posts(), patience_s)
-        task = f"Rank 0, on {start['address']}, shows the progress." if index else "It has rank 0."
-        if index >= num_working:
-            task = f"It stands by: the layout works on {num_working} of them."
-        say(f"This is node {index + 1} of {num_nodes}. {task}")
-        return Seat(address, num_working, start["address"], start["port"])
+                self._ranks_store = serve_store(network.listen(address), address, answer_s)
+                self._store.announce_start(RoundStart(address, self._ranks_store.port, num_nodes))
+            start = self._store.wait_for_start()
+            statuses = self._store.read_statuses(self._watched)
+        fewest_nodes = self._job.node_counts[0]
+        self._monitor = NodeMonitor(statuses, num_working, fewest_nodes, self.timeout_s, answer_s)
+        say(f"This is node {index + 1} of {num_nodes}. {_describe_role(index, num_working, start)}")
+        return RoundSetup(address, num_working, start.address, start.port)
 
-    def judge(self, crew: RankProcesses, stop_signal: int | None) -> RoundResult | None:
-        states, now = crew.watch(), time.monotonic()
-        if now < self._posted_at + _POST_EVERY_S:
+    def watch(self, ranks: RankProcesses, stop_signal: int | None) -> RoundResult | None:
+        own = self._status(stop_signal, ranks.watch())
+        if own.written_at < self._status_written_at + _STATUS_EVERY_S:
             return None
-        self._posted_at = now
-        post = Post(self._name, self.endpoint.is_here, stop_signal, now, [asdict(state) for state in states])
+        self._status_written_at = own.written_at
         try:
-            self._board.write(f"node {self._index}", post)
-            if verdict := self._board.verdict():
-                return verdict
-            self._panel.hear(self._read_posts())
-            if self._index:
-                return self._panel.missing(suspicious=any(state.end == "cut_off" for state in states))
-            knocked = self._board.count("knocks") > 0
+            self._store.write_status(self._index, own)
+            if result := self._store.result():
+                return result
+            self._monitor.update(self._store.read_statuses(self._watched))
+            if self._index > 0:
+                return self._monitor.find_lost_node(any(state.end == "cut_off" for state in own.ranks))
+            node_is_joining = self._store.has_join_request()
         except StoreLost:
             return self._lose_endpoint()
-        if stop := self._panel.reason_to_stop(knocked):
-            crew.ask_to_stop(stop)
-        return self._panel.judge(post, knocked)
+        if stop := self._monitor.reason_to_stop(node_is_joining):
+            ranks.ask_to_stop(stop)
+        return self._monitor.judge(own, node_is_joining)
 
-    def agree(self, verdict: RoundResult) -> RoundResult:
+    def agree(self, result: RoundResult) -> RoundResult:
         try:
             if self._connected:
-                verdict = self._board.propose(verdict)
-                self._board.count("heard", 1)
+                result = self._store.propose(result)
+                self._store.acknowledge()
         except StoreLost:
             self._connected = False
-        return verdict
+        return result
 
     def leave(self, reason: RoundResult | None) -> None:
         """The launcher's last act. `reason` is for nodes that would otherwise wait for this one."""
 
-        def tell(reason: RoundResult) -> None:
-            # A newcomer's bad input is no reason to end a run that has begun.
-            refused = reason.status == InputError.exit_status and not self.endpoint.is_here
-            if self._catch_up() or self._board.read("start") or (refused and self._board.number):
-                return
-            self.agree(replace(reason, message=f"The node {self._name} left. {reason.message}", detail=""))
-            self._turn_away_latecomers()
-
-        def part() -> None:
+        def tell_the_others() -> None:
             if reason:
-                tell(reason)
-            while self.endpoint.is_here and self._board.count("heard") < self._board.count("arrivals"):
-                time.sleep(0.05)  # The store ends with this process.
+                self._cancel_next_round(reason)
+            # The store ends with the endpoint's launcher, so that one leaves last.
+            while self._endpoint.is_here and not self._store.all_have_acknowledged():
+                time.sleep(0.05)
 
         if self._connected:
-            with suppress(StoreLost, c10d.RendezvousError):
-                within(3, part)
+            with suppress(StoreLost, RendezvousError):
+                within(_LEAVING_S, tell_the_others)
 
     def _connect(self) -> None:
-        job, launch = self.job, self.job.run.launch
-        # What the launchers must share. The ranks compare the rest of the config, and the data.
-        mine = {
-            "The version of hyperlaunch": __version__,
-            "The command": job.entry,
-            "launch.device": job.device,
-            "launch.nproc_per_node": job.num_local_ranks,
-            "launch.nnodes": launch.nnodes,
-            "launch.max_restarts": launch.max_restarts,
-            "launch.timeout_s": launch.timeout_s,
-            "The set of node counts that the layout and the batch allow": list(job.node_counts),
-        }
-        host = self.endpoint.connect({"settings": mine, "dir": job.run.run.dir})
-        self._board, self._connected = RoundStore(self.endpoint), True
-        self._name = f"{socket.gethostname()} ({self.endpoint.own_address})"
-        for name, value in mine.items():
-            if (theirs := host["settings"].get(name)) != value:
-                raise InputError(
-                    f"The nodes differ. {name} is {theirs} at {self.endpoint} and {value} on {self._name}. "
-                    "Give every node the same command."
-                )
+        job = self._job
+        own = describe_launch(job)
+        hosts = self._endpoint.connect(own)
+        self._store, self._connected = RoundStore(self._endpoint), True
+        check_same_launch(own, hosts, self._endpoint)
         if job.run.dir_is_generated:
-            job.run = replace(job.run, run=replace(job.run.run, dir=host["dir"]), dir_is_generated=False)
+            job.run = replace(job.run, run=replace(job.run.run, dir=hosts["run_dir"]), dir_is_generated=False)
 
-    def _catch_up(self) -> RoundResult | None:
-        """Go to the first round that is not over. Returns the last verdict if there is no such round."""
-        while (verdict := self._board.verdict()) and verdict.again:
-            self._board = self._board.next()
-        return verdict
+    def _open_rendezvous(self) -> Rendezvous:
+        return Rendezvous(self._endpoint, self._store, self._job.node_counts, self.timeout_s)
 
-    def _try_to_meet(self, rendezvous: Callable[[], None]) -> bool:
-        signs_of_life = RoundStore(self.endpoint).count("preparing")
-        try:
-            within(self.timeout_s + self.endpoint.patience_s, rendezvous)
-        except (c10d.RendezvousClosedError, c10d.RendezvousGracefulExitError):
-            raise RoundMissed(self._wait_for_next_round()) from None
-        except c10d.RendezvousTimeoutError:
-            if verdict := self._board.verdict():
-                raise RoundMissed(self.agree(verdict)) from None
-            if RoundStore(self.endpoint).count("preparing") != signs_of_life:
-                return False
-            names = [name for name, _ in self._board.arrivals()]
-            raise HyperlaunchError(
-                f"Only {len(names)} of {self.job.node_counts[0]} nodes came to {self.endpoint} within "
-                f"{self.timeout_s:g} s (launch.timeout_s): {', '.join(names)}. Start the same command on "
-                "the others, or let fewer do with a range in launch.nnodes."
-            ) from None
-        return True
+    def _skip_finished_rounds(self) -> RoundResult | None:
+        """Go to the first round that is not over. If the run is over, return its last result."""
+        while (result := self._store.result()) and result.again:
+            self._store = self._store.next()
+        return result
 
-    def _wait_for_next_round(self) -> RoundResult:
-        """A round with room makes way. A full one may have just lost the node that this one replaces."""
-        board, most = self._board, self.job.node_counts[-1]
-        deadline = time.monotonic() + self.timeout_s + self.endpoint.patience_s
-        while not (verdict := board.verdict()):
-            if (start := board.read("start")) and start["size"] < most:
-                board.count("knocks", 1)
-            elif time.monotonic() > deadline:
-                raise InputError(
-                    f"The run at {self.endpoint} has all its {most} nodes already. "
-                    "Give another launch its own port in launch.rdzv_endpoint, and its own run.dir."
-                )
-            time.sleep(_POST_EVERY_S)
-        board.count("heard", 1)
-        return RoundResult(0, again=True) if verdict.again else verdict
+    def _address_for_ranks(self) -> str:
+        """The endpoint's machine may know its own name only as loopback. It then goes by another node's."""
+        address = self._endpoint.own_address
+        if not network.is_loopback(address):
+            return address
+        others = (other for _, other in self._store.arrivals() if not network.is_loopback(other))
+        return network.address_towards(next(others, address))
+
+    def _status(self, stop_signal: int | None, ranks: list[RankState]) -> NodeStatus:
+        return NodeStatus(
+            self._endpoint.own_name, self._endpoint.is_here, stop_signal, time.monotonic(), ranks
+        )
+
+    def _cancel_next_round(self, reason: RoundResult) -> None:
+        if self._skip_finished_rounds() or self._store.start():
+            return
+        # A newcomer's bad input is no reason to end a run that has begun.
+        is_refused = reason.status == InputError.exit_status and not self._endpoint.is_here
+        if is_refused and self._store.number > 0:
+            return
+        self.agree(
+            replace(reason, message=f"The node {self._endpoint.own_name} left. {reason.message}", detail="")
+        )
+        self._open_rendezvous().close()
 
     @contextmanager
-    def _leaving_round_if_lost(self) -> Iterator[None]:
+    def _ending_round_if_lost(self) -> Iterator[None]:
+        """A node or the store may go away before the ranks run. The round then fails for all nodes."""
         try:
             yield
-        except (StoreLost, c10d.RendezvousError):
-            verdict = self.agree(RoundResult(1, "A node was lost while the nodes were meeting.", again=True))
+        except (StoreLost, RendezvousError):
+            result = self.agree(RoundResult(1, "A node was lost while the nodes were meeting.", again=True))
             if not self._connected:
                 raise RoundMissed(self._lose_endpoint()) from None
-            with suppress(StoreLost, c10d.RendezvousError):
-                self._turn_away_latecomers()
-            raise RoundMissed(verdict) from None
-
-    def _turn_away_latecomers(self) -> None:
-        within(self.endpoint.patience_s, self._board.rendezvous(self.job).shutdown)
+            with suppress(StoreLost, RendezvousError):
+                self._open_rendezvous().close()
+            raise RoundMissed(result) from None
 
     def _lose_endpoint(self) -> RoundResult:
         self._connected = False
-        return lost_node(f"at {self.endpoint}")
+        return lost_node(f"at {self._endpoint}")
 
-    def _read_posts(self) -> dict[int, Post]:
-        posts = self._board.wait_for(f"node {index}" for index in self._watched)
-        return {index: Post(*post) for index, post in zip(self._watched, posts, strict=True)}
+
+def _describe_role(index: int, num_working: int, start: RoundStart) -> str:
+    if index >= num_working:
+        return f"It stands by: the layout works on {num_working} of them."
+    if index > 0:
+        return f"Rank 0, on {start.address}, shows the progress."
+    return "It has rank 0."

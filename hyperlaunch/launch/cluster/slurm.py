@@ -80,7 +80,7 @@ def slurm_script(run: Run, overrides: Sequence[str]) -> str:
     if device == "cuda" or launch.nproc_per_node:
         counts = usable_node_counts(run, num_gpus)
     options = [
-        f"job-name={run_name(run)}",
+        f"job-name={run_name(run.run.dir)}",
         f"nodes={counts[0]}" + (f"-{counts[-1]}" if len(counts) > 1 else ""),
         "ntasks-per-node=1",
         *([f"gpus-per-node={num_gpus}"] if device == "cuda" else []),
@@ -90,7 +90,7 @@ def slurm_script(run: Run, overrides: Sequence[str]) -> str:
         "open-mode=append",
     ]
     settled = {"launch.device": device} | ({"launch.nproc_per_node": num_gpus} if device == "cuda" else {})
-    words = [sys.executable, "-P", "-m", "hyperlaunch", *train_arguments(run, overrides, settled)]
+    words = [sys.executable, "-P", "-m", "hyperlaunch", *train_arguments(run.run.dir, overrides, settled)]
     return _SCRIPT.format(
         options="\n".join(f"#SBATCH --{option}" for option in options),
         folder=shlex.quote(str(Path.cwd())),

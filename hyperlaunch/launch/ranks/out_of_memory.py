@@ -2,7 +2,7 @@
 
 import re
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.pass_config import PassConfig
 
 # As torch's allocators, CUDA, NCCL, cuBLAS and cuDNN say it.
 _SIGNS = re.compile(r"out of memory|can't allocate memory|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED")
@@ -16,9 +16,9 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError) or bool(says_so) or is_out_of_memory(error.__cause__)
 
 
-def advice(error: BaseException, run: Run) -> str:
-    config, options = run.pass_config, []
-    if run.train.micro_batch_size > 1:
+def advice(error: BaseException, config: PassConfig, micro_batch_size: int) -> str:
+    options = []
+    if micro_batch_size > 1:
         options.append("train.micro_batch_size=1")
     if config.recompute.policy != "full":
         options.append("recompute.policy=full")

@@ -51,16 +51,15 @@ class RankProcess:
         self._activity, self._on_gpu = ProcessActivity(self.pid), False
         self._log_file: BinaryIO | None = None
         self._end: dict[str, Any] = {}
-        self._idle_s = self._mute_s = self._ended_s = self._unchecked_s = 0.0
+        self._idle_s = self._unheard_s = self._ended_s = self._unchecked_s = 0.0
 
     def assign(self, rank: int, log: Path, saves: bool, assignment: Mapping[str, Any]) -> None:
         self._rank, self._log, self._saves = rank, log, saves
         self._on_gpu = assignment["device"] == "cuda"
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
-            self._log_file = log.open(
-                "ab", buffering=0
-            )  # It stays this run's, even if the folder is renamed.
+            # Held open, so that it stays this run's even if the folder is renamed.
+            self._log_file = log.open("ab", buffering=0)
             heading = f"--- rank {rank}, process {self.pid} on {socket.gethostname()}, {time.ctime()}\n"
             self._log_file.write(heading.encode())
         except OSError as error:
@@ -70,11 +69,11 @@ class RankProcess:
     def poll(self, elapsed_s: float) -> RankState:
         """The state now, `elapsed_s` after the last call."""
         self._idle_s += elapsed_s
-        self._mute_s += elapsed_s
+        self._unheard_s += elapsed_s
         self._ended_s += elapsed_s if self._end else 0
         code = self._process.poll()  # First: whatever it said before it ended is then in the channel.
         for message in self.channel.receive():
-            self._mute_s = 0.0
+            self._unheard_s = 0.0
             if "end" in message:
                 self._end = message
                 continue
@@ -87,17 +86,17 @@ class RankProcess:
         report = self._report
         if report["busy"] and not self._end:
             self._look_for_work(elapsed_s)
-        droppable = report["stop"] is not None and not (self._saves and report["beats"])
+        may_be_killed = report["stop"] is not None and not (self._saves and report["beats"])
         return RankState(
             self._rank,
             str(self._log),
             self._idle_s,
-            self._mute_s,
+            self._unheard_s,
             report["waiting"],
             report["where"],
-            droppable,
+            may_be_killed,
             ended_s=self._ended_s,
-            **(self._end or {"status": 128 + report["stop"] if droppable else 0}),
+            **(self._end or {"status": 128 + report["stop"] if may_be_killed else 0}),
         )
 
     def log_stacks(self) -> bool:
@@ -131,9 +130,9 @@ class RankProcess:
         self._unchecked_s = 0.0
         # One long call that holds the interpreter lock keeps the reports back. On a GPU it may be a launch
         # that spins.
-        is_held_back = self._mute_s >= _LOOK_EVERY_S and not self._on_gpu
+        is_held_back = self._unheard_s >= _LOOK_EVERY_S and not self._on_gpu
         if self._activity.has_worked(count_own_time=is_held_back):
-            self._idle_s = self._mute_s = 0.0
+            self._idle_s = self._unheard_s = 0.0
 
 
 def _kill_group_on_close(read_end: int, group: int) -> None:

@@ -30,6 +30,7 @@ class Job:
     scratch: Path | None = None
     """The folder for the logs of a job that saves nothing and owns no run folder."""
     lock: int | None = None
+    """The descriptor that holds the run folder's lock. The ranks keep it open too."""
 
     @property
     def logs(self) -> Path:
@@ -52,6 +53,7 @@ class RankProcesses:
         self.job = job
         self._clock = Clock()
         self.processes: list[RankProcess] = []
+        self._asked_to_stop = False
 
     def start(self) -> None:
         """Have processes ready for the next round."""
@@ -85,7 +87,7 @@ class RankProcesses:
         if sum(process.log_stacks() for process in self.processes):
             time.sleep(0.1)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         while self.processes:
             self.processes.pop().close()
 

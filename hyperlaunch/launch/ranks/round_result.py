@@ -19,12 +19,12 @@ class RankState:
     log: str = ""
     idle_s: float = 0.0
     """Since it last finished a step, or was seen at long work."""
-    mute_s: float = 0.0
+    unheard_s: float = 0.0
     """Since any sign of life."""
     waiting: bool = False
     """It stands in a collective."""
     where: str = ""
-    droppable: bool = False
+    may_be_killed: bool = False
     """It was asked to stop and has nothing to save."""
     end: str | None = None
     """done, stopped, refused (a HyperlaunchError), crashed, cut_off (crashed in a collective) or died."""
@@ -37,14 +37,21 @@ class RankState:
 @dataclass(frozen=True)
 class RoundResult:
     status: int
+    """The launcher's exit status, if this round is the last."""
     message: str = ""
     detail: str = ""
+    """A traceback, which is shown before the message."""
     again: bool = False
     """Another round follows."""
 
     @property
     def failed(self) -> bool:
         return 0 < self.status < 128
+
+    @property
+    def stopped(self) -> bool:
+        """By a signal, whose number is `status - 128`."""
+        return self.status > 128
 
 
 def judge(
@@ -64,12 +71,12 @@ def judge(
     if not running:
         status = max(state.status for state in ranks)
         return stopped_by(status - 128) if status else RoundResult(0)
-    if all(state.droppable for state in ranks):
+    if all(state.may_be_killed for state in ranks):
         return stopped_by(max(state.status for state in ranks) - 128)
-    mute = [state for state in running if state.mute_s > timeout_s]
+    unheard = [state for state in running if state.unheard_s > timeout_s]
     # An end is progress too: the ranks that waited long for this one need a moment to follow it.
-    if mute or all((state.ended_s if state.end else state.idle_s) > timeout_s for state in ranks):
-        return _name_silent(running, mute, timeout_s)
+    if unheard or all((state.ended_s if state.end else state.idle_s) > timeout_s for state in ranks):
+        return _name_silent(running, unheard, timeout_s)
     return None
 
 
@@ -106,9 +113,9 @@ def _blame(cause: RankState, ranks: Sequence[RankState]) -> RoundResult:
     return RoundResult(cause.status, cause.message if unanimous else f"Rank {cause.rank}: {cause.message}")
 
 
-def _name_silent(running: list[RankState], mute: list[RankState], timeout_s: float) -> RoundResult:
+def _name_silent(running: list[RankState], unheard: list[RankState], timeout_s: float) -> RoundResult:
     limit = f"{timeout_s:g} s (launch.timeout_s)"
-    frozen = mute or [state for state in running if state.mute_s > max(timeout_s / 2, 1)]
+    frozen = unheard or [state for state in running if state.unheard_s > max(timeout_s / 2, 1)]
     suspects = frozen or [state for state in running if not state.waiting]
     if not suspects:
         message = f"Every rank has waited for the others for {limit}: a deadlock, or the network is down."

@@ -1,0 +1,99 @@
+"""Gather the nodes of one round, with torchrun's c10d rendezvous.
+
+Each round has a rendezvous of its own, so that a dead node's entry never holds up the next. It is closed once
+the nodes have met, and a node that finds it closed waits for the next round.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousGracefulExitError,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
+    DynamicRendezvousHandler,
+    RendezvousTimeout,
+)
+
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.launch.cluster.endpoint import Endpoint, within
+from hyperlaunch.launch.cluster.round_store import RoundStore
+from hyperlaunch.launch.nodes import RoundMissed
+from hyperlaunch.launch.notices import say
+from hyperlaunch.launch.ranks.round_result import RoundResult
+
+_LAST_CALL_S = 15.0
+"""How long a range of nodes waits for more, once the fewest are there."""
+
+
+class Rendezvous:
+    def __init__(
+        self, endpoint: Endpoint, store: RoundStore, node_counts: Sequence[int], timeout_s: float
+    ) -> None:
+        self._endpoint, self._store, self._timeout_s = endpoint, store, timeout_s
+        self._fewest, self._most = node_counts[0], node_counts[-1]
+        name = store.key("rendezvous")
+        last_call_s = min(_LAST_CALL_S, timeout_s / 4)
+        timeout = RendezvousTimeout(timedelta(seconds=timeout_s), timedelta(seconds=last_call_s))
+        self.handler = endpoint.ask(
+            lambda tcp_store: DynamicRendezvousHandler.from_backend(
+                name,
+                tcp_store,
+                C10dRendezvousBackend(tcp_store, name),
+                self._fewest,
+                self._most,
+                endpoint.own_address,
+                timeout,
+            )
+        )
+
+    def meet(self, join: Callable[[], None]) -> None:
+        """Returns when the nodes have met. Raises `RoundMissed` if this node is not among them."""
+        while not self._try_to_meet(join):
+            say("Waiting for a node that is still preparing its model or data.")
+        self.close()
+
+    def close(self) -> None:
+        within(self._endpoint.answer_timeout_s, self.handler.shutdown)
+
+    def _try_to_meet(self, join: Callable[[], None]) -> bool:
+        """False if the time ran out while a node was still preparing."""
+        num_beats = self._store.count_preparing_beats()
+        try:
+            within(self._timeout_s + self._endpoint.answer_timeout_s, join)
+        except (RendezvousClosedError, RendezvousGracefulExitError):
+            raise RoundMissed(self._wait_for_next_round()) from None
+        except RendezvousTimeoutError:
+            if result := self._store.result():
+                self._store.acknowledge()
+                raise RoundMissed(result) from None
+            if self._store.count_preparing_beats() != num_beats:
+                return False
+            names = [name for name, _ in self._store.arrivals()]
+            raise HyperlaunchError(
+                f"Only {len(names)} of {self._fewest} nodes came to {self._endpoint} within "
+                f"{self._timeout_s:g} s (launch.timeout_s): {', '.join(names)}. Start the same command on "
+                "the others, or let fewer do with a range in launch.nnodes."
+            ) from None
+        return True
+
+    def _wait_for_next_round(self) -> RoundResult:
+        """A round with room is asked to end. A full one may have just lost the node that this replaces."""
+        deadline = time.monotonic() + self._timeout_s + self._endpoint.answer_timeout_s
+        while not (result := self._store.result()):
+            start = self._store.start()
+            if start and start.num_nodes < self._most:
+                self._store.request_to_join()
+            elif time.monotonic() > deadline:
+                raise InputError(
+                    f"The run at {self._endpoint} has all its {self._most} nodes already. "
+                    "Give another launch its own port in launch.rdzv_endpoint, and its own run.dir."
+                )
+            time.sleep(0.25)
+        self._store.acknowledge()
+        # The failure of a round that ran without this node does not count against its restarts.
+        return RoundResult(0, again=True) if result.again else result
