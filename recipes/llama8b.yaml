@@ -16,6 +16,7 @@ train:
 optimizer:
   lr: 3.0e-4
   weight_decay: 0.1
+  groups: [no_decay]  # not on norms and biases
 
 lr_schedule:
   kind: cosine

@@ -1,6 +1,7 @@
 """How the config and data of a resume differ from those of its checkpoint. No torch."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,10 @@ from hyperlaunch.errors import InputError
 # These change what is being trained, or on what.
 _MEANING = ("model.", "lora.", "run.seed", "train.seq_len", "train.global_batch_size", "optimizer.kind")
 # These are what people turn on a resume. The data's keys are in neither: its fingerprint speaks for them.
-_TUNING = ("optimizer.", "lr_schedule.", "train.steps", "train.max_grad_norm", "precision")
+_TUNING = ("optimizer.", "lr_schedule.", "train.steps", "train.epochs", "train.max_grad_norm", "precision")
+# These leave the steps as they are, but decide which checkpoints stay and where the run ends.
+_SELECTION = ("checkpoint.keep_best", "eval.patience")
+_HELD_OUT_ONLY = ("data.eval_path", "data.eval_split")
 # Each key that pins a hub commit, and the key that names the repository.
 _REVISIONS = {"model.revision": "model.pretrained", "data.tokenizer_revision": "data.tokenizer"}
 
@@ -42,7 +46,9 @@ def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> lis
         )
     meaning = [text for key, text in changed.items() if key.startswith(_MEANING)]
     if data_changed:
-        keys = [text for key, text in changed.items() if key.startswith("data.") and key != "data.eval_path"]
+        keys = [
+            text for key, text in changed.items() if key.startswith("data.") and key not in _HELD_OUT_ONLY
+        ]
         cause = ", ".join(keys) or "in its files, its tokenizer or its order"
         meaning.append(f"the training data differs ({cause})")
     if meaning and not run.checkpoint.allow_changes:
@@ -50,7 +56,8 @@ def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> lis
             f"{run.run.dir} holds a run that this launch would change: {'; '.join(meaning)}. Undo that, "
             "choose another run.dir for a new run, or add checkpoint.allow_changes=true to resume anyway."
         )
-    tuning = [text for key, text in changed.items() if key.startswith(_TUNING) and text not in meaning]
+    named = (*_TUNING, *_SELECTION)
+    tuning = [text for key, text in changed.items() if key.startswith(named) and text not in meaning]
     changes = [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
     return changes + _unknown_commits(run, checkpoint)
 
@@ -71,11 +78,13 @@ def is_same_attempt(run: Run, checkpoint: Path) -> bool:
     deciding = (*_MEANING, *_TUNING, "checkpoint.resume_from")
     # A longer run is the same attempt, and a launch takes its revision from the checkpoint.
     changed = _changed_keys(run, checkpoint).keys() - {"train.steps", "model.revision"}
+    if (run.train.epochs or 0) >= (load_run(checkpoint).train.epochs or math.inf):
+        changed.discard("train.epochs")
     return not any(key.startswith(deciding) for key in changed)
 
 
 def check_steps(run: Run, saved_step: int) -> None:
-    if saved_step > run.train.steps:
+    if run.train.steps is not None and saved_step > run.train.steps:
         raise InputError(
             f"train.steps={run.train.steps}, and the run in {run.run.dir} is at step {saved_step}. "
             f"Use more than {saved_step}, go back with checkpoint.resume_from=STEP, or choose another "

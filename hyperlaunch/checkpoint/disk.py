@@ -1,14 +1,34 @@
 """What a run needs of its disk, and one message for whatever it cannot write there."""
 
+import json
 import os
 import secrets
 import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from hyperlaunch.checkpoint.manifest import unreadable
 from hyperlaunch.errors import HyperlaunchError
+
+METRICS_FILE = "metrics.jsonl"
+EVAL_FILE = "eval.jsonl"
+
+
+def read_rows(file: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows of one of those two files. A run that was killed may have left half a line."""
+    try:
+        with file.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):
+                    if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
+                        yield row
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise unreadable(file, error) from None
 
 
 @contextmanager

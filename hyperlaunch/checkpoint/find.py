@@ -19,11 +19,11 @@ def open_together(source: Path, world: World) -> Reader:
     return Reader(folder, Manifest.read(folder))
 
 
-def open_step(shelf: CheckpointStore, step: int, world: World) -> Reader:
+def open_step(store: CheckpointStore, step: int, world: World) -> Reader:
     """The checkpoint that the user chose to resume from. No other will do."""
     if world.rank == 0:
-        shelf.clear_partials()
-    folder = shelf.steps()[step]
+        store.clear_partials()
+    folder = store.steps()[step]
     if damage := _damage(folder, world, step):
         raise HyperlaunchError(
             f"Checkpoint {folder} is damaged: {damage}. Restore it from a copy, or give "
@@ -32,23 +32,23 @@ def open_step(shelf: CheckpointStore, step: int, world: World) -> Reader:
     return Reader(folder, Manifest.read(folder))
 
 
-def open_newest(shelf: CheckpointStore, world: World, say: Callable[[str], None]) -> Reader | None:
+def open_newest(store: CheckpointStore, world: World, say: Callable[[str], None]) -> Reader | None:
     """The checkpoint to resume from, or None if the run never had one. Damaged ones are set aside."""
-    shelf.check_readable()
+    store.check_readable()
     leads = world.rank == 0
     if leads:
-        shelf.clear_partials()
-    listed = [(step, folder.name) for step, folder in shelf.steps().items()]
+        store.clear_partials()
+    listed = [(step, folder.name) for step, folder in store.steps().items()]
     for step, name in world.gather(listed if leads else None)[0]:
-        folder = shelf.folder / name
+        folder = store.folder / name
         damage = _damage(folder, world, step)
         if not damage:
             return Reader(folder, Manifest.read(folder))
         if leads:
-            say(f"Checkpoint {folder} is damaged: {damage}. It is kept as {shelf.set_aside(step).name}.")
-    if world.gather(leads and bool(shelf.damaged()))[0]:
+            say(f"Checkpoint {folder} is damaged: {damage}. It is kept as {store.set_aside(step).name}.")
+    if world.gather(leads and bool(store.damaged()))[0]:
         raise HyperlaunchError(
-            f"Every checkpoint in {shelf.folder} is damaged, so the run cannot resume. Restore one from a "
+            f"Every checkpoint in {store.folder} is damaged, so the run cannot resume. Restore one from a "
             "copy. To start from step 1 instead, choose another run.dir, or move the damaged-* folders away."
         )
     return None

@@ -131,12 +131,18 @@ def locate(source: Path) -> Path:
     """`source` if it is a checkpoint, else the newest checkpoint of the run in it."""
     if (source / MANIFEST).exists() or (source.is_dir() and _WHOLE.fullmatch(source.name)):
         return source
-    shelf = CheckpointStore(source)
-    shelf.check_readable()
-    for folder in shelf.steps().values():
+    store = CheckpointStore(source)
+    store.check_readable()
+    for folder in store.steps().values():
         return folder
     problem = "holds no checkpoint" if source.exists() else "does not exist"
     raise InputError(f"{source} {problem}. Name a run folder, or a folder in its checkpoints/.")
+
+
+def nearest_steps(steps: Iterable[int], wanted: int) -> str:
+    """A few of `steps`, for a message that offers them in place of `wanted`."""
+    nearest = sorted(steps, key=lambda step: abs(step - wanted))[:5]
+    return ", ".join(map(str, sorted(nearest)))
 
 
 def _rename_folder(folder: Path, target: Path) -> bool:

@@ -2,16 +2,15 @@
 
 import hashlib
 import itertools
-import json
 import math
 import re
 import statistics
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE, read_rows
 from hyperlaunch.cli.status import status_of
 from hyperlaunch.config.compose import compose_sweep
 from hyperlaunch.config.overrides import config_dirs_of, split_override
@@ -93,7 +92,7 @@ def _print_results(runs: dict[tuple[str, ...], Run], statuses: dict[tuple[str, .
 
 def _figures(folder: Path) -> list[str]:
     """The last step, its loss, the last evaluation, and the median speed."""
-    steps, evaluations = _rows(folder / "metrics.jsonl", "loss"), _rows(folder / "eval.jsonl", "eval_loss")
+    steps, evaluations = _rows(folder / METRICS_FILE, "loss"), _rows(folder / EVAL_FILE, "eval_loss")
     speeds = [step["tokens_per_s"] for step in steps if step.get("tokens_per_s")]
     return [
         str(steps[-1]["step"]) if steps else "-",
@@ -104,9 +103,4 @@ def _figures(folder: Path) -> list[str]:
 
 
 def _rows(file: Path, name: str) -> list[dict[str, float]]:
-    """The rows that hold a figure. A run that was killed may have left half a line."""
-    rows = []
-    for line in file.read_bytes().splitlines() if file.exists() else []:
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return [row for row in rows if row.get(name) is not None]
+    return [row for row in read_rows(file) if row.get(name) is not None]

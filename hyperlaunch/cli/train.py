@@ -3,7 +3,7 @@
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, sweep
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.schema.checks import check_layout, check_shape
+from hyperlaunch.config.schema.checks import check_layout, check_shape, check_training
 from hyperlaunch.config.schema.run import Run
 
 
@@ -23,6 +23,7 @@ def _check(run: Run) -> None:
     from hyperlaunch.data.load import check_sources
 
     check_shape(run)
+    check_training(run)
     if run.launch.nproc_per_node and len(counts := run.launch.node_counts) == 1:
         check_layout(run, run.launch.nproc_per_node * counts[0])
     check_sources(run)

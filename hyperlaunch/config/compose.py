@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hyperlaunch.config.overrides import SEARCH_PATH, config_dirs_of, parse_value, split_override
 from hyperlaunch.config.places import find_recipe, group_files, is_group
+from hyperlaunch.config.replaced import without_replaced_keys
 from hyperlaunch.config.schema.model import SHAPE_KEYS
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import GROUPS, KEYS, run_from_tree
@@ -92,7 +93,7 @@ def _merge(store: Store, primary: str, cache: dict[str, Any]) -> tuple[list[Sett
     from hyperlaunch.config.interpolation import Interpolation
     from hyperlaunch.config.merge import merge
 
-    settings = _without_replaced_shape(merge(store, primary))
+    settings = without_replaced_keys(_without_replaced_shape(merge(store, primary)))
     return settings, Interpolation(settings, cache)
 
 

@@ -115,4 +115,6 @@ def _value(kind: Any, key: Key) -> dict[str, Any]:
 
 def _entry(section: type[Section]) -> dict[str, Any]:
     properties = {name: _key(key) for name, key in keys_of(section).items()}
-    return {"type": "object", "properties": properties, "additionalProperties": False}
+    mapping = {"type": "object", "properties": properties, "additionalProperties": False}
+    short_forms = list(getattr(section, "short_forms", ()))
+    return {"anyOf": [mapping, {"enum": short_forms}]} if short_forms else mapping

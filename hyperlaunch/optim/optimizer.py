@@ -1,26 +1,36 @@
 """Clip and update a rank's shards in one fused pass, without waiting for the device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from hyperlaunch.config.schema.training import OptimizerConfig
+from hyperlaunch.optim.groups import Hyperparameters
 from hyperlaunch.runtime.step import Step, StepResult
 
 
 class Optimizer:
-    def __init__(self, step: Step, config: OptimizerConfig, max_grad_norm: float | None) -> None:
+    """`groups` comes from `assign_groups`. Without it, all parameters are treated alike."""
+
+    def __init__(
+        self,
+        step: Step,
+        config: OptimizerConfig,
+        max_grad_norm: float | None,
+        groups: Mapping[str, Hyperparameters] | None = None,
+    ) -> None:
         self.max_grad_norm = max_grad_norm
         self._parameters = list(step.parameters())
         filled = [parameter for parameter in self._parameters if parameter.numel()]
-        group: dict[str, Any] = {"params": filled, "weight_decay": config.weight_decay}
+        param_groups = _param_groups(step, filled, config, groups)
         self._torch: Any
         if config.kind == "adamw":
             betas = (config.betas[0], config.betas[1])
-            self._torch = torch.optim.AdamW([group], config.lr, betas, config.eps, fused=True)
+            self._torch = torch.optim.AdamW(param_groups, config.lr, betas, config.eps, fused=True)
             names = ["exp_avg", "exp_avg_sq"]
         else:
-            self._torch = torch.optim.SGD([group], config.lr, config.momentum, fused=True)
+            self._torch = torch.optim.SGD(param_groups, config.lr, config.momentum, fused=True)
             names = ["momentum_buffer"] if config.momentum else []
         # torch would make the state in the first step, which is too late to load a checkpoint into.
         for parameter in filled:
@@ -48,7 +58,23 @@ class Optimizer:
         for parameter in self._parameters:
             if parameter.grad is not None and not parameter.grad.is_contiguous():
                 parameter.grad = parameter.grad.contiguous()  # The CPU kernels ignore strides.
-        self._torch.param_groups[0]["lr"] = lr
+        for group in self._torch.param_groups:
+            group["lr"] = lr * group["lr_scale"]
         self._torch.step()
         for parameter in self._parameters:
             parameter.grad = None
+
+
+def _param_groups(
+    step: Step,
+    parameters: list[torch.Tensor],
+    config: OptimizerConfig,
+    groups: Mapping[str, Hyperparameters] | None,
+) -> list[dict[str, Any]]:
+    """Parameters with equal settings share one call of the fused kernel."""
+    default = Hyperparameters(1.0, config.weight_decay)
+    own = {shard.tensor: groups.get(name, default) for name, shard in step.shards.items()} if groups else {}
+    members: dict[Hyperparameters, list[torch.Tensor]] = {default: []}  # torch needs one group at least.
+    for parameter in parameters:
+        members.setdefault(own.get(parameter, default), []).append(parameter)
+    return [{"params": params, **settings._asdict()} for settings, params in members.items()]

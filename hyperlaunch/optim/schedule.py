@@ -1,18 +1,21 @@
 """The learning rate as a function of the step alone, so that a resume has no schedule to restore."""
 
 import math
+from fractions import Fraction
 
 from hyperlaunch.config.schema.training import LrScheduleConfig
 
 
 def learning_rate(step: int, peak: float, schedule: LrScheduleConfig, num_steps: int) -> float:
     """The rate of `step`, counted from 1. It reaches `peak` at the last warm-up step."""
-    if step <= schedule.warmup_steps:
-        return peak * step / schedule.warmup_steps
+    end, warmup_steps = schedule.total_steps or num_steps, schedule.warmup_steps
+    if schedule.warmup_ratio:
+        warmup_steps = math.ceil(Fraction(str(schedule.warmup_ratio)) * end)  # In floats, 0.07 x 100 > 7.
+    if step <= warmup_steps:
+        return peak * step / warmup_steps
     if schedule.kind == "constant":
         return peak
-    end = schedule.total_steps or num_steps
-    start = max(schedule.warmup_steps, 1)  # The last step at the peak.
+    start = max(warmup_steps, 1)  # The last step at the peak.
     if schedule.kind == "wsd":
         start = max(start, end - (schedule.decay_steps or math.ceil(end / 5)))
     if step <= start:

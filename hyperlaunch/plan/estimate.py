@@ -168,5 +168,5 @@ def num_moments(run: Run) -> int:
 
 def keeps_copy(run: Run, hardware: Hardware) -> bool:
     """A save in the background leaves a copy of the state in host memory. The last step's is not one."""
-    saves_early = 0 < run.checkpoint.every < run.train.steps
+    saves_early = run.checkpoint.saves_before_the_end(run.train)
     return saves_early and run.checkpoint.background and hardware.device == "cpu"

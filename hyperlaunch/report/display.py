@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, TextIO
 
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.report.step_log import Row
 
 if TYPE_CHECKING:
@@ -26,11 +27,10 @@ class Display:
     def __init__(
         self,
         console: TextIO | None,
-        num_steps: int = 0,
         every: int = 1,
         with_names: Callable[[str], str] = str,
     ) -> None:
-        self.console, self.num_steps, self.every = console, num_steps, every
+        self.console, self.every = console, every
         self._with_names = with_names
         self._recent: deque[Row] = deque(maxlen=20)
         self._bar: Progress | None = None
@@ -46,12 +46,12 @@ class Display:
             elif self.console is not None:
                 print(text, file=self.console, flush=True)
 
-    def show_step(self, row: Row) -> None:
+    def show_step(self, row: Row, length: RunLength) -> None:
         step, first = int(row["step"]), not self._recent
         self._recent.append(row)
         if first and self.console is not None and self.console.isatty():
-            self._start_bar(self.console, step)
-        prints = first or step % self.every == 0 or step == self.num_steps
+            self._start_bar(self.console, step, length.last_step)
+        prints = first or step % self.every == 0 or step == length.last_step
         if not prints and self._bar is None:
             return
         # The median passes over the first step, which warms the device up.
@@ -61,16 +61,20 @@ class Display:
         if "mfu" in row:
             speed += f"  MFU {row['mfu'] * speedup:.1%}"
         memory = f"{row['peak_memory_bytes'] / 2**30:.2f} GiB"
-        left = f"{timedelta(seconds=round(step_s * (self.num_steps - step)))} left"
-        head = f"step {step}/{self.num_steps}  loss {row['loss']:.4f}"
+        left = f"{timedelta(seconds=round(step_s * (length.last_step - step)))} left"
+        head = f"step {step}/{length.last_step}  loss {row['loss']:.4f}"
+        epoch = f"epoch {row['epoch']:.2f}"
         if prints:
             detail = f"grad norm {row['grad_norm']:.3g}  lr {row['lr']:.2e}"
+            if length.by_epoch:
+                detail = f"{epoch}  {detail}"
             self.say(f"{head}  {detail}  {speed}  {memory}" + ("" if self._bar else f"  {left}"))
         if self._bar is not None:
             task = self._bar.task_ids[0]
-            self._bar.update(task, completed=step, description=head, tail=f"{speed}  {memory}  {left}")
+            tail = f"{speed}  {memory}  {left}"
+            self._bar.update(task, completed=step, description=f"{head}  {epoch}", tail=tail)
 
-    def _start_bar(self, stream: TextIO, step: int) -> None:
+    def _start_bar(self, stream: TextIO, step: int, last_step: int) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
 
@@ -84,7 +88,7 @@ class Display:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        bar.add_task("", total=self.num_steps, completed=step, tail="")
+        bar.add_task("", total=last_step, completed=step, tail="")
         with contextlib.suppress(OSError):
             bar.start()
             bar.console.show_cursor(True)  # A killed rank could not give it back.

@@ -1,51 +1,54 @@
-"""Everywhere that a run's rows go. Only rank 0 writes files and trackers."""
+"""Everywhere that a run's rows go: the display, the two files and the trackers."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
-from hyperlaunch.checkpoint.health import Health
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.report.display import Display, describe_evaluation
 from hyperlaunch.report.step_log import Row, StepLog
-from hyperlaunch.report.trackers import open_trackers
+from hyperlaunch.report.trackers import Tracker
 
 
 class MetricsLog:
-    def __init__(self, run: Run, folder: Path, resumed_step: int, display: Display, writes: bool) -> None:
-        self.display = display
-        self._trackers = open_trackers(run, resumed_step, display.say, folder) if writes else []
-        names = ("metrics", "eval") if writes else ()
-        self._journals = {name: StepLog(folder / f"{name}.jsonl", resumed_step) for name in names}
+    """All ranks but the first have no folder and no trackers."""
 
-    @property
-    def last_evaluated_step(self) -> int | None:
-        return self._journals["eval"].last_step if self._journals else None
-
-    def replay(self, health: Health) -> None:
-        """Tell `health` of the steps that earlier launches took."""
-        for row in self._journals["metrics"].rows() if self._journals else ():
-            with suppress(KeyError, TypeError):  # A row that someone else has put there.
-                health.record(int(row["step"]), row["loss"], row["grad_norm"])
+    def __init__(
+        self, length: RunLength, display: Display, folder: Path | None, trackers: Sequence[Tracker]
+    ) -> None:
+        self._length, self._display, self._trackers = length, display, trackers
+        self._files: dict[str, StepLog] = {}
+        if folder is not None:
+            for name in (METRICS_FILE, EVAL_FILE):
+                self._files[name] = StepLog(folder / name, length.steps_done)
 
     def record_step(self, row: Row) -> None:
-        self._write("metrics", row)
-        self.display.show_step(row)
+        row = row | {"epoch": self._length.epoch_after(int(row["step"]))}
+        self._write(METRICS_FILE, row)
+        self._track(row)
+        self._display.show_step(row, self._length)
 
-    def record_evaluation(self, number: int, row: Row) -> None:
-        self._write("eval", {"step": number, **row})
-        self.display.say(describe_evaluation(number, row))
-
-    def _write(self, journal: str, row: Row) -> None:
-        if self._journals:
-            self._journals[journal].append(row)
-        for tracker in self._trackers:
-            tracker.log(row)
+    def record_evaluation(self, number: int, measured: Row, data_id: int | None) -> None:
+        row = {"step": number, **measured}
+        if self._length.by_epoch:
+            row["epoch"] = self._length.epoch_after(number)
+        self._write(EVAL_FILE, row if data_id is None else row | {"eval_data_id": data_id})
+        self._track(row)
+        self._display.say(describe_evaluation(number, row))
 
     def sync(self) -> None:
-        for journal in self._journals.values():
-            journal.sync()
+        for file in self._files.values():
+            file.sync()
 
     def close(self, failed: bool) -> None:
-        self.display.close()
+        self._display.close()
         for tracker in self._trackers:
             tracker.close(failed)
+
+    def _write(self, name: str, row: Row) -> None:
+        if name in self._files:
+            self._files[name].append(row)
+
+    def _track(self, row: Row) -> None:
+        for tracker in self._trackers:
+            tracker.log(row)

@@ -3,8 +3,6 @@
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from hyperlaunch.checkpoint.disk import writing
@@ -17,7 +15,6 @@ class StepLog:
 
     def __init__(self, file: Path, resumed_step: int) -> None:
         self.file = file
-        self.last_step: int | None = None
         if file.exists():
             with writing(file):
                 os.truncate(file, self._length_until(resumed_step))
@@ -35,22 +32,13 @@ class StepLog:
                 else:
                     if step > resumed_step:
                         break
-                    self.last_step = step
                 length += len(line)
         return length
-
-    def rows(self) -> Iterator[Row]:
-        if self.file.exists():
-            with self.file.open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError):
-                        yield json.loads(line)
 
     def append(self, row: Row) -> None:
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
         with writing(self.file), self.file.open("ab") as stream:
             stream.write(line.encode() + b"\n")
-        self.last_step = int(row["step"])
 
     def sync(self) -> None:
         """Before a checkpoint commits: its steps will never be computed again."""

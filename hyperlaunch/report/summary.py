@@ -4,28 +4,32 @@ from pathlib import Path
 
 from torch import nn
 
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.data.load import Data
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.models.build import BuiltModel
 
 
 def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_name: str) -> list[str]:
     mesh = Mesh.of(run.pass_config, world_size)
     facts = {
-        "Model": _model(run, model),
-        "Parameters": _parameters(run, model.module),
+        "Model": _model(run.model, model),
+        "Parameters": _parameters(run.lora, model.module),
         "Tokenizer": _tokenizer(data),
-        "Data": _data(run, data),
-        "Epochs": _epochs(run, data),
+        "Data": _data(run.data, run.train.seq_len, data),
+        "Epochs": _epochs(run.train, run.data, data),
         "Layout": f"{world_size} x {device_name}" + (f" ({mesh.describe()})" if world_size > 1 else ""),
     }
     return [*(f"{name:<12}{text}" for name, text in facts.items()), *_unused_vocabulary(model, data)]
 
 
-def _model(run: Run, model: BuiltModel) -> str:
-    config, shape = run.model, model.shape
+def _model(config: ModelConfig, model: BuiltModel) -> str:
+    shape = model.shape
     text = config.target or ""
     if shape is not None:
         text = f"{shape.kind} of depth {shape.num_layers} and width {shape.dim:,}"
@@ -34,12 +38,12 @@ def _model(run: Run, model: BuiltModel) -> str:
     return config.pretrained + (f" at {config.revision}" if config.revision else "") + f" ({text})"
 
 
-def _parameters(run: Run, module: nn.Module) -> str:
+def _parameters(config: LoraConfig, module: nn.Module) -> str:
     total = sum(parameter.numel() for parameter in module.parameters())
     trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
     if trainable == total:
         return f"{total:,}, all trainable"
-    lora = f", LoRA of rank {run.lora.rank}" if run.lora.rank else ""
+    lora = f", LoRA of rank {config.rank}" if config.rank else ""
     return f"{total:,}, of which {trainable:,} are trainable ({_rounded(100 * trainable / total)}%{lora})"
 
 
@@ -49,19 +53,24 @@ def _tokenizer(data: Data) -> str:
     return f"{data.tokenizer_name} ({data.tokenizer_size:,} tokens)"
 
 
-def _data(run: Run, data: Data) -> str:
-    paths = run.data.path
+def _data(config: DataConfig, seq_len: int, data: Data) -> str:
+    paths = config.path
     names = short_path(Path(paths[0])) if paths else "Python's standard library"
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-    sequences = f"{len(data.train):,} sequence{'s' * (len(data.train) != 1)} of {run.train.seq_len:,}"
-    return f"{names}{more}: {data.num_tokens:,} tokens, in {sequences}"
+    sequences = f"{len(data.train):,} sequence{'s' * (len(data.train) != 1)} of {seq_len:,}"
+    held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
+    return f"{names}{more}: {data.num_tokens:,} tokens, in {sequences}{held_out}"
 
 
-def _epochs(run: Run, data: Data) -> str:
-    steps, batch_size = run.train.steps, run.train.global_batch_size
-    epochs = _rounded(steps * batch_size / len(data.train))
-    weighted = " on average over the weighted sources" if run.data.weights else ""
-    return f"{epochs}{weighted}, with train.steps={steps} and train.global_batch_size={batch_size}"
+def _epochs(train: TrainConfig, config: DataConfig, data: Data) -> str:
+    length = RunLength(train, len(data.train))
+    epochs, batch = _rounded(length.epoch_after(length.last_step)), train.global_batch_size
+    if length.last_step != train.steps:
+        return f"{epochs}, in {length.last_step:,} steps with train.global_batch_size={batch}"
+    text = epochs + (" on average over the weighted sources" if config.weights else "")
+    if length.by_epoch:
+        text += f" of train.epochs={train.epochs:g}"
+    return f"{text}, with train.steps={train.steps} and train.global_batch_size={batch}"
 
 
 def _unused_vocabulary(model: BuiltModel, data: Data) -> list[str]:

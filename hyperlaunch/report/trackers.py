@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import LogConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.report.step_log import Row
 from hyperlaunch.report.wandb_writer import WandbWriter, end_service
@@ -32,10 +33,10 @@ class Writer(Protocol):
     def close(self, failed: bool) -> None: ...
 
 
-def check_installed(run: Run) -> None:
+def check_installed(config: LogConfig) -> None:
     for key, wanted, package in (
-        ("log.tensorboard", run.log.tensorboard, "tensorboard"),
-        ("log.wandb_project", run.log.wandb_project, "wandb"),
+        ("log.tensorboard", config.tensorboard, "tensorboard"),
+        ("log.wandb_project", config.wandb_project, "wandb"),
     ):
         if wanted and find_spec(package) is None:
             raise InputError(
@@ -46,7 +47,7 @@ def check_installed(run: Run) -> None:
 def open_trackers(
     run: Run, resumed_step: int, say: Callable[[str], None] = print, folder: Path | None = None
 ) -> list["Tracker"]:
-    """`folder` is the way to the run folder, if that is not `run.dir`."""
+    """W&B gets the whole config. `folder` is the way to the run folder, if that is not `run.dir`."""
     folder, trackers = folder or Path(run.run.dir), []
     if run.log.wandb_project:
         name = f"W&B (log.wandb_project={run.log.wandb_project})"

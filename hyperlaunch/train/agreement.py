@@ -43,10 +43,10 @@ def check_same_data(data: Data, world: World) -> None:
 
 def check_writable(folder: Path, world: World, with_names: Callable[[str], str] = str) -> None:
     """Every node tries, since each has its own mounts. The first save may be hours away."""
-    shelf, problem = CheckpointStore(folder), ""
-    shelf.check_readable()
+    store, problem = CheckpointStore(folder), ""
+    store.check_readable()
     if world.local_rank == 0:
-        problem = with_names(try_writing(folder, appends=True) or try_writing(shelf.folder))
+        problem = with_names(try_writing(folder, appends=True) or try_writing(store.folder))
     if problems := [each for each in world.gather(problem) if each]:
         raise InputError(f"{problems[0]} Fix that, or choose a run.dir on another file system.")
 

@@ -1,6 +1,7 @@
 """Loss and perplexity on held-out data, during training and of a checkpoint."""
 
 import math
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from hyperlaunch.checkpoint.changes import model_changes
 from hyperlaunch.checkpoint.find import open_together
 from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import EvalConfig
+from hyperlaunch.data.load import Data
 from hyperlaunch.data.samples import Samples
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
@@ -21,34 +24,48 @@ from hyperlaunch.train.agreement import check_same_setup
 from hyperlaunch.train.assemble import Assembly
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
 from hyperlaunch.train.feed import evaluation_batches
-from hyperlaunch.train.preflight import check_eval_path
+from hyperlaunch.train.preflight import check_eval_data
 
 
-def evaluate(step: Step, samples: Samples, run: Run, world: World, supervisor: Supervisor) -> Row:
+def evaluate(
+    step: Step, samples: Samples, config: EvalConfig, batch_size: int, world: World, supervisor: Supervisor
+) -> Row:
     """The mean over all counted tokens, each once. Raises `Stopped` on all ranks if a signal comes first."""
-    count = min(len(samples), run.eval.max_samples or len(samples))
-    pulse = StopPoll(world, supervisor)
-    pulse.poll()
+    count = _num_evaluated(samples, config)
+    stop_poll = StopPoll(world, supervisor)
+    stop_poll.poll()
     totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for index, batch in enumerate(evaluation_batches(samples, step.rows, run.train.global_batch_size, count)):
-        if pulse.signal is not None:
-            raise Stopped(pulse.signal)
+    for index, batch in enumerate(evaluation_batches(samples, step.rows, batch_size, count)):
+        if stop_poll.signal is not None:
+            raise Stopped(stop_poll.signal)
         with supervisor.busy("compiling") if index == 0 else nullcontext():
             totals += torch.stack([value.double() for value in step.evaluate(*batch)])
-        pulse.beat()
-    loss_sum, num_tokens = totals.tolist()
+        stop_poll.beat()
+    loss_sum, num_tokens = world.gather(totals.tolist())[0]  # The ranks act on it, and must agree exactly.
     if not num_tokens:
         raise InputError(
-            "data.eval_path gives no counted token. Name other files, or raise eval.max_samples."
+            "The held-out data has no counted token. Name other files in data.eval_path, or raise "
+            "data.eval_fraction or eval.max_samples."
         )
     loss = loss_sum / num_tokens
     perplexity = math.inf if loss > 700 else math.exp(loss)
     return {"eval_loss": loss, "eval_perplexity": perplexity, "eval_tokens": int(num_tokens)}
 
 
+def eval_data_id(data: Data, config: EvalConfig) -> int | None:
+    """A number that stands for the sequences which an evaluation reads."""
+    if data.eval is None:
+        return None
+    return zlib.crc32(f"{data.eval_fingerprint} {_num_evaluated(data.eval, config)}".encode())
+
+
+def _num_evaluated(samples: Samples, config: EvalConfig) -> int:
+    return min(len(samples), config.max_samples or len(samples))
+
+
 def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     """`hyperlaunch eval`, on every rank. It writes nothing: the run may still be training."""
-    check_eval_path(run)
+    check_eval_data(run.data)
     check_same_setup(run, world)
     display = Display(supervisor.console)
     assembly = Assembly(run, world, supervisor, display.say, training=False)
@@ -61,4 +78,5 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     for line in code_changes(run, saved.folder):
         display.say(line)
     step = assembly.build(saved)
-    display.say(describe_evaluation(saved.step, evaluate(step, assembly.data.eval, run, world, supervisor)))
+    row = evaluate(step, assembly.data.eval, run.eval, run.train.global_batch_size, world, supervisor)
+    display.say(describe_evaluation(saved.step, row))

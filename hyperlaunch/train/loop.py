@@ -12,7 +12,7 @@ Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 class Callback:
     def before_step(self, number: int) -> None:
-        """Steps count from 1."""
+        """Steps count from 1. Raising here ends the loop between two steps."""
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         """The device may still be working on the step. Reading `result` here would wait for it."""
@@ -33,7 +33,3 @@ def fit(
         optimizer.update(result, lr)
         for callback in callbacks:
             callback.after_step(number, result, lr)
-
-
-def is_due(number: int, every: int, last: int) -> bool:
-    return number == last or (every > 0 and number > 0 and number % every == 0)

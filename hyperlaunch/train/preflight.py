@@ -8,15 +8,19 @@ from pathlib import Path
 import psutil
 
 from hyperlaunch.checkpoint.changes import check_changes, check_steps, data_corrections
+from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE
 from hyperlaunch.checkpoint.manifest import MANIFEST, Damaged, Manifest
 from hyperlaunch.checkpoint.provenance import PROVENANCE
 from hyperlaunch.checkpoint.resume_point import newest_checkpoint, step_to_go_back_to
 from hyperlaunch.checkpoint.revisions import pin_revisions
 from hyperlaunch.checkpoint.store import CheckpointStore, locate
+from hyperlaunch.config.schema.checks import check_training
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import CONFIG_FILE, load_run
 from hyperlaunch.data.load import Data, is_packed, load_data
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.hub.config import read_shape
@@ -29,23 +33,31 @@ _FITS_ANYWHERE_BYTES = 4 * 2**30
 
 def preflight(run: Run, world_size: int) -> Run:
     """Returns the run with its hub commits pinned."""
-    _check_side_jobs(run)
+    check_installed(run.log)
+    check_training(run)
     _check_folder(Path(run.run.dir))
-    shelf = CheckpointStore(Path(run.run.dir))
-    saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf))
+    store = CheckpointStore(Path(run.run.dir))
+    saved = newest_checkpoint(store, step_to_go_back_to(run, store))
     run = pin_revisions(run, _initial_checkpoint(run) if saved is None else saved[0])
     if saved is not None:
         check_changes(run, saved[0])
         check_steps(run, saved[1].progress.step)
     data = _prepare(run, world_size, training=True)
-    saved = newest_checkpoint(shelf, step_to_go_back_to(run, shelf, data.fingerprint))
-    if saved is not None and data_corrections(data, saved[0], saved[1].progress.data_fingerprint) is None:
-        check_changes(run, saved[0], data_changed=True)
+    saved = newest_checkpoint(store, step_to_go_back_to(run, store, data.fingerprint))
+    length = RunLength(run.train, len(data.train))
+    if saved is not None:
+        folder, done = saved[0], saved[1].progress
+        is_new_data = data_corrections(data, folder, done.data_fingerprint) is None
+        if is_new_data:
+            check_changes(run, folder, data_changed=True)
+        length = RunLength(run.train, len(data.train), done.step, 0 if is_new_data else done.num_samples)
+    length.check_not_past_the_end()
+    run.profile.check_within(length.last_step)
     return run
 
 
 def preflight_eval(run: Run, world_size: int) -> Run:
-    check_eval_path(run)
+    check_eval_data(run.data)
     run = pin_revisions(run, _with_whole_config(locate(Path(run.run.dir))))
     _prepare(run, world_size, training=False)
     return run
@@ -69,20 +81,9 @@ def _with_whole_config(checkpoint: Path) -> Path | None:
     return checkpoint
 
 
-def check_eval_path(run: Run) -> None:
-    if not run.data.eval_path:
+def check_eval_data(config: DataConfig) -> None:
+    if not config.has_eval:
         raise InputError("There is nothing to evaluate on. Add data.eval_path=FILE.")
-
-
-def _check_side_jobs(run: Run) -> None:
-    check_installed(run)
-    for key, value in (("eval.every", run.eval.every), ("eval.max_samples", run.eval.max_samples)):
-        if value and not run.data.eval_path:
-            raise InputError(
-                f"{key}={value} needs data.eval_path. Name held-out files there, or remove the key."
-            )
-    if (last := max(run.profile.steps, default=0)) > run.train.steps:
-        raise InputError(f"profile.steps has {last}, and train.steps={run.train.steps}. Use an earlier step.")
 
 
 def _check_folder(folder: Path) -> None:
@@ -94,7 +95,7 @@ def _check_folder(folder: Path) -> None:
         )
     if CheckpointStore(folder).steps() and not (folder / CONFIG_FILE).exists():
         return  # Only the checkpoints were copied here.
-    for name in (CONFIG_FILE, "metrics.jsonl", "eval.jsonl", PROVENANCE):
+    for name in (CONFIG_FILE, METRICS_FILE, EVAL_FILE, PROVENANCE):
         if (folder / name).exists():
             try:
                 load_run(folder)

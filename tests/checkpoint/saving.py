@@ -23,7 +23,7 @@ def save(saver, step, background=False, **tensors):
     saver.save(boxes, Progress(step, 8 * step, "data", {}), background)
 
 
-def shelf_with(folder, *steps, keep=0):
+def store_with(folder, *steps, keep=0):
     saver = Saver(CheckpointStore(folder), keep, alone())
     for step in steps:
         save(saver, step)

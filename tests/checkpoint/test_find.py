@@ -9,7 +9,7 @@ from hyperlaunch.checkpoint.manifest import Damaged, Manifest
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError, InputError
-from tests.checkpoint.saving import SHARD, alone, empty, flip, read, shelf_with
+from tests.checkpoint.saving import SHARD, alone, empty, flip, read, store_with
 
 DAMAGE = {
     "flipped byte": (lambda new, old: flip(new / SHARD), f"{SHARD} does not match its checksum"),
@@ -26,17 +26,17 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_named_and_the_checkpoint_before_is_taken(tmp_path, kind):
-    shelf, said = shelf_with(tmp_path, 1, 2), []
+    store, said = store_with(tmp_path, 1, 2), []
     spoil, message = DAMAGE[kind]
-    spoil(shelf.final(2), shelf.final(1))
-    reader = open_newest(shelf, alone(), said.append)
+    spoil(store.final(2), store.final(1))
+    reader = open_newest(store, alone(), said.append)
     assert reader.step == 1 and read(reader, "weight").eq(1).all()
     assert len(said) == 1 and message in said[0] and "kept as damaged-step-00000002" in said[0]
-    assert sorted(os.listdir(shelf.folder)) == ["damaged-step-00000002", "step-00000001"]
+    assert sorted(os.listdir(store.folder)) == ["damaged-step-00000002", "step-00000001"]
 
 
 def test_every_flipped_byte_of_the_manifest_is_damage(tmp_path):
-    folder = shelf_with(tmp_path, 1).final(1)
+    folder = store_with(tmp_path, 1).final(1)
     for position in range((folder / "manifest.json").stat().st_size):
         flip(folder / "manifest.json", position)
         with pytest.raises(Damaged):
@@ -45,66 +45,66 @@ def test_every_flipped_byte_of_the_manifest_is_damage(tmp_path):
 
 
 def test_with_none_left_every_launch_stops(tmp_path):
-    shelf = shelf_with(tmp_path, 1)
-    flip(shelf.final(1) / SHARD)
+    store = store_with(tmp_path, 1)
+    flip(store.final(1) / SHARD)
     for _ in range(2):
         with pytest.raises(HyperlaunchError, match=r"Every checkpoint .* is damaged"):
-            open_newest(shelf, alone(), print)
+            open_newest(store, alone(), print)
 
 
 def test_the_same_step_can_be_set_aside_twice(tmp_path):
-    shelf = shelf_with(tmp_path, 1)
+    store = store_with(tmp_path, 1)
     for _ in range(2):
-        flip(shelf_with(tmp_path, 2).final(2) / SHARD)
-        assert open_newest(shelf, alone(), print).step == 1
-    assert [folder.name for folder in shelf.damaged()] == ["damaged-step-00000002", "damaged-step-00000002.1"]
+        flip(store_with(tmp_path, 2).final(2) / SHARD)
+        assert open_newest(store, alone(), print).step == 1
+    assert [folder.name for folder in store.damaged()] == ["damaged-step-00000002", "damaged-step-00000002.1"]
 
 
 def test_a_save_that_was_killed_is_cleared_and_never_read(tmp_path):
-    shelf = shelf_with(tmp_path, 1, 2)
-    shelf.final(2).rename(shelf.partial(2))
-    assert open_newest(shelf, alone(), print).step == 1
-    assert os.listdir(shelf.folder) == ["step-00000001"]
+    store = store_with(tmp_path, 1, 2)
+    store.final(2).rename(store.partial(2))
+    assert open_newest(store, alone(), print).step == 1
+    assert os.listdir(store.folder) == ["step-00000001"]
     assert open_newest(CheckpointStore(tmp_path / "new"), alone(), print) is None
 
 
 def test_a_newer_format_is_refused_and_stays(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(manifest, "FORMAT", 2)
-        shelf = shelf_with(tmp_path, 1)
+        store = store_with(tmp_path, 1)
     with pytest.raises(InputError, match="checkpoint format 2"):
-        open_newest(shelf, alone(), print)
-    assert list(shelf.steps()) == [1]
+        open_newest(store, alone(), print)
+    assert list(store.steps()) == [1]
 
 
 def test_a_file_that_cannot_be_read_is_not_damage(tmp_path):
-    shelf = shelf_with(tmp_path, 1)
-    (shelf.final(1) / SHARD).unlink()
-    (shelf.final(1) / SHARD).symlink_to(SHARD)
+    store = store_with(tmp_path, 1)
+    (store.final(1) / SHARD).unlink()
+    (store.final(1) / SHARD).symlink_to(SHARD)
     with pytest.raises(HyperlaunchError, match="Cannot read"):
-        open_newest(shelf, alone(), print)
-    assert list(shelf.steps()) == [1]
+        open_newest(store, alone(), print)
+    assert list(store.steps()) == [1]
 
 
 def test_checkpoints_out_of_reach_are_not_taken_for_none(tmp_path):
-    shelf = CheckpointStore(tmp_path)
-    shelf.folder.symlink_to(tmp_path / "lost mount")
+    store = CheckpointStore(tmp_path)
+    store.folder.symlink_to(tmp_path / "lost mount")
     with pytest.raises(HyperlaunchError, match=r"Cannot read .*checkpoints: No such file"):
-        open_newest(shelf, alone(), print)
+        open_newest(store, alone(), print)
     with pytest.raises(HyperlaunchError, match="Cannot read"):
         open_weights(tmp_path)
 
 
 @pytest.mark.parametrize("opener", [open_weights, lambda source: open_together(source, alone())])
 def test_readers_of_another_run_move_nothing(tmp_path, opener):
-    shelf = shelf_with(tmp_path / "run [1], é", 1, 2)
-    assert opener(shelf.run_dir).step == 2
-    flip(shelf.final(2) / SHARD)
+    store = store_with(tmp_path / "run [1], é", 1, 2)
+    assert opener(store.run_dir).step == 2
+    flip(store.final(2) / SHARD)
     with pytest.raises(HyperlaunchError, match=r"damaged.*Name the one before it, .*step-00000001"):
-        opener(shelf.run_dir)
-    assert list(shelf.steps()) == [2, 1]
-    assert opener(shelf.final(1)).step == 1
-    assert opener(shelf.final(1).rename(tmp_path / "best")).step == 1
+        opener(store.run_dir)
+    assert list(store.steps()) == [2, 1]
+    assert opener(store.final(1)).step == 1
+    assert opener(store.final(1).rename(tmp_path / "best")).step == 1
     with pytest.raises(InputError, match="holds no checkpoint"):
         opener(tmp_path)
     with pytest.raises(InputError, match="does not exist"):

@@ -13,7 +13,7 @@ from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
-from tests.checkpoint.saving import SHARD, alone, read, save, shelf_with
+from tests.checkpoint.saving import SHARD, alone, read, save, store_with
 
 TENSORS = {
     "matrix": torch.arange(35.0).view(5, 7),
@@ -62,7 +62,7 @@ class MakesFolder:
 
 
 def test_loading_runs_no_code_even_under_valid_checksums(tmp_path):
-    folder, proof = shelf_with(tmp_path, 1).final(1), tmp_path / "ran"
+    folder, proof = store_with(tmp_path, 1).final(1), tmp_path / "ran"
     (folder / ".metadata").write_bytes(pickle.dumps(MakesFolder(proof)))
     torch.save(MakesFolder(proof), chunk := io.BytesIO())
     (folder / SHARD).write_bytes(chunk.getvalue())

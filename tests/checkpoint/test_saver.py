@@ -13,7 +13,7 @@ from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.runtime.world import World
-from tests.checkpoint.saving import alone, read, save, shelf_with
+from tests.checkpoint.saving import alone, read, save, store_with
 
 
 @contextmanager
@@ -60,13 +60,13 @@ def test_a_blocking_save_copies_only_into_buffers_that_exist(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("keep", "left"), [(0, [10, 9, 2]), (2, [10, 9])])
 def test_the_newest_are_kept(tmp_path, keep, left):
-    shelf = shelf_with(tmp_path, 2, 9, 10, keep=keep)
-    assert list(shelf.steps()) == left and len(os.listdir(shelf.folder)) == len(left)
+    store = store_with(tmp_path, 2, 9, 10, keep=keep)
+    assert list(store.steps()) == left and len(os.listdir(store.folder)) == len(left)
 
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, background):
-    saver = Saver(shelf_with(tmp_path, 1), 1, alone())
+    saver = Saver(store_with(tmp_path, 1), 1, alone())
     message = rf"step 2 .*{os.strerror(errno.EFBIG)}. The one of step 1 is whole"
     with pytest.raises(HyperlaunchError, match=message), files_limited_to(2**23):
         save(saver, 2, background, weight=torch.ones(2**22))
@@ -79,7 +79,7 @@ def test_a_disk_that_fills_up_at_the_commit(tmp_path):
     def fill_up(folder):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    saver = Saver(shelf_with(tmp_path, 1), 1, alone(), before_commit=fill_up)
+    saver = Saver(store_with(tmp_path, 1), 1, alone(), before_commit=fill_up)
     with pytest.raises(HyperlaunchError, match="No space left on device"):
         save(saver, 2)
     assert os.listdir(saver.store.folder) == ["step-00000001"]

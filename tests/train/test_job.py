@@ -166,12 +166,12 @@ def test_a_new_run_starts_from_another_runs_weights(tmp_path, go):
 
 def test_each_step_stands_once_after_a_kill_or_damage(tmp_path, go):
     go("whole")
-    folder, shelf = tmp_path / "run", CheckpointStore(tmp_path / "run")
+    folder, store = tmp_path / "run", CheckpointStore(tmp_path / "run")
     go("run", "checkpoint.every=2", "train.steps=5")
-    shelf.final(5).rename(shelf.partial(5))
+    store.final(5).rename(store.partial(5))
     with (folder / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 6, "lo')
-    flip(shelf.final(4) / SHARD)
+    flip(store.final(4) / SHARD)
     shown = go("run")
     assert "step-00000004 is damaged" in shown and "Resuming after step 2" in shown
     assert column(folder) == column(tmp_path / "whole")
@@ -233,6 +233,7 @@ def test_evaluation_counts_each_sample_once(tmp_path, go, max_samples):
     loss = F.cross_entropy(model(tokens[:-1].view(count, 8)).flatten(0, 1), tokens[1:]).item()
     earlier, last = rows(tmp_path / "run", "eval")
     expected = {"step": 6, "eval_loss": loss, "eval_perplexity": math.exp(loss), "eval_tokens": 8 * count}
+    assert last.pop("eval_data_id") == earlier["eval_data_id"]
     assert earlier["step"] == 4 and last == pytest.approx(expected, rel=1e-5)
     assert f"step 6  eval loss {last['eval_loss']:.6f}" in run_here(evaluate_run, run)
     older = load_run(CheckpointStore(tmp_path / "run").final(6))

@@ -132,19 +132,19 @@ def stop_then_fill_the_disk(world, run):
 
 
 def test_damage_a_signal_and_a_full_disk_on_one_rank_hold_for_all(folder):
-    shelf = CheckpointStore(folder / "faults")
+    store = CheckpointStore(folder / "faults")
     for step in (3, 6):
         branch(folder, "whole", step, "faults")
-    flip(shelf.final(6) / "__1_0.distcp")
+    flip(store.final(6) / "__1_0.distcp")
     _, run = job(folder, "faults", "train.steps=30", "checkpoint.every=0")
     (shown, *first), (_, *second) = on_ranks(2, stop_then_fill_the_disk, run)
     assert "__1_0.distcp does not match its checksum" in shown and "Resuming after step 3" in shown
-    stopped_at = open_weights(shelf.run_dir).step
+    stopped_at = open_weights(store.run_dir).step
     assert 5 <= stopped_at < 30 and f"Stopping after step {stopped_at}." in shown
     assert first == second and first[0] == signal.SIGTERM
     assert "Cannot save the checkpoint of step 30" in first[1] and f"step {stopped_at} is whole" in first[1]
-    assert len(os.listdir(shelf.folder)) == 3
-    assert column(shelf.run_dir) == column(folder / "whole")[3:]
+    assert len(os.listdir(store.folder)) == 3
+    assert column(store.run_dir) == column(folder / "whole")[3:]
 
 
 @pytest.mark.gpu

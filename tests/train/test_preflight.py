@@ -19,6 +19,14 @@ from tests.train.runs import EagerStep, run_here, small_overrides, small_run, to
     [
         ("eval.every=2", "eval.every=2 needs data.eval_path"),
         ("eval.max_samples=2", "eval.max_samples=2 needs data.eval_path"),
+        ("eval.patience=2", "eval.patience=2 needs data.eval_path or data.eval_fraction"),
+        ("checkpoint.keep_best=true", "checkpoint.keep_best=true needs data.eval_path"),
+        ("eval.patience=2 data.eval_fraction=0.1", "evaluates only at its last step"),
+        ("checkpoint.per_epoch=2", "checkpoint.per_epoch=2 needs train.epochs"),
+        ("train.epochs=1 data.weights=[1]", "Remove data.weights"),
+        ("train.steps=null", "the run has no end"),
+        ("lr_schedule.warmup_ratio=0.1 lr_schedule.warmup_steps=2", "both set the warm-up"),
+        ("optimizer.lr=0 optimizer.groups=[{match:mlp,lr:1}]", "optimizer.lr=0 leaves no schedule"),
         ("profile.steps=[7]", "profile.steps has 7"),
         ("checkpoint.init_from=nowhere", "checkpoint.init_from: .*nowhere does not exist"),
         ("log.wandb_project=demo", r"pip install 'hyperlaunch\[wandb\]'"),
@@ -32,7 +40,7 @@ def test_refusals(tmp_path, monkeypatch, override, message):
     monkeypatch.setattr(trackers, "find_spec", lambda package: None)
     preflight(small_run(tmp_path, "run"), 1)
     with pytest.raises(InputError, match=message):
-        preflight(small_run(tmp_path, "run", override), 1)
+        preflight(small_run(tmp_path, "run", *override.split()), 1)
     assert not (tmp_path / "run").exists()
 
 

@@ -16,7 +16,7 @@ import pytest
 from hyperlaunch.checkpoint.find import open_newest
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError, InputError
-from tests.checkpoint.saving import SHARD, alone, flip, read, shelf_with
+from tests.checkpoint.saving import SHARD, alone, flip, read, store_with
 from tests.train.runs import column, small_overrides
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -111,14 +111,14 @@ def test_a_bucket_that_renames_nothing_is_refused_before_the_first_step(tmp_path
 def test_a_run_lives_on_a_bucket_that_renames_no_folder(tmp_path, go, monkeypatch):
     go("whole")
     refuse_renames(monkeypatch, os.path.isdir)
-    shelf = CheckpointStore(tmp_path / "run")
+    store = CheckpointStore(tmp_path / "run")
     go("run", "checkpoint.every=1", "train.steps=4")
-    flip(shelf.final(4) / SHARD)
+    flip(store.final(4) / SHARD)
     assert "Resuming after step 3" in go("run", "checkpoint.keep=0")
     go("run", "checkpoint.resume_from=3", "checkpoint.keep=2")
     names = ["abandoned-1", "damaged-step-00000004", "step-00000003", "step-00000006"]
-    assert sorted(os.listdir(shelf.folder)) == names
-    assert contents(shelf.folder / "abandoned-1/step-00000006")
+    assert sorted(os.listdir(store.folder)) == names
+    assert contents(store.folder / "abandoned-1/step-00000006")
     assert column(tmp_path / "run") == column(tmp_path / "whole")
 
 
@@ -130,20 +130,20 @@ def test_a_kill_at_any_moment_of_a_save_to_a_bucket_leaves_only_whole_checkpoint
     refuse_renames(monkeypatch, os.path.isdir)
     found = set()
     for moment in itertools.count():
-        shelf, calls = shelf_with(tmp_path / str(moment), 1), itertools.count()
+        store, calls = store_with(tmp_path / str(moment), 1), itertools.count()
         with monkeypatch.context() as patch:
             for name in ("rename", "mkdir", "unlink", "rmdir"):
                 patch.setattr(os, name, dying(getattr(os, name), calls, moment))
             try:
-                shelf_with(shelf.run_dir, 2, keep=1)
+                store_with(store.run_dir, 2, keep=1)
                 break
             except Killed:
                 pass
-        saved = open_newest(shelf, alone(), pytest.fail)
+        saved = open_newest(store, alone(), pytest.fail)
         assert read(saved, "weight").eq(saved.step).all()
-        assert sorted(shelf.folder.iterdir()) == sorted(shelf.steps().values())
-        assert all(Path(folder, "manifest.json").exists() for folder in shelf.steps().values())
-        found.add(tuple(shelf.steps()))
+        assert sorted(store.folder.iterdir()) == sorted(store.steps().values())
+        assert all(Path(folder, "manifest.json").exists() for folder in store.steps().values())
+        found.add(tuple(store.steps()))
     assert found == {(1,), (2, 1), (2,)}
 
 

@@ -1,10 +1,47 @@
-"""Refuse a layout that cannot work, from the config alone."""
+"""Refuse keys of several sections that cannot work together, from the config alone."""
 
 import math
 
 from hyperlaunch.config.schema.layout import Mesh, check_batch, check_depth, divisors
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
+
+
+def check_training(run: Run) -> None:
+    """Refuse keys of the loop that would have no effect."""
+    needs_eval_data = {
+        "eval.every": run.eval.every,
+        "eval.per_epoch": run.eval.per_epoch if run.eval.per_epoch > 1 else None,
+        "eval.max_samples": run.eval.max_samples,
+        "eval.patience": run.eval.patience,
+        "checkpoint.keep_best": run.checkpoint.keep_best,
+    }
+    for name, value in needs_eval_data.items():
+        if value and not run.data.has_eval:
+            raise InputError(
+                f"{name}={shown(value)} needs data.eval_path or data.eval_fraction. Name held-out data "
+                "there, or remove the key."
+            )
+    by_epoch = run.train.epochs is not None
+    for section in (run.eval, run.checkpoint):
+        if section.per_epoch > 1 and not by_epoch:
+            raise InputError(
+                f"{section.prefix}.per_epoch={section.per_epoch} needs train.epochs. Set that, or count "
+                f"steps with {section.prefix}.every."
+            )
+    if run.eval.patience and not run.eval.every and not (by_epoch and run.eval.per_epoch):
+        raise InputError(
+            f"eval.patience={run.eval.patience} has no effect: the run evaluates only at its last step. "
+            "Set eval.every, or eval.per_epoch with train.epochs."
+        )
+    if by_epoch and run.data.weights:
+        raise InputError(
+            "train.epochs takes each sample once in an epoch, and data.weights takes some more often than "
+            "others. Remove data.weights, or use train.steps with train.epochs=null."
+        )
+    if run.train.steps is not None:
+        run.profile.check_within(run.train.steps)
 
 
 def check_layout(run: Run, world_size: int) -> Mesh:

@@ -33,7 +33,7 @@ SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS if "." i
 GROUPS: dict[str, tuple[str, ...]] = {
     "model": ("freeze",),
     "data": (),
-    "optimizer": ("lr", "weight_decay"),
+    "optimizer": ("lr", "weight_decay", "groups"),
     "hardware": (),
 }
 

@@ -1,22 +1,63 @@
-"""The keys of the training loop and of its side jobs."""
+"""The keys of the training loop and of what happens between its steps."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
 
 _OTHER_KIND = "Remove it, or choose another kind"
+NORMS_AND_BIASES = "norms_and_biases"
 
 
 @dataclass(frozen=True)
 class TrainConfig(Section):
     prefix = "train"
-    steps: int = key(100, "The step to stop at. A resume may raise or lower it.", minimum=0)
+    steps: int | None = key(
+        100, "The step to stop at. A resume may raise or lower it. null: train.epochs decides.", minimum=0
+    )
+    epochs: float | None = key(
+        None,
+        "Passes over the data, such as 3 or 0.5. It replaces the default and an inherited train.steps. "
+        "With both set, the run ends at whichever comes first.",
+        above=0,
+        maximum=10**6,
+    )
     seq_len: int = key(256, "Tokens in a sequence.", minimum=1, maximum=2**24)
     global_batch_size: int = key(8, "Sequences in a step, over all ranks.", minimum=1)
     micro_batch_size: int = key(1, "Sequences that a rank works on at one time.", minimum=1)
     max_grad_norm: float | None = key(1.0, "Clip the gradient to this norm. null: no clipping.", above=0)
     check_memory: bool = key(True, "Refuse to start a run that is estimated not to fit in memory.")
+
+    def check(self) -> None:
+        if self.steps is None and self.epochs is None:
+            raise InputError("train.steps and train.epochs are both null, so the run has no end. Set one.")
+
+
+@dataclass(frozen=True)
+class ParameterGroup(Section):
+    prefix = "optimizer.groups"
+    short_forms: ClassVar[dict[str, Any]] = {"no_decay": {"match": NORMS_AND_BIASES, "weight_decay": 0}}
+    match: tuple[str, ...] = key((), f"Patterns of names, as in model.freeze, or {NORMS_AND_BIASES}.")
+    lr: float | None = key(None, "Their peak learning rate. It follows the same schedule.", minimum=0)
+    weight_decay: float | None = key(None, "Their weight decay.", minimum=0)
+
+    def check(self) -> None:
+        if not self.match or (self.lr is None and self.weight_decay is None):
+            raise InputError(
+                "Each entry of optimizer.groups needs patterns, and a rate or a weight decay: "
+                "{match: [embed_tokens], lr: 1e-5}."
+            )
+
+    @classmethod
+    def from_plain(cls, given: Any) -> Self:
+        if isinstance(given, str) and given not in cls.short_forms:
+            raise InputError(
+                f"optimizer.groups cannot hold {shown(given)}. Use no_decay, or a group such as "
+                "{match: [embed_tokens], lr: 1e-5}."
+            )
+        return super().from_plain(cls.short_forms[given] if isinstance(given, str) else given)
 
 
 @dataclass(frozen=True)
@@ -26,10 +67,20 @@ class OptimizerConfig(Section):
     lr: float = key(3e-4, "The peak learning rate.", minimum=0)
     betas: tuple[float, ...] = key((0.9, 0.95), "The decay of AdamW's two moments.")
     eps: float = key(1e-8, "Added to AdamW's denominator.", above=0)
-    weight_decay: float = key(0.0, "Applies to every trainable parameter.", minimum=0)
+    weight_decay: float = key(0.0, "For all trainable parameters, unless a group sets another.", minimum=0)
     momentum: float = key(0.0, "SGD's momentum.", minimum=0)
+    groups: tuple[ParameterGroup, ...] = key(
+        (),
+        "Parameters with their own rate or decay, each as {match: [PATTERN], lr: RATE, weight_decay: DECAY}. "
+        "The entry no_decay turns decay off for norms and biases.",
+    )
 
     def check(self) -> None:
+        if self.lr == 0 and any(group.lr for group in self.groups):
+            raise InputError(
+                "optimizer.lr=0 leaves no schedule for the rates in optimizer.groups to follow. Use a rate "
+                "above 0, and put what should not train in model.freeze."
+            )
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(
                 f"optimizer.betas={list(self.betas)} needs two numbers from 0 to below 1, such as [0.9,0.95]."
@@ -47,8 +98,11 @@ class LrScheduleConfig(Section):
         choices=("constant", "linear", "cosine", "wsd"),
     )
     warmup_steps: int = key(0, "Steps over which the rate rises to optimizer.lr.", minimum=0)
+    warmup_ratio: float | None = key(
+        None, "The warm-up as a share of all steps, in place of warmup_steps.", minimum=0, maximum=1
+    )
     total_steps: int | None = key(
-        None, "The step at which the decay ends. null: train.steps, and it moves with that key.", minimum=1
+        None, "The step at which the schedule ends. null: the run's last, wherever that moves.", minimum=1
     )
     decay_steps: int | None = key(None, "The length of wsd's decay. null: the last fifth.", minimum=1)
     min_ratio: float = key(0.1, "The share of optimizer.lr at which the decay ends.", minimum=0)
@@ -56,23 +110,28 @@ class LrScheduleConfig(Section):
     def check(self) -> None:
         if self.min_ratio > 1:
             raise InputError(f"lr_schedule.min_ratio={self.min_ratio} is too large. Use 1 or less.")
+        if self.warmup_ratio and self.warmup_steps:
+            raise InputError(
+                "lr_schedule.warmup_ratio and lr_schedule.warmup_steps both set the warm-up. Remove one."
+            )
         if self.kind != "wsd":
             self.refuse_unused(("decay_steps",), f"lr_schedule.kind={self.kind}", _OTHER_KIND)
         if self.kind == "constant":
-            self.refuse_unused(("total_steps", "min_ratio"), "lr_schedule.kind=constant", _OTHER_KIND)
+            unused = ("min_ratio",) if self.warmup_ratio else ("total_steps", "min_ratio")
+            self.refuse_unused(unused, "lr_schedule.kind=constant", _OTHER_KIND)
 
 
 @dataclass(frozen=True)
 class CheckpointConfig(Section):
     prefix = "checkpoint"
-    every: int = key(
-        500, "Steps between checkpoints. The last step is always saved. 0: only that.", minimum=0
-    )
+    every: int = key(500, "Steps between checkpoints. 0: none. The last step is always saved.", minimum=0)
+    per_epoch: int = key(1, "With train.epochs, also save this many times in each epoch.", minimum=0)
     keep: int = key(
         3,
         "How many of the newest checkpoints stay, beside the last that gave a healthy step. 0: all.",
         minimum=0,
     )
+    keep_best: bool = key(False, "Save the step with the lowest evaluation loss, and never remove it.")
     resume_from: int | None = key(
         None, "Go back to the checkpoint of this step, and set later ones aside. null: the newest.", minimum=0
     )
@@ -84,11 +143,21 @@ class CheckpointConfig(Section):
         False, "Resume although the model's settings, the data, the batch, the seed or the optimizer changed."
     )
 
+    def saves_before_the_end(self, train: TrainConfig) -> bool:
+        """Whether it may, as far as the config tells: the number of steps in an epoch is not known."""
+        by_steps = self.every > 0 and (train.steps is None or self.every < train.steps)
+        by_epochs = train.epochs is not None and train.epochs * self.per_epoch > 1
+        return by_steps or by_epochs or self.keep_best
+
 
 @dataclass(frozen=True)
 class EvalConfig(Section):
     prefix = "eval"
-    every: int = key(0, "Steps between evaluations on data.eval_path. 0: only at the last step.", minimum=0)
+    every: int = key(0, "Steps between evaluations. 0: none. The last step is always evaluated.", minimum=0)
+    per_epoch: int = key(1, "With train.epochs, also evaluate this many times in each epoch.", minimum=0)
+    patience: int | None = key(
+        None, "Stop when this many evaluations in a row have not lowered the loss. null: never.", minimum=1
+    )
     max_samples: int | None = key(None, "Evaluate on the first sequences only. null: all.", minimum=1)
 
 
@@ -108,3 +177,9 @@ class ProfileConfig(Section):
     def check(self) -> None:
         if any(step < 1 for step in self.steps):
             raise InputError(f"profile.steps={list(self.steps)} counts from 1. Use steps such as [5,6].")
+
+    def check_within(self, last_step: int) -> None:
+        if (latest := max(self.steps, default=0)) > last_step:
+            raise InputError(
+                f"profile.steps has {latest}, and the run ends at step {last_step}. Use an earlier step."
+            )

@@ -5,51 +5,64 @@ from dataclasses import replace
 from hyperlaunch.checkpoint.health import Health
 from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.checkpoint.state import collect
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import CheckpointConfig
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.train.callbacks.metrics import Metrics
-from hyperlaunch.train.loop import Callback, is_due
+from hyperlaunch.train.loop import Callback
 from hyperlaunch.train.start import Start
 
 
 class Checkpointing(Callback):
     def __init__(
         self,
-        run: Run,
+        config: CheckpointConfig,
+        start: Start,
+        length: RunLength,
         step: Step,
         optimizer: Optimizer,
         saver: Saver,
-        recorder: Metrics,
-        supervisor: Supervisor,
-        start: Start,
         health: Health,
+        metrics: Metrics,
+        supervisor: Supervisor,
     ) -> None:
-        self.run, self.step, self.optimizer, self.saver = run, step, optimizer, saver
-        self.recorder, self.supervisor, self.health = recorder, supervisor, health
-        self.start, self.current_step = start.progress, start.progress.step
+        self.config, self.start, self.length = config, start.progress, length
+        self.step, self.optimizer, self.saver = step, optimizer, saver
+        self.health, self.metrics, self.supervisor = health, metrics, supervisor
+        self.current_step = start.progress.step
         self.saved_step = start.progress.step if start.resumes else None
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         self.current_step = number
         self.saver.check()
-        if is_due(number, self.run.checkpoint.every, self.run.train.steps):
+        if self.length.is_due(number, self.config.every, self.config.per_epoch):
             # Nothing follows the last step that would be worth a second copy of the state.
-            self.save(background=self.run.checkpoint.background and number < self.run.train.steps)
+            self.save(background=self.config.background and number < self.length.last_step)
         else:
             self.saver.prune_in_background()
 
+    def on_best_evaluation(self) -> None:
+        if self.config.keep_best and self.saved_step != self.current_step:
+            self.save(background=self.config.background)
+
+    def finish(self) -> None:
+        """Save where the run has ended. Its last evaluation may have freed an earlier best checkpoint."""
+        self.save(background=False)
+        with self.supervisor.busy("saving"):
+            self.saver.prune_in_background()
+            self.saver.wait()
+
     def save(self, background: bool) -> None:
         """Save the current step, unless that has been done."""
-        with self.recorder.paused(), self.supervisor.busy("saving"):
+        with self.metrics.paused(), self.supervisor.busy("saving"):
             if self.saved_step != self.current_step:
                 boxes, num_updates = collect(self.step, self.optimizer)
-                consumed = (self.current_step - self.start.step) * self.run.train.global_batch_size
                 progress = replace(
                     self.start,
                     step=self.current_step,
-                    num_samples=self.start.num_samples + consumed,
+                    num_samples=self.length.samples_after(self.current_step),
                     num_updates=num_updates,
                     precision="bf16" if self.step.dtype.itemsize == 2 else "fp32",
                 )

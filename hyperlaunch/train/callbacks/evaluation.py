@@ -1,23 +1,68 @@
-"""Evaluate on held-out data when that is due."""
+"""Evaluate on held-out data when that is due, and end a run that no longer improves on it."""
 
 from collections.abc import Callable
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.checkpoint.evaluations import EvalHistory
+from hyperlaunch.config.schema.training import EvalConfig
+from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.report.metrics_log import MetricsLog
+from hyperlaunch.report.step_log import Row
 from hyperlaunch.runtime.step import StepResult
 from hyperlaunch.train.callbacks.metrics import Metrics
-from hyperlaunch.train.loop import Callback, is_due
+from hyperlaunch.train.loop import Callback
 
 
 class Evaluation(Callback):
     """It follows `Checkpointing`, so that a failure here cannot cost the steps before it."""
 
-    def __init__(self, run: Run, recorder: Metrics, evaluate: Callable[[int], None]) -> None:
-        self.run, self.recorder, self.evaluate = run, recorder, evaluate
+    def __init__(
+        self,
+        config: EvalConfig,
+        length: RunLength,
+        history: EvalHistory,
+        evaluate: Callable[[], Row],
+        metrics: Metrics,
+        log: MetricsLog,
+        on_best: Callable[[], None],
+    ) -> None:
+        self.config, self.length, self.history = config, length, history
+        self.evaluate, self.metrics, self.log, self.on_best = evaluate, metrics, log, on_best
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         self.evaluate_if_due(number)
 
     def evaluate_if_due(self, number: int) -> None:
-        if is_due(number, self.run.eval.every, self.run.train.steps):
-            with self.recorder.paused():
-                self.evaluate(number)
+        if not is_evaluation_due(number, self.config, self.length, self.history):
+            return
+        with self.metrics.paused():
+            row = self.evaluate()
+            self.log.record_evaluation(number, row, self.history.data_id)
+            self.history.add(number, row["eval_loss"])
+        if self.history.num_since_best() == 0:
+            self.on_best()
+
+
+class OutOfPatience(Exception):
+    """Raised on every rank, before the same step."""
+
+
+class EarlyStopping(Callback):
+    def __init__(self, config: EvalConfig, history: EvalHistory, first: int) -> None:
+        self.config, self.history, self.first = config, history, first
+
+    def before_step(self, number: int) -> None:
+        may_have_changed = number == self.first or number - 1 in self.history
+        if may_have_changed and (reason := reason_to_stop(self.config, self.history)):
+            raise OutOfPatience(reason)
+
+
+def is_evaluation_due(step: int, config: EvalConfig, length: RunLength, history: EvalHistory) -> bool:
+    return step not in history and length.is_due(step, config.every, config.per_epoch)
+
+
+def reason_to_stop(config: EvalConfig, history: EvalHistory) -> str | None:
+    count = history.num_since_best()
+    if config.patience is None or count < config.patience:
+        return None
+    evaluations = f"{count} evaluation{'s' * (count != 1)}"
+    return f"the loss has not fallen in {evaluations}, and eval.patience={config.patience}"

@@ -12,18 +12,18 @@ from hyperlaunch.train.loop import Callback
 class Heartbeat(Callback):
     """Reports progress, and ends the loop at a boundary that all ranks agree on."""
 
-    def __init__(self, pulse: StopPoll, first: int) -> None:
-        self.pulse, self.first = pulse, first
+    def __init__(self, stop_poll: StopPoll, first: int) -> None:
+        self.stop_poll, self.first = stop_poll, first
         self.warming_up = ExitStack()
 
     def before_step(self, number: int) -> None:
-        if self.pulse.signal is not None:
-            raise Stopped(self.pulse.signal)
+        if self.stop_poll.signal is not None:
+            raise Stopped(self.stop_poll.signal)
         if number == self.first:  # It loads kernels and opens connections.
-            self.warming_up.enter_context(self.pulse.supervisor.busy("running the first step"))
+            self.warming_up.enter_context(self.stop_poll.supervisor.busy("running the first step"))
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         if number == self.first:
             freeze_survivors()
-        self.pulse.beat()
+        self.stop_poll.beat()
         self.warming_up.close()

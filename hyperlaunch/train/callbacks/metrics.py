@@ -10,11 +10,20 @@ from typing import Any
 import torch
 
 from hyperlaunch.checkpoint.health import Diverged
+from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.report.step_log import Row
-from hyperlaunch.runtime.step import StepResult
+from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.train.loop import Callback
 
 _READ_LATE = ("cuda",)  # Devices that work behind the host.
+
+
+def ideal_step_s(step: Step, hardware: Hardware | None, world_size: int) -> float | None:
+    """The step time at which MFU would be 1."""
+    if hardware is None:
+        return None
+    tflops = hardware.bf16_tflops if step.dtype == torch.bfloat16 else hardware.fp32_tflops
+    return step.flops / (tflops * 1e12 * world_size)
 
 
 class _Moment:
@@ -80,7 +89,7 @@ class Metrics(Callback):
             raise Diverged(
                 f"Step {step.number} has loss {loss:.4g} and gradient norm {grad_norm:.4g}. "
                 "It changed no weight and no checkpoint. Start again with a lower optimizer.lr or a longer "
-                "lr_schedule.warmup_steps."
+                "warm-up in lr_schedule."
             )
         row: Row = {"step": step.number, "loss": loss, "grad_norm": grad_norm, "lr": step.lr}
         row |= {"tokens_per_s": self.tokens_per_step / seconds, "step_s": seconds}

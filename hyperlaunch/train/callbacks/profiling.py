@@ -20,24 +20,24 @@ class Profiling(Callback):
     """
 
     def __init__(
-        self, steps: Collection[int], folder: Path, world: World, supervisor: Supervisor, recorder: Metrics
+        self, steps: Collection[int], folder: Path, world: World, supervisor: Supervisor, metrics: Metrics
     ) -> None:
         self.steps, self.folder = frozenset(steps), folder
-        self.world, self.supervisor, self.recorder = world, supervisor, recorder
+        self.world, self.supervisor, self.metrics = world, supervisor, metrics
         self._profile: profile | None = None
         self._first = self._last = 0
 
     def before_step(self, number: int) -> None:
         if number in self.steps and self._profile is None:
             cuda = [ProfilerActivity.CUDA] if self.world.device.type == "cuda" else []
-            with self.recorder.paused():
+            with self.metrics.paused():
                 self._profile, self._first = profile(activities=[ProfilerActivity.CPU, *cuda]), number
                 self._profile.start()
         self._last = number
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         if self._profile is not None and number + 1 not in self.steps:
-            with self.recorder.paused():
+            with self.metrics.paused():
                 self.close()
 
     def close(self) -> None:

@@ -21,9 +21,12 @@ class StopPoll:
     def __init__(self, world: World, supervisor: Supervisor) -> None:
         self.world, self.supervisor = world, supervisor
         self.signal: int | None = None
-        self.peak_memory_bytes = 0  # of any rank, at the last poll
+        self._peak_memory_bytes = 0  # of any rank, at the last poll
         self._interval = self._calls_left = 1
         self._polled_at = -math.inf
+
+    def highest_memory_bytes(self) -> int:
+        return max(self._peak_memory_bytes, peak_memory_bytes(self.world.device))
 
     def beat(self) -> None:
         self.supervisor.beat()
@@ -34,7 +37,7 @@ class StopPoll:
     def poll(self) -> None:
         pace = min((time.monotonic() - self._polled_at) / self._interval, _SECONDS_BETWEEN_POLLS)
         mine = [self.supervisor.stop_signal or 0, peak_memory_bytes(self.world.device), pace]
-        signal, self.peak_memory_bytes, pace = map(max, zip(*self.world.gather(mine), strict=True))
+        signal, self._peak_memory_bytes, pace = map(max, zip(*self.world.gather(mine), strict=True))
         self.signal = signal or None
         if self.world.size > 1:
             self._interval = min(int(_SECONDS_BETWEEN_POLLS / max(pace, 1e-6)), _MAX_CALLS_BETWEEN_POLLS)

@@ -1,0 +1,33 @@
+"""Keys that say one thing in two ways. The one that a later layer sets replaces the other.
+
+parent.yaml   train.steps: 80
+my.yaml       train.epochs: 3        three epochs, however many steps that takes
+"""
+
+from hyperlaunch.config.settings import Setting, expand
+
+_REPLACES = {
+    "train.epochs": ("train.steps",),  # Not the reverse: later steps are a limit, as for a trial run.
+    "lr_schedule.warmup_ratio": ("lr_schedule.warmup_steps",),
+    "lr_schedule.warmup_steps": ("lr_schedule.warmup_ratio",),
+    "data.eval_fraction": ("data.eval_path", "data.eval_split"),
+    "data.eval_path": ("data.eval_fraction",),
+    "data.eval_split": ("data.eval_fraction",),
+}
+
+
+def without_replaced_keys(settings: list[Setting]) -> list[Setting]:
+    """`settings` go from the lowest layer to the command line."""
+    kept: list[Setting] = []
+    for setting in settings:
+        # No warm-up is a choice too, whereas a stored `warmup_steps: 0` is only the default.
+        turns_off_warmup = setting.key.name.startswith("lr_schedule.") and not setting.origin.literal
+        if setting.value or (setting.value == 0 and turns_off_warmup):
+            replaced = _REPLACES.get(setting.key.name, ())
+            kept = [s for s in kept if s.key.name not in replaced or s.origin.file == setting.origin.file]
+        kept.append(setting)
+    by_name = {setting.key.name: setting for setting in kept}
+    epochs = by_name.get("train.epochs")
+    if epochs is not None and epochs.value and "train.steps" not in by_name:  # It replaces the default too.
+        kept += [each for each in expand("train.steps", None, epochs.origin) if isinstance(each, Setting)]
+    return kept
