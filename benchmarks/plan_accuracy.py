@@ -7,20 +7,21 @@ The first run also compiles; later ones reuse the regions.
 """
 
 import argparse
+import pickle
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.observed import observe_and_time
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.yaml_file import dump_yaml
+from hyperlaunch.launch.start import launch
 from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.plan.measure import measure
 from hyperlaunch.plan.search import search
-from tests.plan.observed import Training, median_seconds
-from tests.ranks import on_ranks
 
 BASE = [
     *("model.dim=256", "model.num_layers=4", "model.vocab_size=2048"),
@@ -44,10 +45,21 @@ LAYOUTS = [
 COMPILED = ["inductor.mode=regional", "inductor.mode=regional fsdp.reshard_after_forward=true"]
 
 
-def observe(world, commands, num_rounds):
-    trainings = [Training(world, command) for command in commands]
-    seen = [training.traffic_and_peak() for training in trainings]
-    return seen, median_seconds(world, trainings, num_rounds)
+def on_two_ranks(function, *args):
+    """What `function(world, *args)` returns on each rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job").write_bytes(pickle.dumps((function, args)))
+        keys = ("device=cpu", "nproc_per_node=2", "max_restarts=0")
+        run = compose([f"run.dir={folder}", *(f"launch.{key}" for key in keys)])
+        if status := launch(run, "benchmarks.plan_accuracy:do_job", own_folder=False):
+            sys.exit(status)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(2)]
+
+
+def do_job(run, world, supervisor):
+    function, args = pickle.loads(Path(run.run.dir, "job").read_bytes())
+    with supervisor.busy("measuring"):
+        Path(run.run.dir, str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
 
 
 def planned(command):
@@ -65,7 +77,7 @@ def main():
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "measured.yaml"
-        file.write_text(dump_yaml(plain(on_ranks(2, measure)[0])))
+        file.write_text(dump_yaml(plain(on_two_ranks(measure)[0])))
         print(f"```yaml\n{file.read_text()}```\n", flush=True)
         base = [*BASE, *given.overrides, f"hardware={file}"]
         run = compose(base)
@@ -74,7 +86,7 @@ def main():
         layouts = list(dict.fromkeys([*LAYOUTS, *chosen, *([] if given.no_compile else COMPILED)]))
         commands = [[*base, *layout.split()] for layout in layouts]
         plans = list(map(planned, commands))
-        ranks = on_ranks(2, observe, commands, given.rounds, timeout_s=3600)
+        ranks = on_two_ranks(observe_and_time, commands, given.rounds)
 
     print("| layout | collectives, MB | exact | peak MiB: plan, run | error | step ms: plan, run | error |")
     print("|---|---|---|---|---|---|---|")

@@ -90,6 +90,12 @@ def observe(world, layouts):
     return [Training(world, overrides).traffic_and_peak() for overrides in layouts]
 
 
+def observe_and_time(world, layouts, num_rounds):
+    trainings = [Training(world, overrides) for overrides in layouts]
+    seen = [training.traffic_and_peak() for training in trainings]
+    return seen, median_seconds(world, trainings, num_rounds)
+
+
 def median_seconds(world, trainings, num_rounds):
     """Rounds go through all the trainings in turn, so that a slow spell of the machine meets them alike."""
     samples = [[] for _ in trainings]
