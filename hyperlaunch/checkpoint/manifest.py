@@ -10,7 +10,7 @@ from typing import Any
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.version import __version__
 
-FORMAT = 1
+FORMAT = 2  # Format 1 had no base, and held every weight.
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 OPTIMIZER = "optimizer/"  # Optimizer state is keyed optimizer/STATE/NAME, and weights by NAME alone.
@@ -44,9 +44,31 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class BaseTensor:
+    stored_as: str  # Its name in the base's files.
+    shape: list[int]
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Base:
+    """The pretrained model that holds the frozen weights `tensors`, which the checkpoint leaves out."""
+
+    name: str  # A hub id, or a folder.
+    revision: str | None  # The commit of a hub id.
+    config_sha256: str | None
+    tensors: dict[str, BaseTensor]
+
+    @property
+    def place(self) -> str:
+        return self.name if self.revision is None else f"{self.name} at {self.revision}"
+
+
+@dataclass(frozen=True)
 class Manifest:
     progress: Progress
     files: dict[str, Checksum]
+    base: Base | None = None
 
     def to_text(self) -> str:
         content = {"format": FORMAT, "written_by": __version__, **asdict(self)}
@@ -71,7 +93,10 @@ class Manifest:
                 f"up to {FORMAT}. Install hyperlaunch {content['written_by']} or later."
             )
         files = {name: Checksum(**entry) for name, entry in content["files"].items()}
-        return cls(Progress(**content["progress"]), files)
+        if base := content.get("base"):
+            tensors = {name: BaseTensor(**entry) for name, entry in base["tensors"].items()}
+            base = Base(**base | {"tensors": tensors})
+        return cls(Progress(**content["progress"]), files, base)
 
     def check_files(self, folder: Path, names: Iterable[str]) -> None:
         for name in names:

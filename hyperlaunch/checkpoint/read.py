@@ -7,18 +7,22 @@ tensors with `weights_only`, so no code in the files runs.
 import io
 import json
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from hyperlaunch.boxes import overlap, slices
-from hyperlaunch.checkpoint.manifest import INDEX, OPTIMIZER, Damaged, Manifest
+from hyperlaunch.checkpoint.base import NotTheBase, open_base
+from hyperlaunch.checkpoint.manifest import INDEX, OPTIMIZER, Base, Damaged, Manifest
 from hyperlaunch.checkpoint.store import CheckpointStore, locate
-from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.models.hub.tensors import TensorFiles
+from hyperlaunch.runtime.world import World
 
 
 class Reader:
-    """A checkpoint whose checksums the caller has checked."""
+    """A checkpoint whose checksums the caller has checked. It also gives the weights of its base."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.progress, self.step = folder, manifest.progress, manifest.progress.step
@@ -28,13 +32,45 @@ class Reader:
             for name, entry in self._index.items()
             if not name.startswith(OPTIMIZER)
         }
+        self.base = manifest.base
+        self._base_files: TensorFiles | None = None
+        if self.base is not None:
+            self.shapes |= {name: tuple(tensor.shape) for name, tensor in self.base.tensors.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._index
+        return name in self._index or name in self.shapes
+
+    def open_base(
+        self, places: Sequence[Base], world: World | None = None, check_config: bool = True
+    ) -> Base:
+        """Take the frozen weights from the first of `places` that holds the very same. Collective."""
+        problems = []
+        for place in places:
+            try:
+                self.base, self._base_files = open_base(place, world, check_config)
+                return self.base
+            except NotTheBase as problem:
+                problems.append(f"{place.place}: {problem}")
+        raise InputError(
+            f"{self.folder} holds only what trained, and needs the pretrained model that it trained with. "
+            f"That is not in {'; nor in '.join(problems)}. Restore it, or name a copy: with "
+            "model.pretrained=FOLDER checkpoint.allow_changes=true, or for an export with --base FOLDER."
+        )
+
+    def whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(self.shapes[name], dtype=dtype)
+        self.fill(name, (0,) * tensor.dim(), tensor)
+        return tensor
 
     @torch.no_grad()
     def fill(self, name: str, offsets: tuple[int, ...], out: torch.Tensor) -> None:
         """Write the box of `name` that starts at `offsets` and has the shape of `out`."""
+        if self.base is not None and name in self.base.tensors:
+            if self._base_files is None:
+                self.open_base([self.base])
+            assert self._base_files is not None
+            self._base_files.fill(self.base.tensors[name].stored_as, offsets, out)
+            return
         wanted, num_filled = slices(offsets, out.shape), 0
         for starts, sizes, file, position, length in self._index[name]["chunks"]:
             if shared := overlap(slices(starts, sizes), wanted):

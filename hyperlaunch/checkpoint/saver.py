@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from hyperlaunch.checkpoint.box import Box
 from hyperlaunch.checkpoint.health import Diverged
-from hyperlaunch.checkpoint.manifest import MANIFEST, Checksum, Manifest, Progress
+from hyperlaunch.checkpoint.manifest import MANIFEST, Base, Checksum, Manifest, Progress
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.runtime.device import synchronize
@@ -24,6 +24,8 @@ class Saver:
 
     On rank 0, `before_commit` may add files to the partial folder, and `after_commit` gets the final one.
     `protected` names those of the checkpoints that must stay although they are beyond the newest `keep`.
+    The tensors of `base` are left out of each checkpoint, which refers to them. Without a `group`, the
+    first save makes one.
     """
 
     def __init__(
@@ -34,12 +36,14 @@ class Saver:
         before_commit: Callable[[Path], None] = lambda folder: None,
         after_commit: Callable[[Path], None] = lambda folder: None,
         protected: Callable[[Sequence[int]], Collection[int]] = lambda steps: (),
+        base: Base | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         self.store, self.keep, self.world = store, keep, world
         self._before_commit, self._after_commit = before_commit, after_commit
-        self._protected = protected
+        self._protected, self._base = protected, base
         self._steps_left: list[int] = []  # by the last pruning, newest first
-        self._group: dist.ProcessGroup | None = None
+        self._group = group
         self._copies: dict[str, torch.Tensor] = {}
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -53,6 +57,8 @@ class Saver:
         if self._group is None:
             # Collectives of two threads on one group would interleave differently on each rank.
             self._group = self.world.side_group()
+        if self._base is not None:
+            boxes = {name: box for name, box in boxes.items() if name not in self._base.tensors}
         # From a GPU, DCP makes a host copy of its own. That must not come on top of the one kept here.
         source = self._stage(boxes) if background or self._copies else boxes
 
@@ -133,7 +139,8 @@ class Saver:
         num_updates = {name: count for _, counts in parts for name, count in counts.items()}
         self._before_commit(folder)
         files |= {file.name: Checksum.of(file) for file in folder.iterdir() if file.name not in files}
-        (folder / MANIFEST).write_text(Manifest(replace(progress, num_updates=num_updates), files).to_text())
+        manifest = Manifest(replace(progress, num_updates=num_updates), files, self._base)
+        (folder / MANIFEST).write_text(manifest.to_text())
         self.store.commit(progress.step)
         self._prune()
         self._after_commit(self.store.final(progress.step))

@@ -52,7 +52,7 @@ def export(args: list[str]) -> int:
     given = parser.parse(args)
     run_dir = Path(load_run(given.RUN_DIR).run.dir)
 
-    from hyperlaunch.export.weights import export
+    from hyperlaunch.export.command import export
 
     export(run_dir, Path(absolute(given.OUT_DIR, Path.cwd())), given.dtype)
     return 0

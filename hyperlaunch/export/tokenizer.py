@@ -7,11 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.build import BuiltModel
+from hyperlaunch.export.folder import write_json
+from hyperlaunch.models.built import BuiltModel
 
 _COMPANIONS = (
     "tokenizer_config.json",
@@ -25,9 +26,9 @@ _COMPANIONS = (
 )
 
 
-def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]:
+def write_tokenizer(data: DataConfig, model: BuiltModel, folder: Path) -> dict[str, Any]:
     """Returns the fields of the model's configs that this tokenizer replaces."""
-    data, token_ids = run.data, {}
+    token_ids = {}
     if data.tokenizer is None and model.pretrained_dir is not None:
         _copy(model.pretrained_dir, ("tokenizer.json", *_COMPANIONS), folder)
         files = TokenizerFiles(None, Path(data.chat_template) if data.chat_template else None)
@@ -52,19 +53,31 @@ def write_tokenizer(run: Run, model: BuiltModel, folder: Path) -> dict[str, Any]
         (folder / "tokenizer_config.json").write_text(
             json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
         )
+    if data.add_tokens:
+        _write_added_tokens(load_tokenizer(find_tokenizer(data, model.pretrained_dir)).added_tokens, folder)
     return token_ids
 
 
-def stop_tokens(run: Run, model: BuiltModel) -> list[int]:
+def stop_tokens(data: DataConfig, pretrained_dir: Path | None) -> list[int]:
     """The tokens in which training ends a text or an answer. A base model's configs seldom name them all."""
     try:
-        return load_tokenizer(find_tokenizer(run.data, model.pretrained_dir)).stop_tokens()
+        return load_tokenizer(find_tokenizer(data, pretrained_dir)).stop_tokens()
     except InputError:  # Then the run has trained on token files.
         return []
 
 
-def end_of_turn(run: Run, model: BuiltModel) -> int | None:
-    return next(reversed(stop_tokens(run, model)[:2]), None)
+def _write_added_tokens(tokens: list[dict[str, Any]], folder: Path) -> None:
+    """`transformers` reads the list in whichever of these files has one, so each must be complete."""
+    main, config, older = (
+        folder / n for n in ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")
+    )
+    spec, settings = TokenizerFiles.read_json(main), TokenizerFiles.read_json(config)
+    main.write_text(json.dumps(spec | {"added_tokens": tokens}, ensure_ascii=False), encoding="utf-8")
+    by_id = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in tokens}
+    if "added_tokens_decoder" in settings:
+        write_json(config, settings | {"added_tokens_decoder": by_id})
+    if older.exists():
+        write_json(older, {token["content"]: token["id"] for token in tokens})
 
 
 def _write_unread_template(files: TokenizerFiles, folder: Path) -> None:

@@ -36,18 +36,23 @@ class Step:
         self.num_parameters = sum(math.prod(spec.shape) for spec in graph.state.values() if spec.is_parameter)
         self.shards = allocate(graph, world.rank, fill)
         self.runner = Runner(graph, self.shards, world, seed)
-        self._eval_graph, self._seed, self._index = eval_graph, seed, 0
+        self.index = 0  # of the last call
+        self._eval_graph, self._seed = eval_graph, seed
 
     def parameters(self) -> list[Tensor]:
         """This rank's trainable shards, in fp32, for an optimizer that treats each element alone.
 
         One that does not is refused at its first step, unless every rank has the whole model.
         """
+        return [tensor for _, tensor in self.named_parameters()]
+
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        """The same shards, under the plain model's names. Each has as many dims as its parameter."""
         shards = [shard for shard in self.shards.values() if shard.trainable]
         guard((shard.tensor for shard in shards if shard.tensor.shape != shard.shape), is_split=True)
         if self.mesh.pp > 1:
             guard((shard.tensor for shard in shards if shard.tensor.shape == shard.shape), is_split=False)
-        return [shard.tensor for shard in shards]
+        return [(shard.name, shard.tensor) for shard in shards]
 
     def __call__(
         self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None, index: int | None = None
@@ -56,10 +61,10 @@ class Step:
 
         Labels below 0 are not counted. Dropout draws by `index`, which counts the calls unless it is given.
         """
-        self._index = self._index + 1 if index is None else index
+        self.index = self.index + 1 if index is None else index
         for shard in self.shards.values():
             shard.tensor.grad = None
-        totals, gradients = self.runner(tokens, labels, positions, self._index)
+        totals, gradients = self.runner(tokens, labels, positions, self.index)
         for name, gradient in gradients.items():
             self.shards[name].tensor.grad = gradient
         loss, num_tokens, squares = totals

@@ -4,23 +4,25 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from hyperlaunch.checkpoint.manifest import Base
 from hyperlaunch.checkpoint.provenance import Provenance
 from hyperlaunch.checkpoint.read import Reader
-from hyperlaunch.checkpoint.state import fill_from
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import load_data
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.models.build import build_model
+from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.vocabulary import note_on_added_tokens
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.report.display import log
 from hyperlaunch.report.summary import summary
 from hyperlaunch.report.untrained_tokens import note_on_untrained_tokens
 from hyperlaunch.runtime.device import device_name
-from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_data
+from hyperlaunch.train.initial_weights import InitialWeights
 from hyperlaunch.train.parallelize import build_step
 
 
@@ -40,6 +42,8 @@ class Assembly:
     ) -> None:
         self.run, self.world, self.supervisor, self.say = run, world, supervisor, say
         self.training = training
+        self.base: Base | None = None
+        """After `build`, the pretrained weights that checkpoints refer to and leave out."""
         with supervisor.busy("loading the model and the data"):
             self.model = build_model(run)
             self.provenance = Provenance(run)
@@ -54,15 +58,13 @@ class Assembly:
             say(line)
 
     def build(self, weights: Reader | None, dump_dir: Path | None = None) -> Step:
-        run, model = self.run, self.model
-        fill: Fill = model.fill
-        if weights is not None:
-            fill = fill_from(weights, model.module, fill, run.checkpoint.allow_changes, self.say)
+        run = self.run
+        initial = InitialWeights(run.model, self.model, run.checkpoint.allow_changes, self.world, self.say)
+        with self.supervisor.busy("checking the weights"):
+            model, self.base = initial.of_new_run() if weights is None else initial.of_checkpoint(weights)
         has_learned = weights is not None or model.pretrained_dir is not None
-        if self.training and has_learned and model.vocab_size and self.world.rank == 0:
-            with self.supervisor.busy("checking the embedding"):
-                if note := note_on_untrained_tokens(model.module, model.vocab_size, fill, self.data):
-                    self.say(note)
+        if self.training and self.world.rank == 0:
+            self._warn_of_frozen_tokens(model, has_learned)
         started = time.perf_counter()
         with self.supervisor.busy("compiling"):
             step = build_step(
@@ -70,7 +72,7 @@ class Assembly:
                 run.pass_config,
                 run.batch_shape(self.data.packed),
                 self.world,
-                fill=fill,
+                fill=model.fill,
                 parallel_plan=model.parallel_plan,
                 hardware=self.hardware,
                 seed=run.run.seed,
@@ -88,6 +90,14 @@ class Assembly:
             f"ready in {time.perf_counter() - started:.1f} s."
         )
         return step
+
+    def _warn_of_frozen_tokens(self, model: BuiltModel, has_learned: bool) -> None:
+        note = note_on_added_tokens(model)
+        if note is None and has_learned and model.vocab_size:
+            with self.supervisor.busy("checking the embedding"):
+                note = note_on_untrained_tokens(model.module, model.vocab_size, model.fill, self.data)
+        if note is not None:
+            self.say(note)
 
     def _report(self, report: PassReport) -> None:
         if report.name == "capture":  # It has imported the user's passes, and run the model's forward.

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hyperlaunch.boxes import copy_box
+from hyperlaunch.checkpoint.own_loop import SavableStep
 from hyperlaunch.config.schema.hardware import Hardware, assumed_hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.pass_config import PassConfig
@@ -23,7 +24,6 @@ from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import device_name, has_bf16
 from hyperlaunch.runtime.state import Fill
-from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.toolchain import check_toolchain
 from hyperlaunch.runtime.world import World
 
@@ -41,7 +41,7 @@ def parallelize(
     seed: int = 0,
     fill: Fill | None = None,
     timeout_s: float = 600.0,
-) -> Step:
+) -> SavableStep:
     """A compiled, sharded training step for `model`, on the ranks that torchrun has started.
 
     The step copies its shards from the model, which must be the same on every rank and is left unchanged.
@@ -82,7 +82,7 @@ def build_step(
     search_path: Sequence[str | Path] = (),
     without: Collection[str] = (),
     training: bool = True,
-) -> Step:
+) -> SavableStep:
     """`hardware` gives the rates that bucketing and overlap work from; by default, those of this device.
 
     `without` names passes to leave out, also ones that `passes.disable` does not take. A step that is
@@ -122,7 +122,7 @@ def build_step(
         return lower(replace(target, cuts=graph.cuts, training=False), lambda _: None, None)
 
     graph = lower(replace(target, training=training), report, dump_dir if world.rank == 0 else None)
-    step = Step(graph, for_evaluation, world, fill, seed)
+    step = SavableStep(graph, for_evaluation, world, fill, seed)
     if (runner := step.runner).num_regions:
         effect = (
             f"{runner.num_regions} regions: {runner.num_compiled} compiled here, "

@@ -13,6 +13,7 @@ from hyperlaunch.checkpoint.resume_point import step_to_go_back_to
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import Data
+from hyperlaunch.errors import InputError
 from hyperlaunch.runtime.world import World
 
 
@@ -57,6 +58,11 @@ def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[
     fresh = Progress(step=0, num_samples=0, data_fingerprint=data.fingerprint, num_updates={})
     if run.checkpoint.init_from is None:
         return Start(fresh)
+    if run.lora.init_from is not None:
+        raise InputError(
+            "checkpoint.init_from and lora.init_from both say where to start. Remove one. To put an adapter "
+            "on a run's weights, export that run and name the folder in model.pretrained."
+        )
     weights = open_together(Path(run.checkpoint.init_from), world)
     say(f"Starting from the weights of {weights.folder}.")
     for change in model_changes(run, weights.folder):

@@ -14,7 +14,7 @@ from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.stored import save_run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.export import weights as exporting
-from hyperlaunch.export.weights import export
+from hyperlaunch.export.command import export
 from tests.checkpoint.saving import alone
 from tests.models.hub_folders import FAMILIES, SHAPE, edit_config, make_run, materialize, save_random, tokens
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
-from hyperlaunch.export.weights import export
+from hyperlaunch.export.command import export
 from tests.models.hub_folders import materialize, save_random
 
 pytestmark = pytest.mark.ranks

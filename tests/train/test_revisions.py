@@ -11,7 +11,7 @@ from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
-from hyperlaunch.export.weights import export
+from hyperlaunch.export.command import export
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval

@@ -37,23 +37,25 @@ def local_model(name_or_folder: str | Path, revision: str | None) -> Path | None
         if revision is not None:
             raise InputError(f"{given} is a folder, which has no revisions. Use model.revision=null.")
         return folder.absolute()
-    if not _HUB_ID.fullmatch(str(name_or_folder)):
+    if not is_hub_id(str(name_or_folder)):
         raise InputError(
             f"{given}: there is no such folder. Name a model's folder, or a hub id as owner/name."
         )
     return None
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """The object in a file, in any Unicode encoding."""
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def read_json(file: Path, key: str = "model.pretrained") -> dict[str, Any]:
+    """The object in a file, in any Unicode encoding. `key` is the config key that led to it."""
     try:
         content = json.loads(file.read_bytes())
     except FileNotFoundError:
-        raise InputError(
-            f"model.pretrained: {file} is missing. Name a Hugging Face model's folder."
-        ) from None
+        raise InputError(f"{key}: {file} is missing. Name a Hugging Face model's folder.") from None
     except OSError as error:
-        raise InputError(f"model.pretrained: cannot read {file}: {error.strerror}.") from None
+        raise InputError(f"{key}: cannot read {file}: {error.strerror}.") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{file}:{error.lineno}: not valid JSON ({error.msg}). Correct it.") from None
     except (ValueError, RecursionError):
@@ -71,6 +73,12 @@ def weight_files(folder: Path) -> list[Path]:
             fix = "Convert its .bin files, which can run code, to safetensors" if pickled else "Download it"
             raise InputError(f"model.pretrained: {file} is missing. {fix}.")
     return files
+
+
+def unreadable_weights(key: str, file: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{key}: cannot read {file}: {error}. It may be cut short, or a Git LFS pointer. Download it again."
+    )
 
 
 def weights_entry(folder: Path) -> str:

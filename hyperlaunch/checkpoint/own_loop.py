@@ -1,0 +1,118 @@
+"""Saving and loading for the step that `parallelize` gives to the user's own loop."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from hyperlaunch.checkpoint.disk import writing
+from hyperlaunch.checkpoint.find import open_together
+from hyperlaunch.checkpoint.manifest import MANIFEST, Progress
+from hyperlaunch.checkpoint.read import Reader
+from hyperlaunch.checkpoint.saver import Saver
+from hyperlaunch.checkpoint.state import weight_boxes
+from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, state_to_load
+from hyperlaunch.config.stored import CONFIG_FILE
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.runtime.step import Step
+
+OPTIMIZERS = "optimizers.json"  # The manifest's format version covers it.
+
+
+class SavableStep(Step):
+    def save(self, folder: str | Path, *optimizers: Optimizer, keep: int = 0) -> Path:
+        """Write the weights and the optimizers' state to `folder`/checkpoints/step-N. Collective.
+
+        N counts the calls of the step. Only the newest `keep` checkpoints stay, and 0 keeps them all.
+        """
+        store = CheckpointStore(Path(folder))
+        boxes = weight_boxes(self)
+        own: Records = {}
+        with self._failing_together():
+            if keep < 0:
+                raise InputError(f"keep={keep} is too small. Use 0 to keep every checkpoint.")
+            for optimizer in optimizers:
+                state, described = collect_state(optimizer, self.shards)
+                boxes, own = boxes | state, own | described
+            if self.world.rank == 0:
+                self._make_room(store)
+        records = {name: record for part in self.world.gather(own) for name, record in part.items()}
+
+        def write_records(checkpoint: Path) -> None:
+            (checkpoint / OPTIMIZERS).write_text(json.dumps(records))
+
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        saver = Saver(store, keep, self.world, write_records, group=self._saving_group)
+        saver.save(boxes, Progress(self.index, 0, "", {}, precision), background=False)
+        return store.final(self.index)
+
+    def load(self, source: str | Path, *optimizers: Optimizer, missing_ok: bool = False) -> int:
+        """Load a checkpoint, or the newest one that `save` put in a folder, from any layout. Collective.
+
+        Returns the number of its step. With `missing_ok`, a folder that has none yet gives 0.
+        """
+        source = Path(source)
+        if missing_ok and self.world.gather(_is_empty(source))[0]:
+            return 0
+        saved = open_together(source, self.world)
+        self._check_model(saved)
+        if saved.base is not None:
+            saved.open_base([saved.base], self.world)
+        with self._failing_together():  # before anything is overwritten
+            file = saved.folder / OPTIMIZERS
+            records = json.loads(file.read_bytes()) if file.exists() else {}
+            states = [state_to_load(optimizer, self.shards, saved, records) for optimizer in optimizers]
+        for optimizer, state in zip(optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
+        for name, shard in self.shards.items():
+            if shard.persistent:
+                saved.fill(name, shard.offsets, shard.box(shard.tensor.detach()))
+        self.index = saved.step
+        return saved.step
+
+    @cached_property
+    def _saving_group(self) -> dist.ProcessGroup | None:
+        return self.world.side_group()
+
+    def _make_room(self, store: CheckpointStore) -> None:
+        """After going back to an earlier step, the later checkpoints must not pass for the newest."""
+        if any(store.folder.glob(f"step-*/{CONFIG_FILE}")):
+            raise InputError(f"{store.run_dir} holds a run of `hyperlaunch train`. Save to another folder.")
+        with writing(store.folder):
+            store.clear_partials()
+            if max(store.steps(), default=-1) >= self.index:
+                store.abandon_after(self.index - 1, ())
+
+    def _check_model(self, saved: Reader) -> None:
+        shapes = {name: spec.shape for name, spec in self.graph.state.items() if spec.persistent}
+        if different := shapes.items() ^ saved.shapes.items():
+            name = min(different)[0]
+            here, there = (list(each[name]) if name in each else "absent" for each in (shapes, saved.shapes))
+            raise InputError(
+                f"{name} is {here} in this model and {there} in {saved.folder}. Use the model that the "
+                "checkpoint was saved from."
+            )
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """What one rank refuses, all must refuse, or the others would wait for it."""
+        message = ""
+        try:
+            yield
+        except HyperlaunchError as error:
+            message = str(error)
+        for each in self.world.gather(message):
+            if each:
+                raise InputError(each)
+
+
+def _is_empty(folder: Path) -> bool:
+    store = CheckpointStore(folder)
+    store.check_readable()
+    return not store.steps() and not (folder / MANIFEST).exists()

@@ -1,0 +1,37 @@
+"""A model that is built without memory, and where the values of its tensors come from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from hyperlaunch.boxes import copy_box
+from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
+from hyperlaunch.models.hub.weights import HubWeights
+
+BoxWriter = Callable[[tuple[int, ...], Tensor], None]  # `BuiltModel.fill`, for one name
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    module: nn.Module  # On the meta device.
+    sources: dict[str, BoxWriter]
+    parallel_plan: dict[str, str] | None
+    vocab_size: int | None
+    shape: ModelConfig | None = None  # None for the user's own model.
+    hub_config: dict[str, Any] | None = None  # What `transformers` needs to load the weights, if it can.
+    pretrained_dir: Path | None = None
+    pretrained: HubWeights | None = None
+    lora: LoraConfig = field(default_factory=LoraConfig)  # With the settings of lora.init_from.
+    token_tensors: tuple[str, ...] = ()  # With data.add_tokens, those that have a row for each token.
+
+    def fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
+        """Write the box of a parameter or buffer that starts at `offsets` and has the shape of `out`."""
+        self.sources[name](offsets, out)
+
+
+def copy_computed(compute: Callable[[], Tensor], offsets: tuple[int, ...], out: Tensor) -> None:
+    if out.numel():
+        copy_box(compute(), offsets, out)

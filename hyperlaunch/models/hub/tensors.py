@@ -1,0 +1,74 @@
+"""Read boxes and checksums of the tensors in safetensors files."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hyperlaunch.boxes import slices
+from hyperlaunch.models.hub.files import unreadable_weights
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_ELEMENTS_AT_ONCE = 2**24
+
+
+class TensorFiles:
+    """`key` is the config key that led to the files."""
+
+    def __init__(self, key: str, files: Iterable[Path]) -> None:
+        self._key = key
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
+        for file in files:
+            with self._opened(file) as tensors:
+                self.metadata |= tensors.metadata() or {}
+                for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                    header = tensors.get_slice(name)
+                    self._files[name] = file
+                    self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
+
+    def is_float(self, name: str) -> bool:
+        return self.dtypes[name] in _FLOATS
+
+    def fill(self, name: str, offsets: Sequence[int], out: Tensor) -> None:
+        if out.numel():
+            out.detach().copy_(self.read(name, offsets, out.shape))
+
+    def read(self, name: str, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+        """The file is mapped, and opened for each box, so that only this box's pages are ever resident."""
+        box = slices(offsets, sizes)
+        with self._opened(self._files[name]) as tensors:
+            return tensors.get_slice(name)[box] if box else tensors.get_tensor(name)
+
+    def sha256(self, name: str) -> str:
+        """Of the tensor's type, shape and bytes, so it does not matter which file holds it."""
+        digest = hashlib.sha256(f"{self.dtypes[name]} {list(self.shapes[name])}".encode())
+        for rows in self._in_parts(name):
+            digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def _in_parts(self, name: str) -> Iterator[Tensor]:
+        shape = self.shapes[name]
+        if math.prod(shape) <= _ELEMENTS_AT_ONCE:
+            yield self.read(name, [0] * len(shape), shape)
+            return
+        num_rows, *rest = shape
+        stride = max(_ELEMENTS_AT_ONCE // math.prod(rest), 1)
+        for start in range(0, num_rows, stride):
+            yield self.read(name, [start, *[0] * len(rest)], [min(stride, num_rows - start), *rest])
+
+    @contextmanager
+    def _opened(self, file: Path) -> Iterator[Any]:
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                yield tensors
+        except (SafetensorError, OSError) as error:
+            raise unreadable_weights(self._key, file, error) from None

@@ -1,0 +1,73 @@
+"""Build the class or function that `model._target_` names."""
+
+import sysconfig
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.targets import import_target
+from hyperlaunch.errors import InputError
+from hyperlaunch.models import llama, transformers_model
+from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
+from hyperlaunch.models.deferred import construct
+from hyperlaunch.models.hub.config import FAMILIES, read_config
+
+
+def build_own(
+    config: ModelConfig, folder: Path | None, seed: int, seq_len: int, search_path: Sequence[str]
+) -> BuiltModel:
+    """`folder` is that of `model.pretrained`."""
+    assert config.target is not None
+    given = f"model._target_={config.target}"
+    target = import_target("model._target_", config.target, search_path)
+    if not callable(target) or isinstance(target, nn.Module):
+        raise InputError(f"{given} is not a class or a function. Name one that gives an nn.Module.")
+    try:
+        make: Callable[[], Any] = partial(target, **config.args)
+        if transformers_model.is_transformers_class(target):
+            if folder is not None:
+                read_config(folder)
+            make = transformers_model.constructor(target, config.args, folder)
+        module, values = construct(make, seed)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{given}: {_describe(error)}") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{given} gave a {type(module).__name__}. It must give an nn.Module.")
+    stored = () if folder is None else module.state_dict(keep_vars=True)
+    for each, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        if each not in values and (each not in stored or nn.parameter.is_lazy(tensor)):
+            raise InputError(f"{given} leaves {each} without values. Create it in __init__, on the CPU.")
+
+    sources: dict[str, BoxWriter] = {each: partial(copy_computed, value) for each, value in values.items()}
+    plan, hub_config = getattr(module, "parallel_plan", None), None
+    if transformers_model.is_transformers_class(type(module)):
+        model: Any = module
+        hub_config = {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
+        transformers_model.prepare(module, seq_len)
+        plan = plan or (llama.PARALLEL_PLAN if hub_config.get("model_type") in FAMILIES else None)
+    return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
+
+
+def _describe(error: Exception) -> str:
+    """The error, with the last line of the user's own code that led to it."""
+    libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+    return f"{frames[-1].filename}:{frames[-1].lineno}: {text}" if frames else f"{text}. Check model.args."
+
+
+def _vocab_size(module: nn.Module) -> int | None:
+    """The model's own word, else the width of its last Linear if an embedding has as many rows."""
+    for holder in (module, getattr(module, "config", None)):
+        if isinstance(size := getattr(holder, "vocab_size", None), int):
+            return size
+    widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
+    rows = [each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)]
+    return widths[-1] if widths and rows and widths[-1] == rows[0] else None
