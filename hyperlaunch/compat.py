@@ -78,20 +78,14 @@ def copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None
     torch._foreach_copy_(list(destinations), list(sources))
 
 
-def coalesced(group: Any, kind: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any) -> Any:
-    """Start one collective over all the tensors. The result has `wait`."""
-    # Renamed in torch 2.13.
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    with dist._coalescing_manager(group, async_ops=True) as work:
-        for output, tensor in zip(outputs, inputs, strict=True):
-            if kind == "all_gather":
-                gather(output, tensor, group=group)
-            elif kind == "reduce_scatter":
-                scatter(output, tensor, op, group=group)
-            else:
-                dist.all_reduce(output, op, group=group)
-    return work
+def coalescing(group: Any) -> Any:
+    """A context that starts the collectives called in it, all of one kind, as one. It gives their work."""
+    return dist._coalescing_manager(group, async_ops=True)
+
+
+# Renamed in torch 2.13.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def set_allocator_settings(settings: str) -> None:

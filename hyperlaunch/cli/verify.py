@@ -15,7 +15,7 @@ from hyperlaunch.runtime.toolchain import check_toolchain
 def main(args: list[str]) -> int:
     run = compose(Parser("verify").parse(args).overrides)
     check_sources(run)
-    from hyperlaunch.verify.scale_down import narrowed, on_one_node
+    from hyperlaunch.verify.scale_down import on_one_node, scaled_down
 
     if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None:
         run = on_one_node(run)
@@ -24,8 +24,8 @@ def main(args: list[str]) -> int:
             f"with {run.launch.nproc_per_node} ranks."
         )
     entry = "verify"
-    if narrow := narrowed(run):
-        run, entry = narrow, "verify_on_random_tokens"
+    if smaller := scaled_down(run):
+        run, entry = smaller, "verify_on_random_tokens"
         say(
             "The model is too large to verify on this machine. "
             "Verifying a narrower one with the same layers, "

@@ -21,7 +21,7 @@ from hyperlaunch.passes.forward.chunk_loss import ChunkLoss
 from hyperlaunch.passes.forward.context_parallel import ContextParallel
 from hyperlaunch.passes.forward.differentiate import Differentiate
 from hyperlaunch.passes.forward.pack_documents import PackDocuments
-from hyperlaunch.passes.forward.place_stages import PlaceStages, reads_another_piece
+from hyperlaunch.passes.forward.place_stages import PlaceStages, reads_another_virtual_stage
 from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
 from hyperlaunch.passes.joint.canonicalize import Canonicalize
 from hyperlaunch.passes.joint.cheap_recompute import CheapRecompute
@@ -151,7 +151,9 @@ def _check_place_of_term(names: list[str], step: StepGraph) -> None:
     if Differentiate.name in names:
         return
     missed = [name for name in (ContextParallel.name, TensorParallel.name) if name in names]
-    if PlaceStages.name in names and any(reads_another_piece(step, x) for x in added_terms(step.graph)):
+    if PlaceStages.name in names and any(
+        reads_another_virtual_stage(step, x) for x in added_terms(step.graph)
+    ):
         missed.append(PlaceStages.name)
     if missed:
         raise InputError(
@@ -176,7 +178,9 @@ def _apply(graph_pass: GraphPass, step: StepGraph) -> str:
 
 
 def _load(extra: ExtraPass, search_path: Sequence[str | Path]) -> GraphPass:
-    found = import_target("passes.extra._target_", extra.target, search_path)
+    found = extra.given or import_target("passes.extra._target_", extra.target, search_path)
+    if isinstance(found, GraphPass) and isinstance(getattr(found, "name", None), str):
+        return found
     is_pass = isinstance(found, type) and issubclass(found, GraphPass) and not inspect.isabstract(found)
     if not is_pass or not isinstance(getattr(found, "name", None), str):
         raise InputError(
@@ -192,6 +196,9 @@ def _load(extra: ExtraPass, search_path: Sequence[str | Path]) -> GraphPass:
 def _dump(step: StepGraph, folder: Path | None, name: str) -> None:
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
-        parts = [f"## piece {piece}\n{describe(graph)}" for piece, graph in enumerate(step.graphs)]
+        parts = [
+            f"## virtual stage {virtual_stage}\n{describe(graph)}"
+            for virtual_stage, graph in enumerate(step.graphs)
+        ]
         parts += [f"## {region}\n{describe(region.graph)}" for region in regions_of(step.graphs)]
         (folder / f"{name}.txt").write_text("\n".join(parts), encoding="utf-8")

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import map_arg
 
+from hyperlaunch.collectives import AllGather, ReduceScatter
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.schema.launch import LaunchConfig
@@ -25,7 +26,6 @@ from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.run import Run, RunConfig
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.graph.ir.collectives import Collective
 from hyperlaunch.launch.machine import count_cores, count_gpus
 from hyperlaunch.launch.start import launch
 from hyperlaunch.runtime.device import available_memory_bytes, device_name, has_bf16, synchronize
@@ -158,7 +158,7 @@ def _exchange_seconds(timer: _Timer, size: int) -> float:
     """The mean of a gather and a reduction of `size` bytes, through the transport that training uses."""
     world, mesh = timer.world, Mesh(fsdp=timer.world.size)
     rows = max(size // 4 // world.size, 1)
-    collectives = [Collective("all_gather", ("fsdp",)), Collective("reduce_scatter", ("fsdp",))]
+    collectives = [AllGather(("fsdp",)), ReduceScatter(("fsdp",))]
     world.transport.connect(mesh, collectives, [])
     pools = [[torch.ones(n, device=world.device) for _ in range(4)] for n in (rows, rows * world.size)]
     pairs = [

@@ -162,15 +162,15 @@ class _Replay:
         held = [(self.read(x) or [self.new(0, "weights")])[0] for x in inputs]
         return (
             _as_gradients(held)
-            if node.target is ops.launch and what.of_state and what.kind != "all_gather"
+            if node.target is ops.launch and what.of_state and not what.is_gather
             else held
         )
 
     def exchanged(self, launch: Node, held: Buffers) -> Buffers:
         collective, inputs = ops.launched(launch)
-        kind = "gathered" if collective.kind == "all_gather" else "gradients"
+        kind = "gathered" if collective.is_gather else "gradients"
         sizes, kind = self.sizes_of(launch), kind if collective.of_state else "activations"
-        may_overwrite = collective.kind == "all_reduce" and (
+        may_overwrite = collective.works_in_place and (
             self.on_gpu or self.target.mesh.size(collective.axes) == 2
         )
         return [

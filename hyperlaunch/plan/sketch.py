@@ -7,9 +7,9 @@ from functools import cache
 
 from torch.fx import Node
 
+from hyperlaunch.collectives import AllGather, AllReduce, Collective, Permute, ReduceScatter
 from hyperlaunch.graph.analysis.cost import arithmetic_seconds, compute_seconds, exchange_seconds
 from hyperlaunch.graph.analysis.saved import leaves_its_unit
-from hyperlaunch.graph.ir.collectives import Collective
 from hyperlaunch.graph.ir.effects import Effect, base, effect, is_attention, is_heavy
 from hyperlaunch.graph.ir.schedules import most_in_flight, schedule
 from hyperlaunch.graph.ir.step import StepGraph, Target, label, num_bytes
@@ -86,17 +86,19 @@ class Sketch:
             blocks_s += 3 * share * self.attention_s * (mesh.cp > 1)  # a mask does not skip the upper half
         between = target.batch.micro_batch_size * self.kept["full"] / self.num_blocks
         num_exchanges = self.num_blocks * {"none": 8, "selective": 10, "full": 12}[policy]
-        blocks_s += num_exchanges * _exchange("all_gather", ("tp",), between / mesh.cp, target)
+        blocks_s += num_exchanges * _exchange(AllGather, ("tp",), between / mesh.cp, target)
         keys = target.batch.micro_batch_size * self.keys / (self.num_blocks * mesh.tp)
-        blocks_s += 3 * self.num_blocks * _exchange("all_gather", ("cp",), keys, target)
+        blocks_s += 3 * self.num_blocks * _exchange(AllGather, ("cp",), keys, target)
 
-        pieces, block_s = config.pp.num_pieces, blocks_s / self.num_blocks
-        piece_s = max(math.ceil((blocks_s + rest_s) / pieces / block_s - 0.5) * block_s, block_s + rest_s)
+        virtual_stages, block_s = config.pp.num_virtual_stages, blocks_s / self.num_blocks
+        piece_s = max(
+            math.ceil((blocks_s + rest_s) / virtual_stages / block_s - 0.5) * block_s, block_s + rest_s
+        )
         turn_s = max(
-            piece_s + (config.pp.chunks - 1) * (blocks_s + rest_s - piece_s) / max(pieces - 1, 1),
+            piece_s + (config.pp.chunks - 1) * (blocks_s + rest_s - piece_s) / max(virtual_stages - 1, 1),
             (blocks_s + rest_s) / mesh.pp,
         )
-        turn_s += 2 * config.pp.chunks * _exchange("permute", ("pp",), between / (mesh.tp * mesh.cp), target)
+        turn_s += 2 * config.pp.chunks * _exchange(Permute, ("pp",), between / (mesh.tp * mesh.cp), target)
         idle = (mesh.pp - 1) / config.pp.chunks * (0.5 if config.pp.schedule == "zero_bubble" else 1)
         compute_s, state_s = turn_s * (count + idle), self._state_seconds(target)
         num_shards = mesh.pp * mesh.tp * (mesh.fsdp * mesh.cp if config.fsdp.enabled else 1)
@@ -114,12 +116,12 @@ class Sketch:
         weights = target.dtype.itemsize * (self.trainable + self.frozen) / (mesh.pp * mesh.tp)
         gradients = 4 * self.trainable / (mesh.pp * mesh.tp)
         if not fsdp.enabled:
-            return _exchange("all_reduce", ("replica", "cp"), gradients, target)
+            return _exchange(AllReduce, ("replica", "cp"), gradients, target)
         axes = ("fsdp", "cp")
         return (
-            _exchange("all_gather", axes, weights, target) * (2 * count if fsdp.reshard_after_forward else 1)
-            + _exchange("reduce_scatter", axes, gradients, target) * (1 if _reduces_once(target) else count)
-            + _exchange("all_reduce", ("replica",), gradients / mesh.size(axes), target)
+            _exchange(AllGather, axes, weights, target) * (2 * count if fsdp.reshard_after_forward else 1)
+            + _exchange(ReduceScatter, axes, gradients, target) * (1 if _reduces_once(target) else count)
+            + _exchange(AllReduce, ("replica",), gradients / mesh.size(axes), target)
         )
 
 
@@ -134,8 +136,8 @@ def _reduces_once(target: Target) -> bool:
     return target.config.fsdp.reduces_once and target.num_micro_batches > 1
 
 
-def _exchange(kind: str, axes: tuple[str, ...], size: float, target: Target) -> float:
-    return exchange_seconds(Collective(kind, axes), size, target) if target.mesh.size(axes) > 1 else 0.0
+def _exchange(kind: type[Collective], axes: tuple[str, ...], size: float, target: Target) -> float:
+    return exchange_seconds(kind(axes), size, target) if target.mesh.size(axes) > 1 else 0.0
 
 
 def _total(nodes: set[Node]) -> int:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from hyperlaunch.collectives import Collective
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.analysis.cost import collective_seconds, link_bytes_per_second, route
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.collectives import Collective, Message
 from hyperlaunch.graph.ir.effects import first_input
+from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.graph.ir.program import TOTALS, Turn, tied_sums
 from hyperlaunch.graph.ir.step import StepGraph, num_bytes, value
 from hyperlaunch.plan.kernels import Kernels
@@ -64,8 +65,8 @@ class Clock:
 def time_step(
     step: StepGraph, programs: Sequence[Sequence[Turn]], kernels: Kernels, num_moments: int, slowdown: float
 ) -> list[Clock]:
-    mail: dict[Message, deque[Span]] = defaultdict(deque)
-    ranks = [_Rank(step, kernels, mail, slowdown) for _ in programs]
+    messages: dict[Message, deque[Span]] = defaultdict(deque)
+    ranks = [_Rank(step, kernels, messages, slowdown) for _ in programs]
     running = [rank.run(program) for rank, program in zip(ranks, programs, strict=True)]
     while running:
         done = sum(len(rank.clock.starts) for rank in ranks)
@@ -100,23 +101,24 @@ def _meet(ranks: Sequence["_Rank"], collective: Collective, inputs: Sequence[Ten
 
 class _Rank:
     def __init__(
-        self, step: StepGraph, kernels: Kernels, mail: dict[Message, deque[Span]], slowdown: float
+        self, step: StepGraph, kernels: Kernels, messages: dict[Message, deque[Span]], slowdown: float
     ) -> None:
-        self.target, self.kernels, self.mail, self.slowdown = step.target, kernels, mail, slowdown
+        self.target, self.kernels, self.messages, self.slowdown = step.target, kernels, messages, slowdown
         self.on_gpu = step.target.hardware.device == "cuda"
         self.clock = Clock()
-        self.lanes: dict[bool, dict[object, Span]] = {True: {}, False: {}}  # by whether they leave the node
+        # Each communicator's latest transfer, kept apart by whether it leaves the node.
+        self.latest: dict[bool, dict[object, Span]] = {True: {}, False: {}}
 
     def run(self, program: Sequence[Turn]) -> Iterator[bool]:
         """Yields while it waits for a message that its sender's clock has not reached."""
         clock, prices = self.clock, {}
         under_way: dict[tuple[Node, int], Span] = {}
         for turn in program:
-            phase, piece, micro_batch = turn.action
-            note = f"micro-batch {micro_batch}, piece {piece}"
+            phase, virtual_stage, micro_batch = turn.action
+            note = f"micro-batch {micro_batch}, virtual stage {virtual_stage}"
             for node in (instruction.node for instruction in turn.instructions):
                 what: Any = node.args[0] if node.args else None
-                while node.target is ops.receive and not self.mail[what]:
+                while node.target is ops.receive and not self.messages[what]:
                     yield True
                 clock.starts.append(clock.now)
                 if node.target is ops.launch:
@@ -128,7 +130,7 @@ class _Rank:
                 elif node.target is ops.send:
                     self.send(what, sum(map(num_bytes, ops.launched(node)[1])))
                 elif node.target is ops.receive:
-                    transfer = self.mail[what].popleft()
+                    transfer = self.messages[what].popleft()
                     clock.count("recv", "pp", num_bytes(node))
                     clock.now = max(clock.now, transfer.start)
                     self.wait(transfer)
@@ -145,29 +147,29 @@ class _Rank:
     def launch(self, collective: Collective, size: int, seconds: float) -> Span:
         self.clock.count(collective.kind, collective.axis, size)
         leaves_node = route(collective, self.target)[1] > 1
-        return self.transfer(collective.lane, leaves_node, seconds, collective.kind, collective.axis)
+        return self.transfer(collective.communicator, leaves_node, seconds, collective.kind, collective.axis)
 
     def send(self, message: Message, size: int) -> None:
         self.clock.count("send", "pp", size)
         hardware, pair = self.target.hardware, message.ranks(self.target.mesh, 0)
         seconds = 1e-6 * hardware.latency_us + size / link_bytes_per_second(pair, self.target)
         leaves_node = len({rank // hardware.devices_per_node for rank in pair}) > 1
-        self.mail[message].append(self.transfer(message, leaves_node, seconds, "send", "pp"))
+        self.messages[message].append(self.transfer(message, leaves_node, seconds, "send", "pp"))
 
-    def transfer(self, lane: object, leaves_node: bool, seconds: float, kind: str, axis: str) -> Span:
-        clock, lanes = self.clock, self.lanes[leaves_node]
+    def transfer(self, communicator: object, leaves_node: bool, seconds: float, kind: str, axis: str) -> Span:
+        clock, latest = self.clock, self.latest[leaves_node]
         if not self.on_gpu and not leaves_node:
             span = Span(kind, clock.now, clock.now + self.slowdown * seconds, axis)
             self.wait(span)
         else:
-            start = max(clock.now, lanes[lane].end if lane in lanes else 0.0)
+            start = max(clock.now, latest[communicator].end if communicator in latest else 0.0)
             span = Span(kind, start, start + seconds, axis)
             # Two transfers that share the wire each take longer by the time that the shorter one needs.
-            for other in lanes.values():
+            for other in latest.values():
                 shared = min(seconds, other.end - max(start, other.start)) if other.start < span.end else 0.0
                 if shared > 0:
                     other.end, span.end = other.end + shared, span.end + shared
-            lanes[lane] = span
+            latest[communicator] = span
         clock.transfers.append(span)
         return span
 

@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.program import donated, lasts_the_step, turns
 from hyperlaunch.graph.ir.regions import Region
-from hyperlaunch.graph.ir.step import StepGraph, tensors, value
+from hyperlaunch.graph.ir.step import InputKind, StepGraph, tensors, value
 from hyperlaunch.runtime.state import LocalShard
 from hyperlaunch.runtime.transport.base import Transport
 
@@ -43,8 +43,8 @@ class Executor:
         self._feeds: dict[Node, str] = {}
         self._functions: dict[Node, Callable[..., Any]] = {}
         self._lasting: set[Node] = set()
-        for piece in sorted({turn.action.piece for turn in self._turns}):
-            for node in step.graphs[piece].nodes:
+        for virtual_stage in sorted({turn.action.virtual_stage for turn in self._turns}):
+            for node in step.graphs[virtual_stage].nodes:
                 if node.op == "placeholder" and node.users:
                     self._bind(node, shards)
                 elif node.op == "call_function":
@@ -83,9 +83,9 @@ class Executor:
 
     def _bind(self, node: Node, shards: Mapping[str, LocalShard]) -> None:
         source, target = node.meta["input"], self._step.target
-        if source.kind == "state":
+        if source.kind is InputKind.STATE:
             self._fixed[node] = shards[source.name].tensor.detach()
-        elif source.kind == "constant":
+        elif source.kind is InputKind.CONSTANT:
             constant = self._step.constants[source.name]
             own = (
                 constant.values[target.mesh.index(self._rank, constant.axes)]
@@ -142,7 +142,7 @@ class Executor:
         return total
 
     def _set_gradient(self, gradient: Tensor, name: str) -> None:
-        """A weight that two of this rank's pieces use gets a gradient from each."""
+        """A weight that two of this rank's virtual stages use gets a gradient from each."""
         earlier = self._gradients.get(name)
         self._gradients[name] = gradient.contiguous() if earlier is None else earlier.add_(gradient)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.graph.ir.step import InputKind, StepGraph
 from hyperlaunch.runtime.device import upload
 
 
@@ -25,7 +25,7 @@ class Feeds:
             {
                 source.name
                 for source in sources
-                if source.name.startswith("dropout_") and source.kind == "feed"
+                if source.name.startswith("dropout_") and source.kind is InputKind.FEED
             }
         )
         self._names = ["tokens", "labels", *(["positions"] if self._batch.packed else [])]

@@ -57,7 +57,9 @@ class Runner:
             if stage in collective.stages
         ]
         self._sum_totals = transport.collective(mesh, TOTALS, [torch.empty(3, dtype=torch.float64)], [True])
-        self._counts_tokens = mesh.index(world.rank, ["pp", "cp", "tp"]) == 0
+        self._counts_tokens = (
+            stage == 0 and mesh.index(world.rank, mesh.replicated_axes(mesh.batch_axes)) == 0
+        )
 
     @torch.no_grad()
     def __call__(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.config.schema.layout import Mesh
-from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.graph.ir.step import StateSpec, StepGraph
 
 # fill(name, offsets, out) writes into `out` the box of the named tensor that starts at `offsets`.
@@ -38,8 +37,7 @@ def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, LocalShard]:
     for name, spec in step.state.items():
         if stage not in spec.stages and spec.is_parameter:
             continue
-        split = {axis for _, axes in spec.splits() for axis in axes}
-        owner = stage == spec.stages[0] and not mesh.index(rank, [a for a in AXES[1:] if a not in split])
+        owner = stage == spec.stages[0] and not mesh.index(rank, mesh.replicated_axes(spec.split_axes))
         tensor = torch.zeros(spec.local_shape(mesh), dtype=spec.dtype, device=step.target.device)
         shard = LocalShard(
             name, spec.shape, *_box(spec, mesh, rank), tensor, spec.trainable, spec.persistent, owner
@@ -53,7 +51,7 @@ def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, LocalShard]:
 
 def _box(spec: StateSpec, mesh: Mesh, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     starts, stops, padded = [0] * len(spec.shape), list(spec.shape), list(spec.shape)
-    for dim, axes in spec.splits():
+    for dim, axes in spec.splits:
         padded[dim] = -(-padded[dim] // mesh.size(axes))
         starts[dim] = min(starts[dim] + mesh.index(rank, axes) * padded[dim], stops[dim])
         stops[dim] = min(starts[dim] + padded[dim], stops[dim])

@@ -29,7 +29,7 @@ from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import stated_hardware
 from hyperlaunch.train.parallelize import build_step
 from hyperlaunch.verify.perturb import perturbed
-from hyperlaunch.verify.plain_step import STEP_INDEX, Outcome
+from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients
 from hyperlaunch.verify.reference import Reference
 from hyperlaunch.verify.tolerance import Distance
 
@@ -46,7 +46,7 @@ def verify(run: Run, world: World, supervisor: Supervisor) -> None:
 
 
 def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> None:
-    """For a narrowed model, whose vocabulary is not the data's."""
+    """For a scaled-down model, whose vocabulary is not the data's."""
     num_rows, length = shape = run.train.global_batch_size, run.train.seq_len
     random = torch.Generator().manual_seed(run.run.seed)
     batch = [*torch.randint(run.model.vocab_size, (2, *shape), generator=random)]
@@ -199,7 +199,7 @@ class _Trial:
         if config.inductor.cuda_graphs:
             for _ in range(_NUM_CALLS_TO_CAPTURE):
                 _call(step, _another(batch), STEP_INDEX + 1)
-        outcome = Outcome(_call(step, batch, STEP_INDEX), step.gradients())
+        outcome = LossAndGradients(_call(step, batch, STEP_INDEX), step.gradients())
         found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, config.precision)))
         return Distance(*found)
 

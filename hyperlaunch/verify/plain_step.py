@@ -22,7 +22,7 @@ STEP_INDEX = 1  # whose random numbers are drawn
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LossAndGradients:
     loss: float
     gradients: Mapping[str, Tensor]
 
@@ -46,7 +46,7 @@ class PlainStep:
     draws: Sequence[Draw]
     seed: int
 
-    def __call__(self, fill: Fill, dtype: torch.dtype) -> Outcome:
+    def __call__(self, fill: Fill, dtype: torch.dtype) -> LossAndGradients:
         state = _state(self.module, fill, dtype)
         count, total = int((self.batch[1] >= 0).sum()), 0.0
         sums: dict[str, Tensor] = {}
@@ -63,7 +63,7 @@ class PlainStep:
                 if tensor.grad is not None:
                     sums[name] = tensor.grad.float() if name not in sums else sums[name].add_(tensor.grad)
                     tensor.grad = None
-        return Outcome(total, sums)
+        return LossAndGradients(total, sums)
 
     def first_nan(self, fill: Fill) -> str | None:
         """The line and op of the model's forward that first give a NaN."""

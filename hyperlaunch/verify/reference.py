@@ -10,7 +10,7 @@ from hyperlaunch.graph.ir.source import raised_at
 from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.verify.perturb import jittered, perturbed
-from hyperlaunch.verify.plain_step import Outcome, PlainStep
+from hyperlaunch.verify.plain_step import LossAndGradients, PlainStep
 from hyperlaunch.verify.tolerance import Distance, Limits, bf16_limits, distance, fp32_limits
 
 
@@ -40,7 +40,7 @@ class Reference:
         tested = self.limits(precision).gradients
         return [name for name, x in self._module.named_parameters() if x.requires_grad and name not in tested]
 
-    def distance(self, outcome: Outcome, precision: str) -> Distance:
+    def distance(self, outcome: LossAndGradients, precision: str) -> Distance:
         return distance(outcome, self._outcome, self.limits(precision))
 
     def limits(self, precision: str) -> Limits:
@@ -58,7 +58,7 @@ class Reference:
         self._limits[precision] = limits
         return limits
 
-    def _run(self, fill: Fill, dtype: torch.dtype = torch.float32) -> Outcome:
+    def _run(self, fill: Fill, dtype: torch.dtype = torch.float32) -> LossAndGradients:
         try:
             return self._step(fill, dtype)
         except InputError:

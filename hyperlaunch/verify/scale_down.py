@@ -1,4 +1,4 @@
-"""A run that `verify` can hold on this machine: the recipe's own, or a narrower one of the same structure."""
+"""A run that `verify` can hold on this machine: the recipe's own, or a smaller one of the same structure."""
 
 import math
 from dataclasses import replace
@@ -24,8 +24,8 @@ def on_one_node(run: Run) -> Run:
     return replace(run, launch=replace(run.launch, nproc_per_node=count))
 
 
-def narrowed(run: Run) -> Run | None:
-    """None where the run fits as it is. A narrower one keeps the layers, the heads and the layout."""
+def scaled_down(run: Run) -> Run | None:
+    """None where the run fits as it is. A scaled-down one keeps the layers, the heads and the layout."""
     model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run)
     for device, needed in _needs(run, model, kind, num_ranks).items():
         if needed >= (available := available_memory_bytes(device, 1)):
@@ -46,9 +46,9 @@ def narrowed(run: Run) -> Run | None:
         seq_len=min(run.train.seq_len, math.lcm(64, 2 * config.cp.size * config.tp.size)),
         global_batch_size=min(run.train.global_batch_size, 2 * unit * config.pp.stages),
     )
-    return replace(
-        run, model=replace(_narrow(model.shape, config.tp.size), freeze=run.model.freeze), train=train
-    )
+    small_model = replace(_small_model(model.shape, config.tp.size), freeze=run.model.freeze)
+    # Added tokens would grow the small vocabulary to the tokenizer's.
+    return replace(run, model=small_model, train=train, data=replace(run.data, add_tokens=()))
 
 
 def _needs(run: Run, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
@@ -70,7 +70,7 @@ def _step_flops(run: Run, model: BuiltModel) -> int:
     return 6 * num_parameters * run.train.global_batch_size * run.train.seq_len
 
 
-def _narrow(shape: ModelConfig, tp: int) -> ModelConfig:
+def _small_model(shape: ModelConfig, tp: int) -> ModelConfig:
     return replace(
         shape,
         pretrained=None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hyperlaunch.verify.plain_step import Outcome
+from hyperlaunch.verify.plain_step import LossAndGradients
 
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
 _NOISE_FACTOR = 10  # of the change in a gradient when the weights change in their last bit
@@ -48,7 +48,7 @@ class Distance:
         )
 
 
-def fp32_limits(reference: Outcome, jittered: Outcome) -> Limits:
+def fp32_limits(reference: LossAndGradients, jittered: LossAndGradients) -> Limits:
     """`jittered` comes from the same step, on weights that differ in their last bit."""
     gradients, noise, typical = {}, {}, _typical_element(reference)
     for name, expected in reference.gradients.items():
@@ -60,7 +60,7 @@ def fp32_limits(reference: Outcome, jittered: Outcome) -> Limits:
     return Limits(LOSS_TOLERANCE, gradients, noise)
 
 
-def bf16_limits(reference: Outcome, in_bf16: Outcome, fp32: Limits) -> Limits:
+def bf16_limits(reference: LossAndGradients, in_bf16: LossAndGradients, fp32: Limits) -> Limits:
     """One limit serves all gradients, since the error of a single small one may be low by luck."""
     errors, noise = {}, {}
     for name, expected in reference.gradients.items():
@@ -74,7 +74,9 @@ def bf16_limits(reference: Outcome, in_bf16: Outcome, fp32: Limits) -> Limits:
     return Limits(loss, dict.fromkeys(errors, limit), noise)
 
 
-def distance(outcome: Outcome, reference: Outcome, limits: Limits | None = None) -> Distance:
+def distance(
+    outcome: LossAndGradients, reference: LossAndGradients, limits: Limits | None = None
+) -> Distance:
     limits, expected = limits or Limits(), reference.gradients
     errors = dict.fromkeys(sorted(expected.keys() ^ outcome.gradients.keys()), math.inf)
     for name in sorted(expected.keys() & outcome.gradients.keys()):
@@ -90,11 +92,11 @@ def distance(outcome: Outcome, reference: Outcome, limits: Limits | None = None)
     return Distance(_loss_error(outcome, reference), errors[worst], worst, limits.loss, limit(worst))
 
 
-def _loss_error(outcome: Outcome, reference: Outcome) -> float:
+def _loss_error(outcome: LossAndGradients, reference: LossAndGradients) -> float:
     return abs(outcome.loss - reference.loss) / max(abs(reference.loss), 1e-30)
 
 
-def _typical_element(outcome: Outcome) -> float:
+def _typical_element(outcome: LossAndGradients) -> float:
     gradients = outcome.gradients.values()
     return math.hypot(*map(_norm, gradients)) / math.sqrt(max(sum(x.numel() for x in gradients), 1))
 

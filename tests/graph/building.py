@@ -6,7 +6,7 @@ from torch.fx import Graph
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.graph.ir.step import Input, Label, StateSpec, StepGraph, Target, add_input
+from hyperlaunch.graph.ir.step import Input, InputKind, Label, Split, StateSpec, StepGraph, Target, add_input
 
 
 class Builder:
@@ -22,8 +22,8 @@ class Builder:
     def state(self, name, shape=(4, 4), differs=()):
         """An input that is replicated, but along the axes `differs`."""
         whole = (shape[0] * self.step.target.mesh.size(differs), *shape[1:])
-        self.step.state[name] = StateSpec(whole, torch.float32, True, axes=tuple(differs))
-        return add_input(self.graph, Input("state", name), self.step.fake(shape, torch.float32))
+        self.step.state[name] = StateSpec(whole, torch.float32, True, splits=(Split(0, tuple(differs)),))
+        return add_input(self.graph, Input(InputKind.STATE, name), self.step.fake(shape, torch.float32))
 
     def __call__(self, op, *args, **kwargs):
         return self.step.insert(self.graph.output_node(), op, *args, at=self.label, **kwargs)

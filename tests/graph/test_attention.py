@@ -61,7 +61,7 @@ def plain_kernels(monkeypatch):
 
 def lowering_for(device, cuda_graphs=False):
     config = PassConfig(inductor={"cuda_graphs": cuda_graphs})
-    return attention.Attention(
+    return attention.AttentionLowering(
         SimpleNamespace(hardware=Hardware(device=device), config=config, training=True)
     )
 

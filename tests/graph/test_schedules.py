@@ -36,9 +36,9 @@ def test_every_action_runs_once(name):
     for stages, chunks, count in draws(name, 50):
         lists = schedule(name, stages, chunks, count)
         expected = [
-            Action(phase, piece, i)
+            Action(phase, virtual_stage, i)
             for phase in phases
-            for piece in range(stages * chunks)
+            for virtual_stage in range(stages * chunks)
             for i in range(count)
         ]
         assert sorted(action for actions in lists for action in actions) == sorted(expected)

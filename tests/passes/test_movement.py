@@ -1,6 +1,7 @@
 """Bucketing and overlap move collectives, and never change a result."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -81,7 +82,7 @@ def test_random_graphs_keep_their_results():
         expected, before = interpret(step, False), len(launches(step))
         for graph_pass in (Bucketing(), Overlap()):
             graph_pass.run(step)
-            assert not list(verifier.faults(step, set())), seed
+            assert not list(verifier.faults(step, Counter())), seed
             for reads_late in (False, True):
                 found = interpret(step, reads_late)
                 assert all(torch.equal(found[name], expected[name]) for name in expected), seed
@@ -133,8 +134,8 @@ def test_only_what_begins_or_ends_the_step_is_exposed():
 
 def test_each_pipeline_stage_buckets_and_overlaps():
     step = tiny(4, pp={"stages": 2})
-    assert {(label(x).piece, x.args[0].kind) for x in overlapping(step)} >= {
-        (piece, kind) for piece in (0, 1) for kind in ("all_gather", "reduce_scatter")
+    assert {(label(x).virtual_stage, x.args[0].kind) for x in overlapping(step)} >= {
+        (virtual_stage, kind) for virtual_stage in (0, 1) for kind in ("all_gather", "reduce_scatter")
     }
     assert {label(x).when for x in launches(step, "all_gather")} == {"first"}
     assert {label(x).when for x in launches(step, "reduce_scatter")} == {"last"}

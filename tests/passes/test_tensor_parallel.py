@@ -14,7 +14,7 @@ TP = {"tp": {"size": 2}}
 def test_a_layer_gathers_twice_and_scatters_twice_in_forward(cp):
     step = Case({**TP, "cp": {"size": cp}}, shape={"num_layers": 3}).graph(2 * cp, "tensor_parallel")
     carried = Counter(
-        ops.COLLECTIVES[node.target]
+        ops.COLLECTIVES[node.target].kind
         for node in step.nodes()
         if node.target in ops.COLLECTIVES and node.args[1] == "tp" and label(node).block == "model.layers.1"
     )

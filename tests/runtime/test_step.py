@@ -86,7 +86,7 @@ def test_measured_memory():
         assert peaks["gpipe"] > 2 * peaks["4 micro-batches"]
 
 
-def natively(world, cases):
+def with_the_gpu_transport(world, cases):
     world._transport = NcclTransport(world.rank, world.device, "gloo", 60)
     return run_cases(world, cases)
 
@@ -100,7 +100,7 @@ def test_the_gpu_transport_on_gloo():
         "shift": Case({"cp": {"size": 2}}, Mixing, {"way": "rotate"}),
         "pp": Case({"pp": {"stages": 2, "schedule": "interleaved", "chunks": 2}}, shape={"num_layers": 4}),
     }
-    for name, outcome in on_ranks(2, natively, cases)[0].items():
+    for name, outcome in on_ranks(2, with_the_gpu_transport, cases)[0].items():
         assert_matches(outcome, cases[name].reference())
 
 

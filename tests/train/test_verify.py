@@ -12,9 +12,9 @@ from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
-from hyperlaunch.verify import scale_down as narrow
+from hyperlaunch.verify import scale_down
 from hyperlaunch.verify.compare import verify_on_random_tokens
-from hyperlaunch.verify.plain_step import Outcome
+from hyperlaunch.verify.plain_step import LossAndGradients
 from hyperlaunch.verify.tolerance import distance
 from tests.ranks import on_ranks
 
@@ -89,13 +89,15 @@ def test_the_command_names_the_pass_and_the_parameter():
     "gradients", [{"a": torch.ones(2)}, {"a": torch.ones(2), "b": torch.full((2,), torch.nan)}]
 )
 def test_a_missing_or_undefined_gradient_is_the_worst(gradients):
-    found = distance(Outcome(1.0, gradients), Outcome(1.0, {"a": torch.ones(2), "b": torch.ones(2)}))
+    found = distance(
+        LossAndGradients(1.0, gradients), LossAndGradients(1.0, {"a": torch.ones(2), "b": torch.ones(2)})
+    )
     assert (found.parameter, found.gradient) == ("b", float("inf"))
 
 
-def test_only_a_model_that_is_too_large_is_narrowed():
-    assert narrow.narrowed(compose(SMALL)) is None
-    run = narrow.narrowed(narrow.on_one_node(compose(["+recipe=llama70b", "launch.device=cpu"])))
+def test_only_a_model_that_is_too_large_is_scaled_down():
+    assert scale_down.scaled_down(compose(SMALL)) is None
+    run = scale_down.scaled_down(scale_down.on_one_node(compose(["+recipe=llama70b", "launch.device=cpu"])))
     assert (run.model.num_layers, run.model.num_heads, run.model.num_kv_heads) == (80, 64, 8)
     assert (run.model.dim, run.launch.nproc_per_node, run.pass_config.pp.stages) == (32, 4, 4)
 
@@ -106,12 +108,15 @@ def test_only_a_model_that_is_too_large_is_narrowed():
 )
 def test_the_step_must_fit_on_one_gpu(monkeypatch, override, fits):
     memory = {"cpu": 2**41, "cuda": 2**30}
-    monkeypatch.setattr(narrow, "choose_ranks", lambda run: ("cuda", 2))
-    monkeypatch.setattr(narrow, "available_memory_bytes", lambda device, local_size: memory[device.type])
-    assert (narrow.narrowed(compose(["model.num_layers=2", override])) is None) == fits
+    monkeypatch.setattr(scale_down, "choose_ranks", lambda run: ("cuda", 2))
+    monkeypatch.setattr(scale_down, "available_memory_bytes", lambda device, local_size: memory[device.type])
+    assert (scale_down.scaled_down(compose(["model.num_layers=2", override])) is None) == fits
 
 
-def test_a_step_that_would_take_the_cpu_too_long_is_narrowed(monkeypatch):
-    monkeypatch.setattr(narrow, "choose_ranks", lambda run: ("cuda", 2))
-    monkeypatch.setattr(narrow, "available_memory_bytes", lambda device, local_size: 2**50)
-    assert narrow.narrowed(compose(["model=llama1b", "model.num_layers=2", "train.seq_len=4096"])) is not None
+def test_a_step_that_would_take_the_cpu_too_long_is_scaled_down(monkeypatch):
+    monkeypatch.setattr(scale_down, "choose_ranks", lambda run: ("cuda", 2))
+    monkeypatch.setattr(scale_down, "available_memory_bytes", lambda device, local_size: 2**50)
+    assert (
+        scale_down.scaled_down(compose(["model=llama1b", "model.num_layers=2", "train.seq_len=4096"]))
+        is not None
+    )

@@ -23,7 +23,7 @@ from hyperlaunch.runtime.feeds import Feeds
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.verify import compare as verify
-from hyperlaunch.verify.plain_step import Outcome
+from hyperlaunch.verify.plain_step import LossAndGradients
 from hyperlaunch.verify.tolerance import distance
 from tests.layouts import Case
 from tests.zoo import Doing, LayerScaled, Noisy, zero_initialized
@@ -67,7 +67,7 @@ def test_each_gradient_that_is_one_percent_off_is_caught_and_named(monkeypatch, 
     assert outcome.gradients.keys() == dict(checked._model.module.named_parameters()).keys()
     for name, gradient in outcome.gradients.items():
         for factor in (0.99, 1.01):
-            mutant = Outcome(outcome.loss, {**outcome.gradients, name: gradient * factor})
+            mutant = LossAndGradients(outcome.loss, {**outcome.gradients, name: gradient * factor})
             found = distance(mutant, reference, limits)
             assert (found.is_off, found.parameter) == (True, name)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hyperlaunch.config.schema.pass_config import AXES, PassConfig
 from hyperlaunch.errors import InputError
@@ -11,6 +12,10 @@ from hyperlaunch.errors import InputError
 @dataclass(frozen=True)
 class Mesh:
     """The size of each axis. Ranks count through `tp` fastest, so tensor parallelism stays on a node."""
+
+    batch_axes: ClassVar[tuple[str, ...]] = ("replica", "fsdp")  # their ranks get different sequences
+    token_axes: ClassVar[tuple[str, ...]] = ("cp",)  # their ranks get different tokens of a sequence
+    shard_axes: ClassVar[tuple[str, ...]] = ("fsdp", *token_axes)  # FSDP splits each parameter over these
 
     pp: int = 1
     replica: int = 1
@@ -45,7 +50,11 @@ class Mesh:
 
     @property
     def num_data_ranks(self) -> int:
-        return self.replica * self.fsdp
+        return self.size(self.batch_axes)
+
+    def replicated_axes(self, split_axes: Sequence[str]) -> tuple[str, ...]:
+        """The axes along which a stage's ranks hold copies of a tensor that is split over `split_axes`."""
+        return tuple(axis for axis in AXES if axis != "pp" and axis not in split_axes)
 
     def describe(self) -> str:
         """The axes of more than one rank, as in `pp=2, fsdp=4`."""
@@ -87,7 +96,7 @@ class BatchShape:
     def rows(self, mesh: Mesh, rank: int) -> range:
         """The sequences of the global batch that `rank` works on."""
         share = self.global_batch_size // mesh.num_data_ranks
-        first = share * mesh.index(rank, ("replica", "fsdp"))
+        first = share * mesh.index(rank, mesh.batch_axes)
         return range(first, first + share)
 
 
@@ -116,12 +125,12 @@ def check_batch(batch: BatchShape, config: PassConfig, mesh: Mesh) -> None:
 
 
 def check_depth(config: PassConfig, num_layers: int) -> None:
-    """Refuse more pipeline pieces than the model has repeated blocks."""
+    """Refuse more virtual stages than the model has repeated blocks."""
     pp = config.pp
-    if pp.num_pieces > max(num_layers, 1):
+    if pp.num_virtual_stages > max(num_layers, 1):
         asked = f"pp.stages={pp.stages}" + (f" x pp.chunks={pp.chunks}" if pp.chunks > 1 else "")
         raise InputError(
-            f"{asked} needs {pp.num_pieces} layers, and the model has {num_layers}. "
+            f"{asked} needs {pp.num_virtual_stages} layers, and the model has {num_layers}. "
             f"Use {'a product of ' if pp.chunks > 1 else ''}{max(num_layers, 1)} or less."
         )
 

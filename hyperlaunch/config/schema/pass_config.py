@@ -1,12 +1,15 @@
 """The keys that decide how a step is sharded, scheduled and compiled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
+from hyperlaunch.collectives import KINDS
 from hyperlaunch.config.schema.keys import Section, key
 from hyperlaunch.errors import InputError, did_you_mean
 
 SHARDING_STYLES = ("column", "row", "vocabulary")
-COLLECTIVE_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "send", "recv")
+COLLECTIVE_KINDS = (*(each.kind for each in KINDS), "send", "recv")
 AXES = ("pp", "replica", "fsdp", "cp", "tp")
 OPTIONAL_PASSES = (
     "chunk_loss",
@@ -59,13 +62,15 @@ class PipelineConfig(Section):
     schedule: str = key(
         "1f1b", "The order of micro-batches.", choices=("gpipe", "1f1b", "interleaved", "zero_bubble")
     )
-    chunks: int = key(1, "Pieces of the model on each stage; 2 or more for interleaved.", minimum=1)
+    chunks: int = key(
+        1, "Virtual stages (runs of blocks) on each stage; 2 or more for interleaved.", minimum=1
+    )
     cuts: tuple[str, ...] = key(
-        (), "Blocks that begin a new piece, such as [model.layers.9]. Empty: balance by counted cost."
+        (), "Blocks that begin a new virtual stage, such as [model.layers.9]. Empty: balance by counted cost."
     )
 
     @property
-    def num_pieces(self) -> int:
+    def num_virtual_stages(self) -> int:
         return self.stages * self.chunks
 
     def check(self) -> None:
@@ -76,10 +81,10 @@ class PipelineConfig(Section):
             )
         if self.schedule == "interleaved" and self.stages > 1 and self.chunks == 1:
             raise InputError("pp.schedule=interleaved needs several chunks on a stage. Use pp.chunks=2.")
-        if self.cuts and len(self.cuts) != self.num_pieces - 1:
+        if self.cuts and len(self.cuts) != self.num_virtual_stages - 1:
             raise InputError(
                 f"pp.cuts names {len(self.cuts)} blocks, but pp.stages={self.stages} with "
-                f"pp.chunks={self.chunks} needs {self.num_pieces - 1}. Name that many, or none."
+                f"pp.chunks={self.chunks} needs {self.num_virtual_stages - 1}. Name that many, or none."
             )
 
 
@@ -127,7 +132,7 @@ class InductorConfig(Section):
     mode: str = key(
         "regional",
         "regional compiles each distinct block once; full compiles all that lies between two "
-        "collectives as one piece; none runs eagerly.",
+        "collectives as one region; none runs eagerly.",
         choices=("regional", "full", "none"),
     )
     cuda_graphs: bool = key(False, "Replay forward and backward as one CUDA graph. GPUs only.")
@@ -174,11 +179,29 @@ class AuditConfig(Section):
                     )
 
 
+def _is_pass(given: Any) -> bool:
+    return callable(getattr(given, "run", None))
+
+
 @dataclass(frozen=True)
 class ExtraPass(Section):
     prefix = "passes.extra"
     target: str = key("", "The GraphPass class, as module.Class.", name="_target_")
     after: str = key("", "The pass that it follows.")
+    given: ClassVar[Any] = None  # the pass or its class, where Python code gave that in place of a name
+
+    @classmethod
+    def from_plain(cls, given: Any) -> Self:
+        """Python code may give a pass itself: as `_target_`, or alone if it has an attribute `after`."""
+        if _is_pass(given):
+            given = {"_target_": given, "after": getattr(given, "after", "")}
+        if not isinstance(given, Mapping) or not _is_pass(given.get("_target_")):
+            return super().from_plain(given)
+        graph_pass = given["_target_"]
+        kind = graph_pass if isinstance(graph_pass, type) else type(graph_pass)
+        extra = super().from_plain({**given, "_target_": f"{kind.__module__}.{kind.__qualname__}"})
+        object.__setattr__(extra, "given", graph_pass)
+        return extra
 
     def check(self) -> None:
         if not self.target or not self.after:

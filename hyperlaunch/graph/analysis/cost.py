@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from hyperlaunch.collectives import Collective
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.collectives import Collective
 from hyperlaunch.graph.ir.effects import (
     Effect,
     effect,
@@ -23,6 +23,7 @@ from hyperlaunch.graph.ir.effects import (
     op_name,
 )
 from hyperlaunch.graph.ir.step import (
+    Phase,
     StepGraph,
     Target,
     named_arguments,
@@ -45,7 +46,7 @@ def flops(node: Node) -> float:
     if is_matmul(node):
         left = operands[0] if name == "linear" else operands[-2]
         return 2.0 * value(node).numel() * left.shape[-1]
-    is_backward = "backward" in name
+    is_backward = Phase.BACKWARD in name
     if not is_attention(node):
         output, weight = (operands[0], operands[2]) if is_backward else (value(node), operands[1])
         return (4.0 if is_backward else 2.0) * output.numel() * weight[0].numel()
@@ -115,11 +116,7 @@ def collective_seconds(collective: Collective, inputs: Sequence[Tensor], target:
 
 
 def exchange_seconds(collective: Collective, size: float, target: Target) -> float:
-    """`hardware.latency_us` is for up to 8 ranks. A larger ring has more hops, and a tree more levels."""
+    """The latency and the time on the wire, for whole tensors of `size` bytes."""
     num_ranks, num_nodes = route(collective, target)
-    others = (num_ranks - 1) / num_ranks
-    share = {"all_reduce": 2 * others, "permute": math.ceil(others)}.get(collective.kind, others)
-    hops = {"all_reduce": math.log2(num_ranks) / 3, "permute": 1}.get(collective.kind, num_ranks / 8)
-    return 1e-6 * target.hardware.latency_us * max(hops, 1) + share * size / _rate(
-        num_ranks, num_nodes, target
-    )
+    latency_s = 1e-6 * target.hardware.latency_us * max(collective.latency_factor(num_ranks), 1)
+    return latency_s + collective.share_sent(num_ranks) * size / _rate(num_ranks, num_nodes, target)

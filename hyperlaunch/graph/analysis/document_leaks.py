@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, op_name
-from hyperlaunch.graph.ir.step import StepGraph, state_name, value
+from hyperlaunch.graph.ir.step import InputKind, StepGraph, state_name, value
 from hyperlaunch.graph.lowering.attention import same_document
 
 _TOLERANCE = 1e-9  # of the change in the documents whose tokens were replaced
@@ -101,9 +101,9 @@ class _Forward:
 
     def _input(self, node: Node, tokens: Tensor) -> Tensor:
         source, like = node.meta["input"], value(node)
-        if source.kind == "constant":
+        if source.kind is InputKind.CONSTANT:
             return _in_float64(self._step.constants[source.name].values)
-        if source.kind == "feed":
+        if source.kind is InputKind.FEED:
             rows = {"tokens": tokens, "positions": self._positions}
             return rows.get(source.name, torch.zeros(like.shape, dtype=like.dtype))
         is_parameter = self._step.state[source.name].is_parameter

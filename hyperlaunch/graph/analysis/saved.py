@@ -1,4 +1,4 @@
-"""What forward keeps for backward, given the nodes that are tagged to be redone."""
+"""What forward keeps for backward, given the nodes that are tagged to be recomputed."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -7,35 +7,35 @@ from torch.fx import Node
 
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input
-from hyperlaunch.graph.ir.step import label, state_name
+from hyperlaunch.graph.ir.step import Phase, When, label, state_name
 
 
 def is_forward(node: Node) -> bool:
-    return node.op == "call_function" and label(node).phase == "forward"
+    return node.op == "call_function" and label(node).phase is Phase.FORWARD
 
 
-def is_redone(node: Node) -> bool:
+def is_recomputed(node: Node) -> bool:
     """Views always are: keeping one would keep the memory under it."""
-    if not is_forward(node) or label(node).when != "every":
+    if not is_forward(node) or label(node).when is not When.EVERY:
         return False
     if node.target is operator.getitem and effect(node) is not Effect.VIEW:
-        return label(node).redo and is_redone(first_input(node))
-    return label(node).redo or effect(node) is Effect.VIEW
+        return label(node).recompute and is_recomputed(first_input(node))
+    return label(node).recompute or effect(node) is Effect.VIEW
 
 
-def may_redo(node: Node) -> bool:
+def may_recompute(node: Node) -> bool:
     """A repeatable op inside a block. Parameters' gathers follow the reshard policy alone."""
     if not is_forward(node) or not label(node).block or node.target is ops.handoff:
         return False
     if node.target is operator.getitem:
-        return may_redo(first_input(node))
+        return may_recompute(first_input(node))
     if effect(node) is Effect.COLLECTIVE:
         return not state_name(first_input(node))
-    return effect(node) in (Effect.PURE, Effect.VIEW) and label(node).when == "every"
+    return effect(node) in (Effect.PURE, Effect.VIEW) and label(node).when is When.EVERY
 
 
 def leaves_its_unit(node: Node) -> bool:
-    """Another unit's forward reads it, or a view of it. Redoing such a value would chain blocks together."""
+    """Another unit's forward reads it, or a view of it. Recomputing it would chain blocks together."""
     return any(
         is_forward(user)
         and (label(user).unit != label(node).unit or (effect(user) is Effect.VIEW and leaves_its_unit(user)))
@@ -63,7 +63,7 @@ def trace_back(starts: Iterable[Node], through: Callable[[Node], bool]) -> tuple
 def saved_values(nodes: Iterable[Node]) -> list[Node]:
     """The forward results among `nodes`, and among their inputs, that backward needs kept."""
     read = [node for node in nodes if is_forward(node) and any(not is_forward(user) for user in node.users)]
-    return [node for node in trace_back(read, is_redone)[1] if is_forward(node)]
+    return [node for node in trace_back(read, is_recomputed)[1] if is_forward(node)]
 
 
 def is_weight(node: Node) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input
-from hyperlaunch.graph.ir.step import label, reorder
+from hyperlaunch.graph.ir.step import When, label, reorder
 
 
 class Timeline:
@@ -51,7 +51,9 @@ class Timeline:
         follows = bool(sources) and all(source in self.earliest for source in sources)
         if node.target is operator.getitem:
             return first_input(node).target is ops.wait
-        return follows and (node.target in (ops.accumulate, ops.set_gradient) or label(node).when == "last")
+        return follows and (
+            node.target in (ops.accumulate, ops.set_gradient) or label(node).when is When.LAST
+        )
 
     @property
     def launches(self) -> list[Node]:

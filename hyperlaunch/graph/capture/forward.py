@@ -21,7 +21,7 @@ from hyperlaunch.graph.capture.rewritten_ops import CaptureRecorder
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, remove_dead
 from hyperlaunch.graph.ir.source import raised_at
-from hyperlaunch.graph.ir.step import Input, StateSpec, StepGraph, Target
+from hyperlaunch.graph.ir.step import Input, InputKind, StateSpec, StepGraph, Target
 
 
 def capture(model: nn.Module, target: Target) -> StepGraph:
@@ -102,6 +102,7 @@ def _describe_state(model: nn.Module, step: StepGraph) -> None:
                 "Use an autograd.Function."
             )
         step.modules[path] = {name: names[id(x)] for name, x in module.named_parameters(recurse=False)}
+        step.shards_with_weight[path] = dict(getattr(module, "shards_with_weight", {}))
 
 
 def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
@@ -109,7 +110,7 @@ def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
     step, batch = recorder.step, recorder.step.target.batch
     state = {
         name: recorder.input(
-            Input("state", name), spec.shape, step.target.dtype if spec.is_parameter else spec.dtype
+            Input(InputKind.STATE, name), spec.shape, step.target.dtype if spec.is_parameter else spec.dtype
         )
         for name, spec in step.state.items()
     }

@@ -5,13 +5,15 @@ gradient of a value that several ranks hold is the sum of theirs.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.graph.ir.collectives import Collective
+from hyperlaunch.collectives import KINDS, AllGather, AllReduce, Collective, Permute, ReduceScatter
+from hyperlaunch.config.schema.layout import Mesh
 
 
 def _define(signature: str, fake: Callable[..., Any], adjoint: Callable[..., Tensor] | None = None) -> Any:
@@ -35,8 +37,8 @@ def _same(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _joined(x: Tensor, axes: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
-    return x.new_empty((x.shape[0] * size, *x.shape[1:]), dtype=dtype)
+def _joined(x: Tensor, axes: str, size: int) -> Tensor:
+    return x.new_empty((x.shape[0] * size, *x.shape[1:]))
 
 
 def _split(x: Tensor, axes: str, size: int) -> Tensor:
@@ -51,27 +53,28 @@ def _nothing(*_: Any) -> None:
     return None
 
 
-# Collectives. `axes` names mesh axes, as in "fsdp+cp", and `size` is the number of ranks along them.
-all_gather: Any = _define(
-    "all_gather(Tensor x, str axes, int size, ScalarType? dtype=None) -> Tensor",
-    _joined,
-    lambda gradient, axes, size, dtype=None: reduce_scatter(gradient, axes, size),
-)
-reduce_scatter: Any = _define("reduce_scatter(Tensor x, str axes, int size) -> Tensor", _split, all_gather)
-all_reduce: Any = _define(
-    "all_reduce(Tensor x, str axes, int size, str op) -> Tensor", _same, lambda *args: all_reduce(*args)
-)
-permute: Any = _define(
-    "permute(Tensor x, str axes, int size, int shift) -> Tensor",
-    _same,
-    lambda gradient, axes, size, shift: permute(gradient, axes, size, -shift),
-)
-COLLECTIVES = {
-    all_gather: "all_gather",
-    reduce_scatter: "reduce_scatter",
-    all_reduce: "all_reduce",
-    permute: "permute",
-}
+def _define_collective(kind: type[Collective]) -> Any:
+    """The op `kind(x, axes, size, ...)`. `axes` is text, as in "fsdp+cp", and `size` counts their ranks."""
+
+    def result(x: Tensor, axes: str, size: int, *details: Any) -> Tensor:
+        collective = kind(axes_of(axes), *details)
+        return x.new_empty(collective.result_shape(x.shape, size), dtype=collective.result_dtype(x.dtype))
+
+    def backward(gradient: Tensor, axes: str, size: int, *details: Any) -> Tensor:
+        adjoint = kind(axes_of(axes), *details).adjoint()
+        _, *own_fields = [getattr(adjoint, field.name) for field in fields(adjoint) if not field.kw_only]
+        return OP_OF[type(adjoint)](gradient, axes, size, *own_fields)
+
+    arguments = ", ".join(["Tensor x", "str axes", "int size", *kind.arguments])
+    return _define(f"{kind.kind}({arguments}) -> Tensor", result, backward)
+
+
+OP_OF: dict[type[Collective], Any] = {kind: _define_collective(kind) for kind in KINDS}
+COLLECTIVES = {op: kind for kind, op in OP_OF.items()}
+all_gather = OP_OF[AllGather]
+reduce_scatter = OP_OF[ReduceScatter]
+all_reduce = OP_OF[AllReduce]
+permute = OP_OF[Permute]
 
 # This rank's share of dim 0, and that share back in its place among zeros.
 own_rows: Any = _define(
@@ -79,8 +82,8 @@ own_rows: Any = _define(
 )
 spread_rows: Any = _define("spread_rows(Tensor x, str axes, int size) -> Tensor", _joined)
 
-# A value that crosses into a piece of the pipeline from the one before, or its gradient going back.
-handoff: Any = _define("handoff(Tensor x, int piece) -> Tensor", _same, lambda *args: handoff(*args))
+# A value that crosses into a virtual stage of the pipeline from the one before, or its gradient going back.
+handoff: Any = _define("handoff(Tensor x, int virtual_stage) -> Tensor", _same, lambda *args: handoff(*args))
 
 # The sum of x, or of a @ b, over the step's micro-batches so far.
 accumulate = _define("accumulate(Tensor x) -> Tensor", _same)
@@ -143,12 +146,15 @@ def axes_of(text: str) -> tuple[str, ...]:
     return tuple(text.split("+"))
 
 
+def group(mesh: Mesh, axes: Sequence[str]) -> tuple[str, int]:
+    """The `axes` and `size` arguments of a collective's op."""
+    return "+".join(axes), mesh.size(axes)
+
+
 def collective_of(node: Node) -> Collective:
     """What a call of one of COLLECTIVES asks for."""
-    kind, axes = COLLECTIVES[node.target], axes_of(str(node.args[1]))
-    keywords = {"all_gather": ["dtype"], "all_reduce": ["op"], "permute": ["shift"]}.get(kind, [])
-    details: dict[str, Any] = dict(zip(keywords, node.args[3:], strict=False))
-    return Collective(kind, axes, **details)
+    kind: Any = COLLECTIVES[node.target]
+    return kind(axes_of(str(node.args[1])), *node.args[3:], **node.kwargs)
 
 
 def launched(node: Node) -> tuple[Collective, list[Node]]:

@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from hyperlaunch.graph.ir.step import label, tensors, value
+from hyperlaunch.graph.ir.step import When, label, tensors, value
 
 
 def describe(graph: Graph) -> str:
@@ -28,6 +28,6 @@ def _line(node: Node) -> str:
         return f"{node.name}: {types} = {node.meta['input'].kind} {node.meta['input'].name}"
     arguments = [*map(repr, node.args), *(f"{name}={given!r}" for name, given in node.kwargs.items())]
     place = label(node)
-    notes = [place.module, f"{place.when} micro-batch only" if place.when != "every" else ""]
+    notes = [place.module, f"{place.when} micro-batch only" if place.when is not When.EVERY else ""]
     call = f"{getattr(node.target, '__name__', node.target)}({', '.join(arguments)})"
     return f"{node.name}: {types or 'nothing'} = {call}  # {', '.join(filter(None, notes))}".rstrip("# ")

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from hyperlaunch.collectives import AllReduce, Collective
 from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.collectives import Collective, Message
 from hyperlaunch.graph.ir.effects import is_sole_use
+from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.graph.ir.schedules import Action, actions_of
-from hyperlaunch.graph.ir.step import StepGraph, label, value
+from hyperlaunch.graph.ir.step import Phase, StepGraph, When, label, value
 
 # Three float64 numbers: the loss, the counted tokens and the gradients' sum of squares.
-TOTALS = Collective("all_reduce", AXES)
+TOTALS = AllReduce(AXES)
 
 
 class Instruction(NamedTuple):
@@ -34,38 +35,40 @@ class Turn:
 
 def turns(step: StepGraph, stage: int) -> Iterator[Turn]:
     actions, last = actions_of(step.target)[stage], step.target.num_micro_batches - 1
-    listings: dict[tuple[int, bool, bool], dict[str, list[Instruction]]] = {}
+    listings: dict[tuple[int, bool, bool], dict[Phase, list[Instruction]]] = {}
     receives = {
-        (piece, label(node).phase): node
-        for piece, graph in enumerate(step.graphs)
+        (virtual_stage, label(node).phase): node
+        for virtual_stage, graph in enumerate(step.graphs)
         for node in graph.find_nodes(op="call_function", target=ops.receive)
     }
     # On a GPU an open receive blocks all that waits for the whole device, as loading a kernel does. Posted
     # early, it could hold up the very action whose result the sender is waiting for.
     ahead = int(step.target.hardware.device == "cpu")
     for index, action in enumerate(actions):
-        key = (action.piece, action.micro_batch == 0, action.micro_batch == last)
+        key = (action.virtual_stage, action.micro_batch == 0, action.micro_batch == last)
         if key not in listings:
-            listings[key] = _listing(step.graphs[action.piece], *key[1:])
+            listings[key] = _listing(step.graphs[action.virtual_stage], *key[1:])
         coming = actions[index + ahead if index else 0 : index + ahead + 1]
-        posts = tuple((a, receives[a.piece, a.phase]) for a in coming if (a.piece, a.phase) in receives)
+        posts = tuple(
+            (a, receives[a.virtual_stage, a.phase]) for a in coming if (a.virtual_stage, a.phase) in receives
+        )
         yield Turn(action, posts, listings[key][action.phase])
 
 
-def _listing(graph: Graph, is_first: bool, is_last: bool) -> dict[str, list[Instruction]]:
+def _listing(graph: Graph, is_first: bool, is_last: bool) -> dict[Phase, list[Instruction]]:
     """One micro-batch's instructions by phase. A graph without a pause runs whole in `forward`."""
-    runs = {"every": True, "first": is_first, "last": is_last}
+    runs = {When.EVERY: True, When.FIRST: is_first, When.LAST: is_last}
     nodes = [node for node in graph.nodes if node.op == "call_function" and runs[label(node).when]]
     last_reader = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
     frees: dict[Node, list[Node]] = defaultdict(list)
     for source, reader in last_reader.items():
         if source.op != "placeholder" and (is_last or not lasts_the_step(source)):
             frees[reader].append(source)
-    listing: dict[str, list[Instruction]] = defaultdict(list)
-    phase = "forward"
+    listing: dict[Phase, list[Instruction]] = defaultdict(list)
+    phase = Phase.FORWARD
     for node in nodes:
         if node.target is ops.pause:
-            phase = str(node.args[0])
+            phase = Phase(str(node.args[0]))
         else:
             listing[phase].append(Instruction(node, tuple(frees[node])))
     return listing
@@ -73,7 +76,7 @@ def _listing(graph: Graph, is_first: bool, is_last: bool) -> dict[str, list[Inst
 
 def lasts_the_step(node: Node) -> bool:
     """Made in the first micro-batch, and read in the others."""
-    return label(node).when == "first" and any(label(user).when != "first" for user in node.users)
+    return label(node).when is When.FIRST and any(label(user).when is not When.FIRST for user in node.users)
 
 
 def donated(inputs: list[Node]) -> list[bool]:
@@ -89,7 +92,7 @@ def tied_sums(step: StepGraph) -> dict[Collective, list[str]]:
     sums: dict[Collective, list[str]] = defaultdict(list)
     for name in dict.fromkeys(str(node.args[1]) for node in step.nodes() if node.target is ops.set_gradient):
         if len(stages := step.state[name].stages) > 1:
-            sums[Collective("all_reduce", ("pp",), stages=stages, of_state=True)].append(name)
+            sums[AllReduce(("pp",), stages=stages, of_state=True)].append(name)
     return dict(sums)
 
 
@@ -101,9 +104,9 @@ def exchanges(step: StepGraph) -> tuple[list[Collective], list[Message]]:
 
 
 def num_communicators(step: StepGraph, stage: int) -> int:
-    """One for each lane and each link of the pipeline that a rank of this stage is a member of."""
+    """Those that a rank of this stage is a member of, for collectives and for links of the pipeline."""
     mesh, (collectives, messages) = step.target.mesh, exchanges(step)
     rank = stage * mesh.stride("pp")
-    groups = {each.lane: each.members(mesh, rank) for each in set(collectives)}
+    groups = {each.communicator: each.members(mesh, rank) for each in set(collectives)}
     links = {each for each in messages if stage in (each.source, each.destination)}
     return len(links) + sum(len(members) > 1 and rank in members for members in groups.values())

@@ -16,7 +16,17 @@ from torch.fx.node import map_aggregate
 
 from hyperlaunch.compat import FakeTensor, OpOverload, TorchDispatchMode, below_autograd, real_tensors
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.step import Constant, Input, Label, StepGraph, add_input, label, tensors, value
+from hyperlaunch.graph.ir.step import (
+    Constant,
+    Input,
+    InputKind,
+    Label,
+    StepGraph,
+    add_input,
+    label,
+    tensors,
+    value,
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -103,7 +113,7 @@ class Recorder(TorchDispatchMode):
         """An int64 tensor that the runtime supplies with each micro-batch."""
         batch = self.step.target.batch
         rows = (batch.micro_batch_size, batch.seq_len)
-        return self.input(Input("feed", name), rows if name in ROW_FEEDS else (), torch.int64)
+        return self.input(Input(InputKind.FEED, name), rows if name in ROW_FEEDS else (), torch.int64)
 
     def constant(self, values: Any, axes: tuple[str, ...] = (), device: torch.device | None = None) -> Tensor:
         """A real tensor or array as an input. With `axes`, each rank gets its own entry of dim 0."""
@@ -114,16 +124,19 @@ class Recorder(TorchDispatchMode):
         name = f"constant_{digest.hexdigest()[:16]}"
         self.step.constants[name] = Constant(values, axes)
         return self.input(
-            Input("constant", name), values.shape[1:] if axes else values.shape, values.dtype, device=device
+            Input(InputKind.CONSTANT, name),
+            values.shape[1:] if axes else values.shape,
+            values.dtype,
+            device=device,
         )
 
     def on_host(self, given: Tensor) -> Tensor:
         """The same feed or constant in the host's memory, where reading it does not wait for the device."""
         source, host = self.node(given).meta["input"], torch.device("cpu")
-        if source.kind == "constant":
+        if source.kind is InputKind.CONSTANT:
             constant = self.step.constants[source.name]
             return self.constant(constant.values, constant.axes, device=host)
-        return self.input(Input("feed", f"host_{source.name}"), given.shape, given.dtype, device=host)
+        return self.input(Input(InputKind.FEED, f"host_{source.name}"), given.shape, given.dtype, device=host)
 
     def run(self, node: Node, args: Any, kwargs: Any) -> Any:
         """Record `node` of another graph again, on these arguments."""

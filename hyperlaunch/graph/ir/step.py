@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,33 @@ from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_batch
 from hyperlaunch.config.schema.pass_config import PassConfig
 
 
+class _Word(StrEnum):
+    """Equal to its text and printed as it, so that a pass may also write `label.phase == "forward"`."""
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Phase(_Word):
+    FORWARD = auto()
+    BACKWARD = auto()
+    WEIGHTS = auto()  # the weights' gradients, where a schedule defers them
+
+
+class When(_Word):
+    """The micro-batches of a step in which a node runs."""
+
+    FIRST = auto()
+    EVERY = auto()
+    LAST = auto()
+
+
+class InputKind(_Word):
+    STATE = auto()  # a parameter or buffer
+    CONSTANT = auto()
+    FEED = auto()  # comes with each micro-batch
+
+
 @dataclass(frozen=True)
 class Label:
     """Where a node comes from and when it runs. A backward node has the place of its forward node."""
@@ -23,42 +51,56 @@ class Label:
     block: str = ""
     module: str = ""
     source: str = ""
-    piece: int = 0  # the part of the pipeline
-    phase: str = "forward"  # or backward, or weights where a schedule defers weight gradients
-    when: str = "every"  # or only in the first, or the last, micro-batch of a step
-    redo: bool = False  # backward computes this again rather than keep it
+    virtual_stage: int = 0  # a pipeline's run of blocks; virtual stage i lies on stage i % pp.stages
+    phase: Phase = Phase.FORWARD
+    when: When = When.EVERY
+    recompute: bool = False  # backward computes this again rather than keep it
     of_state: bool = False  # moves a parameter or its gradient
+
+    def __post_init__(self) -> None:
+        # A user's pass may give text.
+        object.__setattr__(self, "phase", Phase(self.phase))
+        object.__setattr__(self, "when", When(self.when))
 
 
 @dataclass(frozen=True)
 class Input:
-    """What a placeholder reads: `state` (a parameter or buffer), a `constant`, or a `feed` of the batch."""
+    """What a placeholder reads."""
 
-    kind: str
+    kind: InputKind
     name: str
+
+
+class Split(NamedTuple):
+    """A dim of a stored tensor is cut into equal parts, one for each rank along `axes`."""
+
+    dim: int
+    axes: tuple[str, ...]
 
 
 @dataclass
 class StateSpec:
-    """A parameter or buffer. Tensor parallelism splits `tp_dim`; FSDP then splits dim 0 over `axes`."""
+    """A parameter or buffer."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype  # as stored
     trainable: bool
     is_parameter: bool = True
     persistent: bool = True
-    tp_dim: int | None = None
-    axes: tuple[str, ...] = ()
+    splits: tuple[Split, ...] = ()  # each cuts the part that those before it have left
     stages: tuple[int, ...] = (0,)  # those that hold it
 
-    def splits(self) -> list[tuple[int, tuple[str, ...]]]:
-        tensor_split = [] if self.tp_dim is None else [(self.tp_dim, ("tp",))]
-        return [*tensor_split, *([(0, self.axes)] if self.axes else [])]
+    @property
+    def split_axes(self) -> tuple[str, ...]:
+        return tuple(axis for split in self.splits for axis in split.axes)
+
+    def dim_split_over(self, axis: str) -> int | None:
+        return next((split.dim for split in self.splits if axis in split.axes), None)
 
     def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
         """The same on every rank: shards are padded, so that all ranks of a stage run one graph."""
         shape = list(self.shape)
-        for dim, axes in self.splits():
+        for dim, axes in self.splits:
             shape[dim] = -(-shape[dim] // mesh.size(axes))
         return tuple(shape)
 
@@ -104,22 +146,24 @@ class Target:
     def num_micro_batches(self) -> int:
         return self.batch.num_micro_batches(self.mesh)
 
-    def once(self, when: str) -> str:
+    def once(self, when: When) -> When:
         """`first` or `last`, which mean `every` in a step of one micro-batch."""
-        return when if self.num_micro_batches > 1 else "every"
+        return when if self.num_micro_batches > 1 else When.EVERY
 
 
 @dataclass
 class StepGraph:
-    """One micro-batch's work. It is one graph until the pipeline pass leaves one for each piece."""
+    """One micro-batch's work. It is one graph until the pipeline pass leaves one for each virtual stage."""
 
     target: Target
     graphs: list[Graph] = field(default_factory=list)
     state: dict[str, StateSpec] = field(default_factory=dict)
     constants: dict[str, Constant] = field(default_factory=dict)
     modules: dict[str, dict[str, str]] = field(default_factory=dict)  # path -> attribute -> name in `state`
+    # path -> attribute -> the dim of that parameter which runs along the same dim of the module's weight
+    shards_with_weight: dict[str, dict[str, int]] = field(default_factory=dict)
     blocks: tuple[str, ...] = ()
-    cuts: tuple[int, ...] = ()  # how many blocks have run where each later piece begins
+    cuts: tuple[int, ...] = ()  # how many blocks have run where each later virtual stage begins
     flops: float = 0.0  # of the plain model's forward and backward, over the global batch
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
     gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running
@@ -128,7 +172,9 @@ class StepGraph:
     @property
     def graph(self) -> Graph:
         if len(self.graphs) != 1:
-            raise ValueError("The pipeline pass has left one graph for each piece. Loop over step.graphs.")
+            raise ValueError(
+                "The pipeline pass has left one graph for each virtual stage. Loop over step.graphs."
+            )
         return self.graphs[0]
 
     def nodes(self) -> Iterator[Node]:
@@ -167,7 +213,7 @@ def relabel(node: Node, **changes: Any) -> None:
 
 def state_name(node: Node) -> str | None:
     source = node.meta.get("input")
-    return source.name if source and source.kind == "state" else None
+    return source.name if source and source.kind is InputKind.STATE else None
 
 
 def tensors(result: Any) -> list[Tensor]:

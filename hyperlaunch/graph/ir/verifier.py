@@ -7,10 +7,10 @@ from torch.fx import Graph, Node
 
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
-from hyperlaunch.graph.ir.step import StepGraph, label, value
+from hyperlaunch.graph.ir.step import StepGraph, When, label, value
 
 # A node may read what was made as early in the step as itself, or earlier.
-_ORDER = {"first": 0, "every": 1, "last": 2}
+_ORDER = {When.FIRST: 0, When.EVERY: 1, When.LAST: 2}
 
 
 def complete(step: StepGraph) -> None:
@@ -38,7 +38,7 @@ def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
     for node in step.nodes():
         if node.target is ops.set_gradient:
             spec, shape = step.state[str(node.args[1])], tuple(value(node.args[0]).shape)
-            if label(node).piece % step.target.mesh.pp not in spec.stages:
+            if label(node).virtual_stage % step.target.mesh.pp not in spec.stages:
                 yield f"the gradient of {node.args[1]} is set on a stage that does not hold it"
             if shape != spec.local_shape(step.target.mesh):
                 yield f"the gradient of {node.args[1]} has shape {list(shape)}, which is not its shard's"

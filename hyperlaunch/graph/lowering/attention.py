@@ -23,7 +23,7 @@ def same_document(positions: Tensor, places: Tensor | None) -> Tensor:
     return of_queries[:, None, :, None] == documents[:, None, None, :]
 
 
-class AttentionSpec:
+class AttentionLowering:
     """Writes out the `attend` ops of one graph. Its layers share their masks and boundaries."""
 
     def __init__(self, target: Target, on_host: Callable[[Tensor], Tensor] = Tensor.cpu) -> None:

@@ -80,7 +80,8 @@ def _bernoulli(bits: RandomBits, call: _Call, like: Tensor) -> Tensor:
 
 
 def _integers(bits: RandomBits, call: _Call, like: Tensor) -> Tensor:
-    low, high = call.get("low", call.get("from", 0)), call.get("high", call.get("to"))
+    low = call.get("low", call.get("from", 0))
+    high = call["high"] if "high" in call else call["to"]
     return low + (bits(like.shape).double() * 2.0**-32 * (high - low)).long()
 
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 from hyperlaunch.graph.capture.rewritten_ops import ATTENTION_WITH_DROPOUT
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import op_name
-from hyperlaunch.graph.ir.step import Input, StepGraph, label, named_arguments
+from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, label, named_arguments
 from hyperlaunch.graph.lowering.attention import SDPA
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.rules import Sharder
@@ -40,7 +40,7 @@ class _SequenceFollower(Sharder):
         return self.by_rule(node, args, kwargs)
 
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if node.meta.get("input") == Input("feed", "tokens"):
+        if node.meta.get("input") == Input(InputKind.FEED, "tokens"):
             return self.place(node, self.on_wholes(node, args, kwargs), self._sequence_at(1))
         if node.target is ops.cross_entropy:
             return self.on_wholes(node, args, kwargs)

@@ -4,18 +4,13 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.graph.ir.step import Split, StepGraph
 
-# The dim that each style shards, of each parameter of a matched module. The others are replicated.
-_DIMS = {
-    "column": {"weight": 0, "bias": 0, "lora_b": 0},
-    "vocabulary": {"weight": 0, "bias": 0, "lora_b": 0},
-    "row": {"weight": 1, "lora_a": 1},
-}
+_WEIGHT_DIMS = {"column": 0, "vocabulary": 0, "row": 1}  # the dim of the weight that each style shards
 
 
 def apply_plan(step: StepGraph, plan: Mapping[str, str]) -> None:
-    """Set the `tp_dim` of each parameter that the plan shards."""
+    """Give each parameter that the plan shards a split over `tp`."""
     size = step.target.mesh.tp
     if not plan:
         raise InputError(
@@ -30,23 +25,31 @@ def apply_plan(step: StepGraph, plan: Mapping[str, str]) -> None:
                 f"The tp.plan pattern {pattern} matches no module that has a weight."
                 f"{did_you_mean(pattern, weighted)} Use paths as named_modules() gives them, with *."
             )
-        if style not in _DIMS:
-            raise InputError(f"tp.plan gives {pattern} the sharding {style}. Use one of {', '.join(_DIMS)}.")
+        if style not in _WEIGHT_DIMS:
+            styles = ", ".join(_WEIGHT_DIMS)
+            raise InputError(f"tp.plan gives {pattern} the sharding {style}. Use one of {styles}.")
         for path in matched:
-            for attribute, name in step.modules[path].items():
-                spec, dim = step.state[name], _DIMS[style].get(attribute)
-                if dim is None:
-                    continue
-                if (attribute == "weight" and len(spec.shape) != 2) or spec.tp_dim not in (None, dim):
-                    raise InputError(
-                        f"tp.plan cannot shard {name} by {style}: it is no matrix, or another pattern "
-                        f"shards it another way. Narrow the pattern {pattern}."
-                    )
-                if style != "vocabulary" and spec.shape[dim] % size:
-                    raise InputError(
-                        indivisible(f"{path} has {spec.shape[dim]} features", spec.shape[dim], size)
-                    )
-                spec.tp_dim = dim
+            _split_module(step, path, pattern, style)
+
+
+def _split_module(step: StepGraph, path: str, pattern: str, style: str) -> None:
+    """Split the weight, and each parameter that runs along the same features. The others are replicated."""
+    dim, size = _WEIGHT_DIMS[style], step.target.mesh.tp
+    shared_dims = {"weight": dim, "bias": 0, **step.shards_with_weight[path]}
+    for attribute, name in step.modules[path].items():
+        if shared_dims.get(attribute) != dim:
+            continue
+        spec = step.state[name]
+        earlier_dim = spec.dim_split_over("tp")
+        if (attribute == "weight" and len(spec.shape) != 2) or earlier_dim not in (None, dim):
+            raise InputError(
+                f"tp.plan cannot shard {name} by {style}: it is no matrix, or another pattern "
+                f"shards it another way. Narrow the pattern {pattern}."
+            )
+        if style != "vocabulary" and spec.shape[dim] % size:
+            raise InputError(indivisible(f"{path} has {spec.shape[dim]} features", spec.shape[dim], size))
+        if earlier_dim is None:
+            spec.splits += (Split(dim, ("tp",)),)
 
 
 def indivisible(what: str, count: int, size: int) -> str:

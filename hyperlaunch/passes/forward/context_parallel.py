@@ -18,7 +18,7 @@ from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import is_attention, op_name
-from hyperlaunch.graph.ir.step import Input, StepGraph, named_arguments, tensors, value, where
+from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, named_arguments, tensors, value, where
 from hyperlaunch.graph.lowering.attention import SDPA
 from hyperlaunch.graph.sharding.op_kinds import touched_dims
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
@@ -60,7 +60,9 @@ class _SequenceSharder(Sharder):
 
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
         inputs = node.all_input_nodes
-        if node.meta.get("input") == Input("feed", "tokens") or not self._of_tokens.isdisjoint(inputs):
+        if node.meta.get("input") == Input(InputKind.FEED, "tokens") or not self._of_tokens.isdisjoint(
+            inputs
+        ):
             self._of_tokens.add(node)
         if not isinstance(node.target, OpOverload):
             return NotImplemented
@@ -147,7 +149,7 @@ class _SequenceSharder(Sharder):
         query, shards = self.shard(q, shard), [self.shard(x, shard) for x in (k, v)]
         order, before = self.layout.order(self.length), self.recorder.label
         # Whole keys and values would undo the saving in memory, so backward gathers them again.
-        self.recorder.label = replace(before, redo=True)
+        self.recorder.label = replace(before, recompute=True)
         key, values = (gather(x.transpose(1, 2), 1, "cp", self.size) for x in shards)
         key, values = (x.index_select(1, order).transpose(1, 2) for x in (key, values))
         self.recorder.label = before

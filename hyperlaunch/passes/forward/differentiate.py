@@ -20,9 +20,19 @@ from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.recorder import Recorder
-from hyperlaunch.graph.ir.step import Label, StepGraph, label, reorder, state_name, tensors, value
+from hyperlaunch.graph.ir.step import (
+    Label,
+    Phase,
+    StepGraph,
+    When,
+    label,
+    reorder,
+    state_name,
+    tensors,
+    value,
+)
 from hyperlaunch.graph.lowering import loss
-from hyperlaunch.graph.lowering.attention import SDPA, AttentionSpec
+from hyperlaunch.graph.lowering.attention import SDPA, AttentionLowering
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -47,7 +57,7 @@ class _Tracer:
     def __init__(self, step: StepGraph) -> None:
         self.step, self.target = step, step.target
         self.recorder = Recorder(step)
-        self.attention = AttentionSpec(step.target, self.recorder.on_host)
+        self.attention = AttentionLowering(step.target, self.recorder.on_host)
         self.leaves: list[tuple[str, Tensor, Label]] = []
         self.seeds: list[tuple[Tensor, Tensor]] = []
         self.labelled: set[Any] = set()
@@ -73,9 +83,9 @@ class _Tracer:
             for (name, _, used_at), gradient in zip(self.leaves, gradients, strict=True):
                 if gradient is not None:
                     source = recorder.node(gradient)
-                    # The gradient of `x + p` may be the very tensor that the next piece sends back.
-                    is_elsewhere = label(source).piece != used_at.piece
-                    recorder.label = replace(used_at, phase="backward") if is_elsewhere else label(source)
+                    # The gradient of `x + p` may be the very tensor that the next virtual stage sends back.
+                    is_elsewhere = label(source).virtual_stage != used_at.virtual_stage
+                    recorder.label = replace(used_at, phase=Phase.BACKWARD) if is_elsewhere else label(source)
                     ops.set_gradient(gradient, name)
                     source.append(next(iter(reversed(recorder.graph.nodes))))
 
@@ -99,7 +109,7 @@ class _Tracer:
         }
         function: Any = written_out.get(node.target, node.target)
         result = function(*args, **kwargs)
-        self._label_backward(result, replace(label(node), phase="backward", redo=False))
+        self._label_backward(result, replace(label(node), phase=Phase.BACKWARD, recompute=False))
         return result
 
     def _label_backward(self, result: Any, place: Label) -> None:
@@ -118,7 +128,7 @@ class _Tracer:
         """The loss opens backward: forward then keeps neither logits nor their gradient."""
         count = None
         if self.target.training:
-            self.recorder.label = replace(label(node), phase="backward")
+            self.recorder.label = replace(label(node), phase=Phase.BACKWARD)
             count = self._num_tokens().clamp(min=1)
         total, gradients = self._cross_entropy(node, args, count)
         ops.add_loss(total)
@@ -156,9 +166,8 @@ class _Tracer:
 
     def _num_tokens(self) -> Tensor:
         before = self.recorder.label
-        self.recorder.label = replace(before, when=self.target.once("first"))
-        count = ops.all_reduce(
-            self.recorder.feed("num_tokens"), "replica+fsdp", self.target.mesh.num_data_ranks, "sum"
-        )
+        self.recorder.label = replace(before, when=self.target.once(When.FIRST))
+        mesh = self.target.mesh
+        count = ops.all_reduce(self.recorder.feed("num_tokens"), *ops.group(mesh, mesh.batch_axes), "sum")
         self.recorder.label = before
         return count

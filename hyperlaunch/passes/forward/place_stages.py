@@ -1,9 +1,9 @@
-"""Give each block a piece of the pipeline, and mark the values that cross from piece to piece.
+"""Give each block a virtual stage of the pipeline, and mark the values that cross from one to the next.
 
     y = block1(block0(x))          y = block1(handoff(block0(x), 1))
 
-This runs before differentiation, so that gradients cross at the same places, and a weight that two pieces
-use gets a gradient in each. What depends on no parameter is not sent: `pipeline` computes it again.
+This runs before differentiation, so that gradients cross at the same places, and a weight that two virtual
+stages use gets a gradient in each. What depends on no parameter is not sent: `pipeline` computes it again.
 """
 
 import itertools
@@ -37,25 +37,25 @@ class PlaceStages(GraphPass):
             or _balanced_cuts(step, calls, units)
         )
         for node in (*calls, step.graph.output_node()):
-            relabel(node, piece=sum(label(node).unit >= cut for cut in cuts))
+            relabel(node, virtual_stage=sum(label(node).unit >= cut for cut in cuts))
         _separate_state(step)
-        for piece in range(1, len(cuts) + 1):
-            _hand_off(step, piece)
+        for virtual_stage in range(1, len(cuts) + 1):
+            _hand_off(step, virtual_stage)
         step.cuts = tuple(map(units.index, cuts))
-        return f"pieces begin at {', '.join(blocks[cut] for cut in cuts)}"
+        return f"virtual stages begin at {', '.join(blocks[cut] for cut in cuts)}"
 
 
-def reads_another_piece(step: StepGraph, node: Node) -> bool:
-    """Whether `node`, which was added after this pass, needs a parameter or a handoff of another piece."""
-    piece = label(node).piece
+def reads_another_virtual_stage(step: StepGraph, node: Node) -> bool:
+    """Whether `node`, which a later pass added, needs a parameter or a handoff of another virtual stage."""
+    virtual_stage = label(node).virtual_stage
     _, sources = trace_back([node], lambda n: n.op == "call_function" and n.target is not ops.handoff)
     for source in sources:
         name = state_name(source)
-        if source.target is ops.handoff and label(source).piece != piece:
+        if source.target is ops.handoff and label(source).virtual_stage != virtual_stage:
             return True
         if name and step.state[name].is_parameter:
-            is_held = piece % step.target.mesh.pp in step.state[name].stages
-            if not is_held or any(label(user).piece != piece for user in source.users):
+            is_held = virtual_stage % step.target.mesh.pp in step.state[name].stages
+            if not is_held or any(label(user).virtual_stage != virtual_stage for user in source.users):
                 return True
     return False
 
@@ -72,31 +72,31 @@ def _named_cuts(step: StepGraph, blocks: dict[int, str]) -> list[int]:
     cuts = [units[name] for name in names]
     if any(a >= b for a, b in itertools.pairwise([min(blocks), *cuts])):
         raise InputError(
-            f"pp.cuts={list(names)} leaves a piece without a block. Name rising blocks after {first}."
+            f"pp.cuts={list(names)} leaves a virtual stage without a block. Name rising blocks after {first}."
         )
     return cuts
 
 
 def _balanced_cuts(step: StepGraph, calls: list[Node], blocks: list[int]) -> list[int]:
-    """The cuts with the cheapest dearest piece. What lies between blocks goes with the block before it."""
+    """The cuts that make the slowest virtual stage fastest. What follows a block counts as part of it."""
     costs = dict.fromkeys(blocks, 0.0)
     owner = blocks[0]
     for node in calls:
         owner = label(node).unit if label(node).block else owner
         costs[owner] += compute_seconds(node, step.target)
     ahead = [0.0, *itertools.accumulate(costs.values())]
-    # best[n]: the dearest piece, the sum of squares, and the cuts, for the first n blocks
+    # best[n]: the highest cost, the sum of squares, and the cuts, for the first n blocks
     best: dict[int, tuple[float, float, list[int]]] = {
         n: (ahead[n], ahead[n] ** 2, []) for n in range(1, len(ahead))
     }
-    for num_pieces in range(2, step.target.config.pp.num_pieces + 1):
+    for num_virtual_stages in range(2, step.target.config.pp.num_virtual_stages + 1):
         best = {
             n: min(
                 (round(max(worst, ahead[n] - ahead[m]), 12), squares + (ahead[n] - ahead[m]) ** 2, [*cuts, m])
                 for m, (worst, squares, cuts) in best.items()
                 if m < n
             )
-            for n in range(num_pieces, len(ahead))
+            for n in range(num_virtual_stages, len(ahead))
         }
     return [blocks[cut] for cut in best[len(blocks)][2]]
 
@@ -107,20 +107,22 @@ def _separate_state(step: StepGraph) -> None:
         name = state_name(node)
         if name is None:
             continue
-        spec, pieces = step.state[name], sorted({label(user).piece for user in node.users})
+        spec, virtual_stages = step.state[name], sorted({label(user).virtual_stage for user in node.users})
         if not spec.is_parameter:
             spec.stages = tuple(range(num_stages))
             continue
-        spec.stages = tuple(sorted({piece % num_stages for piece in pieces})) or (0,)
-        for piece in pieces[1:]:
+        spec.stages = tuple(sorted({virtual_stage % num_stages for virtual_stage in virtual_stages})) or (0,)
+        for virtual_stage in virtual_stages[1:]:
             own = add_input(step.graph, node.meta["input"], value(node))
-            for user in [user for user in node.users if label(user).piece == piece]:
+            for user in [user for user in node.users if label(user).virtual_stage == virtual_stage]:
                 user.replace_input_with(node, own)
 
 
-def _hand_off(step: StepGraph, piece: int) -> None:
+def _hand_off(step: StepGraph, virtual_stage: int) -> None:
     first = next(
-        node for node in step.graph.nodes if node.op == "call_function" and label(node).piece == piece
+        node
+        for node in step.graph.nodes
+        if node.op == "call_function" and label(node).virtual_stage == virtual_stage
     )
     sent: set[Node] = set()
     for node in list(itertools.takewhile(lambda node: node is not first, step.graph.nodes)):
@@ -129,10 +131,12 @@ def _hand_off(step: StepGraph, piece: int) -> None:
         if not is_source and sent.isdisjoint(node.all_input_nodes):
             continue
         sent.add(node)
-        later = [user for user in node.users if label(user).piece >= piece]
+        later = [user for user in node.users if label(user).virtual_stage >= virtual_stage]
         if later and node.op != "placeholder":
             if not isinstance(value(node), Tensor):
                 raise InputError(f"{where(node)}: a value that is no tensor crosses pp.cuts. Move the cut.")
-            crossed = step.insert(first, ops.handoff, node, piece, at=replace(label(first), redo=False))
+            crossed = step.insert(
+                first, ops.handoff, node, virtual_stage, at=replace(label(first), recompute=False)
+            )
             for user in later:
                 user.replace_input_with(node, crossed)

@@ -47,7 +47,7 @@ class TensorParallel(GraphPass):
             sharder = _MatrixSharder(step, split_sequence=False)
             sharder.run()
             between = f"the sequence stays whole, since {reason}"
-        count = sum(spec.tp_dim is not None for spec in step.state.values())
+        count = sum("tp" in spec.split_axes for spec in step.state.values())
         return "; ".join([f"{count} parameters sharded", between, *sharder.gathered_for])
 
 
@@ -66,7 +66,7 @@ class _MatrixSharder(Sharder):
         self._along_sequence: set[Placed] = set()
 
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if (name := state_name(node)) and (dim := self.step.state[name].tp_dim) is not None:
+        if (name := state_name(node)) and (dim := self.step.state[name].dim_split_over("tp")) is not None:
             whole = value(node)
             size = whole.shape[dim]
             shard = Shard(dim, size, -(-size // self.size)) if size % self.size else Shard(dim, self.size, 1)

@@ -13,9 +13,20 @@ import torch
 from torch.fx import Node
 
 from hyperlaunch.compat import CAST
+from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, is_sole_use
-from hyperlaunch.graph.ir.step import StateSpec, StepGraph, label, relabel, state_name, stretches, value
+from hyperlaunch.graph.ir.step import (
+    Split,
+    StateSpec,
+    StepGraph,
+    When,
+    label,
+    relabel,
+    state_name,
+    stretches,
+    value,
+)
 from hyperlaunch.passes.base import GraphPass
 
 aten = torch.ops.aten
@@ -28,7 +39,8 @@ class Fsdp(GraphPass):
     def run(self, step: StepGraph) -> str:
         config, mesh = step.target.config.fsdp, step.target.mesh
         for spec in step.state.values():
-            spec.axes = ("fsdp", "cp") if config.enabled and spec.is_parameter and spec.shape else ()
+            if config.enabled and spec.is_parameter and spec.shape:
+                spec.splits += (Split(0, mesh.shard_axes),)
         runs = stretches(step.graph)
         starts = {node: run[0] for run in runs for node in run}
         order = {node: index for index, node in enumerate(starts)}
@@ -43,7 +55,7 @@ class Fsdp(GraphPass):
         firsts = {node: min(node.users, key=order.__getitem__) for node in parameters}
         for node in sorted(parameters, key=lambda node: order[firsts[node]]):
             _gather(step, node, starts[firsts[node]])
-        num_shards = mesh.size(["fsdp", "cp"]) if config.enabled else 1
+        num_shards = mesh.size(mesh.shard_axes) if config.enabled else 1
         return f"{len(parameters)} parameters in {num_shards} shards"
 
 
@@ -53,24 +65,19 @@ def _is_parameter(step: StepGraph, node: Node) -> bool:
 
 
 def _gather(step: StepGraph, node: Node, start: Node) -> None:
-    target, spec, whole, users = (
-        step.target,
-        step.state[node.meta["input"].name],
-        value(node),
-        list(node.users),
-    )
+    target, whole, users = step.target, value(node), list(node.users)
+    spec = step.state[node.meta["input"].name]
     node.meta["val"] = step.fake(spec.local_shape(target.mesh), spec.dtype)
-    when = "every" if target.config.fsdp.reshard_after_forward else target.once("first")
-    at = replace(label(start), when=when, redo=False, of_state=True)
+    when = When.EVERY if target.config.fsdp.reshard_after_forward else target.once(When.FIRST)
+    at = replace(label(start), when=when, recompute=False, of_state=True)
     gathered = node
-    if spec.axes:
-        size = target.mesh.size(spec.axes)
-        gathered = step.insert(start, ops.all_gather, node, "+".join(spec.axes), size, whole.dtype, at=at)
+    if axes := _shard_axes(spec):
+        gathered = step.insert(start, ops.all_gather, node, *ops.group(target.mesh, axes), whole.dtype, at=at)
     elif spec.dtype != whole.dtype:
         gathered = step.insert(start, CAST, node, at=at, dtype=whole.dtype)
     if value(gathered).shape != whole.shape:
         gathered = step.insert(
-            start, aten.slice.Tensor, gathered, 0, 0, len(whole), at=replace(at, when="every")
+            start, aten.slice.Tensor, gathered, 0, 0, len(whole), at=replace(at, when=When.EVERY)
         )
     for user in users:
         user.replace_input_with(node, gathered)
@@ -84,7 +91,7 @@ def _in_fp32(step: StepGraph, sink: Node, end: Node) -> Node:
         gradient = step.insert(
             end, CAST, gradient, at=at, dtype=torch.float32, memory_format=torch.contiguous_format
         )
-    if spec.axes and (padding := -len(x) % step.target.mesh.size(spec.axes)):
+    if _shard_axes(spec) and (padding := -len(x) % step.target.mesh.size(_shard_axes(spec))):
         gradient = step.insert(
             end, aten.constant_pad_nd.default, gradient, [0, 0] * (x.dim() - 1) + [0, padding], at=at
         )
@@ -94,25 +101,21 @@ def _in_fp32(step: StepGraph, sink: Node, end: Node) -> Node:
 def _reduce(step: StepGraph, sink: Node, gradient: Node, end: Node) -> None:
     target, spec = step.target, step.state[str(sink.args[1])]
     config, at = target.config.fsdp, replace(label(sink), of_state=True)
-    last = replace(at, when=target.once("last"))
-    size = target.mesh.size(spec.axes)
-    scatters_each = size > 1 and not config.reduces_once
+    last = replace(at, when=target.once(When.LAST))
+    mesh, axes = target.mesh, _shard_axes(spec)
+    scatters_each = mesh.size(axes) > 1 and not config.reduces_once
     if scatters_each:
-        gradient = step.insert(end, ops.reduce_scatter, gradient, "+".join(spec.axes), size, at=at)
+        gradient = step.insert(end, ops.reduce_scatter, gradient, *ops.group(mesh, axes), at=at)
     if target.num_micro_batches > 1:
         gradient = step.insert(end, ops.accumulate, gradient, at=at)
-    if spec.axes and not scatters_each:
-        gradient = step.insert(end, ops.reduce_scatter, gradient, "+".join(spec.axes), size, at=last)
-    copies = _axes_of_copies(spec)
-    sink.update_arg(
-        0,
-        step.insert(
-            end, ops.all_reduce, gradient, "+".join(copies), target.mesh.size(copies), "sum", at=last
-        ),
-    )
+    if axes and not scatters_each:
+        gradient = step.insert(end, ops.reduce_scatter, gradient, *ops.group(mesh, axes), at=last)
+    replicas = ops.group(mesh, mesh.replicated_axes(spec.split_axes))
+    sink.update_arg(0, step.insert(end, ops.all_reduce, gradient, *replicas, "sum", at=last))
     relabel(sink, when=last.when)
     end.prepend(sink)
 
 
-def _axes_of_copies(spec: StateSpec) -> tuple[str, ...]:
-    return ("replica", *(() if spec.axes else ("fsdp", "cp")), *(("tp",) if spec.tp_dim is None else ()))
+def _shard_axes(spec: StateSpec) -> tuple[str, ...]:
+    """The axes that this pass has split the tensor over. There are none for a scalar, or with FSDP off."""
+    return Mesh.shard_axes if Split(0, Mesh.shard_axes) in spec.splits else ()

@@ -1,7 +1,7 @@
-"""Cut the step into a graph for each piece, joined by messages, with a pause before each later phase.
+"""Cut the step into a graph for each virtual stage. Messages join them, and a pause opens each later phase.
 
-    piece 0:  forward; send; pause; receive; backward
-    piece 1:  receive; forward; pause; backward; send
+    first:  forward; send; pause; receive; backward
+    last:   receive; forward; pause; backward; send
 
 Under zero_bubble the matmuls that only make weight gradients follow the last send, after another pause.
 """
@@ -15,10 +15,13 @@ from torch.fx import Graph, Node
 
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.collectives import Message
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_heavy, remove_dead
-from hyperlaunch.graph.ir.step import Label, StepGraph, label, relabel, reorder, value
+from hyperlaunch.graph.ir.messages import Message
+from hyperlaunch.graph.ir.step import Label, Phase, StepGraph, When, label, relabel, reorder, value
 from hyperlaunch.passes.base import GraphPass
+
+# The calls of each virtual stage and phase.
+_Calls = dict[tuple[int, Phase], list[Node]]
 
 
 class Pipeline(GraphPass):
@@ -28,54 +31,53 @@ class Pipeline(GraphPass):
     def run(self, step: StepGraph) -> str:
         pp, whole = step.target.config.pp, step.graph
         order = {node: index for index, node in enumerate(whole.nodes)}
-        owned: dict[tuple[int, str], list[Node]] = defaultdict(list)
-        crossings: dict[tuple[int, str], list[Node]] = defaultdict(list)
+        owned: _Calls = defaultdict(list)
+        handoffs: _Calls = defaultdict(list)
         for node in whole.nodes:
             if node.op == "call_function":
-                (crossings if node.target is ops.handoff else owned)[
-                    label(node).piece, label(node).phase
-                ].append(node)
-        step.graphs = [_Piece(step, piece, order).build(owned, crossings) for piece in range(pp.num_pieces)]
+                calls = handoffs if node.target is ops.handoff else owned
+                calls[label(node).virtual_stage, label(node).phase].append(node)
+        builders = [_VirtualStage(step, index, order) for index in range(pp.num_virtual_stages)]
+        step.graphs = [builder.build(owned, handoffs) for builder in builders]
         if pp.schedule == "zero_bubble" and step.target.training:
             for graph in step.graphs:
                 _defer_weight_gradients(graph)
-        return f"{pp.num_pieces} pieces on {pp.stages} stages, {pp.schedule}"
+        return f"{pp.num_virtual_stages} virtual stages on {pp.stages} stages, {pp.schedule}"
 
 
-class _Piece:
-    def __init__(self, step: StepGraph, piece: int, order: dict[Node, int]) -> None:
-        self.step, self.piece, self.order = step, piece, order
+class _VirtualStage:
+    def __init__(self, step: StepGraph, index: int, order: dict[Node, int]) -> None:
+        self.step, self.index, self.order = step, index, order
         self.graph = Graph()
         self.copies: dict[Node, Node] = {}
 
-    def build(
-        self, owned: dict[tuple[int, str], list[Node]], crossings: dict[tuple[int, str], list[Node]]
-    ) -> Graph:
-        piece = self.piece
-        for phase in ("forward", "backward") if self.step.target.training else ("forward",):
-            # The handoffs into piece i, and their gradients out of it, are labelled i.
-            ahead = 1 if phase == "forward" else -1
-            arriving, leaving = (crossings[piece + i, phase] for i in (0, 1)[::ahead])
-            nodes = owned[piece, phase]
-            at = label(nodes[0]) if nodes else Label(piece=piece, phase=phase)
-            at = replace(at, when="every")
-            if phase == "backward":
+    def build(self, owned: _Calls, handoffs: _Calls) -> Graph:
+        index = self.index
+        for phase in (Phase.FORWARD, Phase.BACKWARD) if self.step.target.training else (Phase.FORWARD,):
+            # The handoffs into virtual stage i, and their gradients out of it, are labelled i.
+            arriving, leaving, ahead = handoffs[index, phase], handoffs[index + 1, phase], 1
+            if phase is Phase.BACKWARD:
+                arriving, leaving, ahead = leaving, arriving, -1
+            nodes = owned[index, phase]
+            at = label(nodes[0]) if nodes else Label(virtual_stage=index, phase=phase)
+            at = replace(at, when=When.EVERY)
+            if phase is Phase.BACKWARD:
                 self._add(ops.pause, (phase,), None, at)
             if arriving:
-                message = self._message(phase, piece - ahead, piece)
+                message = self._message(phase, index - ahead, index)
                 received = self._add(ops.receive, (message,), tuple(map(value, arriving)), at)
-                for index, node in enumerate(arriving):
-                    self.copies[node] = self._add(getitem, (received, index), value(node), at)
+                for place, node in enumerate(arriving):
+                    self.copies[node] = self._add(getitem, (received, place), value(node), at)
             self._copy([*nodes, *map(first_input, leaving)], at)
             if leaving:
                 sent = [self.copies[first_input(node)] for node in leaving]
-                at = replace(label(nodes[-1]), when="every") if nodes else at
-                self._add(ops.send, (self._message(phase, piece, piece + ahead), sent), None, at)
+                at = replace(label(nodes[-1]), when=When.EVERY) if nodes else at
+                self._add(ops.send, (self._message(phase, index, index + ahead), sent), None, at)
         self.graph.output(()).meta.update(val=None, label=at)
         remove_dead(self.graph)
         return self.graph
 
-    def _message(self, direction: str, source: int, destination: int) -> Message:
+    def _message(self, direction: Phase, source: int, destination: int) -> Message:
         num_stages = self.step.target.mesh.pp
         return Message(direction, source % num_stages, destination % num_stages)
 
@@ -85,17 +87,17 @@ class _Piece:
         return node
 
     def _copy(self, nodes: list[Node], at: Label) -> None:
-        """With them come the earlier pieces' nodes that they read: those depend on no parameter."""
+        """With them come the earlier virtual stages' nodes that they read: those depend on no parameter."""
         for node in sorted(trace_back(nodes, lambda n: n not in self.copies)[0], key=self.order.__getitem__):
             with self.graph.inserting_before(None) if node.op == "placeholder" else nullcontext():
                 self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
-            if node.op != "placeholder" and label(node).piece != self.piece:
-                relabel(self.copies[node], piece=self.piece, phase=at.phase)
+            if node.op != "placeholder" and label(node).virtual_stage != self.index:
+                relabel(self.copies[node], virtual_stage=self.index, phase=at.phase)
 
 
 def _defer_weight_gradients(graph: Graph) -> None:
     backward = [
-        node for node in graph.nodes if node.op == "call_function" and label(node).phase == "backward"
+        node for node in graph.nodes if node.op == "call_function" and label(node).phase is Phase.BACKWARD
     ]
     urgent: set[Node] = set()  # leads to a message or to a matmul; the loss's chunks must not pile up either
     for node in reversed(backward):
@@ -110,9 +112,9 @@ def _defer_weight_gradients(graph: Graph) -> None:
             is_heavy(node) or is_small or any(x in deferred for x in node.all_input_nodes)
         ):
             deferred[node] = None
-    at = replace(label(next(iter(deferred), backward[0])), when="every", phase="weights")
+    at = replace(label(next(iter(deferred), backward[0])), when=When.EVERY, phase=Phase.WEIGHTS)
     with graph.inserting_before(graph.output_node()):
-        graph.call_function(ops.pause, ("weights",)).meta.update(val=None, label=at)
+        graph.call_function(ops.pause, (Phase.WEIGHTS,)).meta.update(val=None, label=at)
     reorder(graph, list(deferred))
     for node in deferred:
-        relabel(node, phase="weights")
+        relabel(node, phase=Phase.WEIGHTS)

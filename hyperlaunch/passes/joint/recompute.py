@@ -18,10 +18,10 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.cost import collective_seconds, compute_seconds
 from hyperlaunch.graph.analysis.saved import (
     is_forward,
-    is_redone,
+    is_recomputed,
     is_weight,
     leaves_its_unit,
-    may_redo,
+    may_recompute,
     saved_values,
     trace_back,
 )
@@ -40,8 +40,8 @@ class Recompute(GraphPass):
         config = step.target.config.recompute
         if config.policy != "none":
             for node in step.nodes():
-                if _is_candidate(node) and (config.policy == "full" or not _is_dear(node)):
-                    relabel(node, redo=True)
+                if _is_candidate(node) and (config.policy == "full" or not _is_expensive(node)):
+                    relabel(node, recompute=True)
         if config.budget_mb is not None and step.target.training:
             for stage, actions in enumerate(actions_of(step.target)):
                 _fit(step, stage, most_in_flight(actions) / step.target.config.pp.chunks, config.budget_mb)
@@ -51,15 +51,15 @@ class Recompute(GraphPass):
 
 
 def _is_candidate(node: Node) -> bool:
-    return may_redo(node) and not is_weight(node) and not leaves_its_unit(node)
+    return may_recompute(node) and not is_weight(node) and not leaves_its_unit(node)
 
 
-def _is_dear(node: Node) -> bool:
+def _is_expensive(node: Node) -> bool:
     """Matmuls and attention; and a reduction, which stands for the matmul whose terms it sums."""
     if node.target is operator.getitem:
-        return _is_dear(first_input(node))
-    if node.target in (ops.reduce_scatter, ops.all_reduce, ops.permute):
-        return True
+        return _is_expensive(first_input(node))
+    if node.target in ops.COLLECTIVES:
+        return not ops.collective_of(node).is_gather
     return is_heavy(node)
 
 
@@ -71,7 +71,7 @@ def _fit(step: StepGraph, stage: int, num_in_flight: float, budget_mb: float) ->
     runs = [
         run
         for run in stretches(step.graph)
-        if is_forward(run[0]) and label(run[0]).piece % step.target.mesh.pp == stage
+        if is_forward(run[0]) and label(run[0]).virtual_stage % step.target.mesh.pp == stage
     ]
     kept = _activation_bytes(saved_values(itertools.chain(*runs))) * num_in_flight
     offers = heapq.merge(*(_offers(step, run) for run in runs), key=lambda offer: offer[0])
@@ -84,12 +84,12 @@ def _fit(step: StepGraph, stage: int, num_in_flight: float, budget_mb: float) ->
                 "else is recomputed. Use that much, or a smaller train.micro_batch_size."
             )
         for node in offer[2]:
-            relabel(node, redo=True)
+            relabel(node, recompute=True)
         kept -= offer[1] * num_in_flight
 
 
 def _offers(step: StepGraph, run: list[Node]) -> Iterator[tuple[float, int, list[Node]]]:
-    """A block's kept values, the cheapest to redo first: seconds for a byte, bytes, and the nodes to tag.
+    """A block's kept values, the cheapest first: seconds for a byte, bytes, and the nodes to tag.
 
     Each offer is worked out after the one before it has been taken.
     """
@@ -106,7 +106,7 @@ def _offers(step: StepGraph, run: list[Node]) -> Iterator[tuple[float, int, list
                 gain = num_bytes(node) - _activation_bytes(added)
                 if gain > 0:
                     offers.append(
-                        (sum(_seconds(step, n) for n in chain if not is_redone(n)) / gain, gain, chain)
+                        (sum(_seconds(step, n) for n in chain if not is_recomputed(n)) / gain, gain, chain)
                     )
         if not offers:
             return
@@ -114,11 +114,11 @@ def _offers(step: StepGraph, run: list[Node]) -> Iterator[tuple[float, int, list
 
 
 def _chain(node: Node, kept: set[Node]) -> tuple[list[Node], list[Node]]:
-    return trace_back([node], lambda link: link not in kept and (is_redone(link) or _is_candidate(link)))
+    return trace_back([node], lambda link: link not in kept and (is_recomputed(link) or _is_candidate(link)))
 
 
 def _to_repeat(reader: Node, copies: dict[Node, Node]) -> list[Node]:
-    return trace_back(reader.all_input_nodes, lambda node: node not in copies and is_redone(node))[0]
+    return trace_back(reader.all_input_nodes, lambda node: node not in copies and is_recomputed(node))[0]
 
 
 def _copy(node: Node, copies: dict[Node, Node]) -> Node:
@@ -148,7 +148,11 @@ def _repeat_in_backward(step: StepGraph) -> int:
                 if reader is start and not is_gather:
                     start = copy
                 copy.meta["label"] = replace(
-                    label(node), unit=here.unit, block=here.block, phase=here.phase, piece=here.piece
+                    label(node),
+                    unit=here.unit,
+                    block=here.block,
+                    phase=here.phase,
+                    virtual_stage=here.virtual_stage,
                 )
                 count += effect(node) is not Effect.VIEW
             for node in reader.all_input_nodes:

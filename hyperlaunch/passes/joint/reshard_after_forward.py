@@ -6,7 +6,7 @@ w = all_gather(shard); y = f(w); ...; dx = g(w)          ...; dx = g(all_gather(
 from hyperlaunch.compat import CAST
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
-from hyperlaunch.graph.ir.step import StepGraph, label, relabel, state_name, stretches
+from hyperlaunch.graph.ir.step import Phase, StepGraph, label, relabel, state_name, stretches
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -15,7 +15,7 @@ class ReshardAfterForward(GraphPass):
     requires = ("fsdp",)
 
     def run(self, step: StepGraph) -> str:
-        forward = [run for run in stretches(step.graph) if label(run[0]).phase == "forward"]
+        forward = [run for run in stretches(step.graph) if label(run[0]).phase is Phase.FORWARD]
         # Backward would ask for the output layer's weights the moment that forward had freed them.
         if not label(forward[-1][0]).block and step.target.mesh.pp == 1:
             forward.pop()
@@ -26,5 +26,5 @@ class ReshardAfterForward(GraphPass):
             if node.target in (ops.all_gather, CAST) and state_name(first_input(node))
         ]
         for node in tagged:
-            relabel(node, redo=True)
+            relabel(node, recompute=True)
         return f"{len(tagged)} gathers tagged"

@@ -11,8 +11,8 @@ from torch.fx import Node
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.analysis.deadlock import Event, find_fault
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.collectives import Message
 from hyperlaunch.graph.ir.effects import first_input
+from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.graph.ir.program import TOTALS, tied_sums, turns
 from hyperlaunch.graph.ir.schedules import Action
 from hyperlaunch.graph.ir.step import StepGraph, tensors, value, where
@@ -85,7 +85,7 @@ def events(step: StepGraph, rank: int) -> Iterator[Event]:
         return Event(
             next(numbers),
             False,
-            repr(what.lane),
+            repr(what.communicator),
             what.members(mesh, rank),
             f"{what} of {shapes}",
             str(action),

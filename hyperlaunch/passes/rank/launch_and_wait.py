@@ -8,8 +8,8 @@ from operator import getitem
 
 from torch.fx import Node
 
+from hyperlaunch.collectives import AllGather, Collective
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.collectives import Collective
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.step import Label, StepGraph, label, value
 from hyperlaunch.passes.base import GraphPass
@@ -23,7 +23,7 @@ class LaunchAndWait(GraphPass):
         collectives = [node for node in step.nodes() if node.target in ops.COLLECTIVES]
         for node in collectives:
             collective = replace(ops.collective_of(node), of_state=label(node).of_state)
-            if collective.kind == "all_gather":
+            if isinstance(collective, AllGather):  # so that gathers with and without a cast share buckets
                 collective = replace(collective, dtype=value(node).dtype)
             start(collective, [first_input(node)], [node], node, label(node))
         return f"{len(collectives)} collectives"

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_ours, op_name, remove_dead
 from hyperlaunch.graph.ir.regions import Region
-from hyperlaunch.graph.ir.step import StepGraph, Target, label, restore_order, value
+from hyperlaunch.graph.ir.step import StepGraph, Target, When, label, restore_order, value
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -37,7 +37,7 @@ class RegionalInductor(GraphPass):
 def _stays_eager(node: Node, target: Target) -> bool:
     """On a GPU, Inductor would add an embedding's rows with atomics, in no fixed order. torch sorts them."""
     is_unordered = op_name(node) == "embedding_dense_backward" and target.hardware.device == "cuda"
-    return is_unordered or is_ours(node) or label(node).when != "every"
+    return is_unordered or is_ours(node) or label(node).when is not When.EVERY
 
 
 def _runs(graph: Graph, target: Target) -> list[list[Node]]:

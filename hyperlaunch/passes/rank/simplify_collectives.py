@@ -15,10 +15,8 @@ from hyperlaunch.compat import CAST
 from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, remove_dead
-from hyperlaunch.graph.ir.step import StepGraph, value
+from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, value
 from hyperlaunch.passes.base import GraphPass
-
-_DATA_AXES = frozenset(("replica", "fsdp"))
 
 
 class SimplifyCollectives(GraphPass):
@@ -50,16 +48,10 @@ def differing_axes(step: StepGraph, graph: Graph) -> dict[Node, frozenset[str]]:
     for node in graph.nodes:
         axes = frozenset().union(*(differing[source] for source in node.all_input_nodes))
         if node.op == "placeholder":
-            source = node.meta["input"]
-            if source.kind == "state":
-                axes = frozenset(axis for _, split in step.state[source.name].splits() for axis in split)
-            else:
-                axes = (
-                    frozenset(step.constants[source.name].axes) if source.kind == "constant" else _DATA_AXES
-                )
-        elif node.target in (ops.all_gather, ops.all_reduce):
-            axes -= set(ops.axes_of(node.args[1]))
-        elif node.target in (ops.reduce_scatter, ops.own_rows, ops.spread_rows):
+            axes = frozenset(_axes_that_split(step, node.meta["input"]))
+        elif node.target in ops.COLLECTIVES:
+            axes = ops.collective_of(node).differing_axes(axes)
+        elif node.target in (ops.own_rows, ops.spread_rows):
             axes |= set(ops.axes_of(node.args[1]))
         elif effect(node) is Effect.BARRIER and node.op != "output" and node.target is not ops.pause:
             # It may have written anything into any value, through an alias.
@@ -68,6 +60,14 @@ def differing_axes(step: StepGraph, graph: Graph) -> dict[Node, frozenset[str]]:
             axes = frozenset(AXES)
         differing[node] = axes
     return differing
+
+
+def _axes_that_split(step: StepGraph, source: Input) -> tuple[str, ...]:
+    if source.kind is InputKind.STATE:
+        return step.state[source.name].split_axes
+    if source.kind is InputKind.CONSTANT:
+        return step.constants[source.name].axes
+    return step.target.mesh.batch_axes
 
 
 def _simplify(step: StepGraph, node: Node, differing: dict[Node, frozenset[str]]) -> Node:

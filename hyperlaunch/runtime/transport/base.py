@@ -5,10 +5,12 @@ from typing import Protocol
 
 from torch import Tensor
 
+from hyperlaunch.collectives import Collective
 from hyperlaunch.config.schema.layout import Mesh
-from hyperlaunch.graph.ir.collectives import Collective, Message
+from hyperlaunch.graph.ir.messages import Message
 
 Wait = Callable[[], Sequence[Tensor]]
+Launch = Callable[[Sequence[Tensor]], Wait]
 
 
 class Transport(Protocol):
@@ -19,7 +21,7 @@ class Transport(Protocol):
 
     def collective(
         self, mesh: Mesh, collective: Collective, likes: Sequence[Tensor], donated: Sequence[bool]
-    ) -> Callable[[Sequence[Tensor]], Wait]:
+    ) -> Launch:
         """`likes` have the inputs' shapes and types. A donated input may be overwritten."""
 
     def sender(

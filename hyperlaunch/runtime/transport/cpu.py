@@ -1,4 +1,4 @@
-"""Collectives on CPUs, as one direct exchange between each pair of ranks.
+"""Collectives on CPUs, where every rank sends straight to every other, with no ring or tree.
 
 gloo's own gathers and reductions are several times slower than its sends. Every rank reduces in the
 order of the members, so replicas hold the same bits, whatever the buckets are.
@@ -7,13 +7,15 @@ order of the members, so replicas hold the same bits, whatever the buckets are.
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from hyperlaunch.collectives import AllGather, AllReduce, AllToAll, Collective, Permute, ReduceScatter
 from hyperlaunch.config.schema.layout import Mesh
-from hyperlaunch.graph.ir.collectives import Collective, Message
-from hyperlaunch.runtime.transport.base import Wait
+from hyperlaunch.graph.ir.messages import Message
+from hyperlaunch.runtime.transport.base import Launch, Wait
 from hyperlaunch.runtime.transport.mailbox import Mailbox, Packet
 
 _REDUCERS: dict[str, Callable[..., Tensor]] = {
@@ -34,42 +36,50 @@ class CpuTransport:
 
     def collective(
         self, mesh: Mesh, collective: Collective, likes: Sequence[Tensor], donated: Sequence[bool]
-    ) -> Callable[[Sequence[Tensor]], Wait]:
-        members, mailbox = collective.members(mesh, self._rank), self._mailbox
-        size, me, channel = len(members), members.index(self._rank), _channel(collective.lane)
-        if collective.kind == "permute":
-            return self._permute(
-                members[(me + collective.shift) % size],
-                members[(me - collective.shift) % size],
-                channel,
-                likes,
-            )
+    ) -> Launch:
+        members = collective.members(mesh, self._rank)
+        me, channel = members.index(self._rank), _channel(collective.communicator)
+        exchange = partial(self._exchange, members, channel, donated)
+        match collective:
+            case AllGather():
+                packet = Packet([(x.shape, collective.result_dtype(x.dtype)) for x in likes])
+                return exchange(packet, lambda parts, _: _join(parts, collective.dtype), scatters=False)
+            case ReduceScatter():
+                packet = _packet_of_parts(likes, len(members))
+                return exchange(packet, lambda parts, _: _reduce(parts, "sum"), scatters=True)
+            case AllReduce():
+                return exchange(_packet(likes), partial(_all_reduce, collective.op, me), scatters=False)
+            case AllToAll():
+                packet = _packet_of_parts(likes, len(members))
+                return exchange(packet, lambda parts, _: _join(parts), scatters=True)
+            case Permute():
+                return self._permute(*collective.neighbours(members, me), channel, likes)
+        raise NotImplementedError(f"The CPU transport has no {collective.kind}.")
+
+    def _exchange(
+        self,
+        members: tuple[int, ...],
+        channel: int,
+        donated: Sequence[bool],
+        packet: Packet,
+        combine: Callable[[Sequence[Tensor], bool], Tensor],
+        scatters: bool,
+    ) -> Launch:
+        """Send each peer the tensors, or with `scatters` its own part of them, and combine what arrives.
+
+        `combine` gets one tensor from each member, and whether it may overwrite this rank's.
+        """
+        mailbox, me = self._mailbox, members.index(self._rank)
         peers = [member for member in members if member != self._rank]
-        scatter = collective.kind == "reduce_scatter"
-        shapes = [(x.shape[0] // size, *x.shape[1:]) if scatter else x.shape for x in likes]
-        packet = Packet(
-            [(shape, collective.dtype or x.dtype) for shape, x in zip(shapes, likes, strict=True)]
-        )
-
-        casts = collective.dtype not in (None, likes[0].dtype)
-
-        def combine(parts: Sequence[Tensor], may_overwrite: bool) -> Tensor:
-            if collective.kind == "all_gather":
-                return torch.cat(
-                    [part.to(collective.dtype) for part in parts] if casts else list(parts)
-                ).contiguous()
-            # With two members no partial result lands on an input that is still to be read.
-            in_place = may_overwrite and not scatter and size == 2 and parts[me].is_contiguous()
-            return _reduce(parts, collective.op, parts[me] if in_place else None)
 
         def launch(tensors: Sequence[Tensor]) -> Wait:
             expected = [mailbox.expect(peer, channel, packet) for peer in peers]
             mine = tensors
-            if scatter:
-                pieces = list(zip(*(x.tensor_split(size) for x in tensors), strict=True))
-                mine = pieces[me]
+            if scatters:
+                by_member = list(zip(*(x.tensor_split(len(members)) for x in tensors), strict=True))
+                mine = by_member[me]
                 for peer in peers:
-                    mailbox.send([peer], channel, packet, pieces[members.index(peer)])
+                    mailbox.send([peer], channel, packet, by_member[members.index(peer)])
             elif peers:
                 mailbox.send(peers, channel, packet, tensors)
 
@@ -83,9 +93,7 @@ class CpuTransport:
 
         return launch
 
-    def _permute(
-        self, destination: int, source: int, channel: int, likes: Sequence[Tensor]
-    ) -> Callable[[Sequence[Tensor]], Wait]:
+    def _permute(self, destination: int, source: int, channel: int, likes: Sequence[Tensor]) -> Launch:
         packet = _packet(likes)
 
         def launch(tensors: Sequence[Tensor]) -> Wait:
@@ -120,7 +128,18 @@ class CpuTransport:
         self._mailbox.close()
 
 
-def _reduce(parts: Sequence[Tensor], op: str, out: Tensor | None) -> Tensor:
+def _join(parts: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+    """The peers' parts were cast as they were sent, and this rank's own is cast here."""
+    return torch.cat([x if dtype in (None, x.dtype) else x.to(dtype) for x in parts]).contiguous()
+
+
+def _all_reduce(op: str, me: int, parts: Sequence[Tensor], may_overwrite: bool) -> Tensor:
+    # With two members no partial result lands on an input that is still to be read.
+    in_place = may_overwrite and len(parts) == 2 and parts[me].is_contiguous()
+    return _reduce(parts, op, parts[me] if in_place else None)
+
+
+def _reduce(parts: Sequence[Tensor], op: str, out: Tensor | None = None) -> Tensor:
     if len(parts) == 1:
         return parts[0].clone(memory_format=torch.contiguous_format)
     total = _REDUCERS[op](parts[0], parts[1], out=out).contiguous()
@@ -131,6 +150,10 @@ def _reduce(parts: Sequence[Tensor], op: str, out: Tensor | None) -> Tensor:
 
 def _packet(likes: Sequence[Tensor]) -> Packet:
     return Packet([(x.shape, x.dtype) for x in likes])
+
+
+def _packet_of_parts(likes: Sequence[Tensor], num_parts: int) -> Packet:
+    return Packet([((len(x) // num_parts, *x.shape[1:]), x.dtype) for x in likes])
 
 
 def _channel(name: object) -> int:

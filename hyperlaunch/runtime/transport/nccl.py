@@ -7,17 +7,19 @@ their memory to compute too early.
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hyperlaunch.compat import coalesced
+from hyperlaunch.collectives import AllGather, AllReduce, AllToAll, Collective, Permute, ReduceScatter
+from hyperlaunch.compat import all_gather_single, coalescing, reduce_scatter_single
 from hyperlaunch.config.schema.layout import Mesh
-from hyperlaunch.graph.ir.collectives import Collective, Message
+from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.runtime.cuda_graph import release_graphs
-from hyperlaunch.runtime.transport.base import Wait
+from hyperlaunch.runtime.transport.base import Launch, Wait
 
 
 class NcclTransport:
@@ -30,70 +32,42 @@ class NcclTransport:
     def connect(self, mesh: Mesh, collectives: Sequence[Collective], messages: Sequence[Message]) -> None:
         ranks = range(mesh.world_size)
         for collective in collectives:
-            if (mesh, collective.lane) not in self._groups:
-                self._open(mesh, collective.lane, {collective.members(mesh, rank) for rank in ranks})
-        # Sends are connected peer by peer.
-        for permute in dict.fromkeys(each for each in collectives if each.kind == "permute"):
-            if self._groups[mesh, permute.lane] is not None:
-                probe = [torch.zeros(1, device=self._device)]
-                self.collective(mesh, permute, probe, [False])(probe)()
+            if (mesh, collective.communicator) not in self._groups:
+                self._open(mesh, collective.communicator, {collective.members(mesh, rank) for rank in ranks})
+        # NCCL connects sends peer by peer, on first use. These kinds are made of sends.
+        for collective in dict.fromkeys(each for each in collectives if isinstance(each, Permute | AllToAll)):
+            if self._groups[mesh, collective.communicator] is not None:
+                probe = [torch.zeros(mesh.size(collective.axes), device=self._device)]
+                self.collective(mesh, collective, probe, [False])(probe)()
         # A group for each directed link: a send that waits for its receive then holds up nothing else.
         for message in messages:
             if (mesh, message) not in self._groups:
                 self._open(mesh, message, {tuple(sorted(message.ranks(mesh, rank))) for rank in ranks})
 
-    def _open(self, mesh: Mesh, lane: object, partition: set[tuple[int, ...]]) -> None:
-        self._groups[mesh, lane] = None
+    def _open(self, mesh: Mesh, communicator: object, partition: set[tuple[int, ...]]) -> None:
+        self._groups[mesh, communicator] = None
         for members in sorted(members for members in partition if len(members) > 1):
             group = dist.new_group(list(members), self._timeout, self._backend)
             if self._rank in members:
-                self._groups[mesh, lane] = group
-        if (group := self._groups[mesh, lane]) is not None:
+                self._groups[mesh, communicator] = group
+        if (group := self._groups[mesh, communicator]) is not None:
             # NCCL connects on first use and blocks the host until it has. Do that now, in one order.
             probe = torch.zeros(1, device=self._device)
             dist.all_reduce(probe, group=group)
-            if isinstance(lane, Message):
-                source, destination = lane.ranks(mesh, self._rank)
+            if isinstance(communicator, Message):
+                source, destination = communicator.ranks(mesh, self._rank)
                 op, peer = (dist.isend, destination) if self._rank == source else (dist.irecv, source)
                 _wait_for(dist.batch_isend_irecv([dist.P2POp(op, probe, peer, group)]), [], [])()
 
     def collective(
         self, mesh: Mesh, collective: Collective, likes: Sequence[Tensor], donated: Sequence[bool]
-    ) -> Callable[[Sequence[Tensor]], Wait]:
-        group, members = self._groups[mesh, collective.lane], collective.members(mesh, self._rank)
-        size, me = len(members), members.index(self._rank)
-        op = getattr(dist.ReduceOp, collective.op.upper())
-
-        def alone(tensors: Sequence[Tensor]) -> Wait:
-            return lambda: [_dense_copy(x, collective.dtype) for x in tensors]
-
-        def all_gather(tensors: Sequence[Tensor]) -> Wait:
-            outputs = [x.new_empty((size * len(x), *x.shape[1:]), dtype=collective.dtype) for x in tensors]
-            # The cast lands in this rank's part of the output, and NCCL gathers in place around it.
-            pairs = zip(outputs, tensors, strict=True)
-            inputs = [out.narrow(0, me * len(x), len(x)).copy_(x) for out, x in pairs]
-            return _wait_for([coalesced(group, "all_gather", outputs, inputs, op)], inputs, outputs)
-
-        def reduce_scatter(tensors: Sequence[Tensor]) -> Wait:
-            inputs = [x.contiguous() for x in tensors]
-            outputs = [x.new_empty((len(x) // size, *x.shape[1:])) for x in inputs]
-            return _wait_for([coalesced(group, "reduce_scatter", outputs, inputs, op)], inputs, outputs)
-
-        def all_reduce(tensors: Sequence[Tensor]) -> Wait:
-            pairs = zip(tensors, donated, strict=True)
-            outputs = [x.contiguous() if may_overwrite else _dense_copy(x) for x, may_overwrite in pairs]
-            return _wait_for([coalesced(group, "all_reduce", outputs, outputs, op)], [], outputs)
-
-        def permute(tensors: Sequence[Tensor]) -> Wait:
-            inputs = [x.contiguous() for x in tensors]
-            outputs = [x.new_empty(x.shape) for x in inputs]
-            destination, source = (members[(me + sign * collective.shift) % size] for sign in (1, -1))
-            ops = [dist.P2POp(dist.isend, x, destination, group) for x in inputs]
-            ops += [dist.P2POp(dist.irecv, x, source, group) for x in outputs]
-            return _wait_for(dist.batch_isend_irecv(ops), inputs, outputs)
-
-        kinds = {launch.__name__: launch for launch in (all_gather, reduce_scatter, all_reduce, permute)}
-        return alone if size == 1 else kinds[collective.kind]
+    ) -> Launch:
+        members = collective.members(mesh, self._rank)
+        if len(members) == 1:
+            return lambda tensors: lambda: [_dense_copy(x, collective.result_dtype(x.dtype)) for x in tensors]
+        process_group = self._groups[mesh, collective.communicator]
+        exchange = _Exchange(process_group, members, members.index(self._rank), donated)
+        return partial(_LAUNCHES[type(collective)], collective, exchange)
 
     def sender(
         self, mesh: Mesh, message: Message, likes: Sequence[Tensor]
@@ -121,6 +95,81 @@ class NcclTransport:
     def close(self) -> None:
         release_graphs()
         self._sending.clear()
+
+
+class _Exchange(NamedTuple):
+    """What is fixed about one collective of the graph."""
+
+    group: Any
+    members: tuple[int, ...]
+    place: int  # this rank's, among the members
+    donated: Sequence[bool]
+
+    def empty_results(self, collective: Collective, inputs: Sequence[Tensor]) -> list[Tensor]:
+        size = len(self.members)
+        return [
+            x.new_empty(collective.result_shape(x.shape, size), dtype=collective.result_dtype(x.dtype))
+            for x in inputs
+        ]
+
+
+def _all_gather(collective: AllGather, exchange: _Exchange, tensors: Sequence[Tensor]) -> Wait:
+    outputs = exchange.empty_results(collective, tensors)
+    # The cast lands in this rank's part of the output, and NCCL gathers in place around it.
+    pairs = zip(outputs, tensors, strict=True)
+    inputs = [output.narrow(0, exchange.place * len(x), len(x)).copy_(x) for output, x in pairs]
+    with coalescing(exchange.group) as work:
+        for output, x in zip(outputs, inputs, strict=True):
+            all_gather_single(output, x, group=exchange.group)
+    return _wait_for([work], inputs, outputs)
+
+
+def _reduce_scatter(collective: ReduceScatter, exchange: _Exchange, tensors: Sequence[Tensor]) -> Wait:
+    inputs = [x.contiguous() for x in tensors]
+    outputs = exchange.empty_results(collective, inputs)
+    with coalescing(exchange.group) as work:
+        for output, x in zip(outputs, inputs, strict=True):
+            reduce_scatter_single(output, x, dist.ReduceOp.SUM, group=exchange.group)
+    return _wait_for([work], inputs, outputs)
+
+
+def _all_reduce(collective: AllReduce, exchange: _Exchange, tensors: Sequence[Tensor]) -> Wait:
+    pairs = zip(tensors, exchange.donated, strict=True)
+    outputs = [x.contiguous() if may_overwrite else _dense_copy(x) for x, may_overwrite in pairs]
+    op = getattr(dist.ReduceOp, collective.op.upper())
+    with coalescing(exchange.group) as work:
+        for output in outputs:
+            dist.all_reduce(output, op, group=exchange.group)
+    return _wait_for([work], [], outputs)
+
+
+def _all_to_all(collective: AllToAll, exchange: _Exchange, tensors: Sequence[Tensor]) -> Wait:
+    """One call for each tensor, since torch coalesces only the three kinds above."""
+    inputs = [x.contiguous() for x in tensors]
+    outputs = exchange.empty_results(collective, inputs)
+    works = [
+        dist.all_to_all_single(output, x, group=exchange.group, async_op=True)
+        for output, x in zip(outputs, inputs, strict=True)
+    ]
+    return _wait_for(works, inputs, outputs)
+
+
+def _permute(collective: Permute, exchange: _Exchange, tensors: Sequence[Tensor]) -> Wait:
+    inputs = [x.contiguous() for x in tensors]
+    outputs = exchange.empty_results(collective, inputs)
+    destination, source = collective.neighbours(exchange.members, exchange.place)
+    sends = [dist.P2POp(dist.isend, x, destination, exchange.group) for x in inputs]
+    receives = [dist.P2POp(dist.irecv, x, source, exchange.group) for x in outputs]
+    return _wait_for(dist.batch_isend_irecv(sends + receives), inputs, outputs)
+
+
+_LAUNCHES: dict[type[Collective], Callable[..., Wait]] = {
+    AllGather: _all_gather,
+    ReduceScatter: _reduce_scatter,
+    AllReduce: _all_reduce,
+    AllToAll: _all_to_all,
+    Permute: _permute,
+}
 
 
 def _wait_for(works: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> Wait:

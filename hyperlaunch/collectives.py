@@ -1,0 +1,214 @@
+"""The kinds of collective: what is exchanged and among whom, but never how.
+
+Each kind is one class, which says all that the passes and `plan` need to know. `graph/ir/ops.py` makes a
+graph op of each, and the two transports run it. Nothing here needs torch, so a recipe can be checked against
+the kinds at once.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Protocol
+
+
+class RankGrid(Protocol):
+    """What a collective asks of the mesh."""
+
+    def size(self, axes: Sequence[str]) -> int: ...
+
+    def index(self, rank: int, axes: Sequence[str]) -> int: ...
+
+    def members(self, rank: int, axes: Sequence[str]) -> tuple[int, ...]: ...
+
+
+@dataclass(frozen=True)
+class Collective(ABC):
+    """An exchange of a list of tensors among the ranks that differ only along `axes`."""
+
+    kind: ClassVar[str]  # its name in graphs, plans and `audit.allow`
+    arguments: ClassVar[tuple[str, ...]] = ()  # the subclass's own fields, as an op's schema spells them
+    moves_rows: ClassVar[bool] = True  # it splits or joins its tensors along dim 0
+    is_gather: ClassVar[bool] = False  # it only fetches values, so repeating it repeats no arithmetic
+    works_in_place: ClassVar[bool] = False  # its result may take the memory of its input
+    state_axis: ClassVar[str] = "fsdp"  # the axis that it counts under when it moves parameters
+
+    axes: tuple[str, ...]
+    _: KW_ONLY
+    stages: tuple[int, ...] = ()  # along pp, only these take part
+    of_state: bool = False  # it moves parameters or their gradients
+
+    @abstractmethod
+    def adjoint(self) -> "Collective":
+        """The collective that turns the gradient of the result into that of the input."""
+
+    @abstractmethod
+    def differing_axes(self, of_input: frozenset[str]) -> frozenset[str]:
+        """The axes along which ranks may get different results, given those of the input."""
+
+    def result_shape(self, shape: Sequence[int], num_ranks: int) -> tuple[int, ...]:
+        return tuple(shape)
+
+    def result_dtype(self, dtype: Any) -> Any:
+        """The type of the result, which is also the type on the wire."""
+        return dtype
+
+    def num_bytes(self, mesh: RankGrid, inputs: Sequence[Any]) -> int:
+        """The size of the whole tensors, which are the inputs or the results, whichever are larger."""
+        total, num_ranks = 0, mesh.size(self.axes)
+        for x in inputs:
+            num_elements = max(x.numel(), math.prod(self.result_shape(x.shape, num_ranks)))
+            total += num_elements * self.result_dtype(x.dtype).itemsize
+        return total
+
+    def share_sent(self, num_ranks: int) -> float:
+        """How much of `num_bytes` each rank sends."""
+        return (num_ranks - 1) / num_ranks
+
+    def latency_factor(self, num_ranks: int) -> float:
+        """Its latency, as a multiple of that among 8 ranks. A larger ring has more hops."""
+        return num_ranks / 8
+
+    @property
+    def axis(self) -> str:
+        """Its axis in reports and budgets. For parameters, the ranks along cp are more data ranks."""
+        named = [axis for axis in self.axes if axis != "cp" or not self.of_state]
+        return "+".join(named) or self.state_axis
+
+    @property
+    def communicator(self) -> tuple[object, ...]:
+        """Collectives that agree in this share one. Gathers have their own, so they overlap reductions."""
+        return (self.axes, self.stages, self.is_gather)
+
+    def members(self, mesh: RankGrid, rank: int) -> tuple[int, ...]:
+        ranks = mesh.members(rank, self.axes)
+        return tuple(r for r in ranks if mesh.index(r, ["pp"]) in self.stages) if self.stages else ranks
+
+    def __repr__(self) -> str:
+        return f"{self.kind}[{'+'.join(self.axes)}]"
+
+
+@dataclass(frozen=True, repr=False)
+class AllGather(Collective):
+    """Every rank gets all ranks' tensors, joined along dim 0. With `dtype`, they are cast before they go."""
+
+    kind = "all_gather"
+    arguments = ("ScalarType? dtype=None",)
+    is_gather = True
+
+    dtype: Any = None
+
+    def adjoint(self) -> Collective:
+        return ReduceScatter(self.axes)
+
+    def differing_axes(self, of_input: frozenset[str]) -> frozenset[str]:
+        return of_input - set(self.axes)
+
+    def result_shape(self, shape: Sequence[int], num_ranks: int) -> tuple[int, ...]:
+        return (shape[0] * num_ranks, *shape[1:])
+
+    def result_dtype(self, dtype: Any) -> Any:
+        return self.dtype or dtype
+
+
+@dataclass(frozen=True, repr=False)
+class ReduceScatter(Collective):
+    """Rank i gets part i, along dim 0, of the sum of all ranks' tensors."""
+
+    kind = "reduce_scatter"
+
+    def adjoint(self) -> Collective:
+        return AllGather(self.axes)
+
+    def differing_axes(self, of_input: frozenset[str]) -> frozenset[str]:
+        return of_input | set(self.axes)
+
+    def result_shape(self, shape: Sequence[int], num_ranks: int) -> tuple[int, ...]:
+        return (_rows_for_each(self, shape, num_ranks), *shape[1:])
+
+
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    """Every rank gets the `sum`, `avg`, `max` or `min` of all ranks' tensors."""
+
+    kind = "all_reduce"
+    arguments = ("str op",)
+    moves_rows = False
+    works_in_place = True
+    state_axis = "replica"
+
+    op: str = "sum"
+
+    def adjoint(self) -> Collective:
+        if self.op not in ("sum", "avg"):
+            raise NotImplementedError(f"all_reduce with {self.op} has no gradient, so detach its input")
+        return self
+
+    def differing_axes(self, of_input: frozenset[str]) -> frozenset[str]:
+        return of_input - set(self.axes)
+
+    def share_sent(self, num_ranks: int) -> float:
+        """A reduce-scatter and then an all-gather."""
+        return 2 * super().share_sent(num_ranks)
+
+    def latency_factor(self, num_ranks: int) -> float:
+        """The levels of a tree."""
+        return math.log2(num_ranks) / 3
+
+    def __repr__(self) -> str:
+        return f"{self.kind}[{'+'.join(self.axes)}, {self.op}]"
+
+
+@dataclass(frozen=True, repr=False)
+class AllToAll(Collective):
+    """Each rank cuts dim 0 into equal parts. Rank i gets part i of every rank, joined in their order."""
+
+    kind = "all_to_all"
+
+    def adjoint(self) -> Collective:
+        return self
+
+    def differing_axes(self, of_input: frozenset[str]) -> frozenset[str]:
+        return of_input | set(self.axes)
+
+    def result_shape(self, shape: Sequence[int], num_ranks: int) -> tuple[int, ...]:
+        return (_rows_for_each(self, shape, num_ranks) * num_ranks, *shape[1:])
+
+
+@dataclass(frozen=True)
+class Permute(Collective):
+    """Each rank sends its tensors to the one `shift` places on, around the ring."""
+
+    kind = "permute"
+    arguments = ("int shift",)
+    moves_rows = False
+
+    shift: int = 1
+
+    def adjoint(self) -> Collective:
+        return Permute(self.axes, -self.shift)
+
+    def differing_axes(self, of_input: frozenset[str]) -> frozenset[str]:
+        return of_input
+
+    def neighbours(self, members: Sequence[int], place: int) -> tuple[int, int]:
+        """The ranks that the member at `place` sends to and receives from."""
+        return members[(place + self.shift) % len(members)], members[(place - self.shift) % len(members)]
+
+    def share_sent(self, num_ranks: int) -> float:
+        return float(num_ranks > 1)
+
+    def latency_factor(self, num_ranks: int) -> float:
+        return 1.0
+
+    def __repr__(self) -> str:
+        return f"{self.kind}[{'+'.join(self.axes)}, {self.shift:+}]"
+
+
+def _rows_for_each(collective: Collective, shape: Sequence[int], num_ranks: int) -> int:
+    if not shape or shape[0] % num_ranks:
+        raise ValueError(f"{collective} needs a dim 0 that divides by {num_ranks}, and got {list(shape)}")
+    return shape[0] // num_ranks
+
+
+KINDS = (AllGather, ReduceScatter, AllReduce, AllToAll, Permute)
