@@ -18,7 +18,8 @@ def with_known_shape(run: Run) -> Run:
     model = run.model
     if model.pretrained not in _SHAPES or model.revision or model.target:
         return run
-    if local_model(model.pretrained, None):
+    # How many rows added tokens need depends on the model's own tokenizer.
+    if local_model(model.pretrained, None) or run.data.add_tokens:
         return run
     shape = compose(_SHAPES[model.pretrained]).model
     return replace(run, model=replace(shape, freeze=model.freeze))

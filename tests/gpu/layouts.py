@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 SMALL = [
     *("model.dim=256", "model.num_layers=4"),
-    *("train.seq_len=512", "train.global_batch_size=8", "train.micro_batch_size=1", "launch.device=cuda"),
+    *("train.seq_len=256", "train.global_batch_size=4", "train.micro_batch_size=1", "launch.device=cuda"),
 ]
 CHATS = "data.path=examples/chat.jsonl"  # packed
 GRAPHS = "inductor.cuda_graphs=true"

@@ -44,6 +44,7 @@ def environment(**settings):
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache/inductor"),
         "TRITON_CACHE_DIR": str(folder / "cache/triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "OMP_NUM_THREADS": "1",
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
     }
 
