@@ -36,4 +36,4 @@ def main(args: list[str]) -> int:
 
 
 def _preflight(run: Run, world_size: int) -> None:
-    check_toolchain(run.pass_config, choose_ranks(run)[0])
+    check_toolchain(run.pass_config, choose_ranks(run.launch, run.pass_config)[0])

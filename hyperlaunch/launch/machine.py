@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.launch import LaunchConfig
+from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.notices import say
 
@@ -33,9 +34,8 @@ def has_gpu_driver() -> bool:
     return os.path.exists("/dev/kfd")  # ROCm, which torch also calls cuda.
 
 
-def choose_ranks(run: Run) -> tuple[str, int]:
+def choose_ranks(launch: LaunchConfig, layout: PassConfig) -> tuple[str, int]:
     """The kind of device, and the number of ranks on this node."""
-    launch = run.launch
     num_gpus = 0 if launch.device == "cpu" else count_gpus()
     if launch.device == "cuda" and not num_gpus:
         raise InputError(
@@ -45,7 +45,7 @@ def choose_ranks(run: Run) -> tuple[str, int]:
     if not num_gpus:
         if launch.device == "auto" and has_gpu_driver():
             _warn_of_unused_driver()
-        needed = run.pass_config.min_world_size
+        needed = layout.min_world_size
         return "cpu", launch.nproc_per_node or needed // math.gcd(needed, launch.node_counts[-1])
     if (launch.nproc_per_node or 0) > num_gpus:
         raise InputError(

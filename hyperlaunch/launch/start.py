@@ -39,7 +39,7 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
     try:
         with signals.installed(), ExitStack() as stack:
             with _torch_imported_quietly():
-                device, num_local_ranks = choose_ranks(run)
+                device, num_local_ranks = choose_ranks(run.launch, run.pass_config)
             job = Job(run, entry, device, num_local_ranks, usable_node_counts(run, num_local_ranks))
             if device == "cuda" and num_local_ranks > 1 and (warning := shared_memory_warning()):
                 say(warning)

@@ -43,7 +43,7 @@ def machine_for(run: Run) -> Machine:
             raise InputError(
                 "launch.device=cuda, and torch sees no GPU here. Name one to plan for: hardware=h100."
             )
-        return this_machine(run, num_nodes * choose_ranks(run)[1], None)
+        return this_machine(run, num_nodes * choose_ranks(run.launch, run.pass_config)[1], None)
     local_size, is_gpu = run.launch.nproc_per_node or hardware.devices_per_node, hardware.device == "cuda"
     if is_gpu and local_size > hardware.devices_per_node:
         raise InputError(
@@ -59,7 +59,7 @@ def machine_for(run: Run) -> Machine:
 
 def this_machine(run: Run, world_size: int, named: Hardware | None) -> Machine:
     """Where a launch would train. `named` gives the rates, and caps the memory, if it is of this kind."""
-    kind, local_size = choose_ranks(run)
+    kind, local_size = choose_ranks(run.launch, run.pass_config)
     device = torch.device(kind, 0) if kind == "cuda" else torch.device(kind)
     memory_bytes, name = available_memory_bytes(device, local_size), device_name(device)
     if named is not None and named.device == kind:

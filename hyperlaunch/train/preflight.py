@@ -108,7 +108,7 @@ def _check_folder(folder: Path) -> None:
 
 def _prepare(run: Run, world_size: int, training: bool) -> Data:
     check_memory = training and run.train.check_memory  # The estimate is one of training.
-    device, local_size = choose_ranks(run)
+    device, local_size = choose_ranks(run.launch, run.pass_config)
     check_toolchain(run.pass_config, device)
     pretrained, revision, shape = run.model.pretrained, run.model.revision, None
     folder = None if pretrained is None else resolve_pretrained(pretrained, weights=False, revision=revision)

@@ -20,13 +20,13 @@ def on_one_node(run: Run) -> Run:
     """The layout's own axes, with as few data ranks as this machine's devices leave."""
     run = replace(run, launch=replace(run.launch, nnodes="1"))
     needed = run.pass_config.min_world_size
-    count = max(choose_ranks(run)[1] // needed, 1) * needed
+    count = max(choose_ranks(run.launch, run.pass_config)[1] // needed, 1) * needed
     return replace(run, launch=replace(run.launch, nproc_per_node=count))
 
 
 def scaled_down(run: Run) -> Run | None:
     """None where the run fits as it is. A scaled-down one keeps the layers, the heads and the layout."""
-    model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run)
+    model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run.launch, run.pass_config)
     for device, needed in _needs(run, model, kind, num_ranks).items():
         if needed >= (available := available_memory_bytes(device, 1)):
             break

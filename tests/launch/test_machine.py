@@ -8,6 +8,11 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch import machine
 
 
+def choose_ranks(overrides):
+    run = compose(overrides)
+    return machine.choose_ranks(run.launch, run.pass_config)
+
+
 @pytest.mark.parametrize(
     ("num_gpus", "overrides", "expected"),
     [
@@ -25,9 +30,9 @@ def test_choose_ranks(monkeypatch, num_gpus, overrides, expected):
     monkeypatch.setattr(machine, "count_gpus", lambda: num_gpus)
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            machine.choose_ranks(compose(overrides))
+            choose_ranks(overrides)
     else:
-        assert machine.choose_ranks(compose(overrides)) == expected
+        assert choose_ranks(overrides) == expected
 
 
 @pytest.mark.parametrize(("device", "count"), [("auto", 1), ("cpu", 0)])
@@ -35,8 +40,8 @@ def test_a_driver_without_a_gpu_is_reported_once(monkeypatch, capsys, device, co
     monkeypatch.setattr(machine, "count_gpus", lambda: 0)
     monkeypatch.setattr(machine, "has_gpu_driver", lambda: True)
     machine._warn_of_unused_driver.cache_clear()
-    run = compose([f"launch.device={device}"])
-    assert machine.choose_ranks(run) == machine.choose_ranks(run) == ("cpu", 1)
+    overrides = [f"launch.device={device}"]
+    assert choose_ranks(overrides) == choose_ranks(overrides) == ("cpu", 1)
     assert capsys.readouterr().err.count("Using the CPU: there is a GPU driver, but") == count
 
 

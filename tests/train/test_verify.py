@@ -108,13 +108,13 @@ def test_only_a_model_that_is_too_large_is_scaled_down():
 )
 def test_the_step_must_fit_on_one_gpu(monkeypatch, override, fits):
     memory = {"cpu": 2**41, "cuda": 2**30}
-    monkeypatch.setattr(scale_down, "choose_ranks", lambda run: ("cuda", 2))
+    monkeypatch.setattr(scale_down, "choose_ranks", lambda launch, layout: ("cuda", 2))
     monkeypatch.setattr(scale_down, "available_memory_bytes", lambda device, local_size: memory[device.type])
     assert (scale_down.scaled_down(compose(["model.num_layers=2", override])) is None) == fits
 
 
 def test_a_step_that_would_take_the_cpu_too_long_is_scaled_down(monkeypatch):
-    monkeypatch.setattr(scale_down, "choose_ranks", lambda run: ("cuda", 2))
+    monkeypatch.setattr(scale_down, "choose_ranks", lambda launch, layout: ("cuda", 2))
     monkeypatch.setattr(scale_down, "available_memory_bytes", lambda device, local_size: 2**50)
     assert (
         scale_down.scaled_down(compose(["model=llama1b", "model.num_layers=2", "train.seq_len=4096"]))
