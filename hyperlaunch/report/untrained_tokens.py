@@ -36,7 +36,7 @@ def note_on_untrained_tokens(model: nn.Module, vocab_size: int, fill: Fill, data
         f"Warning: the loss counts {named}, whose rows in the frozen {' and '.join(found)} are untrained: "
         "zero, or next to equal to another token's. The model cannot learn such a token, and if that ends "
         "its turn, it will not stop. Start from a model that knows the token, such as an instruction-tuned "
-        "one, or let these weights train (lora.rank=0, and no pattern for them in model.freeze)."
+        "one, or let these weights train: name them in lora.also_train, and not in model.freeze."
     )
 
 

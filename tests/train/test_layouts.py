@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 
+from hyperlaunch.checkpoint.choose import choose_checkpoint
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
@@ -19,7 +20,7 @@ from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.job import train
 from tests.checkpoint.saving import flip, read
 from tests.ranks import on_ranks
-from tests.train.runs import column, rows, small_overrides, small_run, token_file
+from tests.train.runs import column, rows, run_here, small_overrides, small_run, token_file
 
 pytestmark = pytest.mark.ranks
 
@@ -102,6 +103,27 @@ def test_a_run_moves_to_another_layout_and_back(folder, size, layout):
         assert column(folder / name, key) == pytest.approx(column(folder / "whole", key)[3:9], rel=1e-5)
     evaluated, expected = rows(folder / name, "eval")[0], rows(folder / "whole", "eval")[0]
     assert evaluated == pytest.approx(expected, rel=1e-5) and evaluated["eval_tokens"] == 13 * 8
+
+
+def test_epochs_groups_and_the_best_checkpoint_hold_across_layouts(folder, request):
+    """The last batch of an epoch has 2 samples, so one data rank and most micro-batches get only padding."""
+    groups = "optimizer.groups=[no_decay,{match:lm_head,lr:0.05},{match:layers.1,weight_decay:2}]"
+    keys = (groups, "optimizer.weight_decay=0.5", "train.epochs=2", "checkpoint.every=0")
+    best = (f"data.eval_path={folder / 'held_out.npy'}", "checkpoint.keep_best=true", "eval.every=1")
+    parts = [
+        job(folder, "epochs", *keys, "train.steps=2", "pp.stages=2"),
+        job(folder, "epochs", *keys, "train.steps=5"),
+        job(folder, "epochs", *keys, *best, "train.steps=null", "tp.size=2"),
+    ]
+    on_ranks(2, in_turn, parts)
+    request.getfixturevalue("eager")
+    run_here(*job(folder, "plain", *keys, *best, "train.steps=null"))
+    for key in ("loss", "grad_norm", "counted_tokens", "epoch"):
+        assert column(folder / "epochs", key) == pytest.approx(column(folder / "plain", key), rel=1e-5)
+    evaluated = rows(folder / "epochs", "eval")
+    assert evaluated == [pytest.approx(row, rel=1e-5) for row in rows(folder / "plain", "eval")[4:]]
+    lowest = min(evaluated, key=lambda row: row["eval_loss"])
+    assert open_weights(choose_checkpoint(folder / "epochs", "best")).step == lowest["step"]
 
 
 def test_a_checkpoint_is_evaluated_on_another_layout(folder):
