@@ -20,7 +20,7 @@ from hyperlaunch.folders import cache_folder
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*.jinja")
 _LISTING_VERSION = 1
-_TIMEOUT_S = 10.0
+TIMEOUT_S = 10.0
 
 
 def commit_of(revision: str | None) -> str | None:
@@ -46,21 +46,21 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str] 
     try:
         return _fetch(name, commit or revision, patterns)
     except Exception as error:  # The client's HTTP library, and so its errors, differ between its versions.
-        reason = _first_line(error)
+        reason = first_line(error)
         if cached is None or _missing_files(name, cached, patterns):
             raise InputError(
                 f"{given} is not a folder, and the hub did not give it: {reason}. Check the name and the "
                 "network, and start again: the download goes on where it ended. For a gated or private "
                 "model, accept its terms and run `hf auth login`."
             ) from error
-    _warn_once(f"{given}: using the files in {cached}, which the hub did not confirm: {reason}.")
+    warn_once(f"{given}: using the files in {cached}, which the hub did not confirm: {reason}.")
     return cached
 
 
 def _fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import HfApi, snapshot_download
 
-    info = HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_S)
+    info = HfApi().model_info(name, revision=revision, timeout=TIMEOUT_S)
     files = [sibling.rfilename for sibling in info.siblings or ()]
     _save_listing(name, str(info.sha), files)
     wanted = _matching(files, patterns)
@@ -112,11 +112,11 @@ def _listing_file(name: str, commit: str) -> Path:
     return cache_folder("hub") / name / f"{commit}.json"
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     lines = [line for line in str(error).splitlines() if line.strip()]
-    return lines[0].rstrip(".") if lines else type(error).__name__
+    return lines[0].rstrip(".!") if lines else type(error).__name__
 
 
 @cache
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     print(text, file=sys.stderr)

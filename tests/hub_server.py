@@ -6,24 +6,31 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants, file_download
 
 NAME = "owner/model"
-_INFO = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<kind>revision|tree)/(?P<revision>[^/]+))?/?")
-_FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)")
+_INFO = re.compile(
+    r"/api/(models|datasets)/(?P<name>[^/]+/[^/]+)"
+    r"(/(?P<kind>revision|tree|paths-info)/(?P<revision>[^/]+)(/(?P<folder>.+))?)?/?"
+)
+_FILE = re.compile(r"(/datasets)?/(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)")
 
 
 class Hub(ThreadingHTTPServer):
-    """It has one repository, NAME. The files in `withheld` fail to download, and with `is_down` all does."""
+    """It has one repository, NAME, which serves as a model or as a data set.
+
+    The files in `withheld` fail to download, and with `is_down` all does. `is_gated` refuses all files but
+    the README, as the hub does to someone who has not accepted the terms.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.requests = {}, {}, []
-        self.withheld, self.is_down = set(), False
+        self.withheld, self.is_down, self.is_gated = set(), False, False
 
     def push(self, folder: Path, branch="main") -> str:
         files = {str(f.relative_to(folder)): f.read_bytes() for f in sorted(folder.rglob("*")) if f.is_file()}
@@ -48,18 +55,23 @@ class _Handler(BaseHTTPRequestHandler):
         if asked["kind"] == "resolve":
             return self.send_file(asked["file"], files, commit)
         if asked["kind"] == "tree":
-            content = [
-                {"type": "file", "path": name, "size": len(body), "oid": _digest(body)}
-                for name, body in files.items()
-            ]
+            is_recursive = "recursive=true" in self.path.lower()
+            content = _listing(files, asked["folder"], is_recursive)
+            if not content:
+                return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        elif asked["kind"] == "paths-info":
+            wanted = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            content = [entry for entry in _listing(files, None, True) if entry["path"] in wanted]
         else:
             content = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return self.answer(200, body=json.dumps(content).encode())
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def send_file(self, name, files, commit):
-        if name not in files:
+        if self.server.is_gated and name != "README.md":
+            self.answer(401, {"X-Error-Code": "GatedRepo"})
+        elif name not in files:
             self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         elif name in self.server.withheld:
             self.answer(400)  # The client would try again after a 5xx, for many seconds.
@@ -71,11 +83,22 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):
         pass
+
+
+def _listing(files, folder, is_recursive):
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
+    entries = [{"type": "directory", "path": name, "oid": _digest(name.encode())} for name in sorted(folders)]
+    entries += [
+        {"type": "file", "path": n, "size": len(body), "oid": _digest(body)} for n, body in files.items()
+    ]
+    top = PurePosixPath(folder or ".")
+    depth = None if is_recursive else 1
+    return [entry for entry in entries if top in list(PurePosixPath(entry["path"]).parents)[:depth]]
 
 
 def _digest(content: bytes) -> str:
@@ -94,6 +117,7 @@ def serving_hub(folder: Path, monkeypatch):
             "HF_HUB_OFFLINE": 0,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
             "HF_HUB_DISABLE_TELEMETRY": 1,
+            "HF_UPDATE_DOWNLOAD_COUNTS": 0,  # `datasets` would report to another host.
             "HYPERLAUNCH_CACHE": folder / "hyperlaunch",
         }
         for name, value in variables.items():

@@ -4,11 +4,16 @@ Any program that shares the hub's cache can move a branch. A run therefore store
 if the user named a branch or tag, and its ranks, resumes, evaluations and exports all read that commit.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.sources.find import hub_revisions
+from hyperlaunch.data.sources.hub import dataset_commit
 from hyperlaunch.data.tokenizer_files import local_tokenizer
 from hyperlaunch.downloads import commit_of, download
 from hyperlaunch.models.hub.files import local_model
@@ -20,20 +25,38 @@ def pin_revisions(run: Run, checkpoint: Path | None) -> Run:
     model, data = run.model, run.data
     if model.pretrained is not None and local_model(model.pretrained, model.revision) is None:
         stored = earlier.model.revision if earlier.model.pretrained == model.pretrained else None
-        model = replace(model, revision=_pin("model.pretrained", model.pretrained, model.revision, stored))
+        look_up = partial(_model_commit, "model.pretrained", model.pretrained)
+        model = replace(model, revision=_pin(model.revision, stored, look_up))
     if data.tokenizer is not None and data.tokenizer != "bytes" and local_tokenizer(data.tokenizer) is None:
         stored = earlier.data.tokenizer_revision if earlier.data.tokenizer == data.tokenizer else None
-        pinned = _pin("data.tokenizer", data.tokenizer, data.tokenizer_revision, stored)
-        data = replace(data, tokenizer_revision=pinned)
+        look_up = partial(_model_commit, "data.tokenizer", data.tokenizer)
+        data = replace(data, tokenizer_revision=_pin(data.tokenizer_revision, stored, look_up))
+    data = replace(data, revision=_pin_data_sets(data, earlier.data))
     return replace(run, model=model, data=data)
 
 
-def _pin(key: str, name: str, asked: str | None, stored: str | None) -> str:
+def _pin_data_sets(data: DataConfig, earlier: DataConfig) -> tuple[str, ...]:
+    stored = [(earlier.path[at], revision) for at, revision in hub_revisions(earlier).items()]
+    pinned = []
+    for at, asked in hub_revisions(data).items():
+        # A data set may be named twice, for two subsets. Then its entries are matched in order.
+        match = next((entry for entry in stored if entry[0] == data.path[at]), None)
+        if match:
+            stored.remove(match)
+        pinned.append(_pin(asked, match[1] if match else None, partial(dataset_commit, data.path[at])))
+    return tuple(pinned)
+
+
+def _model_commit(key: str, name: str, revision: str | None) -> str:
+    return download(key, name, revision).name
+
+
+def _pin(asked: str | None, stored: str | None, look_up: Callable[[str | None], str]) -> str:
     stored_commit = commit_of(stored)
     # The same command resumes at the same commit, wherever its branch has moved.
     if stored and stored_commit and (asked is None or stored == f"{asked}@{stored_commit}"):
         return stored
-    commit = commit_of(asked) or download(key, name, asked).name
+    commit = commit_of(asked) or look_up(asked)
     if stored and commit == stored_commit:
         return stored  # Another name for the same commit is no change.
     if asked is None:

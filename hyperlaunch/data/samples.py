@@ -32,13 +32,13 @@ class Rows(Protocol):
 class Windows:
     """Row i is `stream[i*T : (i+1)*T + 1]`: T inputs and T labels of one document."""
 
-    def __init__(self, read: Callable[[int, int], np.ndarray], num_tokens: int, seq_len: int) -> None:
-        """`read` takes a start and a count."""
-        self._read = read
-        self.num_rows = max(num_tokens - 1, 0) // seq_len
+    def __init__(self, read: Callable[[int, int], np.ndarray], span: range, seq_len: int) -> None:
+        """`read` takes a start and a count. The stream is the `span` of what it can read."""
+        self._read, self._start = read, span.start
+        self.num_rows = max(len(span) - 1, 0) // seq_len
 
     def fill(self, index: int, tokens: np.ndarray, labels: np.ndarray, positions: np.ndarray) -> None:
-        window = self._read(index * len(tokens), len(tokens) + 1)
+        window = self._read(self._start + index * len(tokens), len(tokens) + 1)
         tokens[:], labels[:] = window[:-1], window[1:]
 
 

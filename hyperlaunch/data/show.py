@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from hyperlaunch.data.load import find_sources, load_data
+from hyperlaunch.data.load import load_data
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) -> None:
     """Print `count` sequences. Everything goes out as `Text`, so nothing in the data is read as markup."""
     data = load_data(run, pretrained_dir, None, show_progress=True)
-    has_text = any(source.files != source.of_format("tokens") for source in find_sources(run)[0])
+    has_text = data.tokenizer_name is not None
     files = find_tokenizer(run.data, pretrained_dir)
     pieces = load_tokenizer(files).pieces if has_text or files.main or run.data.tokenizer else []
     marks = ("\u27e6", "\u27e7") if console.encoding.startswith("utf") else ("{{", "}}")

@@ -141,6 +141,18 @@ class TokenizerFiles:
         return file if self.main and (file := self.main.with_name(name)).is_file() else None
 
 
+def check_tokenizer_keys(config: DataConfig) -> None:
+    """Refuse what can be refused without reading a file."""
+    is_local = config.tokenizer not in (None, "bytes") and local_tokenizer(str(config.tokenizer))
+    if is_local and config.tokenizer_revision:
+        raise InputError(
+            f"data.tokenizer={config.tokenizer} is a folder or file, which has no revisions. "
+            "Use data.tokenizer_revision=null."
+        )
+    if config.chat_template and not Path(config.chat_template).is_file():
+        raise InputError(f"data.chat_template: {config.chat_template} is not a file. Name a Jinja file.")
+
+
 def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> TokenizerFiles:
     """The files that `data.tokenizer` stands for. A hub id is downloaded once."""
     template = Path(config.chat_template) if config.chat_template else None

@@ -47,13 +47,13 @@ def test_a_folder_that_links_to_itself_is_read_once(tmp_path):
     [
         ("trian.txt", r"data\.path: .*trian\.txt does not exist\. Did you mean train\.txt\?"),
         ("*.parquet", r"data\.path: no file matches"),
-        ("other/table.csv", r"table\.csv has an unknown ending\. Use files that end in \.txt"),
+        ("other/table.xlsx", r"table\.xlsx has an unknown ending\. Use files that end in \.txt"),
         ("other", "other holds no data file"),
         ("broken.txt", r"broken\.txt is not a readable file"),
     ],
 )
 def test_a_path_without_data_is_refused(tmp_path, entry, message):
-    touch(tmp_path, "train.txt", "other/table.csv")
+    touch(tmp_path, "train.txt", "other/table.xlsx")
     (tmp_path / "broken.txt").symlink_to(tmp_path / "gone")
     with pytest.raises(InputError, match=message):
         check_sources(make_run(tmp_path / entry))
@@ -67,6 +67,12 @@ def test_a_path_without_data_is_refused(tmp_path, entry, message):
         ({"chat_template": "/no/such.jinja"}, r"data\.chat_template: /no/such\.jinja is not a file"),
         ({"fields": {"text": ("body",)}}, r"data\.fields has no effect"),
         ({"weights": (1.0, 2.0)}, r"data\.weights has 2 entries and data\.path has 1"),
+        ({"split": ("test",)}, r"data\.split has no effect: data\.path names no data set with splits"),
+        ({"eval_split": ("test",)}, r"data\.eval_split has no effect"),
+        ({"subset": ("en",)}, r"data\.subset has no effect: data\.path names no hub id"),
+        ({"revision": ("v1",)}, r"data\.revision has no effect"),
+        ({"eval_fraction": 1}, "leaves nothing to train on"),
+        ({"eval_fraction": 0.1, "eval_path": ["b.txt"]}, "both say what to evaluate on"),
         ({"weights": (0.0,)}, "needs numbers above 0"),
     ],
 )
@@ -81,6 +87,13 @@ def test_skipped_files_and_files_that_are_not_held_out_are_reported(tmp_path):
     notes = "\n".join(load(tmp_path, eval_path=[tmp_path / "eval.txt"], seq_len=1).notes)
     assert "skipped 1 file with an unknown ending, such as README.md" in notes
     assert "eval.txt is in data.path and data.eval_path" in notes
+
+
+def test_tables_and_binary_files_beside_other_data_stay_out_of_it(tmp_path):
+    touch(tmp_path, "a.txt", "labels.csv", "weights.bin")
+    data = load(tmp_path, seq_len=1)
+    assert data.fingerprint == load(tmp_path / "a.txt", seq_len=1).fingerprint
+    assert "skipped 2 files of another format, such as labels.csv" in data.notes[0]
 
 
 def test_the_default_corpus_says_what_it_is():
@@ -133,9 +146,9 @@ def test_a_missing_file_ends_the_command_with_one_message(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_folder_from_save_to_disk_is_named_as_such(tmp_path):
+def test_a_damaged_folder_from_save_to_disk_is_named_as_such(tmp_path):
     touch(tmp_path, "train/data-00000-of-00001.arrow", "train/state.json", "train/dataset_info.json")
-    with pytest.raises(InputError, match=r"train is a folder from datasets' save_to_disk.*Parquet"):
+    with pytest.raises(InputError, match=r"train/state\.json is not as save_to_disk writes it"):
         check_sources(make_run(tmp_path))
 
 

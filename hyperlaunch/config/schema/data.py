@@ -33,6 +33,8 @@ class FieldsConfig(Section):
     prompt: tuple[str, ...] = key((), "Fields to read in place of `prompt`.")
     completion: tuple[str, ...] = key((), "Fields to read in place of `completion`.")
     messages: tuple[str, ...] = key((), "Fields to read in place of `messages`.")
+    input_ids: str | None = key(None, "The field that holds a record's tokens, in place of `input_ids`.")
+    labels: str = key("labels", "The field beside those tokens that has -100 where the loss leaves one out.")
     role: str = key("role", "The field of a message that says who speaks.")
     content: str = key("content", "The field of a message that holds its text.")
     system: str = key("system", "The field of a chat's record that holds its system prompt.")
@@ -43,7 +45,9 @@ class FieldsConfig(Section):
 class DataConfig(Section):
     prefix = "data"
     path: tuple[str, ...] = key(
-        (), "Files, folders or globs to train on. Empty: the text of Python's standard library.", path=True
+        (),
+        "Files, folders, globs or data sets of the hub to train on. Empty: Python's standard library.",
+        or_name=looks_like_hub_id,
     )
     weights: tuple[float, ...] = key(
         (), "Each path's share of the sequences. Empty: every sequence once in an epoch."
@@ -94,8 +98,12 @@ class DataConfig(Section):
     def check(self) -> None:
         if self.eval_fraction == 1:
             raise InputError("data.eval_fraction=1 leaves nothing to train on. Use a share such as 0.05.")
-        if self.eval_fraction:
-            self.refuse_unused(("eval_path", "eval_split"), "data.eval_fraction", "Remove one of the two")
+        if self.eval_fraction and (self.eval_path or self.eval_split):
+            other = "data.eval_path" if self.eval_path else "data.eval_split"
+            raise InputError(
+                f"data.eval_fraction and {other} both say what to evaluate on. Set data.eval_fraction=0 or "
+                f"{other}=[]."
+            )
         if not all(token.strip() for token in self.add_tokens):
             raise InputError("data.add_tokens has an entry that is empty or only spaces. Remove it.")
         if self.weights and len(self.weights) != len(self.path):
@@ -108,6 +116,9 @@ class DataConfig(Section):
                 f"data.weights={list(self.weights)} needs numbers above 0. To leave a source out, remove it "
                 "from data.path."
             )
+        for name in ("subset", "split", "eval_split", "revision"):
+            if "" in getattr(self, name):
+                raise InputError(f"data.{name} has an empty entry. Fill it in, or use data.{name}=[].")
         for name in ("path", "eval_path"):
             if "" in getattr(self, name):
                 raise InputError(f"data.{name} has an empty entry. Name a file, a folder or a glob.")

@@ -19,18 +19,30 @@ from hyperlaunch.data.corpus.passages import Passage
 from hyperlaunch.data.tokenizer import Tokenizer
 
 DOCUMENT = np.dtype(
-    [("start", "<i8"), ("length", "<i8"), ("first", "<i4"), ("last", "<i4"), ("file", "<u4"), ("line", "<u4")]
+    [
+        *(("start", "<i8"), ("length", "<i8"), ("first", "<i4"), ("last", "<i4")),
+        *(("record", "<i8"), ("file", "<u4"), ("line", "<u4")),
+    ]
 )
-"""`first` and `last` are the offsets of an example's counted labels: 0 if it has none, `TEXT` in text."""
+"""`first` and `last` are the offsets of an example's counted labels: 0 if it has none, `TEXT` in text.
+
+`record` counts the records of all the files from 0. A text file is one; a chat may give several documents.
+"""
 TEXT = -1
 
 Encoded = tuple[list[tuple[int, Passage]], Iterator[np.ndarray]]
 """Passages, each with the index of its file, and their tokens."""
 
 
-def write_documents(folder: Path, encoded: Iterable[Encoded], tokenizer: Tokenizer) -> dict[str, Any]:
+class TokenTooWide(Exception):
+    """A record brings a token of its own that the type of the file cannot hold."""
+
+
+def write_documents(
+    folder: Path, encoded: Iterable[Encoded], tokenizer: Tokenizer, dtype: str
+) -> dict[str, Any]:
     """Fill `folder`, and return the fields of a `Corpus`."""
-    joiner = _Joiner(tokenizer)
+    joiner = _Joiner(tokenizer, dtype)
     # One digest for each stream, so that the size of a batch leaves no trace.
     digests = {name: hashlib.sha256() for name in ("tokens", "ignored", "documents")}
     num_documents, largest = 0, (0, 0)
@@ -66,9 +78,11 @@ def write_documents(folder: Path, encoded: Iterable[Encoded], tokenizer: Tokeniz
         out["ignored"].truncate(joiner.end)
     return {
         "digest": digest_of([digest.hexdigest() for digest in digests.values()]),
-        "dtype": tokenizer.dtype,
+        "dtype": dtype,
         "num_tokens": joiner.end,
         "num_documents": num_documents,
+        "num_records": joiner.num_records,
+        "has_text": joiner.has_text,
         "largest_token": largest[0],
         "largest_at": largest[1],
         "closed": joiner.closed,
@@ -82,12 +96,12 @@ def write_documents(folder: Path, encoded: Iterable[Encoded], tokenizer: Tokeniz
 class _Joiner:
     """`start` and `end` bound the document under way, which may go on in the next batch."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, dtype: str) -> None:
+        self._tokenizer, self._dtype = tokenizer, dtype
         self._opening = np.array(tokenizer.opening, np.int64)
         self._closing = np.array(tokenizer.closing, np.int64)
-        self.start = self.end = 0
-        self.closed = True
+        self.start = self.end = self.num_records = 0
+        self.closed, self.has_text = True, False
         self._spans: list[Span] = []
 
     def join(self, batch: Encoded) -> tuple[np.ndarray, list[Span], np.ndarray]:
@@ -105,9 +119,16 @@ class _Joiner:
             # Text that was framed by its author gets no second frame.
             if passage.framed and self.end == self.start and len(opening) and opening[0] not in ids[:1]:
                 add(opening)
-            add(ids)
-            if passage.counted:
-                self._spans += self._locate(passage.text, ids, passage.counted)
+            if passage.ids is None:
+                add(ids)
+                self.has_text = True
+                if passage.counted:
+                    self._spans += self._locate(passage.text, ids, passage.counted)
+            else:
+                if passage.ids.max(initial=0) > np.iinfo(self._dtype).max:
+                    raise TokenTooWide
+                add(passage.ids)
+                self._spans = [(self.start + a, self.start + b) for a, b in passage.counted or ()]
             if not passage.last:
                 continue
             text_end = self.end
@@ -119,9 +140,11 @@ class _Joiner:
             if passage.counted is not None:
                 labels = self._count([*self._spans, (text_end, self.end)], gaps)
                 self._spans = []
-            documents.append((self.start, self.end - self.start, *labels, file, passage.line))
+            self.num_records += not passage.continues_record
+            where = (self.num_records - 1, file, passage.line)
+            documents.append((self.start, self.end - self.start, *labels, *where))
             self.start = self.end
-        tokens = np.concatenate(parts, dtype=self._tokenizer.dtype, casting="unsafe")
+        tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
         return tokens, gaps, np.array(documents, DOCUMENT)
 
     def _locate(self, text: str, ids: np.ndarray, counted: Sequence[Span]) -> list[Span]:

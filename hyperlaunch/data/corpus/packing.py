@@ -7,7 +7,7 @@ another sequence; an example is cut, since its end would be learnt without its p
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 
 from hyperlaunch.data.cache import cached, mapped
 from hyperlaunch.data.corpus.documents import DOCUMENT, TEXT
+from hyperlaunch.data.corpus.holdout import Selection
 from hyperlaunch.data.corpus.prepare import Corpus
 
 WINDOW = 4096
@@ -30,6 +31,8 @@ class Packing:
     folder: Path
     num_rows: int
     num_places: int
+    num_documents: int
+    num_tokens: int
     longest: int
     losses: dict[str, list[int]]
     """For `empty`, `late` (no label within the sequence) and `cut`: how many documents, and the first."""
@@ -39,12 +42,13 @@ class Packing:
         return mapped(self.folder / "pieces", "<i8").reshape(-1, 2), mapped(self.folder / "rows", "<i8")
 
 
-def pack(corpus: Corpus, seq_len: int, most: int) -> Packing:
-    """Rows of `seq_len` places with at most `most` pieces each."""
+def pack(corpus: Corpus, seq_len: int, most: int, selection: Selection | None = None) -> Packing:
+    """Rows of `seq_len` places with at most `most` pieces each, of the selected records or of all."""
 
     def build(folder: Path) -> dict[str, Any]:
-        facts: dict[str, Any] = {"num_rows": 0, "num_places": 0, "longest": 0, "losses": {}}
-        pieces, num_pieces = _pieces(corpus, seq_len, facts), 0
+        facts: dict[str, Any] = {"losses": {}}
+        facts |= dict.fromkeys(("num_rows", "num_places", "num_documents", "num_tokens", "longest"), 0)
+        pieces, num_pieces = _pieces(_documents(corpus, selection), seq_len, facts), 0
         with (folder / "pieces").open("wb") as piece_file, (folder / "rows").open("wb") as row_file:
             row_file.write(np.zeros(1, "<i8").tobytes())
             while window := list(islice(pieces, WINDOW)):
@@ -56,7 +60,9 @@ def pack(corpus: Corpus, seq_len: int, most: int) -> Packing:
                 facts["num_places"] += sum(size for _, size in window)
         return facts
 
-    folder, facts = cached("packing", [corpus.digest, seq_len, most], build)
+    # The digest is of the tokens alone, and does not say which documents share a record.
+    selected = selection and [corpus.folder.name, *astuple(selection)]
+    folder, facts = cached("packing", [corpus.digest, seq_len, most, selected], build)
     return Packing(folder, **facts)
 
 
@@ -75,8 +81,10 @@ def fit(pieces: list[Piece], seq_len: int, most: int) -> list[list[Piece]]:
     return rows
 
 
-def _pieces(corpus: Corpus, seq_len: int, facts: dict[str, Any]) -> Iterator[Piece]:
-    for index, (start, length, first, last, _, _) in enumerate(_documents(corpus)):
+def _pieces(documents: Iterator[tuple[int, ...]], seq_len: int, facts: dict[str, Any]) -> Iterator[Piece]:
+    for index, start, length, first, last in documents:
+        facts["num_documents"] += 1
+        facts["num_tokens"] += length
         if length < 2 or first == 0:
             facts["losses"].setdefault("empty", [0, index])[0] += 1
         elif first == TEXT:
@@ -90,8 +98,13 @@ def _pieces(corpus: Corpus, seq_len: int, facts: dict[str, Any]) -> Iterator[Pie
                 yield start, min(seq_len, length - 1)
 
 
-def _documents(corpus: Corpus) -> Iterator[tuple[int, ...]]:
+def _documents(corpus: Corpus, selection: Selection | None) -> Iterator[tuple[int, ...]]:
+    """Each with its index. Read and not mapped, so that the pass leaves nothing in this process's memory."""
+    is_selected, index = selection.mask(corpus.num_records) if selection else None, 0
     with (corpus.folder / "documents").open("rb") as file:
         while block := file.read(WINDOW * DOCUMENT.itemsize):
             documents: Any = np.frombuffer(block, DOCUMENT)
-            yield from documents.tolist()
+            for start, length, first, last, record, _, _ in documents.tolist():
+                if is_selected is None or is_selected[record]:
+                    yield index, start, length, first, last
+                index += 1

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data.chat.conversation import CHAT_FIELDS, holds_messages, read_conversation
 from hyperlaunch.data.chat.render import Span
@@ -18,8 +20,10 @@ from hyperlaunch.data.records.fields import (
     whole_characters,
 )
 from hyperlaunch.data.records.findings import Findings
-from hyperlaunch.data.sources.files import format_of
-from hyperlaunch.data.sources.records import place, read_records, without_padding
+from hyperlaunch.data.records.token_ids import MASK_FIELDS, PADDING_FIELD, read_token_ids
+from hyperlaunch.data.sources.columnar import without_padding
+from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
+from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.data.sources.text import Advance, read_text
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
@@ -29,6 +33,7 @@ EXAMPLE_CHARS = 1 << 19
 """A chat, or a prompt with its completion, is tokenized whole up to this length."""
 # Tokenizers start a new word at these places, so the parts give the tokens of the whole.
 _CUTS = (re.compile(r"(?<=[^\W_])(?= [^\W\d_])"), re.compile(r"(?<=\S\n)(?=[^\W_])"))
+_LIKE_MESSAGES = re.compile(r"\[\s*\{\s*['\"](role|content|from)['\"]\s*:")
 # Fields that say where a record comes from, and not what to learn from it. All others are used or reported.
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|idx|index|uid|uuid|hash|url|source|meta|metadata|date|timestamp|language|lang|license)"
@@ -45,6 +50,8 @@ class Passage(NamedTuple):
     counted: Sequence[Span] | None = None  # None: all of it
     framed: bool = True  # by the tokenizer's opening and closing tokens
     last: bool = True
+    continues_record: bool = False  # a further document of the record that gave the one before
+    ids: np.ndarray | None = None  # in place of the text; `counted` then counts tokens, not characters
 
 
 def read_passages(
@@ -55,8 +62,8 @@ def read_passages(
         return
     findings = findings or Findings()
     reader = _RecordReader(fields, tokenizer, findings)
-    is_table = format_of(file) == "parquet"
-    for line, record in read_records(file, reader.wanted, advance):
+    is_table = format_of(file) in COLUMNAR
+    for line, record in read_records(file, reader.wanted, advance, findings.note_line):
         findings.start_record(line)
         try:
             yield from reader.passages(line, without_padding(record) if is_table else record)
@@ -68,22 +75,22 @@ class _RecordReader:
     def __init__(self, fields: FieldsConfig, tokenizer: Tokenizer, findings: Findings) -> None:
         self._fields, self._tokenizer, self._findings = fields, tokenizer, findings
         self._names = FieldNames(fields)
-        self.wanted = [*self._names.all, fields.system, *CHAT_FIELDS]
-        text, prompt, completion, messages = (
-            self._names.of.get(part, ()) for part in ("text", "prompt", "completion", "messages")
+        text, prompt, completion, messages, ids = (
+            self._names.of.get(part, ()) for part in ("text", "prompt", "completion", "messages", "input_ids")
         )
+        beside_ids = (fields.labels, PADDING_FIELD, *MASK_FIELDS) if ids else ()
+        self.wanted = [*self._names.all, fields.system, *CHAT_FIELDS, *beside_ids]
         # For each kind of record, the fields that need no report.
         self._settled = {
             "text": {*text},
+            "tokens": {*ids, *beside_ids},
             "completion": {*prompt, *completion},
             "chat of prompt": {*prompt, *completion, fields.system, *CHAT_FIELDS},
             "chat": {*messages, fields.system, *CHAT_FIELDS},
         }
 
     def passages(self, line: int, record: Any) -> Iterable[Passage]:
-        values = self._names.values(record)
-        if len(values) > 1 and "messages" in values and all(map(is_empty, values["messages"])):
-            values = self._names.values(record | dict.fromkeys(self._names.of["messages"]))
+        values = self._names.filled_values(record)
         kind = self._kind(values)
         if self._findings.unseen:
             self._findings.unseen.difference_update(record)
@@ -91,19 +98,25 @@ class _RecordReader:
             self._report_unused(record, self._settled[kind])
         if kind == "text":
             return split_text(line, [joined(values["text"], "text")], self._tokenizer)
+        if kind == "tokens":
+            ids, counted = read_token_ids(record, *self._names.of["input_ids"], self._fields.labels)
+            return [Passage(line, "", counted, framed=False, ids=ids)]
         if kind == "completion":
             return in_parts([self._completion(line, values)], self._tokenizer)
         conversation = read_conversation(record, values, self._fields, self._findings)
         chat = self._tokenizer.chat(with_tools="tools" in conversation.variables)
         texts = chat.texts(conversation, self._findings) or [("", [])]
-        whole = [Passage(line, whole_characters(text), spans, framed=False) for text, spans in texts]
+        whole = [
+            Passage(line, whole_characters(text), spans, framed=False, continues_record=at > 0)
+            for at, (text, spans) in enumerate(texts)
+        ]
         return in_parts(whole, self._tokenizer)
 
     def _kind(self, values: Values) -> str:
         if "messages" in values:
             return "chat"
         if "prompt" not in values:
-            return "text"
+            return "text" if "text" in values else "tokens"
         prompt = values["prompt"][0]
         is_chat = self._fields.as_chat or isinstance(prompt, list) or holds_messages(prompt, self._fields)
         return "chat of prompt" if is_chat else "completion"
@@ -115,6 +128,12 @@ class _RecordReader:
                 "the completion follows the prompt's last sentence with nothing between them. If they are a "
                 "question and its answer, set data.fields.as_chat=true."
             )
+        if prompt and not completion and self._tokenizer.closing:
+            self._findings.note("a completion is empty, which teaches the model to say nothing.")
+        if _LIKE_MESSAGES.match(prompt):
+            self._findings.note(
+                "the prompt looks like messages but is not valid JSON, so it is trained as text."
+            )
         text = prompt + completion
         return Passage(line, text, [(len(prompt), len(text))], framed=bool(text))
 
@@ -122,7 +141,12 @@ class _RecordReader:
         for name, value in record.items():
             if name not in settled and not is_empty(value):
                 settled.add(name)
-                if not _BOOKKEEPING.fullmatch(name):
+                if name == "input_ids" and name in self._names.of:
+                    self._findings.note(
+                        "the text is tokenized again, and input_ids is not used. To train on those tokens, "
+                        "set data.fields.input_ids=input_ids."
+                    )
+                elif not _BOOKKEEPING.fullmatch(name):
                     self._findings.unused(f"the field {shown_name(name)}")
 
 
@@ -138,7 +162,7 @@ def in_parts(examples: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Pass
             spans = [
                 (max(a, at) - at, min(b, end) - at) for a, b in whole.counted or () if a < end and b > at
             ]
-            yield part._replace(counted=spans, framed=whole.framed)
+            yield part._replace(counted=spans, framed=whole.framed, continues_record=whole.continues_record)
             at = end + (whole.text.startswith(" ", end) and tokenizer.adds_space)
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,12 @@ import numpy as np
 
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
-from hyperlaunch.data.corpus.documents import DOCUMENT, write_documents
+from hyperlaunch.data.corpus.documents import DOCUMENT, TokenTooWide, write_documents
 from hyperlaunch.data.corpus.passages import Passage, read_passages
 from hyperlaunch.data.prefetch import prefetch
 from hyperlaunch.data.progress import progress
 from hyperlaunch.data.records.findings import Findings
-from hyperlaunch.data.sources.files import format_of
-from hyperlaunch.data.sources.records import place
+from hyperlaunch.data.sources.formats import format_of, place
 from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
@@ -37,6 +37,8 @@ class Corpus:
     dtype: str
     num_tokens: int
     num_documents: int
+    num_records: int
+    has_text: bool  # else every record brought its own tokens
     largest_token: int
     largest_at: int
     closed: bool  # whether every document that needs an end token got one
@@ -48,6 +50,13 @@ class Corpus:
     def open(self, name: str) -> np.ndarray:
         dtypes = {"tokens": np.dtype(self.dtype), "ignored": np.dtype(bool), "documents": DOCUMENT}
         return mapped(self.folder / name, dtypes[name])
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        return self._tokens[start : start + count]
+
+    @cached_property
+    def _tokens(self) -> np.ndarray:
+        return self.open("tokens")
 
     def place(self, document: int) -> str:
         found = self.open("documents")[document]
@@ -89,6 +98,12 @@ def prepare(
             return unchanged({"content": digest_of([(format_of(f), _hash(f, advance)) for f in files])})
 
     def tokenize(folder: Path) -> dict[str, Any]:
+        try:
+            return write(folder, tokenizer().dtype)
+        except TokenTooWide:
+            return write(folder, "<u4")
+
+    def write(folder: Path, dtype: str) -> dict[str, Any]:
         loaded = tokenizer()
         groups = [set(names) for names in astuple(fields) if isinstance(names, tuple) and len(names) > 1]
         findings = Findings(config.allow_dropped)
@@ -98,7 +113,7 @@ def prepare(
             batches = prefetch(_batches(files, read or read_passages, fields, loaded, advance, findings))
             encoded = prefetch((batch, loaded.encode([p.text for _, p in batch])) for batch in batches)
             with closing(batches), closing(encoded):
-                facts = unchanged(write_documents(folder, encoded, loaded))
+                facts = unchanged(write_documents(folder, encoded, loaded, dtype))
         # A group of which none was seen belongs to a kind of record that these files do not hold.
         if absent := {name for group in groups if group - unseen for name in group & unseen}:
             facts["absent_fields"] = sorted(absent)
@@ -135,7 +150,9 @@ def _batches(
         findings.file = index
         for passage in read(file, fields, tokenizer, advance, findings):
             batch.append((index, passage))
-            size += len(passage.text) + 64  # short passages cost more than their text
+            size += (
+                len(passage.text if passage.ids is None else passage.ids) + 64
+            )  # short passages cost more than their text
             if size >= BATCH_CHARS:
                 yield batch
                 batch, size = [], 0

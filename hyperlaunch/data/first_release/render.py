@@ -21,7 +21,7 @@ from hyperlaunch.data.corpus import passages
 from hyperlaunch.data.corpus.passages import Passage, in_parts, split_text
 from hyperlaunch.data.records.fields import BadRecord, FieldNames, Values, joined, whole_characters
 from hyperlaunch.data.records.findings import Findings
-from hyperlaunch.data.sources.files import format_of
+from hyperlaunch.data.sources.formats import format_of
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.data.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer

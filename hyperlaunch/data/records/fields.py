@@ -1,12 +1,15 @@
 """Which fields of a record hold its text, its prompt and completion, or its messages."""
 
+import ast
 import json
+from contextlib import suppress
 from typing import Any
 
 from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.errors import did_you_mean
 
-_KINDS = (("messages",), ("prompt", "completion"), ("text",))
+_KINDS = (("messages",), ("prompt", "completion"), ("text",), ("input_ids",))
+_UNFILLED = ("", [], "[]")
 
 Values = dict[str, list]
 """For each part that a record has, the values of its fields."""
@@ -18,8 +21,10 @@ class BadRecord(Exception):
 
 class FieldNames:
     def __init__(self, fields: FieldsConfig) -> None:
-        kinds = [kind for kind in _KINDS if any(getattr(fields, part) for part in kind)] or list(_KINDS)
-        self.of = {part: getattr(fields, part) or (part,) for kind in kinds for part in kind}
+        named = {part: getattr(fields, part) for kind in _KINDS for part in kind}
+        named["input_ids"] = (fields.input_ids,) if fields.input_ids else ()
+        self._kinds = [kind for kind in _KINDS if any(named[part] for part in kind)] or list(_KINDS)
+        self.of = {part: named[part] or (part,) for kind in self._kinds for part in kind}
         self.all = [name for group in self.of.values() for name in group]
 
     def values(self, record: Any) -> Values:
@@ -31,13 +36,26 @@ class FieldNames:
             if (found := [record[name] for name in group if record.get(name) is not None])
         }
         if not values or ("messages" not in values and ("prompt" in values) != ("completion" in values)):
-            return self._only_text(record, values)
+            return self._without_pair(record, values)
         return values
 
-    def _only_text(self, record: dict, values: Values) -> Values:
-        """A `prompt` beside a `text` is a remark on it. Anything else without its other half is refused."""
-        if "text" in values and "completion" not in values:
-            return {"text": values["text"]}
+    def filled_values(self, record: Any) -> Values:
+        """A table gives every row every field. So a kind that is empty gives way to one that is not."""
+        values = self.values(record)
+        if len(values) == 1:
+            return values
+        filled = [part for part, found in values.items() if not all(value in _UNFILLED for value in found)]
+        kinds = [kind for kind in self._kinds if any(part in filled for part in kind)]
+        unfilled = values.keys() - {part for kind in kinds for part in kind}
+        if not (kinds and unfilled):
+            return values
+        return self.values(record | {name: None for part in unfilled for name in self.of[part]})
+
+    def _without_pair(self, record: dict, values: Values) -> Values:
+        """A `prompt` beside a text is a remark on it. Anything else without its other half is refused."""
+        for part in ("text", "input_ids"):
+            if part in values and "completion" not in values:
+                return {part: values[part]}
         missing = [part for part in self.of if part not in values]
         if "prompt" in values or "completion" in values:
             missing = [part for part in missing if part in ("prompt", "completion")]
@@ -70,8 +88,11 @@ def parsed(value: Any) -> Any:
 def parsed_list(value: Any) -> Any:
     """A list whose items, too, may be JSON text."""
     value = parsed(value)
+    if isinstance(value, str) and value.startswith("[{'"):  # as pandas writes a list into a CSV file
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value)
     if isinstance(value, str):
-        raise BadRecord(f"{shown(value)} is text where a list belongs. Write it as a JSON list.")
+        raise BadRecord(f"{shown(value)} is text where a list belongs. Write it as a list in valid JSON.")
     return [parsed(item) for item in value] if isinstance(value, list) else value
 
 

@@ -31,6 +31,11 @@ class Findings:
             self._said.add(text)
             self._notes.setdefault(text, [0, self.file, self.line])[0] += 1
 
+    def note_line(self, line: int, text: str) -> None:
+        """For a line that is no record."""
+        self.start_record(line)
+        self.note(text)
+
     def unused(self, field: str) -> None:
         if len(self._unused) < _MOST_UNUSED:
             self._unused.setdefault(field, (self.file, self.line))

@@ -4,36 +4,38 @@ import glob
 import os
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hyperlaunch.config.schema.data import looks_like_hub_id
+from hyperlaunch.data.sources.formats import ENDINGS, RECORDS, format_of
+from hyperlaunch.data.sources.hub import HubSplit, download_split
+from hyperlaunch.data.sources.saved import without_metadata
 from hyperlaunch.errors import InputError, did_you_mean
 
-_TEXT_FORMATS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
-_BINARY_FORMATS = {".parquet": "parquet", ".npy": "tokens"}
-_COMPRESSED = (".gz", ".zst", ".zstd")
-_ENDINGS = ".txt, .jsonl, .ndjson or .json (also with .gz or .zst), .parquet or .npy"
+# Beside files of other formats, these are more often an index, a list of labels or weights than data.
+_SIDE_FORMATS = ("csv", "tsv", "arrow", "bin")
 
 
 @dataclass(frozen=True)
 class Source:
-    """The files of one entry of `data.path`, in a fixed order."""
+    """The files of one entry of `key`, in a fixed order. One on the `hub` has none until it is `fetched`."""
 
+    key: str
     name: str
-    files: tuple[Path, ...]
+    files: tuple[Path, ...] = ()
     skipped: tuple[Path, ...] = ()
+    hub: HubSplit | None = None
+
+    @property
+    def has_records(self) -> bool:
+        return bool(self.hub or self.of_format(*RECORDS))
 
     def of_format(self, *formats: str) -> tuple[Path, ...]:
         return tuple(file for file in self.files if format_of(file) in formats)
 
-
-def format_of(file: Path) -> str | None:
-    """`text`, `json`, `parquet` or `tokens`, by the ending in any case."""
-    stem, ending = os.path.splitext(file.name.lower())
-    if ending in _COMPRESSED:
-        return _TEXT_FORMATS.get(os.path.splitext(stem)[1])
-    # Python's sources are the default corpus. `find_source` never returns one.
-    return "text" if ending == ".py" else _TEXT_FORMATS.get(ending) or _BINARY_FORMATS.get(ending)
+    def fetched(self) -> "Source":
+        return replace(self, files=(download_split(self.hub),)) if self.hub else self
 
 
 def default_source() -> Source:
@@ -42,7 +44,7 @@ def default_source() -> Source:
     files = [file for file in folder.glob("*.py") if not file.name.startswith(("_sysconfig", "sitecustom"))]
     if not files:
         raise InputError(f"data.path is not set, and {folder} holds no Python source to train on. Set it.")
-    return Source("Python's standard library", tuple(sorted(files)))
+    return Source("data.path", "Python's standard library", tuple(sorted(files)))
 
 
 def find_source(key: str, entry: str) -> Source:
@@ -51,25 +53,25 @@ def find_source(key: str, entry: str) -> Source:
         found = sorted({file for match in _matches(key, entry) for file in _walk(match, set())})
     except OSError as error:
         raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}. Check the path.") from None
-    for file in found:
-        if file.suffix == ".arrow" and file.with_name("state.json") in found:
-            raise InputError(
-                f"{key}: {file.parent} is a folder from datasets' save_to_disk, which cannot be read. "
-                'Write it as Parquet, with load_from_disk(FOLDER).to_parquet("data.parquet"), and name that.'
-            )
-    usable = {file: format_of(file) is not None and file.suffix.lower() != ".py" for file in found}
-    files = tuple(file for file in found if usable[file])
+    found = without_metadata(key, found)
+    known = [file for file in found if format_of(file) is not None and file.suffix.lower() != ".py"]
+    files = tuple(file for file in known if format_of(file) not in _SIDE_FORMATS) or tuple(known)
     if not files:
         problem = "has an unknown ending" if found == [Path(entry)] else "holds no data file"
-        raise InputError(f"{key}: {entry} {problem}. Use files that end in {_ENDINGS}.")
+        raise InputError(f"{key}: {entry} {problem}. Use files that end in {ENDINGS}.")
     for file in files:
         if not (file.is_file() and os.access(file, os.R_OK)):
             raise InputError(f"{key}: {file} is not a readable file. Check its link and its permissions.")
-    return Source(entry, files, tuple(file for file in found if not usable[file]))
+    used = {*files, *(file.with_suffix(".idx") for file in files if format_of(file) == "bin")}
+    return Source(key, entry, files, tuple(file for file in found if file not in used))
 
 
 def _matches(key: str, entry: str) -> list[Path]:
     path = Path(entry)
+    # Megatron's tools name a pair of .bin and .idx by the part that they share.
+    shared = entry.removesuffix(".idx")
+    if not os.path.lexists(shared) and all(os.path.isfile(shared + end) for end in (".bin", ".idx")):
+        return [Path(f"{shared}.bin")]
     if os.path.lexists(path):
         return [path]
     # The folders that exist are no pattern: the working folder may well have a `[` in its name.
@@ -81,6 +83,8 @@ def _matches(key: str, entry: str) -> list[Path]:
     if any(sign in str(pattern) for sign in "*?["):
         raise InputError(f"{key}: no file matches {entry}. Check the pattern.")
     hint = did_you_mean(pattern.parts[0], os.listdir(base)) or " Check the path."
+    if key == "data.eval_path" and len(pattern.parts) == 2 and looks_like_hub_id(str(pattern)):
+        hint += " For a data set on the hub, name it in data.path and its split in data.eval_split."
     raise InputError(f"{key}: {entry} does not exist.{hint}")
 
 

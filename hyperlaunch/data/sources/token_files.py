@@ -1,4 +1,4 @@
-"""`.npy` files of tokens. They are read where they lie, after one pass that checks them."""
+"""Files of tokens. They are read where they lie, after one pass that checks them."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 
 from hyperlaunch.data.cache import cached, stamp
 from hyperlaunch.data.progress import progress
+from hyperlaunch.data.sources.token_headers import read_layout
 from hyperlaunch.errors import InputError
 
 _BLOCK_TOKENS = 1 << 20
@@ -47,13 +48,14 @@ class TokenFile:
 
 def check_token_file(file: Path, show_progress: bool) -> TokenFile:
     def scan(folder: Path) -> dict[str, Any]:
-        tokens = _open(file)
+        dtype, offset, num_tokens = layout
+        num_bytes = num_tokens * np.dtype(dtype).itemsize
         digest, largest = hashlib.sha256(), (0, 0)
-        with progress("Checking tokens", tokens.nbytes, show_progress) as advance, file.open("rb") as raw:
+        with progress("Checking tokens", num_bytes, show_progress) as advance, file.open("rb") as raw:
             # Read and not mapped, so that the pass leaves nothing in this process's memory.
-            raw.seek(tokens.offset)
-            for at in range(0, len(tokens), _BLOCK_TOKENS):
-                block = np.fromfile(raw, tokens.dtype, min(_BLOCK_TOKENS, len(tokens) - at))
+            raw.seek(offset)
+            for at in range(0, num_tokens, _BLOCK_TOKENS):
+                block = np.fromfile(raw, dtype, min(_BLOCK_TOKENS, num_tokens - at))
                 for index in (int(block.argmin()), int(block.argmax())):
                     if not 0 <= int(block[index]) < 1 << 32:
                         raise InputError(
@@ -65,25 +67,11 @@ def check_token_file(file: Path, show_progress: bool) -> TokenFile:
                 digest.update(block.astype("<u4").data)
                 advance(block.nbytes)
         return {
-            "dtype": tokens.dtype.str,
-            "offset": tokens.offset,
             "digest": digest.hexdigest(),
-            "num_tokens": len(tokens),
             "largest_token": largest[0],
             "largest_at": largest[1],
         }
 
-    checked = stamp([file])
-    return TokenFile(file, checked, **cached("token_files", checked, scan)[1])
-
-
-def _open(file: Path) -> np.memmap:
-    try:
-        tokens = np.lib.format.open_memmap(file, mode="r")
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"{file} is not a whole .npy array ({error}). Write it with numpy.save.") from None
-    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-        raise InputError(
-            f"{file} holds {tokens.dtype} of shape {list(tokens.shape)}. Save integers in one dimension."
-        )
-    return tokens
+    checked, layout = stamp([file]), read_layout(file)
+    _, facts = cached("token_files", [checked, layout], scan)
+    return TokenFile(file, checked, **layout._asdict(), **facts)

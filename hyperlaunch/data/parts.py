@@ -1,0 +1,194 @@
+"""From a source to rows of `seq_len` tokens, with what the user should hear of the way there."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.layout import max_documents
+from hyperlaunch.data.corpus.holdout import Holdout, Selection
+from hyperlaunch.data.corpus.packing import pack
+from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
+from hyperlaunch.data.samples import PackedRows, Rows, Windows
+from hyperlaunch.data.sources.files import Source
+from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
+from hyperlaunch.data.sources.token_files import TokenFile, check_token_file
+from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
+from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
+from hyperlaunch.errors import InputError
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows of one token file, of a source's text files, or of its records."""
+
+    rows: Rows
+    identity: object
+    """What goes into the fingerprint."""
+    num_documents: int
+    num_tokens: int
+    corpus: Corpus | None
+
+
+@dataclass
+class PartBuilder:
+    """`notes` collects what is said of all the sources that it is given."""
+
+    config: DataConfig
+    seq_len: int
+    pretrained_dir: Path | None
+    vocab_size: int | None
+    show_progress: bool
+    notes: list[str] = field(default_factory=list)
+
+    read: ClassVar[Read | None] = None
+
+    @cached_property
+    def tokenizer_files(self) -> TokenizerFiles:
+        return find_tokenizer(self.config, self.pretrained_dir)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_files)
+
+    def parts(
+        self, source: Source, files_are_documents: bool, holdout: Holdout | None = None
+    ) -> tuple[list[Part], list[Part]]:
+        """The source's parts, and those that `holdout` takes out of them."""
+        num_notes, kept, held_out = len(self.notes), [], []
+        for content, is_stream in self._contents(source, files_are_documents):
+            self._check_vocabulary(content)
+            name = str(content.file) if isinstance(content, TokenFile) else source.name
+            if is_stream or isinstance(content, TokenFile):
+                tokens = range(content.num_tokens)
+                if holdout:
+                    tokens, end = holdout.divide_stream(content.num_tokens)
+                    held_out.append(self._windows(f"The held-out end of {name}", content, end))
+                kept.append(self._windows(name, content, tokens))
+            elif holdout:
+                others, drawn = holdout.divide_records(content.num_records)
+                kept.append(self._packed(name, content, others))
+                held_out.append(self._packed(name, content, drawn, "held-out sample"))
+            else:
+                kept.append(self._packed(name, content))
+        if not any(part.rows.num_rows for part in kept):
+            reasons = " ".join(self.notes[num_notes:])
+            if any(part.num_tokens for part in held_out):
+                reasons = f"data.eval_fraction={self.config.eval_fraction} leaves too little of it. {reasons}"
+            reasons = reasons.strip() or "It is empty. Add data, or remove it."
+            raise InputError(f"{source.key}: {source.name} gives no sample. {reasons}")
+        self._note_skipped(source)
+        return kept, held_out
+
+    def _contents(
+        self, source: Source, files_are_documents: bool
+    ) -> Iterator[tuple[Corpus | TokenFile, bool]]:
+        """Each with whether it is one stream of tokens, and not documents to pack."""
+        for file in source.of_format(*TOKENS):
+            yield check_token_file(file, self.show_progress), True
+        if files := source.of_format("text"):
+            yield self._corpus(source, files), not files_are_documents
+        if files := source.of_format(*RECORDS):
+            yield self._corpus(source, files), False
+
+    def _corpus(self, source: Source, files: Sequence[Path]) -> Corpus:
+        main = self.tokenizer_files.main
+        corpus = prepare(
+            files,
+            self.config,
+            self.tokenizer_files,
+            lambda: self.tokenizer,
+            self.show_progress,
+            type(self).read,
+        )
+        if corpus.has_text and self.pretrained_dir and main is None and self.config.tokenizer is None:
+            self.notes.append(f"{self.pretrained_dir} has no tokenizer: text is read as bytes.")
+        self.notes += corpus.notes()
+        if main and not corpus.closed:
+            self.notes.append(
+                f"{main} names no end token, so documents end without one. "
+                "Set eos_token in a tokenizer_config.json beside it."
+            )
+        for name in corpus.absent_fields:
+            self.notes.append(f"data.fields names {name}, and no record of {source.name} has that field.")
+        return corpus
+
+    def _windows(self, name: str, stream: Corpus | TokenFile, tokens: range) -> Part:
+        rows = Windows(stream.read, tokens, self.seq_len)
+        unused = len(tokens) - 1 - rows.num_rows * self.seq_len
+        if tokens and not rows.num_rows:
+            self.notes.append(
+                f"{name} has {_count(len(tokens), 'token')}, and a sequence needs {self.seq_len + 1}. "
+                "Add data, or lower train.seq_len."
+            )
+        elif unused > len(tokens) // 20:
+            self.notes.append(
+                f"{name}: the last {unused:,} of {len(tokens):,} tokens are too few for a sequence."
+            )
+        is_whole = len(tokens) == stream.num_tokens
+        identity = stream.digest if is_whole else [stream.digest, tokens.start, tokens.stop]
+        if isinstance(stream, TokenFile):
+            return Part(rows, identity, 1, len(tokens), None)
+        return Part(rows, identity, stream.num_documents, len(tokens), stream)
+
+    def _packed(
+        self, name: str, corpus: Corpus, selection: Selection | None = None, noun: str = "sample"
+    ) -> Part:
+        # Padding counts as a document.
+        most = max(max_documents(self.seq_len) - 1, 1) if self.config.pack else 1
+        packing = pack(corpus, self.seq_len, most, selection)
+        limit, fix = f"train.seq_len={self.seq_len}", f" train.seq_len={packing.longest} holds them all."
+        for loss, what, advice in (
+            ("empty", "dropped for having no counted token", ""),
+            ("late", f"dropped for having no counted token within {limit}", fix),
+            ("cut", f"cut short at {limit}", fix),
+        ):
+            if loss in packing.losses:
+                count, first = packing.losses[loss]
+                self.notes.append(
+                    f"{count:,} of {_count(packing.num_documents, noun)} {what}, "
+                    f"the first at {corpus.place(first)}.{advice}"
+                )
+        padding = 1 - packing.num_places / max(packing.num_rows * self.seq_len, 1)
+        if packing.num_rows >= 16 and padding > 0.5:
+            self.notes.append(
+                f"{name}: {padding:.0%} of each sequence is padding, as it takes at most "
+                f"{_count(most, 'document')}. A lower train.seq_len wastes less."
+            )
+        identity = [corpus.digest, most, *(astuple(selection) if selection else ())]
+        return Part(PackedRows(corpus, packing), identity, packing.num_documents, packing.num_tokens, corpus)
+
+    def _note_skipped(self, source: Source) -> None:
+        if unknown := [file for file in source.skipped if format_of(file) in (None, "text")]:
+            self.notes.append(
+                f"{source.name}: skipped {_count(len(unknown), 'file')} with an unknown ending, "
+                f"such as {unknown[0].name}."
+            )
+        if beside := [file for file in source.skipped if format_of(file) not in (None, "text")]:
+            self.notes.append(
+                f"{source.name}: skipped {_count(len(beside), 'file')} of another format, such as "
+                f"{beside[0].name}. To use them too, give them an entry of their own in {source.key}."
+            )
+
+    def _check_vocabulary(self, stream: Corpus | TokenFile) -> None:
+        if self.vocab_size is None or stream.largest_token < self.vocab_size:
+            return
+        if isinstance(stream, TokenFile):
+            where, fix = f"{stream.file}, index {stream.largest_at}", "Tokenize with the model's tokenizer"
+        else:
+            where = stream.place(stream.document_at(stream.largest_at))
+            fix = (
+                "Set data.tokenizer to the model's"
+                if stream.has_text
+                else "Tokenize with the model's tokenizer"
+            )
+        raise InputError(
+            f"{where}: token {stream.largest_token} is beyond the model's vocabulary of {self.vocab_size}. "
+            f"{fix}, or use a model with a vocabulary of {stream.largest_token + 1} or more."
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

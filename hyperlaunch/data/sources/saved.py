@@ -1,0 +1,48 @@
+"""The folders that the `datasets` library writes with `save_to_disk`. They are read without it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hyperlaunch.errors import InputError, did_you_mean
+
+_SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
+
+
+def has_splits(folder: Path) -> bool:
+    """Whether it is a saved `DatasetDict`, which has a folder for each split."""
+    return (folder / _SPLITS_FILE).is_file()
+
+
+def split_folder(folder: Path, key: str, split: str) -> Path:
+    splits = _read_list(folder / _SPLITS_FILE, "splits")
+    if split not in splits:
+        raise InputError(
+            f"{key}: {folder} has no split {split}.{did_you_mean(split, splits)} "
+            f"Set {key} to one of {', '.join(splits)}."
+        )
+    return folder / split
+
+
+def without_metadata(key: str, files: list[Path]) -> list[Path]:
+    """Of a saved folder, only the files that its state lists: others are metadata, or caches of `map`."""
+    for file in files:
+        if file.name == _SPLITS_FILE:
+            raise InputError(
+                f"{key}: {file.parent} holds the splits {', '.join(_read_list(file, 'splits'))}, which must "
+                f"not be mixed. Name the folder of one of them in {key}."
+            )
+    with_arrow = {file.parent for file in files if file.suffix == ".arrow"}
+    states = [file for file in files if file.name == _STATE_FILE and file.parent in with_arrow]
+    saved = {state.parent for state in states}
+    kept = [file for file in files if file.parent not in saved]
+    for state in states:
+        kept += [state.parent / entry["filename"] for entry in _read_list(state, "_data_files")]
+    return sorted(kept)
+
+
+def _read_list(file: Path, name: str) -> list[Any]:
+    try:
+        return list(json.loads(file.read_bytes())[name])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{file} is not as save_to_disk writes it. Save the data set again.") from None
