@@ -112,7 +112,7 @@ def _listing_file(name: str, commit: str) -> Path:
     return cache_folder("hub") / name / f"{commit}.json"
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     lines = [line for line in str(error).splitlines() if line.strip()]
     return lines[0].rstrip(".!") if lines else type(error).__name__
 

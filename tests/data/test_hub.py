@@ -107,6 +107,7 @@ def test_each_failure_names_its_cause(hub, tmp_path, monkeypatch):
     refused(r"data\.split=train\[a\] selects no part", subset="tides", split="train[a]")
     refused(r"data\.split=train\[:0\] selects no part", subset="tides", split="train[:0]")
     refused(r"data\.revision: .* has no revision v9", revision="v9")
+    refused(r"data\.revision: .* has no revision 0000", revision="0" * 40)
     refused("is no file or folder, and the hub has no such data set", name="owner/other")
     hub.is_gated = True
     refused(r"is a gated data set\. Accept its terms", subset="moons")

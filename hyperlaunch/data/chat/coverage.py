@@ -46,7 +46,7 @@ def left_out(messages: Sequence[Message], first: int, tools: Any, text: str, sta
             inline, _, content = content.rpartition(END_OF_REASONING)
             reasoning = [reasoning, inline]
         if not _holds(within, content):
-            parts.append((_KIND_OF_ROLE.get(role, role), f"the text of message {index + 1} ({role})"))
+            parts.append((_KIND_OF_ROLE.get(role) or role, f"the text of message {index + 1} ({role})"))
         if is_last and not _holds(within, reasoning):
             parts.append(("reasoning", f"the reasoning of message {index + 1}"))
         if not _holds(within, _said_in_calls(message.get("tool_calls"))):
@@ -71,7 +71,8 @@ def shape_of_tools(tools: Any) -> tuple[bool, ...]:
 
 def outline(shapes: Sequence[MessageShape], tool_shapes: Sequence[bool]) -> tuple[list[Message], list]:
     """Messages and tools of these shapes, in which no text occurs twice."""
-    messages, unanswered = [], []
+    messages = []
+    unanswered: list[str] = []
     for index, (role, has_content, has_reasoning, calls) in enumerate(shapes):
         word = f"x7q{index}_"
         message: Message = {"role": role, "content": f"{word}text" * has_content}

@@ -54,7 +54,7 @@ class Dialect:
         role, content = message["role"], message["content"]
         if role in _STAND_INS:
             message = message | {"role": self._role(role)}
-            if not isinstance(content, str) and not self._reads_result(type(content)):
+            if not isinstance(content, str) and not self._reads_result(isinstance(content, dict)):
                 message["content"] = to_json(content)
         if isinstance(calls := message.get("tool_calls"), list):
             message = message | {"tool_calls": [self._call(call) for call in calls]}
@@ -142,8 +142,8 @@ class Dialect:
                 return name
         return role
 
-    def _try_result(self, kind: type) -> bool:
-        content = _ARGUMENTS if kind is dict else [_ARGUMENTS]
+    def _try_result(self, is_object: bool) -> bool:
+        content = _ARGUMENTS if is_object else [_ARGUMENTS]
         return PROBE in self._result_text(content, self._role("tool"))
 
 

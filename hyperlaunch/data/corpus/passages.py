@@ -99,7 +99,7 @@ class _RecordReader:
         if kind == "text":
             return split_text(line, [joined(values["text"], "text")], self._tokenizer)
         if kind == "tokens":
-            ids, counted = read_token_ids(record, *self._names.of["input_ids"], self._fields.labels)
+            ids, counted = read_token_ids(record, self._names.of["input_ids"][0], self._fields.labels)
             return [Passage(line, "", counted, framed=False, ids=ids)]
         if kind == "completion":
             return in_parts([self._completion(line, values)], self._tokenizer)

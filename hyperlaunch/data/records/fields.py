@@ -9,7 +9,7 @@ from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.errors import did_you_mean
 
 _KINDS = (("messages",), ("prompt", "completion"), ("text",), ("input_ids",))
-_UNFILLED = ("", [], "[]")
+_UNFILLED: tuple[Any, ...] = ("", [], "[]")
 
 Values = dict[str, list]
 """For each part that a record has, the values of its fields."""

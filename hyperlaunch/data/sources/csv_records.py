@@ -40,9 +40,9 @@ def read_csv(
     if not "".join(top).strip():
         return
     header = _find_header(file, top, names)
-    for number, line in enumerate(top[: header.line - 1], 1):
-        if line.strip(f'{header.separator} "\n') and not line.startswith("sep="):
-            note(number, "the line stands above the header, and is skipped.")
+    for line, above in enumerate(top[: header.line - 1], 1):
+        if above.strip(f'{header.separator} "\n') and not above.startswith("sep="):
+            note(line, "the line stands above the header, and is skipped.")
     rows = _rows(file, header, chain(top[header.line - 1 :], lines))
     _, header_cells = next(rows)
     for line, cells in rows:

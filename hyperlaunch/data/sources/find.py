@@ -16,7 +16,8 @@ def find_sources(config: DataConfig, training: bool = True) -> tuple[list[Source
 
     Without `training`, `data.path` is looked at only if the held-out data comes from it.
     """
-    train, held_out = [], []
+    train: list[Source] = []
+    held_out: list[Source] = []
     if training or config.eval_fraction:
         splits = _splits(config, "data.split", config.split)
         train = [splits.get(at) or find_source("data.path", entry) for at, entry in enumerate(config.path)]

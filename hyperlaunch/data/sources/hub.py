@@ -147,12 +147,13 @@ def _refusal(name: str, revision: str | None, error: BaseException) -> InputErro
     def caused_by(kind: type[BaseException]) -> bool:
         return any(isinstance(cause, kind) for cause in causes)
 
-    if caused_by(errors.GatedRepoError):
+    # `datasets` passes some of the hub's refusals on as text alone.
+    if caused_by(errors.GatedRepoError) or " is a gated dataset" in str(error):
         return InputError(
             f"data.path={name} is a gated data set. Accept its terms on its page on the hub, and run "
             "`hf auth login`."
         )
-    if caused_by(errors.RevisionNotFoundError):
+    if caused_by(errors.RevisionNotFoundError) or str(error).startswith("Revision "):
         return InputError(f"data.revision: {name} has no revision {revision}. Use a branch, tag or commit.")
     if caused_by(errors.RepositoryNotFoundError):
         return InputError(
