@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run, to_plain
 from hyperlaunch.data.load import Data
 from hyperlaunch.errors import InputError
+from hyperlaunch.models.hub.adapter_config import pin_adapter
 
 # These change what is being trained, or on what.
 _MEANING = ("model.", "lora.", "run.seed", "train.seq_len", "train.global_batch_size", "optimizer.kind")
@@ -75,6 +77,7 @@ def data_corrections(data: Data, checkpoint: Path, fingerprint: str) -> list[str
 
 def is_same_attempt(run: Run, checkpoint: Path) -> bool:
     """Whether the checkpoint was written after going back to the same step, with the same settings."""
+    run = replace(run, lora=pin_adapter(run.lora, load_run(checkpoint).lora))
     deciding = (*_MEANING, *_TUNING, "checkpoint.resume_from")
     # A longer run is the same attempt, and a launch takes its revision from the checkpoint.
     changed = _changed_keys(run, checkpoint).keys() - {"train.steps", "model.revision"}

@@ -2,17 +2,22 @@
 
 from pathlib import Path
 
+from hyperlaunch.checkpoint.choose import choose_checkpoint
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 
+_STEP_HELP = "the checkpoint with the lowest evaluation loss, or that of step N; default: the newest"
+
 
 def evaluate(args: list[str]) -> int:
     parser = Parser("eval")
     parser.add_argument("RUN_DIR", help="the folder that was run.dir in training")
+    parser.add_argument("--step", metavar="best|N", help=_STEP_HELP)
     given = parser.parse(args)
-    run = run_to_evaluate(given.RUN_DIR, given.overrides)
+    source = given.RUN_DIR if given.step is None else str(_checkpoint(given.RUN_DIR, given.step))
+    run = run_to_evaluate(source, given.overrides)
 
     from hyperlaunch.launch.start import launch
     from hyperlaunch.train.preflight import preflight_eval
@@ -48,11 +53,21 @@ def export(args: list[str]) -> int:
     parser = Parser("export")
     parser.add_argument("RUN_DIR", help="the folder that was run.dir in training")
     parser.add_argument("OUT_DIR", help="the folder to write")
-    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="default: the training precision")
+    parser.add_argument("--adapter", action="store_true", help="write a PEFT adapter, and merge nothing")
+    parser.add_argument("--step", metavar="best|N", help=_STEP_HELP)
+    parser.add_argument(
+        "--dtype", choices=("fp32", "bf16", "fp16"), help="default: as trained, which is fp32 for an adapter"
+    )
+    parser.add_argument("--base", metavar="FOLDER", help="where the run's pretrained model has moved to")
     given = parser.parse(args)
-    run_dir = Path(load_run(given.RUN_DIR).run.dir)
+    checkpoint = _checkpoint(given.RUN_DIR, given.step)
+    base = None if given.base is None else Path(absolute(given.base, Path.cwd()))
 
     from hyperlaunch.export.command import export
 
-    export(run_dir, Path(absolute(given.OUT_DIR, Path.cwd())), given.dtype)
+    export(checkpoint, Path(absolute(given.OUT_DIR, Path.cwd())), given.dtype, given.adapter, base)
     return 0
+
+
+def _checkpoint(run_dir: str, step: str | None) -> Path:
+    return choose_checkpoint(Path(load_run(run_dir).run.dir), step)

@@ -121,8 +121,10 @@ def _trial(
 def _small_copy(optimizer: Optimizer, size: int) -> Optimizer:
     # An optimizer's own way to be copied leaves out the attributes of its subclass.
     small = object.__new__(type(optimizer))
+    # An nn.Parameter copies itself whole, past any mode.
+    copies = {id(x): _shrunk(x, size) for x in _parameters(optimizer)}
     with _Shrinking(size):
-        vars(small).update(copy.deepcopy(vars(optimizer), {id(optimizer): small}))
+        vars(small).update(copy.deepcopy(vars(optimizer), {id(optimizer): small, **copies}))
     for group in small.param_groups:
         if "lr" in group:  # a warm-up starts at 0, where every optimizer does the same
             group["lr"] = group["lr"] * 0 + 0.1
@@ -138,9 +140,12 @@ class _Shrinking(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
-            corner = _corner(args[0], self._size).clone(memory_format=torch.contiguous_format)
-            return corner.requires_grad_(args[0].requires_grad)
+            return _shrunk(args[0], self._size)
         return func(*args, **kwargs or {})
+
+
+def _shrunk(x: Tensor, size: int) -> Tensor:
+    return _corner(x, size).clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
 
 
 def _corner(x: Tensor, size: int) -> Tensor:

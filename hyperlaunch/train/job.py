@@ -217,4 +217,6 @@ class Trainer:
             return self.health.protected(steps) | best
 
         store = CheckpointStore(self.folder)
-        return Saver(store, config.keep, self.world, before_commit, after_commit, protected)
+        return Saver(
+            store, config.keep, self.world, before_commit, after_commit, protected, self.assembly.base
+        )

@@ -20,6 +20,7 @@ from hyperlaunch.graph.capture.findings import generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import StepGraph, Target
+from hyperlaunch.launch.machine import has_gpu_driver, why_no_gpu
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import device_name, has_bf16
@@ -53,6 +54,11 @@ def parallelize(
         raise InputError("global_batch_size, micro_batch_size and seq_len must each be 1 or more.")
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device == "cpu" and has_gpu_driver():
+            warnings.warn(
+                f'Using the CPU: {why_no_gpu()}. device="cpu" accepts that, and device="cuda" refuses it.',
+                stacklevel=2,
+            )
     elif device == "cuda" and not torch.cuda.is_available():
         raise InputError("device=cuda, but torch sees no GPU. `hyperlaunch doctor` says why. Or use cpu.")
     config = config or PassConfig()

@@ -1,8 +1,9 @@
 """What the launcher does and refuses before any rank starts, cheapest first. It changes no run folder.
 
-Only a model that may not fit, or the user's own, makes it import torch.
+Only a model that may not fit, the user's own, or one that grows by added tokens makes it import torch.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ from hyperlaunch.data.load import Data, is_packed, load_data
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
+from hyperlaunch.models.hub.adapter_config import pin_adapter
 from hyperlaunch.models.hub.config import read_shape
 from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
 from hyperlaunch.report.trackers import check_installed
@@ -32,13 +34,14 @@ _FITS_ANYWHERE_BYTES = 4 * 2**30
 
 
 def preflight(run: Run, world_size: int) -> Run:
-    """Returns the run with its hub commits pinned."""
+    """Returns the run with its hub commits and the settings of its adapter pinned."""
     check_installed(run.log)
     check_training(run)
     _check_folder(Path(run.run.dir))
     store = CheckpointStore(Path(run.run.dir))
     saved = newest_checkpoint(store, step_to_go_back_to(run, store))
     run = pin_revisions(run, _initial_checkpoint(run) if saved is None else saved[0])
+    run = replace(run, lora=pin_adapter(run.lora, None if saved is None else load_run(saved[0]).lora))
     if saved is not None:
         check_changes(run, saved[0])
         check_steps(run, saved[1].progress.step)
@@ -115,7 +118,7 @@ def _prepare(run: Run, world_size: int, training: bool) -> Data:
     if run.model.target is None:
         shape = run.model if folder is None else read_shape(folder, run.train.seq_len)
     vocab_size = None if shape is None else shape.vocab_size
-    if shape is None or (check_memory and not _surely_fits(run, shape, local_size)):
+    if shape is None or run.data.add_tokens or (check_memory and not _surely_fits(run, shape, local_size)):
         from hyperlaunch.models.build import build_model
 
         model = build_model(run, weights=False)

@@ -44,6 +44,10 @@ def test_lora_starts_from_the_base_model_and_trains_only_adapters():
     [
         ({"model": {"freeze": ["mlp", "embed_token"]}}, "embed_token, which .* Did you mean embed_tokens"),
         ({"model": {"freeze": "*"}}, "leaves no parameter to train"),
+        ({"lora": {"rank": 2, "also_train": "lm_haed"}}, "lora.also_train .* Did you mean lm_head"),
+        ({"lora": {"rank": 2, "also_train": "layers"}}, "leaves no module to adapt"),
+        ({"lora": {"rank": 2, "dropout": 1}}, "would drop everything"),
+        ({"lora": {"dropout": 0.1}}, "no effect with lora.rank=0"),
         ({"lora": {"rank": 2, "targets": "embed_tokens"}}, "matches no nn.Linear module"),
         ({"model": {"tie_embeddings": True}, "lora": {"rank": 2, "targets": "lm_head"}}, "is tied"),
     ],
@@ -51,3 +55,30 @@ def test_lora_starts_from_the_base_model_and_trains_only_adapters():
 def test_refusals(sections, message):
     with pytest.raises(InputError, match=message):
         build_model(make_run(**sections))
+
+
+def test_lora_drops_only_the_adapters_input_and_only_in_training():
+    lora = {"rank": 4, "alpha": 3, "rank_stabilized": True, "dropout": 0.25}
+    linear, x = (
+        materialize(make_run(model={"num_layers": 1}, lora=lora)).model.layers[0].mlp.up_proj,
+        torch.ones(9, 128),
+    )
+    torch.nn.init.normal_(linear.lora_b)
+    torch.manual_seed(0)
+    kept = torch.nn.functional.dropout(x, 0.25)
+    torch.manual_seed(0)
+    for mode, given in ((True, kept), (False, x)):
+        expected = x @ linear.weight.T + 1.5 * given @ linear.lora_a.T @ linear.lora_b.T
+        torch.testing.assert_close(linear.train(mode)(x), expected)
+
+
+def test_a_module_that_trains_whole_gets_no_adapter():
+    model = {"num_layers": 1, "tie_embeddings": True}
+    module = build_model(
+        make_run(model=model, lora={"rank": 2, "also_train": ["lm_head", "self_attn"]})
+    ).module
+    trainable = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    assert [name.split(".")[-2] for name in trainable if name.endswith("weight")] == [
+        *("embed_tokens", "q_proj", "k_proj", "v_proj", "o_proj")
+    ]
+    assert {name.split(".")[3] for name in trainable if "lora" in name} == {"mlp"}

@@ -1,3 +1,4 @@
+import threading
 from functools import partial
 
 import pytest
@@ -110,3 +111,18 @@ def test_muon_is_refused_on_shards_and_runs_on_a_whole_model():
         on_ranks(2, muon_on, [{}, {"fsdp": {"enabled": False}}])
         == [["Muon does not treat each element alone", None]] * 2
     )
+
+
+def test_one_that_cannot_be_tried_is_reported():
+    def uncopyable(shards):
+        optimizer = optim.Adam(shards)
+        optimizer.lock = threading.Lock()
+        return optimizer
+
+    with pytest.warns(UserWarning, match="Adam could not be tried on small tensors"):
+        first_steps(uncopyable)
+
+
+def test_large_parameters_of_the_users_own_do_not_switch_the_check_off():
+    with pytest.raises(InputError, match="Adafactor does not"):
+        first_steps(lambda shards: optim.Adafactor([*shards, nn.Parameter(torch.ones(9, 9))]))
