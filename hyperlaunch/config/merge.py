@@ -34,7 +34,7 @@ def merge(store: Store, primary: str) -> list[Setting]:
         composed = _compose(json.dumps(nodes), primary.removeprefix("/"))
     except MissingConfigException as error:
         raise store.not_found[str(error.missing_cfg_file)] from None
-    except (HydraException, ValueError) as error:  # The second is for a keyword that Hydra does not know.
+    except HydraException as error:
         problem = " ".join(str(error).replace(f"{STORE}/", "").split())
         problem = re.sub(r"config\d+", lambda name: store.labels.get(name[0], "the command line"), problem)
         raise InputError(f"the defaults lists do not compose: {problem}") from None

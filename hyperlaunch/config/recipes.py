@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS
 from hyperlaunch.config.settings import Entry, Origin, Setting, expand
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.config.yaml_file import Name, read_text, read_yaml, short_path
@@ -46,6 +47,8 @@ def read_group_file(group: str, file: Path) -> ConfigFile:
     tree = read_yaml(file)
     header = re.search(r"^#\s*@package +(\S+)", read_text(file), re.MULTILINE)
     package = header[1] if header and header[1] != "_group_" else group.replace("/", ".")
+    if group in GROUPS and all(f"{group}.{name}" in (*KEYS, *SECTIONS) for name in tree):
+        package = group  # The keys leave no doubt, and the first release read no header.
     choice = _config_file(file, tree, prefix=f"{package}.".removeprefix("_global_."))
     if package == "hardware" and "name" not in tree:
         choice.entries[:0] = expand("hardware.name", file.stem, Origin(file, 1, literal=True))

@@ -109,8 +109,9 @@ class Store:
             raise origin.error(f"defaults cannot hold {shown(item)}. List recipes, or `model: NAME`.")
         ((spelling, names),) = item.items()
         origin = Origin(origin.file, spelling.line)
-        *keywords, group = spelling.split() or [""]
-        group = group.strip("/")
+        # Hydra would pass over a mistyped keyword. Here it counts as a part of the group's name.
+        keywords = [word for word in spelling.split() if word in ("optional", "override")]
+        group = " ".join(word for word in spelling.split() if word not in keywords).strip("/")
         if group == "recipe" or is_group(group, self.config_dirs):
             return self._group_item(group, names, origin, keywords)
         if "optional" in keywords and not get_close_matches(group, GROUPS, cutoff=0.8):

@@ -235,3 +235,12 @@ def test_a_sweep_that_cannot_be_listed_is_refused(override, message):
 @pytest.mark.parametrize("override", ["run.seed=range(3)", "model=glob(*)", "optimizer.betas=[0,0],[0.5,0]"])
 def test_a_sweep_needs_its_flag(override):
     assert "add -m" in refusal(override)
+
+
+def test_a_header_does_not_move_keys_that_are_all_of_the_groups_section(write):
+    write("# @package _global_\nmemory_gib: 3", "box.yaml")
+    assert compose(["hardware=box.yaml"]).hardware.memory_gib == 3
+
+
+def test_a_keyword_that_hydra_lacks_is_refused(write):
+    assert "overide" in refusal(write("defaults:\n- overide /model: tiny"))
