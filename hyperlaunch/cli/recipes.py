@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from hyperlaunch.cli.commands import Parser
+from hyperlaunch.config.axolotl.translate import translate
 from hyperlaunch.config.places import SUFFIXES, absolute, recipe_files, shipped
 from hyperlaunch.config.recipes import read_recipe
 from hyperlaunch.config.reference import json_schema, markdown
@@ -31,24 +32,55 @@ def list_recipes(args: list[str]) -> int:
 
 def init(args: list[str]) -> int:
     parser = Parser("init")
-    parser.add_argument("NAME", nargs="?", default="tiny", help="the recipe to copy (default: tiny)")
-    parser.add_argument("FILE", nargs="?", help="the file to write (default: NAME.yaml)")
+    parser.add_argument("NAME", nargs="?", help="the recipe to copy (default: tiny); leave out with --from")
+    parser.add_argument("FILE", nargs="?", help="the file to write (default: named after the source)")
+    parser.add_argument("--from", dest="source", metavar="AXOLOTL_FILE", help="a recipe to translate")
+    parser.add_argument("--gpus", type=int, metavar="N", help="the GPUs that axolotl's batch is meant for")
     given = parser.parse(args)
+    if given.source is None:
+        if given.gpus is not None:
+            parser.error("--gpus goes with --from")
+        _copy(given.NAME or "tiny", given.FILE)
+    elif given.FILE:
+        parser.error("with --from, name only the file to write")
+    elif given.gpus is not None and given.gpus < 1:
+        parser.error("--gpus needs 1 or more")
+    else:
+        _translate(Path(absolute(given.source, Path.cwd())), given.NAME, given.gpus)
+    return 0
+
+
+def _copy(name: str, file: str | None) -> None:
     files = recipe_files()
-    if given.NAME not in files:
+    if name not in files:
         raise InputError(
-            f"there is no recipe {shown(given.NAME)} to copy.{did_you_mean(given.NAME, files)} "
+            f"there is no recipe {shown(name)} to copy.{did_you_mean(name, files)} "
             f"Use `hyperlaunch init NAME FILE`, with one of {', '.join(files)}."
         )
-    source = files[given.NAME]
-    target = Path(absolute(given.FILE or f"{source.stem}.yaml", Path.cwd()))
+    _write(_new_file(file, files[name].stem, name), _movable_text(files[name]))
+
+
+def _translate(source: Path, file: str | None, num_gpus: int | None) -> None:
+    target = _new_file(file, f"{source.stem}_hyperlaunch", f"--from {shlex.quote(short_path(source))}")
+    translation = translate(source, target.parent, num_gpus)
+    _write(target, translation.recipe)
+    for line in translation.account:
+        print(line)
+
+
+def _new_file(file: str | None, stem: str, arguments: str) -> Path:
+    """The path to write. `stem` names it if `file` does not, and `arguments` are those before FILE."""
+    target = Path(absolute(file or f"{stem}.yaml", Path.cwd()))
     if os.path.isdir(target):
-        target /= f"{source.stem}.yaml"
+        target /= f"{stem}.yaml"
     elif target.suffix.lower() not in SUFFIXES:
         target = Path(f"{target}.yaml")
     if os.path.lexists(target):
-        raise InputError(f"{short_path(target)} exists. Name another: hyperlaunch init {given.NAME} FILE")
-    text = _movable_text(source)
+        raise InputError(f"{short_path(target)} exists. Name another: hyperlaunch init {arguments} FILE")
+    return target
+
+
+def _write(target: Path, text: str) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(text, encoding="utf-8")
@@ -56,7 +88,6 @@ def init(args: list[str]) -> int:
         raise InputError(f"{short_path(target)} cannot be written: {error.strerror}.") from None
     argument = shlex.quote(f"+recipe={short_path(target)}")
     print(f"Wrote {short_path(target)}. Edit it, then train with: hyperlaunch {argument}")
-    return 0
 
 
 def schema(args: list[str]) -> int:

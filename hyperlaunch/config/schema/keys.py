@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, ClassVar, Self, cast, get_type_hints
 
+from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean
 
@@ -138,11 +139,12 @@ def plain(value: Any) -> Any:
 
 
 def unknown_key(name: str, known: Iterable[str]) -> InputError:
-    """The error for a mistyped key, or for a right one under the wrong section."""
+    """The error for a mistyped key, a right one under the wrong section, or another tool's name for one."""
     names, last = list(known), name.rpartition(".")[2]
     namesakes = [other for other in names if other.rpartition(".")[2] == last]
     namesakes = get_close_matches(name, namesakes, n=1, cutoff=0.8) or namesakes
     hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else did_you_mean(name.lower(), names)
+    hint = suggestion(name) or hint
     return InputError(f"unknown key {shown(name)}.{hint or ' `hyperlaunch --help` lists the keys.'}")
 
 

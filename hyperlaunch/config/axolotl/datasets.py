@@ -1,0 +1,187 @@
+"""Translate the data sets, the layout of their records, and what is held out."""
+
+from pathlib import Path
+from typing import Any
+
+from hyperlaunch.config.axolotl.draft import Draft, is_local
+from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.schema.data import looks_like_hub_id
+from hyperlaunch.config.yaml_file import Name
+
+# For each key of a hub data set: axolotl's name, and the value that it has when left out.
+_HUB_KEYS = {
+    "data.subset": ("name", "default"),
+    "data.split": ("split", "train"),
+    "data.revision": ("revision", "main"),
+}
+_NO_TEMPLATE_BY_NAME = "The tokenizer's own is used. For another, name a Jinja file in data.chat_template."
+
+
+def translate_data(source: Source, draft: Draft) -> bool:
+    """Returns whether the run has data to evaluate on."""
+    datasets, streams = source.entries("datasets"), _pretraining_datasets(source)
+    if not datasets and not streams:
+        raise source.origin("datasets").error("there are no datasets. Name what to train on.")
+    files = [(dataset, path) for dataset in [*datasets, *streams] for path in _paths(dataset)]
+    draft.set("data.path", [path for _, path in files])
+    _translate_hub_keys(files, draft)
+    tests = _translate_held_out(source, files, draft)
+    _translate_records([*datasets, *tests], streams, draft)
+    for holder in (source, *datasets):
+        _translate_template(holder, draft)
+
+    if not draft.copy("data.pack", default=bool(streams)):
+        draft.remark("Without packing, each record is padded to train.seq_len. data.pack=true is faster.")
+    if source.get("curriculum_sampling", bool):
+        draft.set("data.shuffle", False)
+    if streams:
+        draft.remark("A pre-training data set is not streamed: it is fetched and tokenized whole, first.")
+    return any(key.startswith("data.eval_") for key in draft.values)
+
+
+def _pretraining_datasets(source: Source) -> list[Source]:
+    if isinstance(path := source.values.get("pretraining_dataset"), str):
+        name = Name("path")
+        name.line = source.lines["pretraining_dataset"]
+        source.values["pretraining_dataset"] = {name: path}
+    return source.entries("pretraining_dataset")
+
+
+def _paths(dataset: Source) -> list[str]:
+    path = dataset.get("path", str, "")
+    dataset.skip("ds_type")
+    if _is_on_hub(path):
+        dataset.drop("data_files", "The whole split is read. Download these files, and name them instead.")
+    elif "data_files" in dataset.values:  # The path may then name a reader, such as `json`.
+        return list(dataset.get("data_files", tuple[str, ...]))
+    elif not path:
+        raise dataset.origin("path").error(f"{dataset.prefix}path is missing. Name a file or a hub id.")
+    elif "://" in path:
+        dataset.drop("path", "Only the disk and the hub are read. Download it, and correct data.path.")
+    elif path.replace("-", "_").isidentifier() and not is_local(path):
+        dataset.drop("path", "It is taken for a folder. For a hub id, add its owner in data.path.")
+    return [path]
+
+
+def _is_on_hub(path: str) -> bool:
+    return looks_like_hub_id(path) and not is_local(path)
+
+
+def _translate_hub_keys(files: list[tuple[Source, str]], draft: Draft) -> None:
+    for key, (name, usual) in _HUB_KEYS.items():
+        values = []
+        for dataset, path in files:
+            value = dataset.get(name, str, usual)
+            if value != usual and not _is_on_hub(path) and Path(path).suffix:
+                dataset.drop(name, "A file is read whole.")
+                value = usual
+            values.append(value)
+        if set(values) != {usual}:
+            draft.set(key, values)
+
+
+def _translate_held_out(source: Source, files: list[tuple[Source, str]], draft: Draft) -> list[Source]:
+    """Returns the test data sets that are carried over."""
+    if "test_datasets" not in source.values:
+        share = source.get("val_set_size", float, 0)
+        if share >= 1:
+            source.drop("val_set_size", "It counts records. Give their share as data.eval_fraction.")
+        elif share:
+            draft.copy("data.eval_fraction")
+        return []
+
+    source.skip("val_set_size")
+    tests = [(dataset, path) for dataset in source.entries("test_datasets") for path in _paths(dataset)]
+    if not any(_is_on_hub(path) for _, path in tests):
+        draft.set("data.eval_path", [path for _, path in tests])
+        for dataset, _ in tests:
+            if dataset.values.get("split") == "train":  # The only split that a file has.
+                dataset.skip("split")
+    elif [_identity(*test) for test in tests] == [_identity(*file) for file in files]:
+        draft.set("data.eval_split", [dataset.get("split", str, "train") for dataset, _ in tests])
+    else:
+        source.drop("test_datasets", "Use files in data.eval_path, or data.eval_split of the same data sets.")
+        for dataset, _ in tests:
+            dataset.read.update(dataset.values)
+        return []
+    return [dataset for dataset, _ in tests]
+
+
+def _identity(dataset: Source, path: str) -> tuple[str, ...]:
+    return path, dataset.get("name", str, "default"), dataset.get("revision", str, "main")
+
+
+def _translate_records(datasets: list[Source], streams: list[Source], draft: Draft) -> None:
+    """All data sets share `data.fields`. Their kinds of record can mix, but each kind has one spelling."""
+    fields: dict[str, Any] = {}
+    for dataset in [*datasets, *streams]:
+        own = _stream_fields(dataset) if dataset in streams else _fields(dataset, draft)
+        if any(fields.get(name, value) != value for name, value in own.items()):
+            dataset.drop("type", "Its fields differ from an earlier data set's. Rename them to match.")
+        else:
+            fields |= own
+    for name, value in fields.items():
+        draft.set(f"data.fields.{name}", value)
+
+
+def _stream_fields(dataset: Source) -> dict[str, Any]:
+    if dataset.get("type", str, "pretrain") not in ("pretrain", "completion"):
+        dataset.drop("type", "It is read as plain text.")
+    return {"text": (dataset.get("text_column", str, "text"),)}
+
+
+def _fields(dataset: Source, draft: Draft) -> dict[str, Any]:
+    if isinstance(dataset.values.get("type"), dict):
+        return _instruction_fields(dataset.section("type"), draft)
+    kind = dataset.get("type", str)
+    if kind is None:  # The records are tokens already.
+        return {}
+    if kind == "alpaca":
+        return _instruction_fields(Source(dataset.file, {}), draft)
+    if kind == "completion":
+        return {"text": (dataset.get("field", str, "text"),)}
+    if kind == "sharegpt":
+        return _chat_fields(dataset, "conversations", "from", "value")
+    if kind == "chat_template":
+        return _chat_fields(dataset, "messages", "role", "content")
+    dataset.drop("type", "There is no such format here. Name the fields of its records in data.fields.")
+    return {}
+
+
+def _instruction_fields(custom: Source, draft: Draft) -> dict[str, Any]:
+    draft.remark(
+        "An instruction and its answer are written as a chat, not in axolotl's prompt format. "
+        "`hyperlaunch data show` prints the result."
+    )
+    prompt = custom.get("field_instruction", str, "instruction"), custom.get("field_input", str, "input")
+    return {
+        "prompt": prompt,
+        "completion": (custom.get("field_output", str, "output"),),
+        "system": custom.get("field_system", str, "system"),
+        "as_chat": True,
+    }
+
+
+def _chat_fields(dataset: Source, messages: str, role: str, content: str) -> dict[str, Any]:
+    if dataset.get("roles_to_train", tuple[str, ...], ("assistant",)) not in (("assistant",), ("gpt",)):
+        dataset.drop("roles_to_train", "The loss counts the assistant's turns.")
+    for name in ("train_on_eos", "train_on_eot"):
+        if dataset.get(name, str, "turn") != "turn":
+            dataset.drop(name, "The loss counts the end of each of the assistant's turns.")
+    mappings = dataset.section("message_property_mappings")
+    return {
+        "messages": (dataset.get("field_messages", str, messages),),
+        "role": mappings.get("role", str) or dataset.get("message_field_role", str, role),
+        "content": mappings.get("content", str) or dataset.get("message_field_content", str, content),
+    }
+
+
+def _translate_template(holder: Source, draft: Draft) -> None:
+    """The recipe and each of its data sets may name a chat template."""
+    name, jinja = holder.get("chat_template", str, "jinja"), holder.get("chat_template_jinja", str)
+    if name not in ("jinja", "tokenizer_default"):
+        holder.drop("chat_template", _NO_TEMPLATE_BY_NAME)
+    if jinja and "{" in jinja:
+        holder.drop("chat_template_jinja", "Save it as a file, and name that in data.chat_template.")
+    elif jinja and draft.values.setdefault("data.chat_template", jinja) != jinja:
+        holder.drop("chat_template_jinja", "All data sets share one template.")

@@ -1,0 +1,217 @@
+"""Translate all but the data. Where a key is absent, axolotl's default is written in place of ours."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from hyperlaunch.config.axolotl.draft import Draft
+from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.schema.table import KEYS
+from hyperlaunch.errors import InputError
+
+_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
+_SCHEDULES = {
+    "cosine": "cosine",
+    "cosine_with_min_lr": "cosine",
+    "linear": "linear",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "warmup_stable_decay": "wsd",
+}
+
+
+def translate_model(source: Source, draft: Draft) -> None:
+    for key in ("run.dir", "model.pretrained", "model.revision", "data.tokenizer"):
+        draft.copy(key)
+    draft.copy("run.seed", default=42)
+    special = source.section("special_tokens")
+    special.skip("pad_token")  # Padding is left out of the loss by its place.
+    tokens = source.get("tokens", tuple[str, ...], ())
+    tokens += special.get("additional_special_tokens", tuple[str, ...], ())
+    draft.set("data.add_tokens", tokens or None)
+
+
+def translate_adapter(source: Source, draft: Draft) -> None:
+    adapter = source.get("adapter", str)
+    if adapter is None:
+        source.skip(*(name for name in source.values if name.startswith(("lora_", "peft_"))))
+        return
+    if adapter != "lora":
+        source.drop("adapter", "The recipe trains plain LoRA, on a base that is not quantized.")
+    rank, earlier_adapter = draft.copy("lora.rank"), draft.copy("lora.init_from")
+    if not rank and not earlier_adapter:
+        raise source.origin("adapter").error("adapter needs lora_r. Add a rank, such as `lora_r: 16`.")
+    for key in ("lora.alpha", "lora.dropout", "lora.rank_stabilized", "lora.also_train"):
+        draft.copy(key)
+    _translate_targets(source, draft)
+
+
+def _translate_targets(source: Source, draft: Draft) -> None:
+    """Our default is every Linear module of the blocks, which is what `lora_target_linear` asks for."""
+    targets = source.get("lora_target_modules", tuple[str, ...], ())
+    all_linear = source.get("lora_target_linear", bool) or targets == ("all-linear",)
+    outside = [name for name in targets if "embed" in name or (all_linear and name == "lm_head")]
+    if not all_linear and not all(name.replace(".", "_").isidentifier() for name in targets):
+        source.drop("lora_target_modules", "All Linear modules are adapted. lora.targets takes globs.")
+        return
+    if outside:
+        source.drop("lora_target_modules", f"Left out: {', '.join(outside)}. Use lora.also_train for them.")
+    if not all_linear and targets:
+        draft.set("lora.targets", [name for name in targets if name not in outside])
+    elif not all_linear and "lora.init_from" not in draft.values:
+        draft.remark("With no targets named, every Linear module of the blocks is adapted. PEFT takes fewer.")
+
+
+def translate_batch(source: Source, draft: Draft, num_gpus: int | None) -> None:
+    """axolotl's batch grows with the GPUs, and ours is global."""
+    count = KEYS["train.global_batch_size"]  # Any whole number from 1.
+    draft.copy("train.seq_len", default=512)
+    micro_batch_size = draft.copy("train.micro_batch_size", default=1)
+    if "batch_size" in source.values and "gradient_accumulation_steps" not in source.values:
+        accumulation = max(source.get("batch_size", count) // micro_batch_size, 1)
+    else:
+        accumulation = source.get("gradient_accumulation_steps", count, 1)
+
+    replicas = draft.copy("fsdp.replicas", default=1)
+    sharing_a_batch = draft.copy("tp.size", default=1) * draft.copy("cp.size", default=1)
+    num_data_ranks = replicas * source.get("dp_shard_size", count, 1)
+    if num_gpus is not None:
+        if num_gpus % (replicas * sharing_a_batch):
+            raise InputError(
+                f"--gpus {num_gpus}: this recipe needs a multiple of {replicas * sharing_a_batch}."
+            )
+        num_data_ranks = num_gpus // sharing_a_batch
+    elif "dp_shard_size" not in source.values:
+        draft.remark(
+            f"train.global_batch_size is axolotl's batch on {num_data_ranks * sharing_a_batch} GPU(s), and "
+            "does not grow with more. For its batch on N GPUs, translate again with --gpus N."
+        )
+    draft.set("train.global_batch_size", micro_batch_size * accumulation * num_data_ranks)
+
+
+def translate_optimizer(source: Source, draft: Draft) -> None:
+    draft.copy("optimizer.lr")
+    name = source.get("optimizer", str, "adamw_torch_fused")
+    if name == "sgd":
+        draft.set("optimizer.kind", "sgd")
+    else:
+        if name not in _ADAMW:
+            source.drop("optimizer", "The recipe uses AdamW, with its state in fp32.")
+        betas = source.get("adam_beta1", float, 0.9), source.get("adam_beta2", float, 0.999)
+        draft.set("optimizer.betas", betas)
+        draft.copy("optimizer.eps")
+    if draft.copy("optimizer.weight_decay"):
+        draft.set("optimizer.groups", ["no_decay"])  # transformers exempts norms and biases.
+    if source.get("max_grad_norm", float) == 0:
+        draft.values["train.max_grad_norm"] = None
+    else:
+        draft.copy("train.max_grad_norm")
+
+
+def translate_schedule(source: Source, draft: Draft) -> None:
+    if source.get("max_steps", int, -1) > 0:  # It then decides alone, where ours would be a second limit.
+        draft.copy("train.steps")
+        source.skip("num_epochs")
+    else:
+        draft.copy("train.epochs", default=1)
+
+    name, options = source.get("lr_scheduler", str, "cosine"), source.section("lr_scheduler_kwargs")
+    if name not in _SCHEDULES:
+        source.drop("lr_scheduler", "The recipe uses cosine. lr_schedule.kind lists the others.")
+    kind = draft.set("lr_schedule.kind", _SCHEDULES.get(name, "cosine"))
+    if kind == "cosine":
+        draft.copy("lr_schedule.min_ratio", default=options.get("min_lr_rate", float, 0.0))
+    elif kind == "linear":
+        draft.set("lr_schedule.min_ratio", 0.0)
+    elif kind == "wsd":
+        draft.set("lr_schedule.min_ratio", options.get("min_lr_ratio", float, 0.0))
+        draft.set("lr_schedule.decay_steps", options.get("num_decay_steps", int))
+        if options.get("decay_type", str) != "linear":
+            draft.remark("wsd decays in a straight line here, and by default along a cosine in axolotl.")
+
+    if name == "constant":  # It has no warm-up, whatever the recipe says.
+        source.skip("warmup_steps", "warmup_ratio")
+    elif draft.copy("lr_schedule.warmup_steps") is None and draft.copy("lr_schedule.warmup_ratio") is None:
+        if steps := draft.values.get("train.steps"):
+            draft.set("lr_schedule.warmup_steps", min(int(0.03 * steps), 100))
+        else:
+            draft.set("lr_schedule.warmup_ratio", 0.03)
+            draft.remark("The warm-up is 3% of the steps. axolotl's default stops at 100 steps as well.")
+
+
+def translate_saving_and_evaluation(source: Source, draft: Draft, has_eval: bool) -> None:
+    _translate_interval(source, draft, "checkpoint", "save")
+    draft.copy("checkpoint.keep", default=4)
+    for key in ("log.every", "log.tensorboard", "log.wandb_project"):
+        draft.copy(key)
+    if has_eval:
+        _translate_interval(source, draft, "eval", "eval")
+        if draft.values["eval.every"] or draft.values.get("eval.per_epoch"):
+            draft.copy("eval.patience")
+        else:
+            source.drop("early_stopping_patience", "It needs evaluations on the way. Set eval.every too.")
+        draft.copy("checkpoint.keep_best")
+    else:
+        source.skip("eval_steps", "evals_per_epoch", "eval_strategy")
+        for name in ("early_stopping_patience", "load_best_model_at_end"):
+            if source.get(name):
+                source.drop(name, "It needs data to evaluate on.")
+
+
+def _translate_interval(source: Source, draft: Draft, section: str, word: str) -> None:
+    """axolotl gives an interval in steps, as a share of the run, or as a count for each epoch."""
+    max_steps, epochs = draft.values.get("train.steps"), source.get("num_epochs", float) or 1.0
+    interval = source.get(f"{word}_steps", replace(KEYS[f"{section}.every"], kind=float), 0)
+    per_epoch = source.get(f"{word}s_per_epoch", KEYS[f"{section}.per_epoch"], 0)
+    share = 1 / (per_epoch * epochs) if per_epoch else interval  # Of the whole run.
+    every = times = 0
+    if source.get(f"{word}_strategy", str) in ("no", "false"):
+        source.skip(f"{word}_steps", f"{word}s_per_epoch")
+    elif interval >= 1:
+        every = int(interval)
+    elif max_steps and share:
+        every = math.ceil(max_steps * share)
+    elif max_steps:
+        draft.remark(f"With max_steps, epochs are not counted. To {word} on the way, set {section}.every.")
+    elif share:
+        times = max(round(1 / (share * epochs)), 1)
+        if not math.isclose(times * share * epochs, 1):
+            draft.remark(f"{word}_steps is rounded to {section}.per_epoch={times}.")
+    else:
+        times = 1
+    draft.set(f"{section}.every", every)
+    if not max_steps:
+        draft.set(f"{section}.per_epoch", times)
+
+
+def translate_memory_and_speed(source: Source, draft: Draft) -> None:
+    bf16 = source.get("bf16", Any, "auto")
+    if source.get("bfloat16", bool) or bf16 in (True, "full"):
+        draft.set("precision", "bf16")
+    elif source.get("float32", bool) or (bf16 is False and not source.get("fp16", bool)):
+        draft.set("precision", "fp32")
+    if source.get("fp16", bool):
+        source.drop("fp16", "Training is in bf16 where the GPU has it, and else in fp32.")
+
+    fsdp = source.section("fsdp_config")
+    if fsdp.values:
+        reshard = _fsdp_option(fsdp, "sharding_strategy") not in ("SHARD_GRAD_OP", "NO_SHARD")
+        draft.set("fsdp.reshard_after_forward", _fsdp_option(fsdp, "reshard_after_forward", reshard))
+    if "zero3" in str(source.values.get("deepspeed")):
+        draft.set("fsdp.reshard_after_forward", True)
+
+    switches = [source.get("gradient_checkpointing"), source.get("activation_checkpointing")]
+    if any(switches) or _fsdp_option(fsdp, "activation_checkpointing"):
+        draft.set("recompute.policy", "full")
+    if all(re.search("liger|cut_cross_entropy", name) for name in source.get("plugins", tuple[str, ...], ())):
+        source.skip("plugins")  # They bring faster kernels, as compiling does here.
+    else:
+        source.drop("plugins", "There are no plugins. A pass of your own can change the step.")
+    if source.get("torch_compile") is False:
+        draft.set("inductor.mode", "none")
+
+
+def _fsdp_option(fsdp: Source, name: str, default: Any = None) -> Any:
+    """Older recipes put `fsdp_` before each name."""
+    return fsdp.get(name, Any, fsdp.get(f"fsdp_{name}", Any, default))

@@ -1,0 +1,145 @@
+"""Turn an axolotl recipe into one of ours, with an account of every key that is not in it."""
+
+import os
+import textwrap
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from hyperlaunch.config.axolotl import training
+from hyperlaunch.config.axolotl.datasets import translate_data
+from hyperlaunch.config.axolotl.draft import Draft, is_local
+from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.schema.checks import check_training
+from hyperlaunch.config.schema.keys import Key, plain
+from hyperlaunch.config.schema.table import KEYS, run_from_tree
+from hyperlaunch.config.settings import escaped, nested
+from hyperlaunch.config.values import SWITCHES, shown
+from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
+from hyperlaunch.errors import InputError
+
+# Keys that choose a kernel, a class or a cache, which hyperlaunch does by itself.
+_NOT_NEEDED = """
+    strict model_type type_of_model tokenizer_type tokenizer_use_fast is_*_derived_model save_safetensors
+    flash_attention sdp_attention xformers_attention flex_attention eager_attention attn_implementation
+    flash_attn_* liger_* cut_cross_entropy chunked_cross_entropy* lora_*_kernel tf32 torch_compile_*
+    gradient_checkpointing_kwargs dataset_prepared_path dataset_processes dataset_num_proc
+    dataloader_num_workers dataloader_prefetch_factor dataloader_pin_memory pad_to_sequence_len
+    eval_sample_packing eval_batch_size auto_resume_from_checkpoints local_rank ddp ddp_* use_wandb
+    fsdp fsdp_version fsdp_config.*state_dict_type fsdp_config.*wrap* fsdp_config.*cpu_ram_efficient_loading
+    fsdp_config.*sync_module_states fsdp_config.*use_orig_params fsdp_config.*limit_all_gathers
+    fsdp_config.*prefetch fsdp_config.fsdp_version
+"""
+# What to say of keys that no rule reads.
+_REASONS = {
+    "rl": "The recipe trains to predict the next token, which is NOT this objective.",
+    "*reward_model": "The recipe trains to predict the next token, which is NOT this objective.",
+    "load_in_?bit": "The base is not quantized. `hyperlaunch plan` says whether it fits.",
+    "train_on_inputs": "The loss counts only the answers.",
+    "deepspeed": "FSDP shards the model in its place. The DeepSpeed file is not read.",
+    "special_tokens.*": "The tokenizer's own is used. data.add_tokens adds new tokens.",
+    "*.roles": "The usual names of roles are understood, and any other is refused.",
+    "*.weight": "data.weights gives each data set's share of the sequences.",
+    "unfrozen_parameters": "Everything trains. model.freeze lists what should not.",
+    "embedding_lr*": "optimizer.groups gives parameters a rate of their own.",
+    "lr_groups": "optimizer.groups gives parameters a rate of their own.",
+    "resume_from_checkpoint": "axolotl's checkpoints do not load. A run here resumes from its run.dir.",
+    "hub_model_id": "Nothing is uploaded. `hyperlaunch export` writes a folder to upload.",
+    "wandb_*": "Set the WANDB_ variable of that name in the environment.",
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    recipe: str
+    account: list[str]
+
+
+def translate(file: Path, folder: Path, num_gpus: int | None = None) -> Translation:
+    """`folder` is where the recipe will lie. `num_gpus` is how many axolotl trained on."""
+    source = Source(file, read_yaml(file))
+    if "base_model" not in source.values:
+        raise InputError(f"{short_path(file)} has no base_model. Name a recipe of axolotl after --from.")
+    draft = Draft(source)
+    training.translate_model(source, draft)
+    training.translate_adapter(source, draft)
+    has_eval = translate_data(source, draft)
+    training.translate_batch(source, draft, num_gpus)
+    training.translate_optimizer(source, draft)
+    training.translate_schedule(source, draft)
+    training.translate_saving_and_evaluation(source, draft, has_eval)
+    training.translate_memory_and_speed(source, draft)
+
+    values = {key.name: plain(draft.values[key.name]) for key in KEYS.values() if key.name in draft.values}
+    try:
+        check_training(run_from_tree(_tree(values)))
+    except InputError as error:
+        raise InputError(f"{short_path(file)} translates to a recipe that is refused: {error}") from None
+    changed = {
+        name: _as_written(KEYS[name], value, folder)
+        for name, value in values.items()
+        if value != plain(KEYS[name].default) or name.startswith(("train.", "optimizer.lr"))
+    }
+    account = _account(source, draft)
+    comments = [f"Translated from the axolotl recipe {shown(file.name)}.", *account]
+    header = "".join(f"# {line}".rstrip() + "\n" for line in comments)
+    return Translation(f"{header}\n{dump_yaml(escaped(_tree(changed)))}", account)
+
+
+def _tree(values: dict[str, Any]) -> dict[str, Any]:
+    return nested((tuple(name.split(".")), value) for name, value in values.items())
+
+
+def _as_written(key: Key, value: Any, folder: Path) -> Any:
+    """axolotl's paths are relative to the working folder, and ours to the recipe's."""
+    if not key.path or value is None:
+        return value
+    if isinstance(value, list):
+        return [_as_written(key, item, folder) for item in value]
+    may_be_name = key.or_name(value) if callable(key.or_name) else key.or_name
+    if (
+        (may_be_name and not is_local(value))
+        or value.startswith(("/", "~"))
+        or "://" in value
+        or folder == Path.cwd()
+    ):
+        return value
+    return os.path.join(os.path.relpath(Path.cwd(), folder.resolve()), value.removeprefix("./"))
+
+
+def _account(source: Source, draft: Draft) -> list[str]:
+    """The lines that tell the user what was left out, and what to check."""
+    dropped: list[tuple[int, str]] = []
+    not_needed: list[str] = []
+    for part in source.with_inner():
+        for name, value in part.values.items():
+            full_name = shown(part.prefix + name)
+            if name in part.dropped:
+                reason = part.dropped[name]
+            elif name in part.skipped or (name not in part.read and _is_not_needed(full_name, value)):
+                not_needed.append(full_name)
+                continue
+            elif name in part.read:
+                continue
+            else:
+                reasons = (text for pattern, text in _REASONS.items() if fnmatchcase(full_name, pattern))
+                reason = next(reasons, "There is no such key here.")
+            dropped.append((part.lines[name], f"  line {part.lines[name]}, {full_name}: {shown(reason)}"))
+
+    lines = ["", "Not carried over:", *(text for _, text in sorted(dropped))] if dropped else []
+    if not_needed:
+        lines += [
+            "",
+            "Not needed here:",
+            *(f"  {line}" for line in textwrap.wrap(", ".join(not_needed), 100)),
+        ]
+    if draft.remarks:
+        lines += ["", "To check:", *(f"  {remark}" for remark in draft.remarks)]
+    return lines
+
+
+def _is_not_needed(name: str, value: Any) -> bool:
+    """A feature that is switched off is not missed."""
+    is_off = isinstance(value, str) and SWITCHES.get(value.lower()) is False
+    return is_off or any(fnmatchcase(name, pattern) for pattern in _NOT_NEEDED.split())

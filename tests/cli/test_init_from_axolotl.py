@@ -1,0 +1,284 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.config.other_tools import NAMES
+from hyperlaunch.config.schema.table import KEYS
+
+LORA = """\
+base_model: team/small-instruct
+model_type: LlamaForCausalLM
+load_in_8bit: true
+load_in_4bit: false
+chat_template: chatml
+datasets:
+  - path: team/talks
+    type: chat_template
+    name: english
+    split: train[:20%]
+    field_messages: turns
+    message_property_mappings: {role: speaker, content: words}
+    roles_to_train: [assistant, user]
+dataset_prepared_path:
+val_set_size: 0.05
+output_dir: ./outputs/first
+sequence_len: 1024
+sample_packing: true
+adapter: lora
+lora_r: 8
+lora_alpha: 24
+lora_dropout: 0.1
+lora_target_linear: true
+lora_modules_to_save: [embed_tokens]
+tokens: ["<|think|>"]
+special_tokens:
+  pad_token: <|pad|>
+  eos_token: <|end|>
+gradient_accumulation_steps: 4
+micro_batch_size: 3
+num_epochs: 2
+optimizer: paged_adamw_8bit
+learning_rate: 2e-4
+weight_decay: 0.01
+warmup_ratio: 0.1
+evals_per_epoch: 4
+saves_per_epoch: 2
+early_stopping_patience: 3
+gradient_checkpointing: true
+flash_attention: true
+neftune_noise_alpha: 5
+comet_api_key: not-for-print
+"""
+LEAST = {
+    "base_model": "team/small",
+    "learning_rate": 1e-5,
+    "datasets": [{"path": "a.jsonl", "type": "completion"}],
+}
+
+
+@pytest.fixture
+def translate(call):
+    """Give the translated run, the keys that were reported as left out, and all that was printed."""
+
+    def translate(recipe, *flags, to="mine.yaml"):
+        Path("ax.yml").write_text(recipe if isinstance(recipe, str) else yaml.safe_dump(LEAST | recipe))
+        Path(to).unlink(missing_ok=True)
+        printed = call("init", "--from", "ax.yml", to, *flags)
+        return compose([f"+recipe={to}"]), re.findall(r"^  line \d+, (\S+): ", printed, re.MULTILINE), printed
+
+    return translate
+
+
+def value_of(run, key):
+    for name in key.split("."):
+        run = getattr(run if hasattr(run, name) else run.pass_config, name)
+    return run
+
+
+def test_a_lora_recipe_and_what_it_leaves_behind(translate, tmp_path):
+    run, dropped, printed = translate(LORA)
+    expected = {
+        "model.pretrained": "team/small-instruct",
+        "run.dir": f"{tmp_path}/outputs/first",
+        "data.path": ("team/talks",),
+        "data.subset": ("english",),
+        "data.split": ("train[:20%]",),
+        "data.eval_fraction": 0.05,
+        "data.pack": True,
+        "data.add_tokens": ("<|think|>",),
+        "data.fields.messages": ("turns",),
+        "data.fields.role": "speaker",
+        "data.fields.content": "words",
+        "lora.rank": 8,
+        "lora.alpha": 24,
+        "lora.dropout": 0.1,
+        "lora.targets": (),
+        "lora.also_train": ("embed_tokens",),
+        "train.seq_len": 1024,
+        "train.micro_batch_size": 3,
+        "train.global_batch_size": 12,
+        "train.epochs": 2,
+        "train.steps": None,
+        "optimizer.lr": 2e-4,
+        "optimizer.weight_decay": 0.01,
+        "lr_schedule.warmup_ratio": 0.1,
+        "eval.per_epoch": 4,
+        "eval.patience": 3,
+        "checkpoint.per_epoch": 2,
+        "recompute.policy": "full",
+    }
+    assert {key: value_of(run, key) for key in expected} == expected
+    assert [(group.match, group.weight_decay) for group in run.optimizer.groups] == [
+        (("norms_and_biases",), 0)
+    ]
+    assert dropped == [
+        *("load_in_8bit", "chat_template", "datasets[0].roles_to_train", "special_tokens.eos_token"),
+        *("optimizer", "neftune_noise_alpha", "comet_api_key"),
+    ]
+    assert "model_type, load_in_4bit, flash_attention, special_tokens.pad_token" in printed
+    written = Path("mine.yaml").read_text()
+    assert "#   line 41, neftune_noise_alpha" in written
+    assert "not-for-print" not in printed + written
+
+
+def test_what_is_left_out_takes_axolotls_defaults(translate):
+    run, dropped, _ = translate({})
+    expected = {
+        "run.seed": 42,
+        "data.pack": False,
+        "train.seq_len": 512,
+        "train.global_batch_size": 1,
+        "train.epochs": 1,
+        "optimizer.betas": (0.9, 0.999),
+        "lr_schedule.kind": "cosine",
+        "lr_schedule.min_ratio": 0,
+        "lr_schedule.warmup_ratio": 0.03,
+        "checkpoint.every": 0,
+        "checkpoint.keep": 4,
+    }
+    assert ({key: value_of(run, key) for key in expected}, dropped) == (expected, [])
+
+
+HUB = {"path": "team/qa", "type": "alpaca"}
+HELD_OUT = {"val_set_size": 0.1}
+ADAPTER = {"adapter": "lora", "lora_r": 4}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected", "dropped"),
+    [
+        (
+            {"max_steps": 200, "num_epochs": 2, "evals_per_epoch": 2, "save_steps": 0.1, **HELD_OUT},
+            {"train.steps": 200, "train.epochs": None, "eval.every": 50, "checkpoint.every": 20},
+            [],
+        ),
+        (
+            {"num_epochs": 2, "eval_steps": 0.05, "save_steps": 30, **HELD_OUT},
+            {"eval.per_epoch": 10, "eval.every": 0, "checkpoint.per_epoch": 0, "checkpoint.every": 30},
+            [],
+        ),
+        (
+            {"val_set_size": 200, "evals_per_epoch": 4, "load_best_model_at_end": True},
+            {"data.eval_fraction": 0, "eval.per_epoch": 1, "checkpoint.keep_best": False},
+            ["load_best_model_at_end", "val_set_size"],
+        ),
+        (
+            {"lr_scheduler": "constant", "warmup_steps": 10, "optimizer": "sgd", "max_grad_norm": 0},
+            {"lr_schedule.warmup_steps": 0, "optimizer.kind": "sgd", "train.max_grad_norm": None},
+            [],
+        ),
+        (
+            {"datasets": [HUB], "test_datasets": [HUB | {"split": "test"}]},
+            {
+                "data.eval_split": ("test",),
+                "data.fields.completion": ("output",),
+                "data.fields.as_chat": True,
+            },
+            [],
+        ),
+        (
+            {"datasets": [HUB | {"data_files": "x.json"}], "test_datasets": [HUB | {"path": "team/other"}]},
+            {"data.path": ("team/qa",), "data.eval_split": (), "data.eval_path": ()},
+            ["datasets[0].data_files", "test_datasets"],
+        ),
+        (
+            {"datasets": [HUB | {"revision": "v2"}, {"path": "team/b", "type": "oasst"}], "rl": "dpo"},
+            {"data.revision": ("v2", "main")},
+            ["datasets[1].type", "rl"],
+        ),
+        (
+            {"datasets": None, "pretraining_dataset": "team/web", "max_steps": 10000},
+            {"data.path": ("team/web",), "data.pack": True, "lr_schedule.warmup_steps": 100},
+            [],
+        ),
+        (
+            {**ADAPTER, "adapter": "qlora", "lora_target_modules": ["q_proj", "embed_tokens"]},
+            {"lora.rank": 4, "lora.targets": ("q_proj",)},
+            ["adapter", "lora_target_modules"],
+        ),
+        ({**ADAPTER, "lora_target_modules": r"layers\.\d+"}, {"lora.targets": ()}, ["lora_target_modules"]),
+        ({"lora_r": 4, "bf16": False}, {"lora.rank": 0, "precision": "fp32"}, []),
+        (
+            {"fsdp_config": {"fsdp_offload_params": True, "activation_checkpointing": True}},
+            {"fsdp.reshard_after_forward": True, "recompute.policy": "full"},
+            ["fsdp_config.fsdp_offload_params"],
+        ),
+        ({"wandb_project": "${a}\n???", "odd\nkey": 1}, {"log.wandb_project": "${a}\n???"}, [r"'odd\nkey'"]),
+    ],
+)
+def test_keys_whose_meaning_differs(recipe, expected, dropped, translate):
+    run, reported, _ = translate(recipe)
+    assert ({key: value_of(run, key) for key in expected}, reported) == (expected, dropped)
+
+
+def test_the_global_batch_counts_the_gpus_that_have_their_own_samples(translate):
+    batch = {"micro_batch_size": 2, "gradient_accumulation_steps": 3, "context_parallel_size": 2}
+    run, _, printed = translate(batch)
+    assert run.train.global_batch_size == 6 and "--gpus N" in printed
+    assert translate(batch, "--gpus", "8")[0].train.global_batch_size == 24
+    assert translate(batch | {"dp_shard_size": 2, "dp_replicate_size": 4})[0].train.global_batch_size == 48
+
+
+def test_paths_keep_their_meaning_in_another_folder(translate, tmp_path):
+    Path("models/small").mkdir(parents=True)
+    files = {"path": "json", "data_files": ["a.jsonl", "/b.jsonl"], "split": "train", "type": "completion"}
+    recipe = {"base_model": "models/small", "output_dir": "out", "datasets": [files, HUB]}
+    run, dropped, _ = translate(recipe, to="deep/er/mine.yaml")
+    assert (run.model.pretrained, run.run.dir) == (f"{tmp_path}/models/small", f"{tmp_path}/out")
+    assert (run.data.path, dropped) == ((f"{tmp_path}/a.jsonl", "/b.jsonl", "team/qa"), [])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("2e-4", "fast", "ax.yml:33: learning_rate=fast has the wrong type"),
+        ("micro_batch_size: 3", "micro_batch_size: 0", "ax.yml:30: micro_batch_size=0 is too small"),
+        ("lora_r: 8", "", "ax.yml:19: adapter needs lora_r"),
+        ("- path: team/talks", "- shards: 2", "ax.yml:7: datasets[0].path is missing"),
+        ("base_model", "model", "ax.yml has no base_model"),
+        ("lora_dropout: 0.1", "lora_dropout: 1", "lora.dropout=1.0 would drop everything"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(old, new, message, call, tmp_path):
+    Path("ax.yml").write_text(LORA.replace(old, new))
+    assert message in call("init", "--from", "ax.yml", status=2)
+    assert [file.name for file in tmp_path.iterdir()] == ["ax.yml"]
+
+
+def test_no_file_is_overwritten(call):
+    Path("ax.yml").write_text(LORA)
+    assert "+recipe=ax_hyperlaunch.yaml" in call("init", "--from", "ax.yml")
+    assert "ax_hyperlaunch.yaml exists" in call("init", "--from", "ax.yml", status=2)
+    assert "ax.yml exists" in call("init", "--from", "ax.yml", "ax.yml", status=2)
+    assert "init --from FILE" in call("+recipe=ax.yml", status=2)
+    assert Path("ax.yml").read_text() == LORA
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("warmup_ratio", "lr_schedule.warmup_ratio"),
+        ("optimizer.learning_rate", "optimizer.lr"),
+        ("num_epochs", "train.epochs"),
+        ("train.num_train_epochs", "train.epochs"),
+        ("lora.r", "lora.rank"),
+        ("sequence_len", "train.seq_len"),
+        ("val_set_size", "data.eval_fraction"),
+        ("training.steps", "train.steps"),
+        ("checkpoint.interval", "checkpoint.every"),
+        ("tensor_parallel_degree", "tp.size"),
+    ],
+)
+def test_another_tools_name_suggests_ours(theirs, ours, call):
+    assert call(f"{theirs}=1", status=2) == f"unknown key {theirs}. Did you mean {ours}?\n"
+
+
+def test_the_manual_has_the_table_of_names():
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    assert set(NAMES) <= set(KEYS)
+    for key, tools in NAMES.items():
+        cells = (", ".join(f"`{name}`" for name in names.split()) or "-" for names in tools)
+        assert f"| `{key}` | {' | '.join(cells)} |" in page
