@@ -1,9 +1,11 @@
 """The table of commands. Help, completion and dispatch are all made from it."""
 
 import argparse
+import re
 from dataclasses import dataclass
 from typing import NoReturn
 
+from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.errors import InputError
 
 CFG_FLAGS = ("--cfg", "-c")
@@ -36,9 +38,21 @@ COMMANDS = {
         "RUN_DIR OUT_DIR [--adapter] [--step best|N] [--dtype fp32|bf16|fp16] [--base FOLDER]",
         "Write a checkpoint as a Hugging Face model or a PEFT adapter.",
     ),
+    "compare": Command(
+        "compare:main", "RUN_DIR... [--html FILE]", "Show how runs differ: keys, results and curves."
+    ),
+    "chat": Command(
+        "chat:main",
+        "RUN_DIR [--step best|N] [--system TEXT] [--raw] [--temperature T] [--max-new-tokens N]",
+        "Talk to a run's model, or have it continue a text.",
+    ),
     "data": Command("data:main", "show OVERRIDES [--count N]", "Print samples as the model sees them."),
     "recipes": Command("recipes:list_recipes", "", "List the recipes."),
-    "init": Command("recipes:init", "[NAME] [FILE]", "Copy a recipe out to edit."),
+    "init": Command(
+        "recipes:init",
+        "[NAME] [FILE] [--from AXOLOTL_FILE] [--gpus N]",
+        "Copy a recipe out to edit, or translate one of axolotl.",
+    ),
     "schema": Command(
         "recipes:schema", "[--markdown]", "Print a recipe's JSON Schema, or the key reference."
     ),
@@ -64,7 +78,9 @@ class Parser(argparse.ArgumentParser):
             self.epilog = "OVERRIDES are +recipe=NAME and key=value. `hyperlaunch --help` lists the keys."
 
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. Usage: {self.usage}")
+        flag = re.match(r"unrecognized arguments: --([\w.-]+)", message)
+        hint = suggestion(flag[1].replace("-", "_")) if flag and "OVERRIDES" in str(self.usage) else ""
+        raise InputError(f"{message}.{hint} Usage: {self.usage}")
 
     def parse(self, args: list[str]) -> argparse.Namespace:
         """Flags may stand anywhere. Overrides follow the command's own arguments.

@@ -4,13 +4,11 @@ import hashlib
 import itertools
 import math
 import re
-import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE, read_rows
 from hyperlaunch.cli.status import status_of
 from hyperlaunch.config.compose import compose_sweep
 from hyperlaunch.config.overrides import config_dirs_of, split_override
@@ -19,6 +17,7 @@ from hyperlaunch.config.sweeps import MAX_RUNS, sweep_values
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
+from hyperlaunch.report.results import read_run
 
 SWEEP_FLAGS = ("-m", "--multirun")
 _STATES = {0: "done", 2: "refused", None: "not run"}
@@ -92,15 +91,7 @@ def _print_results(runs: dict[tuple[str, ...], Run], statuses: dict[tuple[str, .
 
 def _figures(folder: Path) -> list[str]:
     """The last step, its loss, the last evaluation, and the median speed."""
-    steps, evaluations = _rows(folder / METRICS_FILE, "loss"), _rows(folder / EVAL_FILE, "eval_loss")
-    speeds = [step["tokens_per_s"] for step in steps if step.get("tokens_per_s")]
-    return [
-        str(steps[-1]["step"]) if steps else "-",
-        f"{steps[-1]['loss']:.4f}" if steps else "-",
-        f"{evaluations[-1]['eval_loss']:.4f}" if evaluations else "-",
-        f"{statistics.median(speeds):,.0f}" if speeds else "-",
-    ]
-
-
-def _rows(file: Path, name: str) -> list[dict[str, float]]:
-    return [row for row in read_rows(file) if row.get(name) is not None]
+    run = read_run(folder)
+    figures = [(run.last_step or None, "d"), (run.last("loss"), ".4f"), (run.last("eval_loss"), ".4f")]
+    figures.append((run.median_tokens_per_s, ",.0f"))
+    return ["-" if value is None else format(value, form) for value, form in figures]

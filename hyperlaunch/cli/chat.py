@@ -1,0 +1,93 @@
+"""`hyperlaunch chat`."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hyperlaunch.checkpoint.choose import choose_checkpoint
+from hyperlaunch.cli.commands import Parser
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import load_run
+from hyperlaunch.config.yaml_file import short_path
+from hyperlaunch.errors import InputError
+
+if TYPE_CHECKING:
+    from hyperlaunch.export.generate import Generator
+
+_RECORD_ENDINGS = {".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv"}
+
+
+def main(args: list[str]) -> int:
+    parser = Parser("chat")
+    parser.add_argument("RUN_DIR", help="the folder that was run.dir in training")
+    parser.add_argument("--step", metavar="best|N", help="the checkpoint to take (default: the newest)")
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--raw", action="store_true", help="continue each line, with no chat template")
+    parser.add_argument(
+        "--temperature", type=float, default=0, metavar="T", help="default: 0, the likeliest token"
+    )
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    given = parser.parse(args)
+    if not 0 <= given.temperature < math.inf:
+        parser.error("--temperature needs a number from 0")
+    if given.max_new_tokens < 1:
+        parser.error("--max-new-tokens needs 1 or more")
+    run = load_run(given.RUN_DIR)
+    checkpoint = choose_checkpoint(Path(run.run.dir), given.step)
+    if find_spec("transformers") is None:
+        raise InputError("chat needs transformers. Install it: pip install 'hyperlaunch[transformers]'")
+
+    from hyperlaunch.export.generate import open_generator
+
+    with open_generator(checkpoint, given.max_new_tokens, given.temperature) as generator:
+        is_chat = generator.has_template and not given.raw and not _is_plain_text_as_bytes(run)
+        if given.system is not None and not is_chat:
+            raise InputError("--system has no effect on a model that continues text. Remove it.")
+        does = "answers each line, through its chat template" if is_chat else "continues each line as text"
+        print(f"{short_path(checkpoint)} {does}.", file=sys.stderr)
+        _converse(generator, is_chat, given.system)
+    return 0
+
+
+def _converse(generator: "Generator", is_chat: bool, system: str | None) -> None:
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for line in _lines():
+        if is_chat:
+            messages.append({"role": "user", "content": line})
+            messages.append({"role": "assistant", "content": generator.answer(messages)})
+        else:
+            generator.continue_text(line)
+        if generator.was_cut_off:
+            print("(cut off at --max-new-tokens)", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    """The lines that are typed or piped in, but for empty ones."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        print("Ctrl-D ends.", file=sys.stderr)
+        with suppress(ImportError):
+            import readline  # noqa: F401  It gives `input` editing and a history.
+    while True:
+        try:
+            line = input("> " if is_terminal else "").removeprefix("\ufeff").rstrip("\r")
+            line.encode()
+        except EOFError:
+            return
+        except UnicodeError:
+            raise InputError("The input is not UTF-8 text. Save it as UTF-8.") from None
+        if line.strip():
+            yield line
+
+
+def _is_plain_text_as_bytes(run: Run) -> bool:
+    """Bytes always have a chat template, so only the data tells whether the model has seen it."""
+    data = run.data
+    is_bytes = data.tokenizer == "bytes" or (data.tokenizer is None and run.model.pretrained is None)
+    has_records = any(_RECORD_ENDINGS & set(Path(path.lower()).suffixes) for path in data.path)
+    names_chats = bool(data.fields.messages or data.fields.as_chat or data.chat_template)
+    return is_bytes and not names_chats and (bool(data.fields.text) or not has_records)

@@ -1,0 +1,50 @@
+"""`hyperlaunch compare`."""
+
+import os
+import sys
+from pathlib import Path
+
+from hyperlaunch.checkpoint.disk import METRICS_FILE
+from hyperlaunch.cli.commands import Parser
+from hyperlaunch.cli.outputs import page_file
+from hyperlaunch.config.places import absolute
+from hyperlaunch.config.recipes import CONFIG_FILE
+from hyperlaunch.config.yaml_file import short_path
+from hyperlaunch.errors import InputError
+from hyperlaunch.report.comparison import compare
+from hyperlaunch.report.comparison_page import comparison_page
+from hyperlaunch.report.comparison_text import print_comparison
+from hyperlaunch.report.results import read_run
+
+
+def main(args: list[str]) -> int:
+    parser = Parser("compare")
+    parser.add_argument("RUN_DIR", nargs="+", help="a run folder, or a folder of them such as a sweep's")
+    parser.add_argument("--html", metavar="FILE", help="also write it as one page")
+    given = parser.parse(args)
+    page = None if given.html is None else page_file(given.html, "runs.html")
+    folders = dict.fromkeys(folder for name in given.RUN_DIR for folder in _run_folders(name))
+    comparison = compare([read_run(folder) for folder in folders])
+    if page is not None:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(comparison_page(comparison), encoding="utf-8")
+    print_comparison(comparison)
+    if page is not None:
+        print(f"Wrote {short_path(page)}.", file=sys.stderr)
+    return 0
+
+
+def _run_folders(name: str) -> list[Path]:
+    folder = Path(absolute(name, Path.cwd()))
+    if _is_run(folder):
+        return [folder]
+    if inner := [each for each in sorted(folder.glob("*")) if _is_run(each)]:
+        return inner
+    problem = f"it has no {CONFIG_FILE}" if os.path.isdir(folder) else "there is no such folder"
+    raise InputError(
+        f"{short_path(folder)} is not a run folder: {problem}. Name the folder that was run.dir in training."
+    )
+
+
+def _is_run(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in (CONFIG_FILE, METRICS_FILE))

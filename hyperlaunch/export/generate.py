@@ -1,0 +1,91 @@
+"""Generate text from a checkpoint. It goes through an export, so it tries what a server would be given."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+import transformers
+
+from hyperlaunch.errors import InputError
+from hyperlaunch.export.command import write_model
+from hyperlaunch.models.hub.files import CONFIG
+
+Messages = list[dict[str, str]]
+
+
+class Generator:
+    """Each method prints its text as it comes, and returns it."""
+
+    def __init__(self, folder: Path, max_new_tokens: int, temperature: float) -> None:
+        on_gpu = torch.cuda.is_available()
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto" if on_gpu else torch.float32, trust_remote_code=False
+        )
+        self._model = model.to("cuda" if on_gpu else "cpu")
+        # AutoTokenizer would rebuild some tokenizers. The run trained with tokenizer.json as it is.
+        self._tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        self._options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": temperature > 0}
+        if temperature > 0:
+            self._options["temperature"] = temperature
+        self.was_cut_off = False
+        """Whether the last text reached `max_new_tokens`."""
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def continue_text(self, text: str) -> str:
+        return self._generate(self._tokenizer.encode(text))
+
+    def answer(self, messages: Messages) -> str:
+        try:
+            prompt = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template refuses this conversation: {error}") from None
+        # Bytes have no end token. Their template ends each message with a blank line.
+        stop = {"stop_strings": "\n\n"} if len(self._tokenizer) == 256 else {}
+        return self._generate(self._tokenizer.encode(prompt, add_special_tokens=False), **stop).strip()
+
+    def _generate(self, prompt: list[int], **options: Any) -> str:
+        if max(prompt, default=0) >= self._model.get_input_embeddings().num_embeddings:
+            raise InputError("This text has a token that the model's vocabulary lacks. Check data.tokenizer.")
+        ids = torch.tensor([prompt], device=self._model.device)
+        output = self._model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            tokenizer=self._tokenizer,
+            streamer=transformers.TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True),
+            **self._options,
+            **options,
+        )
+        new_ids = output[0, len(prompt) :]
+        self.was_cut_off = len(new_ids) == self._options["max_new_tokens"]
+        text: str = self._tokenizer.decode(new_ids, skip_special_tokens=True)
+        return text
+
+
+@contextmanager
+def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) -> Iterator[Generator]:
+    """The export lies in a temporary folder for as long as the model may read from it."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="hyperlaunch-chat-") as name:
+        folder = Path(name)
+        with redirect_stdout(sys.stderr):  # Standard output is for the model's text alone.
+            write_model(checkpoint, folder)
+        if not (folder / CONFIG).exists():
+            raise InputError(
+                f"transformers has no class for the model of {checkpoint}, so it cannot generate from it. "
+                "`hyperlaunch export` writes the weights, for your own code to load."
+            )
+        if not (folder / "tokenizer.json").exists():
+            raise InputError(
+                f"{checkpoint} trained on tokens with no data.tokenizer, so they cannot be turned into text. "
+                "Export it, and put the tokenizer's files beside the weights."
+            )
+        yield Generator(folder, max_new_tokens, temperature)
