@@ -1,6 +1,6 @@
 """Give each parameter the rate and the weight decay that `optimizer.groups` sets for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -17,7 +17,7 @@ class Hyperparameters(NamedTuple):
 
 
 def assign_groups(model: nn.Module, config: OptimizerConfig) -> dict[str, Hyperparameters]:
-    """By parameter name. It reads the whole model, so the answer is the same on every rank of any layout.
+    """By the name of each trainable parameter. It reads the whole model, so all layouts get one answer.
 
     A parameter takes each setting from the first group that matches it and has that setting.
     """
@@ -41,7 +41,21 @@ def assign_groups(model: nn.Module, config: OptimizerConfig) -> dict[str, Hyperp
             weight_decay=decays.get(parameter, config.weight_decay),
         )
         for name, parameter in model.named_parameters()
+        if parameter.requires_grad
     }
+
+
+def describe_groups(groups: Mapping[str, Hyperparameters], peak_lr: float) -> list[str]:
+    """A line for each set of parameters that train alike, so that the user sees what the patterns matched."""
+    members: dict[Hyperparameters, list[str]] = {}
+    for name, settings in groups.items():
+        members.setdefault(settings, []).append(name)
+    lines = []
+    for settings, (first, *others) in members.items():
+        more = f" and {len(others):,} more" if others else ""
+        rate, decay = peak_lr * settings.lr_scale, settings.weight_decay
+        lines.append(f"Group       lr {rate:g}, weight decay {decay:g}: {first}{more}")
+    return lines
 
 
 def _matched(model: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:

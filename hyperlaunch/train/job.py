@@ -15,7 +15,7 @@ from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.held_folder import hold_folder
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
-from hyperlaunch.optim.groups import assign_groups
+from hyperlaunch.optim.groups import assign_groups, describe_groups
 from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.optim.schedule import learning_rate
 from hyperlaunch.report.display import Display
@@ -63,6 +63,8 @@ class Trainer:
         self.assembly, self.folder, self.display = assembly, folder, display
         self.run, self.world, self.data, self.supervisor = run, world, data, assembly.supervisor
         self.groups = assign_groups(assembly.model.module, run.optimizer)
+        if run.optimizer.groups:
+            display.say("\n".join(describe_groups(self.groups, run.optimizer.lr)))
         with self.supervisor.busy("checking a checkpoint"):
             self.start = find_start(run, folder, data, world, display.say)
             done = self.start.progress

@@ -21,7 +21,7 @@ def assigned(*groups, lr=0.5):
     model.out.weight = model.embed.weight
     model.fixed.requires_grad_(False)
     settings = assign_groups(model, OptimizerConfig(lr=lr, weight_decay=0.1, groups=groups))
-    return {name: tuple(each) for name, each in settings.items() if not name.startswith("fixed")}
+    return {name: tuple(each) for name, each in settings.items()}
 
 
 def test_each_setting_comes_from_the_first_group_that_has_it():
@@ -62,7 +62,9 @@ def test_a_resumed_run_updates_as_torchs_groups_do_with_one_kernel_each(tmp_path
     monkeypatch.setattr(EagerStep, "__call__", watched)
     keys = ("optimizer.groups=[no_decay,{match:embed_tokens,lr:0.05}]", "optimizer.weight_decay=0.5")
     keys += ("lr_schedule.warmup_steps=4", "train.max_grad_norm=null")
-    go("run", *keys, "train.steps=1")
+    shown = go("run", *keys, "train.steps=1")
+    assert "lr 0.05, weight decay 0.5: model.embed_tokens.weight\n" in shown
+    assert "lr 0.01, weight decay 0: model.layers.0.input_layernorm.weight and 4 more\n" in shown
     go("run", *keys, "train.steps=3", "profile.steps=[3]")
 
     weights = {name: weight for name, (weight, _) in steps[0].items()}
