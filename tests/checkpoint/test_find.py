@@ -69,10 +69,11 @@ def test_a_save_that_was_killed_is_cleared_and_never_read(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_stays(tmp_path, monkeypatch):
+    newer = manifest.FORMAT + 1
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT", 2)
+        patch.setattr(manifest, "FORMAT", newer)
         store = store_with(tmp_path, 1)
-    with pytest.raises(InputError, match="checkpoint format 2"):
+    with pytest.raises(InputError, match=f"checkpoint format {newer}"):
         open_newest(store, alone(), print)
     assert list(store.steps()) == [1]
 
