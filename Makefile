@@ -8,8 +8,11 @@ CUDA_TORCH ?= 2.14.1
 CUDA_VENV = .venv-cuda-$(CUDA_TORCH)
 WHEELS = .wheels
 REPORT ?= gpu-check.md
+WORKERS ?= 2
+# The tests of a file stay together, since they share runs. tests/conftest.py chooses the order of the files.
+PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run setup lint test test-all gpu-rehearsal gpu-check gpu-check-wheels
+.PHONY: run setup lint bytecode test test-quick test-all gpu-rehearsal gpu-check gpu-check-wheels
 
 run: $(VENV)/.runs
 	$(BIN)/hyperlaunch +recipe=tiny launch.device=cpu
@@ -22,14 +25,19 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Where Python may not write bytecode, each rank would compile the package again.
-test: lint
-	$(BIN)/python -m compileall -q hyperlaunch
-	$(BIN)/pytest -m "not slow and not ranks and not rehearsal" --numprocesses 2
-	$(BIN)/pytest -m "not slow and ranks"
+test: lint bytecode
+	$(PARALLEL_PYTEST) -m "not slow and not rehearsal"
 
-test-all: lint
+# The tests that start no ranks.
+test-quick: bytecode
+	$(PARALLEL_PYTEST) -m "not slow and not rehearsal and not ranks"
+
+test-all: lint bytecode
 	$(BIN)/pytest -m "not rehearsal"
+
+# Where Python may not write bytecode, each rank would compile the package again.
+bytecode: setup
+	$(BIN)/python -m compileall -q hyperlaunch
 
 # QUICK=1 runs the part that CI runs.
 gpu-rehearsal: $(CUDA_VENV)/.rehearses

@@ -23,6 +23,10 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
+    # Files that start ranks take longest. With those first, the workers finish together.
+    with_ranks = {item.path for item in items if item.get_closest_marker("ranks")}
+    items.sort(key=lambda item: item.path not in with_ranks)
+
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch
