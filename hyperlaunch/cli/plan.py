@@ -1,7 +1,6 @@
 """`hyperlaunch plan`."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hyperlaunch.cli.commands import Parser
+from hyperlaunch.cli.outputs import may_write_in, page_file
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import absolute
@@ -28,7 +28,7 @@ def main(args: list[str]) -> int:
         "--search", action="store_true", help="rank the layouts that fit; typed keys stay fixed"
     )
     given = parser.parse(args)
-    page = None if given.html is None else _page_file(given.html)
+    page = None if given.html is None else page_file(given.html, "plan.html")
     dump_dir = None if given.dump is None else _dump_folder(given.dump)
     run = compose(given.overrides)
     if not given.search:
@@ -100,22 +100,8 @@ def _typed_keys(overrides: list[str]) -> set[str]:
     return {name for name in KEYS if {name, name.partition(".")[0]} & typed}
 
 
-def _page_file(name: str) -> Path:
-    file = Path(absolute(name, Path.cwd()))
-    if os.path.isdir(file) or not _may_write_in(file.parent):
-        raise InputError(f"--html {name}: no file can be written there. Name one such as plan.html.")
-    if os.path.isfile(file) and file.suffix.lower() not in (".html", ".htm") and file.stat().st_size:
-        raise InputError(f"--html {name} would replace a file that is no page. Name one such as plan.html.")
-    return file
-
-
 def _dump_folder(name: str) -> Path:
     folder = Path(absolute(name, Path.cwd()))
-    if not name or not _may_write_in(folder):
+    if not name or not may_write_in(folder):
         raise InputError(f"--dump {name}: no folder can be written there. Name one such as graphs.")
     return folder
-
-
-def _may_write_in(folder: Path) -> bool:
-    nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
-    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)

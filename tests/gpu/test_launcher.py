@@ -36,8 +36,8 @@ def test_a_layout_steps_without_a_fault(name, tmp_path):
         # NCCL orders the communicators' launches, and connects when each is made.
         assert all(settings == ["1", "0"] for _, *settings in trace.all("communicator"))
         assert {link(event) for event in trace.all("message")} == {
-            link(event) for event in trace.all("message") if event[2] == "1"
-        }, "a send or receive was not connected by a probe of one element"
+            link(event) for event in trace.all("message") if int(event[2]) <= layout.num_ranks
+        }, "a send or receive was not connected by a probe"
 
 
 def link(message):

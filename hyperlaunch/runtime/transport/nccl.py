@@ -67,7 +67,15 @@ class NcclTransport:
             return lambda tensors: lambda: [_dense_copy(x, collective.result_dtype(x.dtype)) for x in tensors]
         process_group = self._groups[mesh, collective.communicator]
         exchange = _Exchange(process_group, members, members.index(self._rank), donated)
-        return partial(_LAUNCHES[type(collective)], collective, exchange)
+        launch = partial(_LAUNCHES[type(collective)], collective, exchange)
+        return partial(self._after_sends, launch) if "pp" in collective.axes else launch
+
+    def _after_sends(self, launch: Launch, tensors: Sequence[Tensor]) -> Wait:
+        """Stages meet only at a step's end. A send held beyond it would shift the next step's memory."""
+        for work, _ in self._sending:
+            work.wait()
+        self._sending.clear()
+        return launch(tensors)
 
     def sender(
         self, mesh: Mesh, message: Message, likes: Sequence[Tensor]
