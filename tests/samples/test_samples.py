@@ -14,6 +14,7 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
+from tests.samples.write import own_loop, take_steps
 from tests.train.runs import column, rows, run_here
 
 SAMPLES = sorted(file.parent for file in Path(__file__).parent.glob("*/losses.json"))
@@ -27,12 +28,24 @@ def test_a_run_of_that_release_resumes(tmp_path, sample):
     )
     tokens = shutil.copy(sample / "tokens.npy", tmp_path)
     keys = [f"data.path={tokens}", f"data.eval_path={tokens}", f"train.steps={len(losses)}"]
+    if (sample / "base").exists():  # It has moved since the run.
+        keys += [f"model.pretrained={sample / 'base'}", "checkpoint.allow_changes=true"]
     run = load_run(folder, [*keys, "launch.nproc_per_node=1", "passes.extra=[]"])
     preflight(run, 1)
     assert "Resuming after step 3" in run_here(train, run)
     assert column(folder) == pytest.approx(losses, rel=1e-5)
     for name in ("metrics", "eval"):
         assert rows(folder, name)[0].keys() <= rows(folder, name)[-1].keys()
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("*/own_loop")), ids=lambda f: f.parent.name
+)
+def test_what_a_users_own_loop_saved_loads(folder):
+    step, optimizer = own_loop()
+    assert step.load(folder, optimizer) == 2
+    losses = json.loads((folder / "losses.json").read_text())
+    assert take_steps(step, optimizer, 2) == pytest.approx(losses, rel=1e-5)
 
 
 def test_the_current_format_has_a_sample():
