@@ -42,7 +42,7 @@ class FieldNames:
     def filled_values(self, record: Any) -> Values:
         """A table gives every row every field. So a kind that is empty gives way to one that is not."""
         values = self.values(record)
-        if len(values) == 1:
+        if len(values) == 1 or values.keys() == {"prompt", "completion"}:
             return values
         filled = [part for part, found in values.items() if not all(value in _UNFILLED for value in found)]
         kinds = [kind for kind in self._kinds if any(part in filled for part in kind)]

@@ -1,6 +1,5 @@
 """Records that are tokenized already, as the trainers of `transformers` and TRL take them."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,13 @@ def read_token_ids(
 
 def _numbers(value: Any, name: str) -> np.ndarray:
     value = parsed(value)
-    if isinstance(value, list) and set(map(type, value)) <= {int, bool}:
-        with suppress(OverflowError):
+    if not isinstance(value, list):
+        problem = f"is {shown(value)}"
+    elif set(map(type, value)) - {int, bool}:
+        problem = f"holds {shown(next(item for item in value if type(item) not in (int, bool)))}"
+    else:
+        try:
             return np.array(value, np.int64)
-    raise BadRecord(f"{name} is {shown(value)}. Write it as a list of whole numbers, such as [5, 17, 2].")
+        except OverflowError:
+            problem = "holds a number that is too large"
+    raise BadRecord(f"{name} {problem}. Write it as a list of whole numbers, such as [5, 17, 2].")

@@ -78,8 +78,8 @@ def without_padding(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpadded(value: Any) -> Any:
-    if type(value) is list:
-        is_map = value and type(value[0]) is tuple
+    if type(value) is list and value and type(value[0]) is not int:  # Lists of tokens are long.
+        is_map = type(value[0]) is tuple
         return _unpadded(dict(value)) if is_map else [_unpadded(item) for item in value]
     if type(value) is dict:
         return {name: _unpadded(item) for name, item in value.items() if item is not None}

@@ -39,9 +39,11 @@ def read_csv(
     top = list(islice(lines, _HEADER_WITHIN_LINES))
     if not "".join(top).strip():
         return
+    if top[0].startswith("sep="):  # Excel's hint at the separator
+        top[0] = "\n"
     header = _find_header(file, top, names)
     for line, above in enumerate(top[: header.line - 1], 1):
-        if above.strip(f'{header.separator} "\n') and not above.startswith("sep="):
+        if above.strip(f'{header.separator} "\n'):
             note(line, "the line stands above the header, and is skipped.")
     rows = _rows(file, header, chain(top[header.line - 1 :], lines))
     _, header_cells = next(rows)
@@ -81,10 +83,10 @@ def _find_header(file: Path, top: list[str], names: Collection[str]) -> _Header:
         found[0] = found[0] or "index"  # pandas gives that column no name.
         found = [name or f"column {number}" for number, name in enumerate(found, 1)]
         return _Header(at + 1, found, separator, line.count(separator) == line.count(f"{separator} "))
-    at, first = next((at, line) for at, line in enumerate(top) if line.strip())
+    at, first = next(((at, line) for at, line in enumerate(top) if line.strip()), (0, ""))
     raise InputError(
-        f"{file}:{at + 1}: the header {first.strip()[:100]!r} names no column that is read. Begin the file "
-        "with a line such as prompt,completion or messages or text, or name your columns, as in "
+        f"{file}:{at + 1}: the header {first.strip()[:100]!r} names no column that is read. Make the first "
+        "line a header such as prompt,completion or messages or text, or name your columns, as in "
         "data.fields.prompt=NAME data.fields.completion=NAME."
     )
 
