@@ -1,7 +1,7 @@
 """The one module that touches private torch names."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -19,6 +20,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
 
 __all__ = [
     "FakeTensor",
@@ -33,12 +35,17 @@ __all__ = [
 DEPENDS_ON_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 CAST = torch.ops.aten._to_copy.default
+FLOP_FORMULAS = flop_registry  # by packet of overloads; `register_flop_formula` adds to it
 FLASH_ATTENTION = torch.ops.aten._flash_attention_forward.default
 FLASH_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward.default
 
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def fake_mode_of(fakes: Sequence[Tensor]) -> Any:
+    return detect_fake_mode(list(fakes)) or nullcontext()
 
 
 def below_autograd() -> Any:

@@ -20,6 +20,8 @@ from hyperlaunch.passes.forward.check_regions import CheckRegions
 from hyperlaunch.passes.forward.chunk_loss import ChunkLoss
 from hyperlaunch.passes.forward.context_parallel import ContextParallel
 from hyperlaunch.passes.forward.differentiate import Differentiate
+from hyperlaunch.passes.forward.lower_attention import LowerAttention
+from hyperlaunch.passes.forward.lower_loss import LowerLoss
 from hyperlaunch.passes.forward.pack_documents import PackDocuments
 from hyperlaunch.passes.forward.place_stages import PlaceStages, reads_another_virtual_stage
 from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
@@ -51,6 +53,9 @@ def _built_in(
         (TensorParallel(config.tp.plan or parallel_plan), config.tp.size > 1),
         (ChunkLoss(), True),
         (PlaceStages(), config.pp.stages > 1),
+        # These write attention and the loss out in the device's own ops, and then run autograd.
+        (LowerAttention(), True),
+        (LowerLoss(), True),
         (Differentiate(), True),
         # These see forward and backward as one graph.
         (DeadCodeElimination(), True),
@@ -148,8 +153,13 @@ def _check_place_of_term(names: list[str], step: StepGraph) -> None:
 
     `names` are the passes so far, of which the last has added a term.
     """
-    if Differentiate.name in names:
+    if names[-1] == LowerLoss.name or Differentiate.name in names:
         return
+    if LowerLoss.name in names:
+        raise InputError(
+            f"The pass {names[-1]} adds a term to the loss after lower_loss, where it would get no gradient. "
+            "In passes.extra, give it after: pack_documents."
+        )
     missed = [name for name in (ContextParallel.name, TensorParallel.name) if name in names]
     if PlaceStages.name in names and any(
         reads_another_virtual_stage(step, x) for x in added_terms(step.graph)

@@ -15,6 +15,7 @@ from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.analysis.cost import uncosted_ops
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.program import num_communicators, turns
@@ -83,6 +84,7 @@ class Plan:
     step_s: float
     passes: Sequence[PassReport]
     ranks: Sequence[RankPlan]
+    uncosted_ops: Sequence[str] = ()
 
     @property
     def fullest(self) -> RankPlan:
@@ -116,6 +118,7 @@ class Plan:
             "step_s": self.step_s,
             "passes": [{"name": report.name, "seconds": report.seconds} for report in self.passes],
             "ranks": [rank.to_json() for rank in self.ranks],
+            "uncosted_ops": list(self.uncosted_ops),
         }
 
 
@@ -132,7 +135,7 @@ def make_plan(
         reports += pipeline.run(step, dump_dir=dump_dir)
         step_s, ranks = _estimate(step, run, machine)
     num_parameters = sum(math.prod(spec.shape) for spec in step.state.values() if spec.is_parameter)
-    return Plan(run, machine, target, num_parameters, step.flops, step_s, reports, ranks)
+    return Plan(run, machine, target, num_parameters, step.flops, step_s, reports, ranks, uncosted_ops(step))
 
 
 def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[RankPlan]]:

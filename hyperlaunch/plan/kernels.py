@@ -12,13 +12,12 @@ from torch.fx import Node, map_arg
 
 from hyperlaunch.graph.analysis.cost import arithmetic_seconds
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import Effect, base, effect, is_attention, is_heavy, is_pointwise, op_name
+from hyperlaunch.graph.ir.effects import Effect, base, effect, op_name
+from hyperlaunch.graph.ir.op_table import Kernel, is_attention, is_compute_bound, is_pointwise, rule_of
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import Target, named_arguments, num_bytes, tensors, value
 
-_LOOKUPS = {"embedding", "index_select", "gather", "index", "take_rows", "own_rows"}
-_FACTORIES = {"arange", "full", "zeros", "ones", "scalar_tensor", "new_zeros", "zeros_like", "ones_like"}
-_FUSED = {*_LOOKUPS, *_FACTORIES, "constant_pad_nd", "slice_backward", "select_backward", "silu_backward"}
+_FUSED = (Kernel.POINTWISE, Kernel.LOOKUP, Kernel.FILL)
 _SPARE_ROWS = 128  # that flash attention adds to the queries' gradient, for each segment of variable length
 
 
@@ -57,13 +56,14 @@ class Kernels:
         if effect(node) not in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE) or node.target is getitem:
             return Work(0.0 if self._on_gpu else self._op_s / 2)
         traffic, scratch = num_bytes(node) + sum(map(_read_bytes, node.all_input_nodes)), self._scratch(node)
-        if op_name(node) in _LOOKUPS:
-            traffic = 2 * num_bytes(node)
-        elif node.target is ops.add_rows:
+        rule = rule_of(node.target)
+        if node.target is ops.add_rows:
             traffic = 3 * num_bytes(node.all_input_nodes[-1])
+        elif rule.kernel is Kernel.LOOKUP:
+            traffic = 2 * num_bytes(node)
         elif node.target is ops.accumulate:  # the first micro-batch adds nothing
             traffic = int(3 * num_bytes(node) * (1 - 1 / self._target.num_micro_batches))
-        elif op_name(node) == "logsumexp":
+        elif rule.copies_input:
             scratch = [num_bytes(node.all_input_nodes[0])]
             traffic += 6 * scratch[0]
         taken = [(-1 - index, size) for index, size in enumerate(scratch)]
@@ -154,7 +154,7 @@ class _Blocks:
 def _fuse(region: Region, results: set[Node]) -> dict[Node, dict[Node, int]]:
     """The values that get memory, in order, each with the bytes that its kernel reads from earlier ones."""
     needed = results | {
-        base(x) for node in region.graph.nodes if is_heavy(node) for x in node.all_input_nodes
+        base(x) for node in region.graph.nodes if is_compute_bound(node) for x in node.all_input_nodes
     }
     kernels: dict[Node, dict[Node, int]] = {}
     reads_of: dict[Node, dict[Node, int]] = {}  # what reading this value would read
@@ -164,11 +164,10 @@ def _fuse(region: Region, results: set[Node]) -> dict[Node, dict[Node, int]]:
         reads: dict[Node, int] = {}
         for source in node.all_input_nodes:
             reads |= {x: max(size, reads.get(x, 0)) for x, size in reads_of[source].items()}
-        if effect(node) is Effect.VIEW or op_name(node) in _LOOKUPS:
+        kernel = rule_of(node.target).kernel
+        if effect(node) is Effect.VIEW or kernel is Kernel.LOOKUP:
             reads = {x: min(size, 2 * num_bytes(node)) for x, size in reads.items()}
-        is_fused = effect(node) is Effect.VIEW or (
-            node not in needed and (is_pointwise(node) or op_name(node) in _FUSED)
-        )
+        is_fused = effect(node) is Effect.VIEW or (node not in needed and kernel in _FUSED)
         if node.op != "placeholder" and not is_fused:
             kernels[node] = reads
         reads_of[node] = reads if is_fused else {node: num_bytes(node)}
@@ -181,7 +180,7 @@ def _read_bytes(node: Node) -> int:
 
 
 def _is_reduction(node: Node) -> bool:
-    return op_name(node) in ("logsumexp", "amax", "sum", "mean")
+    return rule_of(node.target).kernel is Kernel.REDUCTION
 
 
 def _are_alike(a: Node, b: Node) -> bool:

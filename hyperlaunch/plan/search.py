@@ -15,7 +15,7 @@ from hyperlaunch.plan.changes import as_overrides, read_key, sketch_of, with_cha
 from hyperlaunch.plan.estimate import Plan, make_plan, target_of
 from hyperlaunch.plan.machine import Machine
 from hyperlaunch.plan.sketch import Guess, Sketch
-from hyperlaunch.plan.text import verdict
+from hyperlaunch.plan.text import fit_text
 
 _NUM_SHOWN = 5
 # Work is counted in plans and blocks, not in seconds, so that one command always gives one answer.
@@ -75,7 +75,7 @@ def search(
         smallest = min(planned, key=lambda c: planned[c].fullest.needed_bytes)
         raise InputError(
             f"No layout of {machine.world_size} x {machine.hardware.name} fits. "
-            f"The smallest is {' '.join(smallest.overrides)}. {verdict(planned[smallest])}"
+            f"The smallest is {' '.join(smallest.overrides)}. {fit_text(planned[smallest])}"
         )
     summary = (
         f"{total:,} layouts sketched, the most promising {len(planned)} planned; {len(found)} of those fit."

@@ -1,7 +1,14 @@
-"""Rough time and memory for any layout, from the forward graph alone. It only picks what `search` plans."""
+"""Rough time and memory for any layout, from the forward graph alone. It only picks what `search` plans.
+
+    step   = (micro-batches + pipeline bubble) x one stage's turn + exposed traffic of parameters + update
+    memory = shards of weights and moments + what backward needs kept + gradients + the block at work
+
+The formulas follow the accounts of ZeRO (Rajbhandari et al., 2020, arXiv:1910.02054) for state, and of
+Narayanan et al. (2021, arXiv:2104.04473) for pipelines and tensor parallelism.
+"""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,9 +17,17 @@ from torch.fx import Node
 from hyperlaunch.collectives import AllGather, AllReduce, Collective, Permute, ReduceScatter
 from hyperlaunch.graph.analysis.cost import arithmetic_seconds, compute_seconds, exchange_seconds
 from hyperlaunch.graph.analysis.saved import leaves_its_unit
-from hyperlaunch.graph.ir.effects import Effect, base, effect, is_attention, is_heavy
+from hyperlaunch.graph.ir.effects import Effect, base, effect
+from hyperlaunch.graph.ir.op_table import is_attention, is_compute_bound
 from hyperlaunch.graph.ir.schedules import most_in_flight, schedule
 from hyperlaunch.graph.ir.step import StepGraph, Target, label, num_bytes
+
+_FP32 = 4  # bytes of a master weight, a gradient or a moment
+_FORWARD_AND_BACKWARD = 3  # times the cost of forward
+# A block's collectives along tp: four in forward and four in backward, and those that are recomputed.
+_TP_COLLECTIVES = {"none": 8, "selective": 10, "full": 12}
+_CP_COLLECTIVES = 3  # a block gathers keys and values in forward and backward, and reduces their gradients
+_HIDDEN_SHARE = 0.9  # of the parameters' traffic on GPUs: the first gather and the last reduction are not
 
 
 @dataclass(frozen=True)
@@ -22,123 +37,173 @@ class Guess:
 
 
 class Sketch:
-    """Totals for one sequence, from a step that was captured with micro-batches of one."""
+    """Totals of one sequence's forward, from a step that was captured with micro-batches of one."""
 
     def __init__(self, step: StepGraph, num_moments: int, keeps_copy: bool) -> None:
-        calls = [
-            node for node in step.nodes() if node.op == "call_function" and effect(node) is not Effect.VIEW
-        ]
-        inside = [node for node in calls if label(node).block]
-        heavy = [node for node in inside if is_heavy(node)]
         self.num_moments, self.keeps_copy = num_moments, keeps_copy
-        self.num_blocks = max(len({label(node).unit for node in inside}), 1)
+        calls = [node for node in step.nodes() if node.op == "call_function"]
+        calls = [node for node in calls if effect(node) is not Effect.VIEW]
+        in_blocks = [node for node in calls if label(node).block]
+        products = [node for node in in_blocks if is_compute_bound(node)]
+        attentions = [node for node in products if is_attention(node)]
         self.num_calls = len(calls)
-        self.blocks_s = sum(compute_seconds(node, step.target) for node in inside)
-        self.heavy_s = sum(arithmetic_seconds(node, step.target) for node in heavy)
-        self.rest_s = sum(compute_seconds(node, step.target) for node in calls) - self.blocks_s
-        self.attention_s = sum(arithmetic_seconds(node, step.target) for node in heavy if is_attention(node))
-        self.keys = sum(
-            num_bytes(x) for node in heavy if is_attention(node) for x in node.all_input_nodes[1:3]
-        )
-        read = {base(x) for node in heavy for x in node.all_input_nodes if base(x).op != "placeholder"}
-        self.kept = {
-            "none": _total({*read, *heavy}),
-            "selective": _total(set(heavy)),
-            "full": _total({node for node in inside if leaves_its_unit(node)}),
+        self.num_blocks = max(len({label(node).unit for node in in_blocks}), 1)
+
+        self.blocks_s = sum(compute_seconds(node, step.target) for node in in_blocks)
+        self.outside_blocks_s = sum(compute_seconds(node, step.target) for node in calls) - self.blocks_s
+        self.attention_s = sum(arithmetic_seconds(node, step.target) for node in attentions)
+        products_s = sum(arithmetic_seconds(node, step.target) for node in products)
+        # This and `kept_bytes` have an entry for each `recompute.policy`.
+        self.recomputed_s = {"none": 0.0, "selective": self.blocks_s - products_s, "full": self.blocks_s}
+
+        operands = {base(x) for node in products for x in node.all_input_nodes}
+        activations = {x for x in operands if x.op != "placeholder"}
+        self.kept_bytes = {
+            "none": _total_bytes({*activations, *products}),
+            "selective": _total_bytes(products),
+            "full": _total_bytes(node for node in in_blocks if leaves_its_unit(node)),
         }
-        sizes: dict[bool, list[int]] = defaultdict(list)
-        for spec in step.state.values():
-            sizes[spec.trainable].append(math.prod(spec.shape))
-        self.trainable, self.frozen = sum(sizes[True]), sum(sizes[False])
-        self.largest = max([0, *sizes[True], *sizes[False]])
+        self.key_value_bytes = _total_bytes(x for node in attentions for x in node.all_input_nodes[1:3])
+
+        sizes = {name: math.prod(spec.shape) for name, spec in step.state.items()}
+        self.num_trainable = sum(size for name, size in sizes.items() if step.state[name].trainable)
+        self.num_frozen = sum(sizes.values()) - self.num_trainable
+        self.num_in_largest = max(sizes.values(), default=0)
 
     def guess(self, target: Target) -> Guess:
-        return Guess(self._seconds(target), self._bytes(target))
+        return Guess(self._step_seconds(target), self._peak_bytes(target))
 
-    def _bytes(self, target: Target) -> float:
-        config, mesh, itemsize = target.config, target.mesh, target.dtype.itemsize
-        trainable, frozen = (count / (mesh.pp * mesh.tp) for count in (self.trainable, self.frozen))
-        num_shards = mesh.fsdp * mesh.cp if config.fsdp.enabled else 1
-        state = (4 * trainable * (1 + self.num_moments) + itemsize * frozen) / num_shards
-        state *= 1 + self.keeps_copy
-        gradients = 4 * trainable / (1 if _reduces_once(target) else num_shards)
-        gathered = itemsize * (trainable * (num_shards > 1 or itemsize < 4) + frozen * (num_shards > 1))
-        share = target.batch.micro_batch_size / (mesh.tp * mesh.cp)
-        in_flight = _in_flight(config.pp.schedule, mesh.pp, config.pp.chunks, target.num_micro_batches)
-        kept = share * self.kept[config.recompute.policy] * in_flight
-        kept = min(kept, 2**20 * (config.recompute.budget_mb or math.inf))
-        passing = 2 * share * self.kept["none"] / self.num_blocks + (itemsize + 4) * self.largest / mesh.tp
-        held = kept + gathered * (not config.fsdp.reshard_after_forward)
-        # With one micro-batch, gradients appear as activations go.
-        return state + passing + (held + gradients if target.num_micro_batches > 1 else max(held, gradients))
+    def _peak_bytes(self, target: Target) -> float:
+        mesh, itemsize, num_shards = target.mesh, target.dtype.itemsize, _num_shards(target)
+        trainable = self.num_trainable / (mesh.pp * mesh.tp)
+        frozen = self.num_frozen / (mesh.pp * mesh.tp)
 
-    def _seconds(self, target: Target) -> float:
-        config, mesh, hardware = target.config, target.mesh, target.hardware
-        count, policy = target.num_micro_batches, config.recompute.policy
-        share = target.batch.micro_batch_size / (mesh.tp * mesh.cp)
-        redone = {"none": 0.0, "selective": self.blocks_s - self.heavy_s, "full": self.blocks_s}[policy]
-        blocks_s, rest_s = share * (3 * self.blocks_s + redone), 3 * share * self.rest_s
-        # Whatever its size, a micro-batch reads the weights, and adds to the gradients.
-        traffic = (3 * target.dtype.itemsize + 12 * (count > 1)) * self.trainable / mesh.tp
-        blocks_s += traffic / (1e9 * hardware.memory_gb_per_s)
+        state = (_FP32 * trainable * (1 + self.num_moments) + itemsize * frozen) / num_shards
+        if self.keeps_copy:
+            state *= 2
+        gradients = _FP32 * trainable / (1 if _reduces_once(target) else num_shards)
+
+        kept = self._activation_bytes(target)
+        if not target.config.fsdp.reshard_after_forward:
+            if num_shards > 1:
+                kept += itemsize * (trainable + frozen)  # the gathered weights
+            elif itemsize < _FP32:
+                kept += itemsize * trainable  # the cast ones
+
+        # One block's activations and their gradients, and the largest weight with its gradient.
+        at_work = 2 * _sequences_on_a_rank(target) * self.kept_bytes["none"] / self.num_blocks
+        at_work += (itemsize + _FP32) * self.num_in_largest / mesh.tp
+        if target.num_micro_batches == 1:  # gradients appear only as activations go
+            return state + at_work + max(kept, gradients)
+        return state + at_work + kept + gradients
+
+    def _activation_bytes(self, target: Target) -> float:
+        pp, recompute = target.config.pp, target.config.recompute
+        in_flight = _in_flight(pp.schedule, pp.stages, pp.chunks, target.num_micro_batches)
+        kept = _sequences_on_a_rank(target) * self.kept_bytes[recompute.policy] * in_flight
+        return min(kept, 2**20 * (recompute.budget_mb or math.inf))
+
+    def _step_seconds(self, target: Target) -> float:
+        pp = target.config.pp
+        idle_turns = (pp.stages - 1) / pp.chunks
+        if pp.schedule == "zero_bubble":
+            idle_turns /= 2
+        compute_s = self._turn_seconds(target) * (target.num_micro_batches + idle_turns)
+        exposed_s = self._parameter_traffic_seconds(target)
+        if target.hardware.device == "cuda" and target.config.overlap.enabled:
+            exposed_s -= min(_HIDDEN_SHARE * exposed_s, compute_s)
+        return compute_s + exposed_s + self._update_seconds(target)
+
+    def _turn_seconds(self, target: Target) -> float:
+        """One micro-batch's forward and backward on the slowest stage."""
+        pp, mesh = target.config.pp, target.mesh
+        blocks_s = self._blocks_seconds(target) + self._activation_traffic_seconds(target)
+        outside_s = _FORWARD_AND_BACKWARD * _sequences_on_a_rank(target) * self.outside_blocks_s
+        model_s, block_s = blocks_s + outside_s, blocks_s / self.num_blocks
+
+        # A virtual stage has whole blocks, and the last has at least one beside the output layer.
+        num_blocks = math.ceil(model_s / pp.num_virtual_stages / block_s - 0.5)
+        slowest_s = max(num_blocks * block_s, block_s + outside_s)
+        other_s = (model_s - slowest_s) / max(pp.num_virtual_stages - 1, 1)
+        stage_s = max(slowest_s + (pp.chunks - 1) * other_s, model_s / pp.stages)
+
+        message_bytes = self._bytes_between_blocks(target) / (mesh.tp * mesh.cp)
+        return stage_s + 2 * pp.chunks * _seconds(Permute(("pp",)), message_bytes, target)
+
+    def _blocks_seconds(self, target: Target) -> float:
+        """A rank's compute in all blocks, for one micro-batch."""
+        mesh, hardware, sequences = target.mesh, target.hardware, _sequences_on_a_rank(target)
+        recomputed_s = self.recomputed_s[target.config.recompute.policy]
+        seconds = sequences * (_FORWARD_AND_BACKWARD * self.blocks_s + recomputed_s)
+
+        # Whatever its size, a micro-batch reads the weights, and adds to the sum of the gradients.
+        bytes_for_a_weight = _FORWARD_AND_BACKWARD * target.dtype.itemsize
+        if target.num_micro_batches > 1:
+            bytes_for_a_weight += 3 * _FP32
+        seconds += bytes_for_a_weight * self.num_trainable / mesh.tp / (1e9 * hardware.memory_gb_per_s)
+
         if hardware.device == "cpu":
-            blocks_s += 3e-6 * hardware.op_us * self.num_calls
-            blocks_s += 3 * share * self.attention_s * (mesh.cp > 1)  # a mask does not skip the upper half
-        between = target.batch.micro_batch_size * self.kept["full"] / self.num_blocks
-        num_exchanges = self.num_blocks * {"none": 8, "selective": 10, "full": 12}[policy]
-        blocks_s += num_exchanges * _exchange(AllGather, ("tp",), between / mesh.cp, target)
-        keys = target.batch.micro_batch_size * self.keys / (self.num_blocks * mesh.tp)
-        blocks_s += 3 * self.num_blocks * _exchange(AllGather, ("cp",), keys, target)
+            seconds += _FORWARD_AND_BACKWARD * self.num_calls * 1e-6 * hardware.op_us
+            if mesh.cp > 1:  # attention takes a mask, and so no longer skips half of its work
+                seconds += _FORWARD_AND_BACKWARD * sequences * self.attention_s
+        return seconds
 
-        virtual_stages, block_s = config.pp.num_virtual_stages, blocks_s / self.num_blocks
-        piece_s = max(
-            math.ceil((blocks_s + rest_s) / virtual_stages / block_s - 0.5) * block_s, block_s + rest_s
-        )
-        turn_s = max(
-            piece_s + (config.pp.chunks - 1) * (blocks_s + rest_s - piece_s) / max(virtual_stages - 1, 1),
-            (blocks_s + rest_s) / mesh.pp,
-        )
-        turn_s += 2 * config.pp.chunks * _exchange(Permute, ("pp",), between / (mesh.tp * mesh.cp), target)
-        idle = (mesh.pp - 1) / config.pp.chunks * (0.5 if config.pp.schedule == "zero_bubble" else 1)
-        compute_s, state_s = turn_s * (count + idle), self._state_seconds(target)
-        num_shards = mesh.pp * mesh.tp * (mesh.fsdp * mesh.cp if config.fsdp.enabled else 1)
-        update_s = (
-            4 * (4 + 2 * self.num_moments) * self.trainable / num_shards / (1e9 * hardware.memory_gb_per_s)
-        )
-        # On GPUs only the first gather and the last reduction are exposed, until the wire is the bottleneck.
-        hidden_s = (
-            min(0.9 * state_s, compute_s) if hardware.device == "cuda" and config.overlap.enabled else 0
-        )
-        return compute_s + state_s - hidden_s + update_s
+    def _activation_traffic_seconds(self, target: Target) -> float:
+        """The collectives along tp and cp in all blocks, for one micro-batch."""
+        mesh = target.mesh
+        hidden_bytes = self._bytes_between_blocks(target) / mesh.cp
+        key_value_bytes = target.batch.micro_batch_size * self.key_value_bytes / (self.num_blocks * mesh.tp)
+        num_along_tp = _TP_COLLECTIVES[target.config.recompute.policy]
+        tp_s = num_along_tp * _seconds(AllGather(("tp",)), hidden_bytes, target)
+        cp_s = _CP_COLLECTIVES * _seconds(AllGather(mesh.token_axes), key_value_bytes, target)
+        return self.num_blocks * (tp_s + cp_s)
 
-    def _state_seconds(self, target: Target) -> float:
-        mesh, fsdp, count = target.mesh, target.config.fsdp, target.num_micro_batches
-        weights = target.dtype.itemsize * (self.trainable + self.frozen) / (mesh.pp * mesh.tp)
-        gradients = 4 * self.trainable / (mesh.pp * mesh.tp)
+    def _bytes_between_blocks(self, target: Target) -> float:
+        return target.batch.micro_batch_size * self.kept_bytes["full"] / self.num_blocks
+
+    def _parameter_traffic_seconds(self, target: Target) -> float:
+        mesh, fsdp = target.mesh, target.config.fsdp
+        weights = target.dtype.itemsize * (self.num_trainable + self.num_frozen) / (mesh.pp * mesh.tp)
+        gradients = _FP32 * self.num_trainable / (mesh.pp * mesh.tp)
         if not fsdp.enabled:
-            return _exchange(AllReduce, ("replica", "cp"), gradients, target)
-        axes = ("fsdp", "cp")
+            return _seconds(AllReduce((*mesh.batch_axes, *mesh.token_axes)), gradients, target)
+        num_gathers = 2 * target.num_micro_batches if fsdp.reshard_after_forward else 1
+        num_reductions = 1 if _reduces_once(target) else target.num_micro_batches
         return (
-            _exchange(AllGather, axes, weights, target) * (2 * count if fsdp.reshard_after_forward else 1)
-            + _exchange(ReduceScatter, axes, gradients, target) * (1 if _reduces_once(target) else count)
-            + _exchange(AllReduce, ("replica",), gradients / mesh.size(axes), target)
+            num_gathers * _seconds(AllGather(mesh.shard_axes), weights, target)
+            + num_reductions * _seconds(ReduceScatter(mesh.shard_axes), gradients, target)
+            + _seconds(AllReduce(("replica",)), gradients / _num_shards(target), target)
         )
+
+    def _update_seconds(self, target: Target) -> float:
+        """It reads the gradient for the norm and again, and reads and writes the weight and each moment."""
+        num_weights = self.num_trainable / (target.mesh.pp * target.mesh.tp * _num_shards(target))
+        return _FP32 * (4 + 2 * self.num_moments) * num_weights / (1e9 * target.hardware.memory_gb_per_s)
 
 
 @cache
-def _in_flight(name: str, num_stages: int, num_chunks: int, count: int) -> float:
+def _in_flight(name: str, num_stages: int, num_chunks: int, num_micro_batches: int) -> float:
     """What the first stage keeps for backward, in micro-batches of the whole model."""
-    first = schedule(name if num_stages > 1 else "1f1b", num_stages, num_chunks, count)[0]
+    first, *_ = schedule(name if num_stages > 1 else "1f1b", num_stages, num_chunks, num_micro_batches)
     return most_in_flight(first) / (num_stages * num_chunks)
+
+
+def _sequences_on_a_rank(target: Target) -> float:
+    """Its share of a micro-batch."""
+    return target.batch.micro_batch_size / (target.mesh.tp * target.mesh.cp)
+
+
+def _num_shards(target: Target) -> int:
+    return target.mesh.size(target.mesh.shard_axes) if target.config.fsdp.enabled else 1
 
 
 def _reduces_once(target: Target) -> bool:
     return target.config.fsdp.reduces_once and target.num_micro_batches > 1
 
 
-def _exchange(kind: type[Collective], axes: tuple[str, ...], size: float, target: Target) -> float:
-    return exchange_seconds(kind(axes), size, target) if target.mesh.size(axes) > 1 else 0.0
+def _seconds(collective: Collective, size: float, target: Target) -> float:
+    return exchange_seconds(collective, size, target) if target.mesh.size(collective.axes) > 1 else 0.0
 
 
-def _total(nodes: set[Node]) -> int:
+def _total_bytes(nodes: Iterable[Node]) -> int:
     return sum(map(num_bytes, nodes))

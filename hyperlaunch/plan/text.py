@@ -34,7 +34,14 @@ def batch_text(plan: Plan) -> str:
     )
 
 
-def verdict(plan: Plan) -> str:
+def uncosted_text(plan: Plan) -> str:
+    return (
+        f"These ops could not be costed, so the step may take longer: {', '.join(plan.uncosted_ops)}. "
+        "torch.utils.flop_counter.register_flop_formula gives an op its cost."
+    )
+
+
+def fit_text(plan: Plan) -> str:
     fullest, machine = plan.fullest, plan.machine
     text = (
         f"rank {fullest.rank} needs {size_text(fullest.needed_bytes)}, and can use "
@@ -74,9 +81,11 @@ def show_plan(plan: Plan, console: Console) -> None:
         f"Estimated step: {time_text(plan.step_s)}, {plan.tokens_per_s / plan.machine.world_size:,.0f} "
         f"tokens/s for each rank, MFU {plan.mfu:.1%}.",
     )
+    if plan.uncosted_ops:
+        _say(console, uncosted_text(plan), "yellow")
     if plan.machine.is_here and plan.machine.hardware.device == "cpu":
         _say(console, "The CPU's rates are assumed. `hyperlaunch doctor --measure FILE` measures them.")
-    _say(console, verdict(plan), "green" if plan.fits else "red")
+    _say(console, fit_text(plan), "green" if plan.fits else "red")
 
 
 def show_advice(advice: str, console: Console) -> None:

@@ -12,7 +12,8 @@ from hyperlaunch.boxes import copy_box
 from hyperlaunch.compat import FLASH_ATTENTION
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.graph.ir.effects import is_attention, is_matmul, op_name
+from hyperlaunch.graph.ir.effects import op_name
+from hyperlaunch.graph.ir.op_table import is_attention, is_matmul
 from hyperlaunch.graph.ir.step import value
 from hyperlaunch.graph.lowering import attention, packed_attention
 from hyperlaunch.runtime.step import Step

@@ -114,7 +114,11 @@ def test_a_term_is_the_same_on_every_layout(size):
 
 @pytest.mark.parametrize(
     ("keys", "name", "after"),
-    [(TP, "AddTerms", "tensor_parallel"), (PP, "ReadTheFirstStage", "place_stages")],
+    [
+        (TP, "AddTerms", "tensor_parallel"),
+        (PP, "ReadTheFirstStage", "place_stages"),
+        ({}, "ReadTheFirstStage", "lower_loss"),
+    ],
 )
 def test_a_term_that_the_sharding_did_not_see_is_refused(keys, name, after):
     with pytest.raises(InputError, match=f"adds a term to the loss after {after}.* after: pack_documents"):

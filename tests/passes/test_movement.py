@@ -10,7 +10,7 @@ from torch.fx import map_arg
 
 from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
 from hyperlaunch.graph.ir import ops, verifier
-from hyperlaunch.graph.ir.effects import is_heavy
+from hyperlaunch.graph.ir.op_table import is_compute_bound
 from hyperlaunch.graph.ir.step import label, value
 from hyperlaunch.passes.rank.bucketing import Bucketing
 from hyperlaunch.passes.rank.launch_and_wait import LaunchAndWait
@@ -97,7 +97,11 @@ def overlapping(step):
     found = []
     for timeline in map(Timeline, step.graphs):
         for launch in timeline.launches:
-            if any(map(is_heavy, timeline.anchors[timeline.slot[launch] : timeline.slot[wait_of(launch)]])):
+            if any(
+                map(
+                    is_compute_bound, timeline.anchors[timeline.slot[launch] : timeline.slot[wait_of(launch)]]
+                )
+            ):
                 found.append(launch)
     return found
 

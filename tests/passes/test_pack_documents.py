@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from hyperlaunch.compat import TorchDispatchMode
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.sharding.mixing import ops_that_may_mix
@@ -104,3 +105,53 @@ def of_transformers(family):
 )
 def test_usual_models_need_no_test_run(make):
     assert ops_that_may_mix(Case(make=make, packed=True).graph(until="check_regions")) == []
+
+
+class Large(nn.Module):
+    """One block as wide as the 70B's, between its embedding and its output layer."""
+
+    def __init__(self, what):
+        super().__init__()
+        self.embed, self.head, self.what = nn.Embedding(128256, 8192), nn.Linear(8192, 128256), what
+        self.up, self.down = nn.Linear(8192, 28672), nn.Parameter(torch.empty(8192, 28672))
+
+    def forward(self, tokens, positions):
+        x = self.embed(tokens)
+        x = x + self.up(self.what(self, x, positions)).relu() @ self.down.T
+        return 30 * (self.head(x) / 30).tanh()
+
+
+class LargestRealTensor(TorchDispatchMode):
+    num_bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.num_bytes = max(self.num_bytes, result.nbytes)
+        return result
+
+
+def large(what):
+    case = Case(make=Large, shape={"what": what}, rows=1, micro=1, length=8192, packed=True)
+    return case.graph(until="pack_documents")
+
+
+def test_a_large_model_is_tried_without_its_weights():
+    with LargestRealTensor() as largest:
+        large(MASKED["shift"])
+    assert 2**20 < largest.num_bytes <= 2**27
+
+
+@pytest.mark.parametrize(
+    ("what", "message"),
+    [
+        (LEAKING["shift with too short a mask"], "would mix packed documents"),
+        (lambda _, x, positions: x.roll(1024, 1), "would mix packed documents"),
+        (lambda _, x, positions: shifted(x, 1000), "too large to run .* pad reaches too far"),
+        (lambda _, x, positions: shifted(x, 1) if x.shape[1] > 4096 else x, "it runs other ops"),
+        (lambda model, x, positions: shifted(x, 1) * model.down.mean(), "too large to make up"),
+    ],
+)
+def test_a_shorter_test_run_hides_no_leak_of_a_large_model(what, message):
+    with pytest.raises(InputError, match=message):
+        large(what)

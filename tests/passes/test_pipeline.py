@@ -2,7 +2,7 @@ import pytest
 
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops, program
-from hyperlaunch.graph.ir.effects import is_matmul
+from hyperlaunch.graph.ir.op_table import is_matmul
 from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.step import label
 from hyperlaunch.passes.rank.audit import Audit

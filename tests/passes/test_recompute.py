@@ -2,7 +2,8 @@ import pytest
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.saved import is_weight, saved_values
-from hyperlaunch.graph.ir.effects import Effect, effect, is_heavy
+from hyperlaunch.graph.ir.effects import Effect, effect
+from hyperlaunch.graph.ir.op_table import is_compute_bound
 from hyperlaunch.graph.ir.step import num_bytes, tensors, value
 from tests.layouts import Case
 from tests.zoo import Mixing
@@ -17,7 +18,7 @@ def kept(step):
 
 
 def num_heavy(step):
-    return sum(map(is_heavy, step.nodes()))
+    return sum(map(is_compute_bound, step.nodes()))
 
 
 def test_each_policy_keeps_less_than_the_one_before():

@@ -23,7 +23,8 @@ def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path
     plan = json.loads(
         call("plan", *WIDE, "pp.stages=2", extra, "--json", "--dump", "a/graphs", "--html", "b/p.html")
     )
-    assert list(plan) == ["world_size", "mesh", "parameters", "fits", "step_s", "passes", "ranks"]
+    assert list(plan)[:7] == ["world_size", "mesh", "parameters", "fits", "step_s", "passes", "ranks"]
+    assert (list(plan)[7:], plan["uncosted_ops"]) == (["uncosted_ops"], [])
     assert plan["mesh"] == {"pp": 2, "replica": 1, "fsdp": 4, "cp": 1, "tp": 1}
     assert [rank["rank"] for rank in plan["ranks"]] == [0, 4]
     first = plan["ranks"][0]
@@ -90,6 +91,19 @@ def test_a_search_shows_its_progress_without_a_terminal(capsys, monkeypatch):
     assert main(["plan", *SMALL, "hardware=cpu", "--search", "--json"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out)["fits"] and "Planning layout 1 of at most 1: " in err
+
+
+def test_ops_that_could_not_be_costed_are_named(call, tmp_path):
+    (tmp_path / "spectral.py").write_text(
+        "import torch\nfrom torch import nn\nclass Spectrum(nn.Module):\n"
+        "    def forward(self, x):\n        return torch.fft.rfft(x).abs()\n"
+        "def make():\n    return nn.Sequential(nn.Embedding(256, 8), Spectrum(), nn.Linear(5, 256))\n"
+    )
+    keys = ["model._target_=spectral.make", "train.seq_len=8", "hardware=cpu"]
+    assert json.loads(call("plan", *keys, "--json"))["uncosted_ops"] == ["aten._fft_c2c", "aten._fft_r2c"]
+    text = call("plan", *keys, "--html", "plan.html")
+    for shown in (text, (tmp_path / "plan.html").read_text()):
+        assert "could not be costed, so the step may take longer: aten._fft_c2c, aten._fft_r2c." in shown
 
 
 def test_without_hardware_the_plan_is_for_this_machine(call):

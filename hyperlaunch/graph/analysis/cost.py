@@ -1,4 +1,8 @@
-"""Arithmetic, memory traffic and link time, counted from the graph."""
+"""Arithmetic, memory traffic and link time, counted from the graph.
+
+An op takes the longer of its arithmetic and its memory traffic, as in the roofline model (Williams et al.,
+2009, doi:10.1145/1498765.1498785).
+"""
 
 import math
 import operator
@@ -12,21 +16,12 @@ from torch.fx import Node
 from hyperlaunch.collectives import Collective
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import (
-    Effect,
-    effect,
-    is_attention,
-    is_heavy,
-    is_matmul,
-    is_ours,
-    is_pointwise,
-    op_name,
-)
+from hyperlaunch.graph.ir.effects import Effect, effect, op_name
+from hyperlaunch.graph.ir.op_table import Kernel, flops, is_attention, is_costed, is_pointwise, rule_of
+from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.step import (
-    Phase,
     StepGraph,
     Target,
-    named_arguments,
     num_bytes,
     state_name,
     tensors,
@@ -34,28 +29,21 @@ from hyperlaunch.graph.ir.step import (
 )
 
 
-def flops(node: Node) -> float:
-    """Multiplies and adds in matmuls, attention and convolutions. Causal attention does half of its own."""
-    if node.target is ops.chunked_cross_entropy:
-        return 2.0 * value(node.args[0]).numel() * len(value(node.args[1]))
-    if not is_heavy(node):
-        return 0.0
-    args = torch.fx.map_arg(node.args, value)
-    operands = [x for x in args if isinstance(x, Tensor)]
-    name = op_name(node)
-    if is_matmul(node):
-        left = operands[0] if name == "linear" else operands[-2]
-        return 2.0 * value(node).numel() * left.shape[-1]
-    is_backward = Phase.BACKWARD in name
-    if not is_attention(node):
-        output, weight = (operands[0], operands[2]) if is_backward else (value(node), operands[1])
-        return (4.0 if is_backward else 2.0) * output.numel() * weight[0].numel()
-    query, key = operands[is_backward : is_backward + 2]
-    call = named_arguments(node.target, args, node.kwargs)
-    is_causal = is_ours(node) or call.get("is_causal")
-    num_keys = call.get("max_k") or key.shape[-2]
-    # Backward computes the scores again, and then four products.
-    return (10.0 if is_backward else 4.0) * query.numel() * num_keys * (0.5 if is_causal else 1.0)
+def uncosted_ops(step: StepGraph) -> list[str]:
+    """The ops of a step, its regions included, whose arithmetic is unknown and so is in no estimate."""
+    graphs = [*step.graphs, *(region.graph for region in regions_of(step.graphs))]
+    calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+    return sorted({_full_name(node) for node in calls if _computes(node) and not is_costed(node)})
+
+
+def _computes(node: Node) -> bool:
+    if node.target in (operator.getitem, ops.region, ops.pause):
+        return False
+    return effect(node) in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE, Effect.BARRIER)
+
+
+def _full_name(node: Node) -> str:
+    return str(getattr(node.target, "overloadpacket", None) or op_name(node))
 
 
 def model_flops(step: StepGraph) -> float:
@@ -85,7 +73,7 @@ def compute_seconds(node: Node, target: Target) -> float:
     if effect(node) not in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE) or node.target is operator.getitem:
         return 0.0
     traffic = num_bytes(node) + (0 if is_pointwise(node) else sum(map(num_bytes, node.all_input_nodes)))
-    if op_name(node) in ("embedding", "index_select", "gather", "take_rows", "add_rows"):
+    if rule_of(node.target).kernel is Kernel.LOOKUP:
         traffic = 2 * min(num_bytes(node), traffic - num_bytes(node))
     return max(arithmetic_seconds(node, target), traffic / (1e9 * target.hardware.memory_gb_per_s))
 

@@ -1,8 +1,10 @@
 """Run a packed forward graph on made-up weights, to see whether one document's tokens reach another's logits.
 
-It runs on the CPU in float64, where a value that is masked, or cancelled exactly, leaves no trace.
+It runs on the CPU in float64, where a value that is masked, or cancelled exactly, leaves no trace. No large
+weight is ever made: a layer's matrix is a product of two thin ones, and an embedding has only a few rows.
 """
 
+import math
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -13,20 +15,50 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
-from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, op_name
-from hyperlaunch.graph.ir.step import InputKind, StepGraph, state_name, value
+from hyperlaunch.graph.ir.op_table import Sharding, is_attention, is_pointwise, rule_of
+from hyperlaunch.graph.ir.step import InputKind, StepGraph, state_name, tensors, value
 from hyperlaunch.graph.lowering.attention import same_document
 
 _TOLERANCE = 1e-9  # of the change in the documents whose tokens were replaced
-_RANK = 8  # of the made-up weights of linear layers, which keeps a large model cheap
+_RANK = 8  # of the made-up matrices
+_NUM_ROWS = 256  # of a made-up embedding
+_MOST_IN_A_TENSOR = 2**24  # elements, which is 128 MiB
+_MOST_IN_A_RUN = 2**27  # elements of all results, which take about a second
+_SHORTEST = 72  # no power of two, since a rotation by a multiple of the length would change nothing
 
+aten = torch.ops.aten
 ReadBuffer = Callable[[str, tuple[int, ...], Tensor], None]
 
 
 class NotShown(Exception):
     """The graph did not run in a way that shows anything."""
+
+
+def affordable_length(step: StepGraph) -> int:
+    """The length of sequence at which a test run is cheap. That may be the step's own."""
+    own = length = step.target.batch.seq_len
+    sizes = [_num_elements(node) for node in _Trace(step).nodes]
+    excess = max(sum(sizes) / _MOST_IN_A_RUN, max(sizes, default=0) / _MOST_IN_A_TENSOR)
+    if excess > 1:
+        length = _SHORTEST * max(int(own / excess / _SHORTEST), 1)
+    return min(length, own)
+
+
+def check_stands_for(short: StepGraph, step: StepGraph) -> None:
+    """The graph for a shorter sequence must have the same ops, and none may reach far along the sequence."""
+    short_nodes, nodes = _Trace(short).nodes, _Trace(step).nodes
+    short_length, length = short.target.batch.seq_len, step.target.batch.seq_len
+    too_large = f"the model is too large to run on more than {short_length} tokens"
+    if [node.target for node in short_nodes] != [node.target for node in nodes]:
+        raise NotShown(f"{too_large}, and it runs other ops on so few")
+    for short_node, node in zip(short_nodes, nodes, strict=True):
+        for short_size, size in zip(_sizes(short_node), _sizes(node), strict=False):
+            # A pad or a slice shows its reach as the part of a size that does not grow with the length.
+            growing = short_length * (size - short_size) / (length - short_length)
+            if size != short_size and abs(short_size - growing) > growing / 4:
+                raise NotShown(f"{too_large}, and {op_name(node)} reaches too far for so few")
 
 
 def leaks(step: StepGraph, fill: ReadBuffer | None) -> bool:
@@ -55,16 +87,79 @@ def leaks(step: StepGraph, fill: ReadBuffer | None) -> bool:
     return False
 
 
+class _Trace:
+    """The calls that a test run makes, in order, and the nodes that each of them reads."""
+
+    def __init__(self, step: StepGraph) -> None:
+        self.logits = first_input(step.graph.find_nodes(op="call_function", target=ops.cross_entropy)[0])
+        self._weights = _weights(step)
+        # The output layer, and a cap or a scale after it, mix no positions, and have the largest results.
+        self.last = self.logits
+        while self._keeps_positions(self.last):
+            self.last = first_input(self.last)
+        self.reads: dict[Node, list[Node]] = {}
+        needed = {self.last}
+        for node in reversed(step.graph.nodes):
+            if node in needed and node.op == "call_function":
+                self.reads[node] = [x for x in node.all_input_nodes if x is not self.matrix_of(node)]
+                needed.update(self.reads[node])
+        self.nodes = list(reversed(self.reads))
+
+    def matrix_of(self, node: Node) -> Node | None:
+        """The matrix of weights that the node multiplies by or looks rows up in."""
+        place = _PLACE_OF_MATRIX.get(node.target)
+        matrix: Any = None if place is None else node.args[place]
+        is_read_once = node.args.count(matrix) == 1
+        return matrix if matrix in self._weights and value(matrix).dim() == 2 and is_read_once else None
+
+    def _keeps_positions(self, node: Node) -> bool:
+        if node.target is aten.linear.default:
+            return self.matrix_of(node) is not None and self._weights.issuperset(node.all_input_nodes[1:])
+        is_unary = len(node.all_input_nodes) == 1 and node.args[0] is node.all_input_nodes[0]
+        return is_unary and (is_pointwise(node) or op_name(node) == "to")
+
+
+_PLACE_OF_MATRIX: dict[Any, int] = {
+    aten.embedding.default: 0,
+    aten.linear.default: 1,
+    aten.matmul.default: 1,
+    aten.mm.default: 1,
+    aten.addmm.default: 2,
+}
+
+
+def _weights(step: StepGraph) -> set[Node]:
+    """The parameters, and their transposes and casts."""
+    weights = set()
+    for node in step.graph.nodes:
+        name = state_name(node)
+        is_rearranged = rule_of(node.target).sharding in (Sharding.TRANSPOSE, Sharding.KEEP_DIMS)
+        if (name and step.state[name].is_parameter) or (is_rearranged and node.args[0] in weights):
+            weights.add(node)
+    return weights
+
+
+def _sizes(node: Node) -> list[int]:
+    return [size for x in tensors(value(node)) for size in x.shape]
+
+
+def _num_elements(node: Node) -> int:
+    """Those of its results, or of an attention's scores."""
+    if is_attention(node):
+        query, key = map(value, node.args[:2])
+        return max(query.numel(), math.prod(query.shape[:-1]) * key.shape[-2])
+    return sum(x.numel() for x in tensors(value(node)))
+
+
 class _Forward:
     def __init__(self, step: StepGraph, fill: ReadBuffer | None, positions: Tensor) -> None:
         self._step, self._fill, self._positions = step, fill, positions
-        logits = first_input(step.graph.find_nodes(op="call_function", target=ops.cross_entropy)[0])
-        self.vocab_size = min(value(logits).shape[-1], 256)
-        # The output layer mixes no positions, and its result is by far the largest.
-        self._last = first_input(logits) if _is_linear_layer(logits) else logits
-        needed = set(trace_back([self._last], lambda node: node.op == "call_function")[0])
-        self._nodes = [node for node in step.graph.nodes if node in needed]
-        self._last_reader = {source: node for node in self._nodes for source in node.all_input_nodes}
+        self._trace = trace = _Trace(step)
+        self.vocab_size = min(value(trace.logits).shape[-1], _NUM_ROWS)
+        self._last_reader = {source: node for node in trace.nodes for source in trace.reads[node]}
+        for node in trace.nodes:
+            if max(map(_num_elements, (node, *trace.reads[node]))) > _MOST_IN_A_TENSOR:
+                raise NotShown(f"{op_name(node)} works on a tensor that is too large to make up")
 
     @torch.no_grad()
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -74,7 +169,7 @@ class _Forward:
             return self._input(node, tokens) if node.op == "placeholder" else values[node]
 
         with torch.random.fork_rng(devices=[]):
-            for node in self._nodes:
+            for node in self._trace.nodes:
                 try:
                     values[node] = map_aggregate(self._run(node, read), _in_float64)
                 except Exception as error:
@@ -82,21 +177,19 @@ class _Forward:
                     raise NotShown(
                         f"{op_name(node)} fails on made-up values on the CPU ({reason})"
                     ) from error
-                for source in node.all_input_nodes:
+                for source in self._trace.reads[node]:
                     if self._last_reader[source] is node:
                         values.pop(source, None)
-        return values[self._last]
+        return read(self._trace.last)
 
     def _run(self, node: Node, read: Callable[[Node], Any]) -> Any:
-        if _is_linear_layer(node):
-            x, weight = read(first_input(node)), node.all_input_nodes[1]
-            rows, columns = value(weight).shape
-            down, up = _normal(weight.name, (columns + rows, _RANK)).split([columns, rows])
-            return (x @ down) @ up.T * (columns * _RANK) ** -0.5 + sum(map(read, node.all_input_nodes[2:]))
-        args, kwargs = map_aggregate(map_arg((node.args, node.kwargs), read), _on_cpu_in_float64)
+        if (matrix := self._trace.matrix_of(node)) is not None:
+            return _with_made_up_matrix(node, matrix, read)
+        call: Any = map_aggregate(map_arg((node.args, node.kwargs), read), _on_cpu_in_float64)
+        args, kwargs = call
         if node.target is ops.attend:
             visible = same_document(self._positions, None).tril()
-            return F.scaled_dot_product_attention(*args[:3], visible, enable_gqa=True)
+            return F.scaled_dot_product_attention(args[0], args[1], args[2], visible, enable_gqa=True)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _input(self, node: Node, tokens: Tensor) -> Tensor:
@@ -119,11 +212,15 @@ class _Forward:
         return noise.sigmoid()  # a scale, a decay or a frequency: any formula takes a number between 0 and 1
 
 
-def _is_linear_layer(node: Node) -> bool:
-    if node.target is not torch.ops.aten.linear.default:
-        return False
-    weight = node.args[1]
-    return isinstance(weight, Node) and state_name(weight) is not None and value(weight).dim() == 2
+def _with_made_up_matrix(node: Node, matrix: Node, read: Callable[[Node], Any]) -> Tensor:
+    operands = [read(x) for x in node.args if isinstance(x, Node) and x is not matrix]
+    width = value(node).shape[-1]
+    if node.target is aten.embedding.default:
+        return _normal(matrix.name, (_NUM_ROWS, width))[operands[0] % _NUM_ROWS] * width**-0.5
+    x, *bias = reversed(operands) if node.target is aten.addmm.default else operands
+    down, up = _normal(matrix.name, (x.shape[-1] + width, _RANK)).split([x.shape[-1], width])
+    result = (x @ down) @ (up.T * (x.shape[-1] * _RANK) ** -0.5)
+    return result + bias[0] if bias else result
 
 
 def _normal(name: str, shape: tuple[int, ...]) -> Tensor:

@@ -38,6 +38,7 @@ def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, 
     remove_mutations(step)
     remove_dead(step.graph, also=(Effect.INPUT,))
     step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
+    step.capture_again = partial(capture, model)
     return step, findings
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from hyperlaunch.compat import UNSAFE_VIEW, apply_autograd_function, is_in_autograd_function, tree_map_only
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import running_line
 from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors
@@ -21,8 +22,6 @@ from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
 
 aten = torch.ops.aten
-# An fp32 buffer promotes a bf16 activation; these ops need their operands in one type again.
-_NEED_ONE_TYPE = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "layer_norm"}
 # torch writes these with `bernoulli_`.
 _OTHER_DROPOUTS = {"feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 # Ends the source line of the nodes of an attention that capture wrote out, and confined to documents.
@@ -52,8 +51,8 @@ class CaptureRecorder(Recorder):
         if is_in_autograd_function():
             raise InputError(
                 f"{self.label.source}: this autograd.Function is called through a stored `apply`, "
-                "which hides "
-                "its backward from capture in this torch. Write MyFunction.apply(...) where it is called."
+                "which hides its backward from capture in this torch. "
+                "Write MyFunction.apply(...) where it is called."
             )
         if func in self._written_out:
             with self:
@@ -63,7 +62,7 @@ class CaptureRecorder(Recorder):
                 return func.decompose(*args, **kwargs)
         if has_formula(func, args, kwargs):
             return self._draw(func, name, args, kwargs)
-        if name in _NEED_ONE_TYPE or func is SDPA:
+        if rule_of(func).needs_one_dtype:  # an fp32 buffer may have promoted a bf16 activation
             args, kwargs = self._in_one_type(args, kwargs)
         if func is SDPA and (call := named_arguments(func, args, kwargs))["dropout_p"]:
             self._source_ending = ATTENTION_WITH_DROPOUT

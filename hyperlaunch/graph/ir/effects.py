@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hyperlaunch.compat import CAST, UNSAFE_VIEW, HigherOrderOperator, OpOverload, schema
+from hyperlaunch.compat import UNSAFE_VIEW, HigherOrderOperator, OpOverload, schema
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.op_table import is_attention
 
 aten = torch.ops.aten
 
@@ -36,6 +37,7 @@ _KNOWN = {
     ops.accumulate_product: Effect.ACCUMULATE,
     ops.set_gradient: Effect.RESULT,
     ops.add_loss: Effect.RESULT,
+    ops.backward_from: Effect.RESULT,
     ops.send: Effect.MESSAGE,
     ops.receive: Effect.MESSAGE,
     ops.region: Effect.PURE,
@@ -89,31 +91,6 @@ def is_sole_use(node: Node) -> bool:
 
 def op_name(node: Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-
-
-def is_attention(node: Node) -> bool:
-    return node.target is ops.attend or (isinstance(node.target, OpOverload) and "attention" in op_name(node))
-
-
-def is_matmul(node: Node) -> bool:
-    return op_name(node) in _MATMULS
-
-
-def is_heavy(node: Node) -> bool:
-    """A kernel of its own that is bound by arithmetic: nothing fuses into it, and repeating it costs."""
-    return node.op == "call_function" and (
-        is_matmul(node) or is_attention(node) or op_name(node) in _CONVOLUTIONS
-    )
-
-
-_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "add_product", "accumulate_product"}
-_CONVOLUTIONS = {"conv1d", "convolution", "convolution_backward"}
-_ELEMENTWISE = {CAST, aten.clone.default, aten.masked_fill.Scalar, aten.silu.default, aten.gelu.default}
-
-
-def is_pointwise(node: Node) -> bool:
-    target = node.target
-    return target in _ELEMENTWISE or (isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags)
 
 
 def is_ours(node: Node) -> bool:

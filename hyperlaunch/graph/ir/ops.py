@@ -103,7 +103,10 @@ take_rows = _define(
 set_gradient = _define("set_gradient(Tensor x, str name) -> ()", _nothing)
 add_loss = _define("add_loss(Tensor x) -> ()", _nothing)
 
-# Ops of the forward graph alone: `differentiate` writes them out.
+# Backward begins at x, with this gradient. `lower_loss` adds these, and `differentiate` uses them up.
+backward_from = _define("backward_from(Tensor x, Tensor gradient) -> ()", _nothing)
+
+# Ops of the forward graph alone: `lower_attention` and `lower_loss` write them out.
 # Causal attention. `positions` restart with each document; `places` are the queries' places among the keys,
 # in `runs` stretches of equal length, or 0 where they are not.
 attend: Any = _define(

@@ -24,6 +24,7 @@ from hyperlaunch.graph.ir.step import (
     StepGraph,
     add_input,
     label,
+    state_name,
     tensors,
     value,
 )
@@ -68,7 +69,7 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:
             func = torch.ops.aten.clone.default  # the literal is kept as a constant
-        if tensors(result) or func in (ops.add_loss, ops.set_gradient):
+        if tensors(result) or func in (ops.add_loss, ops.set_gradient, ops.backward_from):
             self.emit(func, args, kwargs, result)
         return result
 
@@ -164,6 +165,35 @@ class Recorder(TorchDispatchMode):
             if node.op != "output":
                 self.label = label(node)
                 results[node] = visit(node, *map_arg((node.args, node.kwargs), results.__getitem__))
+
+
+class NodeExpander(Recorder):
+    """Replaces single nodes of the step's graph by what tensor code does, and leaves the rest as it is."""
+
+    def __init__(self, step: StepGraph) -> None:
+        super().__init__(step)
+        self.graph = step.graph
+        self._stand_ins: dict[Node, Tensor] = {}
+        for node in self.graph.find_nodes(op="placeholder"):
+            if state_name(node) is None:
+                self._inputs[node.meta["input"]] = self._stand_in(node)
+
+    def expand(self, node: Node, function: Callable[..., Tensor | None]) -> None:
+        """`function` gets the node's arguments. What it returns, if anything, is the node's new result."""
+        args, kwargs = map_arg((node.args, node.kwargs), self._stand_in)
+        self.label = label(node)
+        with self.step.fake_mode, self, below_autograd(), self.graph.inserting_before(node):
+            result = function(*args, **kwargs)
+        if result is not None:
+            node.replace_all_uses_with(self.node(result))
+        self.graph.erase_node(node)
+
+    def _stand_in(self, node: Node) -> Tensor:
+        """A tensor object of the node's own, since two nodes may share their value."""
+        if node not in self._stand_ins:
+            self._stand_ins[node] = value(node).detach()
+            self._nodes[id(self._stand_ins[node])] = node
+        return self._stand_ins[node]
 
 
 ROW_FEEDS = ("tokens", "labels", "positions")

@@ -167,6 +167,7 @@ class StepGraph:
     flops: float = 0.0  # of the plain model's forward and backward, over the global batch
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
     gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running
+    capture_again: "Callable[[Target], StepGraph] | None" = None  # the same model, for another target
     rank: int = 0  # for `audit` alone: every rank must build the same graphs
 
     @property

@@ -2,6 +2,8 @@
 
 An element's bits are a hash of the seed, the step, the op and the element's place in the global batch. So
 every layout, every recomputation and every resumed run draws the same numbers.
+
+This is a counter-based generator (Salmon et al., 2011, doi:10.1145/2063384.2063405).
 """
 
 import math

@@ -17,7 +17,7 @@ from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, label, named_arguments
 from hyperlaunch.graph.lowering.attention import SDPA
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
-from hyperlaunch.graph.sharding.rules import Sharder
+from hyperlaunch.graph.sharding.sharder import Sharder
 
 
 def ops_that_may_mix(step: StepGraph) -> list[Node]:

@@ -3,6 +3,8 @@
 cross_entropy(linear(h, w), labels)          chunked_cross_entropy(h, w, labels, num_chunks)
 
 On a GPU it also pads the vocabulary, since a matmul with unaligned rows misses the fast kernels.
+
+Computing each chunk's gradient at once follows Liger's fused loss (Hsu et al., 2024, arXiv:2410.10989).
 """
 
 import math

@@ -4,6 +4,9 @@ x = embedding(w, tokens)          x = embedding(w, this rank's tokens)
 y = attention(q, k, v)            y = attend(q, all_gather(k), all_gather(v), this rank's places)
 y = roll(x, 1, sequence)          y = rows of x, and of permute(last row of x)
 y = cumsum(x, sequence)           refused
+
+Gathering keys and values, with two stretches on each rank, is how Llama 3 was trained (Grattafiori et al.,
+2024, arXiv:2407.21783).
 """
 
 from dataclasses import replace
@@ -17,13 +20,13 @@ from torch.fx import Node
 from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import is_attention, op_name
+from hyperlaunch.graph.ir.effects import op_name
+from hyperlaunch.graph.ir.op_table import Sharding, is_attention, rule_of
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, named_arguments, tensors, value, where
 from hyperlaunch.graph.lowering.attention import SDPA
-from hyperlaunch.graph.sharding.op_kinds import touched_dims
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
-from hyperlaunch.graph.sharding.rules import Sharder
 from hyperlaunch.graph.sharding.sequence import Moved, SequenceLayout
+from hyperlaunch.graph.sharding.sharder import Sharder
 from hyperlaunch.graph.sharding.shifts import convolve, move
 from hyperlaunch.passes.base import GraphPass
 
@@ -85,7 +88,8 @@ class _SequenceSharder(Sharder):
         if node.target in (SDPA, ops.attend):
             return self._attention(node, call)
         dim, num_dims = _sharded_dim(spread[0]), len(spread[0].shape)
-        if name == "stack" or dim not in (d % num_dims for d in touched_dims(name, call, num_dims)):
+        rule = rule_of(node.target)
+        if rule.sharding is Sharding.STACK or dim not in (d % num_dims for d in rule.mixes(call, num_dims)):
             return NotImplemented
         if any(_sharded_dim(x) != dim or (isinstance(x, Placed) and not _is_plain(x)) for x in spread):
             raise NoRule
@@ -173,8 +177,7 @@ class _SequenceSharder(Sharder):
         if isinstance(logits, Tensor):
             raise InputError(
                 f"cp.size={self.size} shards the sequence from the embedding of the tokens on, "
-                "and this model's "
-                "logits come from none. Use nn.Embedding, or cp.size=1."
+                "and this model's logits come from none. Use nn.Embedding, or cp.size=1."
             )
         local = self.shard(logits, self.layout.shard(1, self.length))
         # Padding rows get the uncounted label that is added at the end.
@@ -183,11 +186,9 @@ class _SequenceSharder(Sharder):
 
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         raise InputError(
-            f"{where(node)}: {op_name(node)} may mix positions, "
-            "and has no rule for a sequence that is sharded "
-            f"by cp.size={self.size}. Mix them with scaled_dot_product_attention, conv1d, roll, pad, "
-            "or slices "
-            "and cat; or use cp.size=1."
+            f"{where(node)}: {op_name(node)} may mix positions, and has no rule for a sequence that is "
+            f"sharded by cp.size={self.size}. Mix them with scaled_dot_product_attention, conv1d, roll, pad, "
+            "or slices and cat; or use cp.size=1."
         )
 
 

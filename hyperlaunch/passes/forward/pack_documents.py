@@ -1,13 +1,14 @@
-"""Keep attention inside each document of a packed sequence.
+"""Keep attention inside each document of a packed sequence (Krell et al., 2021, arXiv:2107.02027).
 
-sdpa(q, k, v, is_causal=True)          attend(q, k, v, positions)
-sdpa(q, k, v, mask)                    sdpa(q, k, v, mask & same_document(positions))
+    sdpa(q, k, v, is_causal=True)          attend(q, k, v, positions)
+    sdpa(q, k, v, mask)                    sdpa(q, k, v, mask & same_document(positions))
 
 Every other op must treat each position alone. A model that has one which may not, such as a convolution
 that it masks by the positions, is run on made-up weights, and passes only if no value crosses documents.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,13 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.analysis.document_leaks import NotShown, ReadBuffer, leaks
+from hyperlaunch.graph.analysis.document_leaks import (
+    NotShown,
+    ReadBuffer,
+    affordable_length,
+    check_stands_for,
+    leaks,
+)
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.recorder import Recorder, rewrite
@@ -46,7 +53,7 @@ class PackDocuments(GraphPass):
     def _refuse_leaks(self, step: StepGraph, suspects: list[Node]) -> None:
         first = f"{where(suspects[0])}: {op_name(suspects[0])}"
         try:
-            if not leaks(step, self._fill):
+            if not leaks(_for_a_test_run(step), self._fill):
                 return
         except NotShown as reason:
             raise InputError(
@@ -59,6 +66,20 @@ class PackDocuments(GraphPass):
             f"{first} would mix packed documents{others}. Mask it by the positions, which restart at 0 in "
             "each document, or use data.pack=false."
         )
+
+
+def _for_a_test_run(step: StepGraph) -> StepGraph:
+    """The step itself, or where that is too large to run, the same model on a shorter sequence."""
+    target, length = step.target, affordable_length(step)
+    if length == target.batch.seq_len or step.capture_again is None:
+        return step
+    try:
+        short = step.capture_again(replace(target, batch=replace(target.batch, seq_len=length)))
+        rewrite(short, _confine)
+    except InputError as error:
+        raise NotShown(f"the model is too large to run as it is, and fails on {length} tokens") from error
+    check_stands_for(short, step)
+    return short
 
 
 def _confine(recorder: Recorder, node: Node, args: Any, kwargs: Any) -> Any:

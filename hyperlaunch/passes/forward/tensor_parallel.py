@@ -5,6 +5,9 @@
     loss(linear(y, vocabulary))          loss over each rank's logits; three numbers a token are reduced
 
 A model that mixes positions between the matrices keeps the sequence whole, and all-reduces instead.
+
+Columns and rows are Megatron's (Shoeybi et al., 2019, arXiv:1909.08053), and the sharded sequence between
+them is sequence parallelism (Korthikanti et al., 2022, arXiv:2205.05198).
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +28,7 @@ from hyperlaunch.graph.ir.step import StepGraph, named_arguments, state_name, va
 from hyperlaunch.graph.lowering.attention import SDPA
 from hyperlaunch.graph.sharding.parallel_plan import apply_plan, indivisible
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
-from hyperlaunch.graph.sharding.rules import Sharder
+from hyperlaunch.graph.sharding.sharder import Sharder
 from hyperlaunch.passes.base import GraphPass
 
 

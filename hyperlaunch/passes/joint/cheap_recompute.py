@@ -13,7 +13,8 @@ from hyperlaunch.graph.analysis.saved import (
     saved_values,
     trace_back,
 )
-from hyperlaunch.graph.ir.effects import Effect, effect, is_heavy, is_pointwise
+from hyperlaunch.graph.ir.effects import Effect, effect
+from hyperlaunch.graph.ir.op_table import is_compute_bound, is_pointwise
 from hyperlaunch.graph.ir.step import StepGraph, When, label, num_bytes, relabel
 from hyperlaunch.passes.base import GraphPass
 
@@ -26,7 +27,7 @@ class CheapRecompute(GraphPass):
         saved = set(saved_values(step.nodes()))
         spared = 0
         for node in step.nodes():
-            if node not in saved or not _is_cheap(node) or _feeds_heavy_backward(node):
+            if node not in saved or not _is_cheap(node) or _feeds_backward_matmul(node):
                 continue
             saved.remove(node)
             chain, sources = trace_back(
@@ -49,11 +50,11 @@ def _is_cheap(node: Node) -> bool:
     return is_plain and is_pointwise(node) and not is_weight(node) and not leaves_its_unit(node)
 
 
-def _feeds_heavy_backward(node: Node) -> bool:
+def _feeds_backward_matmul(node: Node) -> bool:
     """A matmul needs its operand in memory, so recomputing that would cost a kernel."""
     return any(
-        _feeds_heavy_backward(user)
+        _feeds_backward_matmul(user)
         if effect(user) is Effect.VIEW
-        else is_heavy(user) and not is_forward(user)
+        else is_compute_bound(user) and not is_forward(user)
         for user in node.users
     )

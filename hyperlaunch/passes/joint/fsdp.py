@@ -5,6 +5,9 @@
 
 The all-reduce runs over the ranks that hold the same shard. With FSDP off, the shard is the whole.
 Gathers stand at the start of a block and reductions at its end, which leaves the block one region.
+
+This is ZeRO's third stage (Rajbhandari et al., 2020, arXiv:1910.02054), written into the graph as in
+SimpleFSDP (Zhang et al., 2024, arXiv:2411.00284).
 """
 
 from dataclasses import replace

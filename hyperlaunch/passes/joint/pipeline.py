@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_heavy, remove_dead
+from hyperlaunch.graph.ir.effects import Effect, effect, first_input, remove_dead
 from hyperlaunch.graph.ir.messages import Message
+from hyperlaunch.graph.ir.op_table import is_compute_bound
 from hyperlaunch.graph.ir.step import Label, Phase, StepGraph, When, label, relabel, reorder, value
 from hyperlaunch.passes.base import GraphPass
 
@@ -102,14 +103,14 @@ def _defer_weight_gradients(graph: Graph) -> None:
     urgent: set[Node] = set()  # leads to a message or to a matmul; the loss's chunks must not pile up either
     for node in reversed(backward):
         is_needed_now = effect(node) is Effect.MESSAGE or node.target in (ops.add_product, ops.add_loss)
-        if is_needed_now or any(user in urgent or is_heavy(user) for user in node.users):
+        if is_needed_now or any(user in urgent or is_compute_bound(user) for user in node.users):
             urgent.add(node)
     deferred: dict[Node, None] = {}
     for node in backward:
         # Small gradients wait too, so that they share the matrices' buckets.
         is_small = effect(node) in (Effect.ACCUMULATE, Effect.COLLECTIVE) and value(node).dim() < 2
         if node not in urgent and (
-            is_heavy(node) or is_small or any(x in deferred for x in node.all_input_nodes)
+            is_compute_bound(node) or is_small or any(x in deferred for x in node.all_input_nodes)
         ):
             deferred[node] = None
     at = replace(label(next(iter(deferred), backward[0])), when=When.EVERY, phase=Phase.WEIGHTS)

@@ -4,6 +4,9 @@
 
 Random ops are pure functions here, so they repeat their numbers. One that draws from torch's generator is
 never repeated.
+
+Keeping only each block's input is from Chen et al. (2016, arXiv:1604.06174), and choosing what to keep by
+its cost is selective recomputation (Korthikanti et al., 2022, arXiv:2205.05198).
 """
 
 import heapq
@@ -26,7 +29,8 @@ from hyperlaunch.graph.analysis.saved import (
     trace_back,
 )
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_heavy, remove_dead
+from hyperlaunch.graph.ir.effects import Effect, effect, first_input, remove_dead
+from hyperlaunch.graph.ir.op_table import is_compute_bound
 from hyperlaunch.graph.ir.schedules import actions_of, most_in_flight
 from hyperlaunch.graph.ir.step import StepGraph, label, num_bytes, relabel, stretches, value
 from hyperlaunch.passes.base import GraphPass
@@ -40,7 +44,7 @@ class Recompute(GraphPass):
         config = step.target.config.recompute
         if config.policy != "none":
             for node in step.nodes():
-                if _is_candidate(node) and (config.policy == "full" or not _is_expensive(node)):
+                if _is_candidate(node) and (config.policy == "full" or not _is_worth_keeping(node)):
                     relabel(node, recompute=True)
         if config.budget_mb is not None and step.target.training:
             for stage, actions in enumerate(actions_of(step.target)):
@@ -54,13 +58,13 @@ def _is_candidate(node: Node) -> bool:
     return may_recompute(node) and not is_weight(node) and not leaves_its_unit(node)
 
 
-def _is_expensive(node: Node) -> bool:
+def _is_worth_keeping(node: Node) -> bool:
     """Matmuls and attention; and a reduction, which stands for the matmul whose terms it sums."""
     if node.target is operator.getitem:
-        return _is_expensive(first_input(node))
+        return _is_worth_keeping(first_input(node))
     if node.target in ops.COLLECTIVES:
         return not ops.collective_of(node).is_gather
-    return is_heavy(node)
+    return is_compute_bound(node)
 
 
 def _activation_bytes(saved: list[Node]) -> int:
@@ -80,8 +84,7 @@ def _fit(step: StepGraph, stage: int, num_in_flight: float, budget_mb: float) ->
         if offer is None:
             raise InputError(
                 f"recompute.budget_mb={budget_mb:g} is less than the {kept / 2**20:.2f} MiB "
-                "that stay when all "
-                "else is recomputed. Use that much, or a smaller train.micro_batch_size."
+                "that stay when all else is recomputed. Use that much, or a smaller train.micro_batch_size."
             )
         for node in offer[2]:
             relabel(node, recompute=True)

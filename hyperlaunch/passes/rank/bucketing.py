@@ -3,6 +3,8 @@
     launch(all_gather, [a]); launch(all_gather, [b])          launch(all_gather, [a, b])
 
 Gathers join at the first one's place, and reductions at the last one's.
+
+Gradients in buckets are those of PyTorch's data parallelism (Li et al., 2020, arXiv:2006.15704).
 """
 
 from collections import defaultdict

@@ -4,6 +4,8 @@
 
 A collective that leaves its block moves by whole blocks, so blocks stay one region each. What is held
 early or late stays within `overlap.prefetch_mb`.
+
+Bucketing and reordering in the graph follow SimpleFSDP (Zhang et al., 2024, arXiv:2411.00284).
 """
 
 import itertools
@@ -15,7 +17,8 @@ from hyperlaunch.graph.analysis.cost import collective_seconds, compute_seconds
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import Effect, effect, is_heavy
+from hyperlaunch.graph.ir.effects import Effect, effect
+from hyperlaunch.graph.ir.op_table import is_compute_bound
 from hyperlaunch.graph.ir.step import StepGraph, Target, label, value
 from hyperlaunch.passes.base import GraphPass
 
@@ -39,7 +42,7 @@ class _Scheduler:
         self.timeline = timeline = Timeline(graph)
         anchors = timeline.anchors
         self.clock = [0.0, *itertools.accumulate(compute_seconds(node, target) for node in anchors)]
-        self.num_heavy = [0, *itertools.accumulate(is_heavy(node) for node in anchors)]
+        self.num_compute_bound = [0, *itertools.accumulate(is_compute_bound(node) for node in anchors)]
         is_barrier = [effect(node) is Effect.BARRIER for node in anchors]
         self.boundaries = [
             slot
@@ -76,7 +79,9 @@ class _Scheduler:
         here = bisect_right(self.boundaries, slot) - 1
         if self.boundaries[here] < earliest:
             # Made and used within a block: only a matmul in between is worth cutting a region for.
-            if self.num_heavy[latest] > self.num_heavy[slot] and self._hold(launch, here, keep=False):
+            if self.num_compute_bound[latest] > self.num_compute_bound[slot] and self._hold(
+                launch, here, keep=False
+            ):
                 self.slots[wait_of(launch)] = latest
             return link_free
         begin = min(self.clock[slot], link_free) - self._seconds(launch)

@@ -12,7 +12,8 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_ours, op_name, remove_dead
+from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_ours, remove_dead
+from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import StepGraph, Target, When, label, restore_order, value
 from hyperlaunch.passes.base import GraphPass
@@ -36,7 +37,7 @@ class RegionalInductor(GraphPass):
 
 def _stays_eager(node: Node, target: Target) -> bool:
     """On a GPU, Inductor would add an embedding's rows with atomics, in no fixed order. torch sorts them."""
-    is_unordered = op_name(node) == "embedding_dense_backward" and target.hardware.device == "cuda"
+    is_unordered = rule_of(node.target).compiles_to_atomics and target.hardware.device == "cuda"
     return is_unordered or is_ours(node) or label(node).when is not When.EVERY
 
 
