@@ -61,6 +61,7 @@ class Optimizer:
         for group in self._torch.param_groups:
             group["lr"] = lr * group["lr_scale"]
         self._torch.step()
+        self._torch.found_inf = self._torch.grad_scale = None
         for parameter in self._parameters:
             parameter.grad = None
 

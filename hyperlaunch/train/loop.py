@@ -33,3 +33,4 @@ def fit(
         optimizer.update(result, lr)
         for callback in callbacks:
             callback.after_step(number, result, lr)
+        del result  # With nothing left over, a GPU's allocator places every step's tensors alike.
