@@ -12,7 +12,7 @@ WORKERS ?= 2
 # The tests of a file stay together, since they share runs. tests/conftest.py chooses the order of the files.
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run setup lint bytecode test test-quick test-all gpu-rehearsal gpu-check gpu-check-wheels
+.PHONY: run setup lint bytecode test test-only test-quick test-all gpu-rehearsal gpu-check gpu-check-wheels
 
 run: $(VENV)/.runs
 	$(BIN)/hyperlaunch +recipe=tiny launch.device=cpu
@@ -25,7 +25,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint bytecode
+# mypy uses one core, so the tests run beside it.
+test: setup
+	$(MAKE) --no-print-directory --jobs 2 lint test-only
+
+test-only: bytecode
 	$(PARALLEL_PYTEST) -m "not slow and not rehearsal"
 
 # The tests that start no ranks.
