@@ -1,5 +1,8 @@
 """A term that a pass adds to the loss counts in the loss and the gradients, the same on every layout."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,6 +126,17 @@ def test_a_term_is_the_same_on_every_layout(size):
 def test_a_term_that_the_sharding_did_not_see_is_refused(keys, name, after):
     with pytest.raises(InputError, match=f"adds a term to the loss after {after}.* after: pack_documents"):
         case(keys, [(name, after)]).graph(2)
+
+
+def test_the_manuals_z_loss():
+    manual = (Path(__file__).parents[2] / "docs/passes.md").read_text()
+    names = {"GraphPass": GraphPass, "torch": torch}
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names)
+    z_loss = Case({"passes": {"extra": [{"_target_": names["ZLoss"], "after": "pack_documents"}]}}, rows=2)
+    tokens, labels, _ = z_loss.data()
+    term = 1e-4 * z_loss.model()(tokens).logsumexp(-1).square().sum() / (labels >= 0).sum()
+    loss = run_cases(World.join("cpu", 60), {"": z_loss})[""][0]
+    assert loss - z_loss.reference()[0] == pytest.approx(term.item(), rel=1e-2)
 
 
 def test_a_lost_term_is_noticed():

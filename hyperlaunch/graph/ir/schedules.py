@@ -84,11 +84,9 @@ def simulate(
                 needed = _needs(action, last_virtual_stage)
                 if needed is not None and needed not in times:
                     break
-                ready = (
-                    times[needed][1] + transfer_s * (needed.virtual_stage != action.virtual_stage)
-                    if needed
-                    else 0.0
-                )
+                ready = times[needed][1] if needed else 0.0
+                if needed and needed.virtual_stage != action.virtual_stage:
+                    ready += transfer_s
                 start = max(clocks[stage], ready)
                 clocks[stage] = start + seconds(action)
                 times[action] = (start, clocks[stage])
@@ -102,8 +100,6 @@ def _needs(action: Action, last_virtual_stage: int) -> Action | None:
         return Action(phase, virtual_stage - 1, micro_batch) if virtual_stage else None
     if phase is Phase.WEIGHTS:
         return Action(Phase.BACKWARD, virtual_stage, micro_batch)
-    return (
-        Action(Phase.FORWARD, virtual_stage, micro_batch)
-        if virtual_stage == last_virtual_stage
-        else Action(phase, virtual_stage + 1, micro_batch)
-    )
+    if virtual_stage == last_virtual_stage:
+        return Action(Phase.FORWARD, virtual_stage, micro_batch)
+    return Action(phase, virtual_stage + 1, micro_batch)

@@ -1,6 +1,6 @@
 """Fuse the output layer into the loss, so that all the logits never exist at once.
 
-cross_entropy(linear(h, w), labels)          chunked_cross_entropy(h, w, labels, num_chunks)
+    cross_entropy(linear(h, w), labels)          chunked_cross_entropy(h, w, labels, num_chunks)
 
 On a GPU it also pads the vocabulary, since a matmul with unaligned rows misses the fast kernels.
 

@@ -1,9 +1,9 @@
 """Shard the sequence over `cp`, from the token embedding to the loss.
 
-x = embedding(w, tokens)          x = embedding(w, this rank's tokens)
-y = attention(q, k, v)            y = attend(q, all_gather(k), all_gather(v), this rank's places)
-y = roll(x, 1, sequence)          y = rows of x, and of permute(last row of x)
-y = cumsum(x, sequence)           refused
+    x = embedding(w, tokens)          x = embedding(w, this rank's tokens)
+    y = attention(q, k, v)            y = attend(q, all_gather(k), all_gather(v), this rank's places)
+    y = roll(x, 1, sequence)          y = rows of x, and of permute(last row of x)
+    y = cumsum(x, sequence)           refused
 
 Gathering keys and values, with two stretches on each rank, is how Llama 3 was trained (Grattafiori et al.,
 2024, arXiv:2407.21783).

@@ -1,6 +1,8 @@
 """Turn the forward graph into one graph of forward, loss and backward, in torch's basic ops.
 
-y = f(w); backward_from(y, dy)          y = f(w); ...; set_gradient(dw, "w")
+    y = f(w); backward_from(y, dy)          y = f(w); ...; set_gradient(dw, "w")
+
+The forward graph is run again on fake tensors under autograd, and all that both directions do is recorded.
 """
 
 from dataclasses import replace
@@ -15,15 +17,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import Recorder
-from hyperlaunch.graph.ir.step import (
-    Label,
-    Phase,
-    StepGraph,
-    label,
-    state_name,
-    tensors,
-    value,
-)
+from hyperlaunch.graph.ir.step import Label, Phase, StepGraph, label, state_name, tensors, value
 from hyperlaunch.passes.base import GraphPass
 
 

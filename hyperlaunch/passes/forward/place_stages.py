@@ -119,11 +119,8 @@ def _separate_state(step: StepGraph) -> None:
 
 
 def _hand_off(step: StepGraph, virtual_stage: int) -> None:
-    first = next(
-        node
-        for node in step.graph.nodes
-        if node.op == "call_function" and label(node).virtual_stage == virtual_stage
-    )
+    calls = (node for node in step.graph.nodes if node.op == "call_function")
+    first = next(node for node in calls if label(node).virtual_stage == virtual_stage)
     sent: set[Node] = set()
     for node in list(itertools.takewhile(lambda node: node is not first, step.graph.nodes)):
         name = state_name(node)
@@ -135,8 +132,7 @@ def _hand_off(step: StepGraph, virtual_stage: int) -> None:
         if later and node.op != "placeholder":
             if not isinstance(value(node), Tensor):
                 raise InputError(f"{where(node)}: a value that is no tensor crosses pp.cuts. Move the cut.")
-            crossed = step.insert(
-                first, ops.handoff, node, virtual_stage, at=replace(label(first), recompute=False)
-            )
+            at = replace(label(first), recompute=False)
+            crossed = step.insert(first, ops.handoff, node, virtual_stage, at=at)
             for user in later:
                 user.replace_input_with(node, crossed)

@@ -94,7 +94,8 @@ def _in_fp32(step: StepGraph, sink: Node, end: Node) -> Node:
         gradient = step.insert(
             end, CAST, gradient, at=at, dtype=torch.float32, memory_format=torch.contiguous_format
         )
-    if _shard_axes(spec) and (padding := -len(x) % step.target.mesh.size(_shard_axes(spec))):
+    axes = _shard_axes(spec)
+    if axes and (padding := -len(x) % step.target.mesh.size(axes)):
         gradient = step.insert(
             end, aten.constant_pad_nd.default, gradient, [0, 0] * (x.dim() - 1) + [0, padding], at=at
         )

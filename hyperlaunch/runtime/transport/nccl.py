@@ -1,8 +1,8 @@
 """Collectives on GPUs, as the backend's own: NCCL runs each communicator on a stream of its own.
 
-A bucket is one coalesced call on its tensors, so nothing is copied in or out. A wait makes the compute
-stream wait, never the host, and holds the operation's tensors until then, so the allocator cannot hand
-their memory to compute too early.
+NCCL works on a bucket's own tensors, so nothing is copied in or out. A wait makes the compute stream wait,
+never the host, and holds the operation's tensors until then, so the allocator cannot hand their memory to
+compute too early.
 """
 
 from collections.abc import Callable, Sequence

@@ -32,7 +32,7 @@ class ScaleOneGradient(GraphPass):
                 node.update_arg(0, step.insert(node, torch.ops.aten.mul.Tensor, node.args[0], 1.001))
 
 
-def verdicts(world, layouts, break_tp=False):
+def reports_of(world, layouts, break_tp=False):
     if break_tp:
         plain = TensorParallel.run
 
@@ -62,7 +62,7 @@ def test_each_layout_passes():
         ["cp.size=2"],
         ["precision=bf16"],
     ]
-    said = on_ranks(2, verdicts, layouts)[0]
+    said = on_ranks(2, reports_of, layouts)[0]
     assert all(text.endswith("The layout computes what one process would.\n") for text in said), said
     assert "In bf16" in said[-1]
 
@@ -70,7 +70,7 @@ def test_each_layout_passes():
 @pytest.mark.ranks
 @pytest.mark.slow
 def test_a_layouts_own_pass_is_named():
-    (said,) = on_ranks(2, verdicts, [["tp.size=2"]], True)[0]
+    (said,) = on_ranks(2, reports_of, [["tp.size=2"]], True)[0]
     assert said.endswith("The first pass that causes it is tensor_parallel.")
 
 

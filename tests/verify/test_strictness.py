@@ -174,7 +174,7 @@ def test_a_cuda_graph_is_replayed_on_another_batch(monkeypatch, reads_its_input)
 @pytest.mark.parametrize(
     ("what", "message"),
     [
-        (lambda _, x: x.log(), r"the loss is NaN .* from log at .*test_verify_is_strict.py:\d+"),
+        (lambda _, x: x.log(), r"the loss is NaN .* from log at .*test_strictness.py:\d+"),
         (lambda _, x: (x - x).sqrt(), "the gradient of embed.weight is NaN"),
     ],
 )
@@ -223,14 +223,17 @@ def test_a_draw_that_the_model_recomputes_is_the_same():
 
 def test_dropout_without_training_is_named_and_not_blamed_on_the_layout():
     said = said_by(comparison(partial(Doing, lambda _, x: F.dropout(x, 0.5))))
-    assert re.search(r"strict.py:\d+: the model's dropout draws .* Pass training=self.training", said)
+    assert re.search(r"strictness.py:\d+: the model's dropout draws .* Pass training=self.training", said)
     assert said.endswith(PASSED)
 
 
 @pytest.mark.parametrize(
     ("what", "message"),
     [
-        (lambda _, x: x + torch.poisson(torch.ones_like(x)), r"strict.py:\d+: poisson draws from torch's"),
+        (
+            lambda _, x: x + torch.poisson(torch.ones_like(x)),
+            r"strictness.py:\d+: poisson draws from torch's",
+        ),
         (lambda _, x: x * random.random(), "draws from Python's or numpy's generator"),
         (lambda _, x: torch.stack([row * torch.rand(()) for row in x]), "depend on train.micro_batch_size"),
     ],
