@@ -13,6 +13,7 @@ from torch import nn
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.models.lora import LoraLinear
+from hyperlaunch.models.vocabulary import token_modules
 from hyperlaunch.runtime.state import Fill
 
 _NUM_COLUMNS = 64  # Enough to tell rows apart, at a small part of the cost.
@@ -42,10 +43,7 @@ def note_on_untrained_tokens(model: nn.Module, vocab_size: int, fill: Fill, data
 
 def _frozen_matrices(model: nn.Module, vocab_size: int) -> list[str]:
     """The weights of the embedding and of the output layer, unless they train or have an adapter."""
-    modules = list(model.modules())
-    embeddings = [m for m in modules if isinstance(m, nn.Embedding) and m.num_embeddings == vocab_size]
-    heads = [m for m in modules if isinstance(m, nn.Linear) and m.out_features == vocab_size]
-    weights = {id(m.weight) for m in (*embeddings[:1], *heads[-1:]) if not isinstance(m, LoraLinear)}
+    weights = {id(m.weight) for m in token_modules(model, vocab_size) if not isinstance(m, LoraLinear)}
     return [name for name, each in model.named_parameters() if id(each) in weights and not each.requires_grad]
 
 

@@ -13,7 +13,7 @@ from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.agreement import check_same_data, check_same_setup, check_shared_folder
-from hyperlaunch.train.callbacks import stop_poll as pulse
+from hyperlaunch.train.callbacks import stop_poll
 from tests.train.runs import small_run, token_file
 
 
@@ -70,17 +70,17 @@ def test_a_folder_must_be_shared_under_any_name(tmp_path):
 @pytest.mark.parametrize(("step_s", "stop_step"), [(10, 20), (0.0625, 22), (0.001, 34)])
 def test_one_ranks_signal_stops_all_at_one_step_and_fast_steps_share_a_poll(monkeypatch, step_s, stop_step):
     clock = threading.local()
-    monkeypatch.setattr(pulse, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(stop_poll, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def work(world):
-        heart = pulse.StopPoll(world, Supervisor())
+        poll = stop_poll.StopPoll(world, Supervisor())
         for step in range(1, 100):
             clock.now = step * step_s / (1 + world.rank)
             if world.rank == 1 and step == 20:
-                heart.supervisor.stop_signal = 15
-            heart.beat()
-            if heart.signal:
-                return step, heart.signal
+                poll.supervisor.stop_signal = 15
+            poll.beat()
+            if poll.signal:
+                return step, poll.signal
 
     first, second = (future.result() for future in on_two_ranks(work))
     assert first == second == (stop_step, 15)
