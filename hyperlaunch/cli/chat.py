@@ -1,5 +1,6 @@
 """`hyperlaunch chat`."""
 
+import io
 import math
 import sys
 from collections.abc import Iterator
@@ -72,13 +73,14 @@ def _lines() -> Iterator[str]:
         print("Ctrl-D ends.", file=sys.stderr)
         with suppress(ImportError):
             import readline  # noqa: F401  It gives `input` editing and a history.
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     while True:
         try:
-            line = input("> " if is_terminal else "").removeprefix("\ufeff").rstrip("\r")
-            line.encode()
+            line = input("> " if is_terminal else "")
         except EOFError:
             return
-        except UnicodeError:
+        except UnicodeDecodeError:
             raise InputError("The input is not UTF-8 text. Save it as UTF-8.") from None
         if line.strip():
             yield line

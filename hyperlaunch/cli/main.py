@@ -15,8 +15,10 @@ from hyperlaunch.version import __version__
 def main(argv: Sequence[str] | None = None) -> int:
     """0: done. 1: the run failed. 2: bad input. 128 + N: stopped by signal N."""
     args = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="surrogateescape")  # A path need not be in the locale's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A recipe's text need not be ASCII where the locale is, and a path need not be in any encoding.
+        encoding = "utf-8" if sys.stdout.encoding == "ascii" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape")
     return status_of(lambda: _dispatch(args))
 
 

@@ -50,9 +50,18 @@ def test_a_model_of_plain_text_continues_it(chat, capsys):
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_with_adapters_answers_through_its_template(chat, capsys):
-    keys = ["lora.rank=2", "train.steps=1", "train.seq_len=96", "eval.every=0", "data.eval_path=null"]
-    run_here(train, compose(["+recipe=smollm2_135m", *keys, "inductor.mode=none", "run.dir=run"]))
+def test_from_a_recipe_of_axolotl_to_an_answer(chat, call, capsys):
+    record = {"instruction": "Name a colour.", "input": "", "output": "Blue."}
+    Path("tasks.jsonl").write_text((json.dumps(record) + "\n") * 4)
+    Path("ax.yml").write_text(
+        "base_model: HuggingFaceTB/SmolLM2-135M-Instruct\n"
+        "datasets: [{path: tasks.jsonl, ds_type: json, split: train, type: alpaca}]\n"
+        "val_set_size: 0.5\nsequence_len: 48\nmicro_batch_size: 2\ntorch_compile: false\n"
+        "adapter: lora\nlora_r: 2\nlora_target_modules: [q_proj]\n"
+        "learning_rate: 1e-4\nweight_decay: 0.1\noutput_dir: run\n"
+    )
+    assert "Not carried over" not in call("init", "--from", "ax.yml", "mine.yaml")
+    assert "eval loss" in run_here(train, compose(["+recipe=mine.yaml", "launch.device=cpu"]))
     capsys.readouterr()
     answer = chat(b"What is the capital of France?\n", "--max-new-tokens", "40")
     assert "Paris" in answer and "<|" not in answer and len(answer) < 60  # It stops at the end of its turn.

@@ -7,6 +7,7 @@ import yaml
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.other_tools import NAMES
 from hyperlaunch.config.schema.table import KEYS
+from hyperlaunch.data.sources.find import find_sources
 
 LORA = """\
 base_model: team/small-instruct
@@ -200,6 +201,7 @@ ADAPTER = {"adapter": "lora", "lora_r": 4}
             ["adapter", "lora_target_modules"],
         ),
         ({**ADAPTER, "lora_target_modules": r"layers\.\d+"}, {"lora.targets": ()}, ["lora_target_modules"]),
+        ({"shuffle_merged_datasets": False}, {"data.shuffle": True}, ["shuffle_merged_datasets"]),
         ({"lora_r": 4, "bf16": False}, {"lora.rank": 0, "precision": "fp32"}, []),
         (
             {"fsdp_config": {"fsdp_offload_params": True, "activation_checkpointing": True}},
@@ -220,6 +222,15 @@ def test_the_global_batch_counts_the_gpus_that_have_their_own_samples(translate)
     assert run.train.global_batch_size == 6 and "--gpus N" in printed
     assert translate(batch, "--gpus", "8")[0].train.global_batch_size == 24
     assert translate(batch | {"dp_shard_size": 2, "dp_replicate_size": 4})[0].train.global_batch_size == 48
+
+
+def test_each_data_set_gets_its_own_split(translate):
+    Path("a.txt").write_text("words")
+    text = {"path": "a.txt", "type": "completion", "split": "train[:5%]"}
+    run, dropped, _ = translate({"datasets": [text, HUB | {"split": "easy"}, HUB | {"name": "v2"}]})
+    from_hub = [(source.hub.subset, source.hub.split) for source in find_sources(run.data)[0][1:]]
+    assert (from_hub, dropped) == ([(None, "easy"), ("v2", "train")], ["datasets[0].split"])
+    assert len(find_sources(translate({"datasets": [text]})[0].data)[0]) == 1
 
 
 def test_paths_keep_their_meaning_in_another_folder(translate, tmp_path):

@@ -157,6 +157,12 @@ def test_a_name_that_is_not_utf8_is_printed_as_it_is(monkeypatch):
     assert b"caf\xe9'" in sys.stdout.buffer.getvalue()
 
 
+def test_a_config_is_printed_as_utf8_in_an_ascii_locale(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", "surrogateescape"))
+    assert main(["log.wandb_project=café", "--cfg"]) == 0
+    assert "café".encode() in sys.stdout.buffer.getvalue()
+
+
 def test_data_show(call):
     Path("a [1],é.txt").write_text("[bold]plain words[/bold] " * 20)
     assert "[bold]plain words" in call(

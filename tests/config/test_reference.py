@@ -37,7 +37,7 @@ def test_the_json_schema_accepts_what_hyperlaunch_accepts():
         {"trian": {}},
         {"train": {"stpes": 1}},
         {"train": {"steps": "many"}},
-        {"train.steps": None},
+        {"train.seq_len": None},
         {"pp": {"stages": 0}},
         {"pp": {"schedule": "fast"}},
         {"model": "lama"},

@@ -1,6 +1,6 @@
 """Translate the data sets, the layout of their records, and what is held out."""
 
-from pathlib import Path
+import os
 from typing import Any
 
 from hyperlaunch.config.axolotl.draft import Draft, is_local
@@ -34,6 +34,10 @@ def translate_data(source: Source, draft: Draft) -> bool:
         draft.remark("Without packing, each record is padded to train.seq_len. data.pack=true is faster.")
     if source.get("curriculum_sampling", bool):
         draft.set("data.shuffle", False)
+    elif not source.get("shuffle_merged_datasets", bool, True):
+        source.drop("shuffle_merged_datasets", "The data is shuffled. data.shuffle=false keeps its order.")
+    if not source.get("pretrain_multipack_attn", bool, True):
+        source.drop("pretrain_multipack_attn", "Packed documents never attend to each other.")
     if streams:
         draft.remark("A pre-training data set is not streamed: it is fetched and tokenized whole, first.")
     return any(key.startswith("data.eval_") for key in draft.values)
@@ -68,15 +72,17 @@ def _is_on_hub(path: str) -> bool:
 
 
 def _translate_hub_keys(files: list[tuple[Source, str]], draft: Draft) -> None:
+    """Our keys list a value for each data set that can have one, and none for the other paths."""
     for key, (name, usual) in _HUB_KEYS.items():
         values = []
         for dataset, path in files:
             value = dataset.get(name, str, usual)
-            if value != usual and not _is_on_hub(path) and Path(path).suffix:
-                dataset.drop(name, "A file is read whole.")
-                value = usual
-            values.append(value)
-        if set(values) != {usual}:
+            is_saved_with_splits = os.path.isfile(os.path.join(path, "dataset_dict.json"))
+            if _is_on_hub(path) or (name == "split" and is_saved_with_splits):
+                values.append(value)
+            elif value != usual:
+                dataset.drop(name, "These files are read whole.")
+        if set(values) - {usual}:
             draft.set(key, values)
 
 
@@ -92,12 +98,13 @@ def _translate_held_out(source: Source, files: list[tuple[Source, str]], draft: 
 
     source.skip("val_set_size")
     tests = [(dataset, path) for dataset in source.entries("test_datasets") for path in _paths(dataset)]
-    if not any(_is_on_hub(path) for _, path in tests):
+    on_hub = [_is_on_hub(path) for _, path in tests]
+    if not any(on_hub):
         draft.set("data.eval_path", [path for _, path in tests])
         for dataset, _ in tests:
             if dataset.values.get("split") == "train":  # The only split that a file has.
                 dataset.skip("split")
-    elif [_identity(*test) for test in tests] == [_identity(*file) for file in files]:
+    elif all(on_hub) and [_identity(*test) for test in tests] == [_identity(*file) for file in files]:
         draft.set("data.eval_split", [dataset.get("split", str, "train") for dataset, _ in tests])
     else:
         source.drop("test_datasets", "Use files in data.eval_path, or data.eval_split of the same data sets.")
@@ -139,7 +146,8 @@ def _fields(dataset: Source, draft: Draft) -> dict[str, Any]:
     if kind == "alpaca":
         return _instruction_fields(Source(dataset.file, {}), draft)
     if kind == "completion":
-        return {"text": (dataset.get("field", str, "text"),)}
+        has_fields = not dataset.get("path", str, "").lower().endswith(".txt")
+        return {"text": (dataset.get("field", str, "text"),)} if has_fields else {}
     if kind == "sharegpt":
         return _chat_fields(dataset, "conversations", "from", "value")
     if kind == "chat_template":

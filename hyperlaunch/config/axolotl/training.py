@@ -1,6 +1,7 @@
 """Translate all but the data. Where a key is absent, axolotl's default is written in place of ours."""
 
 import math
+import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ def translate_model(source: Source, draft: Draft) -> None:
     for key in ("run.dir", "model.pretrained", "model.revision", "data.tokenizer"):
         draft.copy(key)
     draft.copy("run.seed", default=42)
+    if os.path.isdir(draft.values.get("run.dir", "")):
+        draft.remark("run.dir exists. If it holds what axolotl wrote, give this run a folder of its own.")
     special = source.section("special_tokens")
     special.skip("pad_token")  # Padding is left out of the loss by its place.
     tokens = source.get("tokens", tuple[str, ...], ())
@@ -83,8 +86,9 @@ def translate_batch(source: Source, draft: Draft, num_gpus: int | None) -> None:
             )
         num_data_ranks = num_gpus // sharing_a_batch
     elif "dp_shard_size" not in source.values:
+        gpus = "one GPU" if replicas * sharing_a_batch == 1 else f"{replicas * sharing_a_batch} GPUs"
         draft.remark(
-            f"train.global_batch_size is axolotl's batch on {num_data_ranks * sharing_a_batch} GPU(s), and "
+            f"train.global_batch_size is axolotl's batch on {gpus}, and "
             "does not grow with more. For its batch on N GPUs, translate again with --gpus N."
         )
     draft.set("train.global_batch_size", micro_batch_size * accumulation * num_data_ranks)

@@ -113,19 +113,13 @@ def _account(source: Source, draft: Draft) -> list[str]:
     dropped: list[tuple[int, str]] = []
     not_needed: list[str] = []
     for part in source.with_inner():
-        for name, value in part.values.items():
-            full_name = shown(part.prefix + name)
+        _settle_unread_keys(part)
+        for name in part.values:
+            line, full_name = part.lines[name], shown(part.prefix + name)
             if name in part.dropped:
-                reason = part.dropped[name]
-            elif name in part.skipped or (name not in part.read and _is_not_needed(full_name, value)):
+                dropped.append((line, f"  line {line}, {full_name}: {shown(part.dropped[name])}"))
+            elif name in part.skipped:
                 not_needed.append(full_name)
-                continue
-            elif name in part.read:
-                continue
-            else:
-                reasons = (text for pattern, text in _REASONS.items() if fnmatchcase(full_name, pattern))
-                reason = next(reasons, "There is no such key here.")
-            dropped.append((part.lines[name], f"  line {part.lines[name]}, {full_name}: {shown(reason)}"))
 
     lines = ["", "Not carried over:", *(text for _, text in sorted(dropped))] if dropped else []
     if not_needed:
@@ -139,7 +133,13 @@ def _account(source: Source, draft: Draft) -> list[str]:
     return lines
 
 
-def _is_not_needed(name: str, value: Any) -> bool:
-    """A feature that is switched off is not missed."""
-    is_off = isinstance(value, str) and SWITCHES.get(value.lower()) is False
-    return is_off or any(fnmatchcase(name, pattern) for pattern in _NOT_NEEDED.split())
+def _settle_unread_keys(part: Source) -> None:
+    """A key that no rule has looked at is dropped, unless it is known to be needless or is switched off."""
+    for name in part.values.keys() - part.read - part.skipped - part.dropped.keys():
+        full_name = part.prefix + name
+        is_off = SWITCHES.get(str(part.values[name]).lower()) is False
+        if is_off or any(fnmatchcase(full_name, pattern) for pattern in _NOT_NEEDED.split()):
+            part.skip(name)
+        else:
+            reasons = (reason for pattern, reason in _REASONS.items() if fnmatchcase(full_name, pattern))
+            part.drop(name, next(reasons, "It has no counterpart in this recipe."))
