@@ -202,7 +202,7 @@ ADAPTER = {"adapter": "lora", "lora_r": 4}
         ),
         ({**ADAPTER, "lora_target_modules": r"layers\.\d+"}, {"lora.targets": ()}, ["lora_target_modules"]),
         ({"shuffle_merged_datasets": False}, {"data.shuffle": True}, ["shuffle_merged_datasets"]),
-        ({"lora_r": 4, "bf16": False}, {"lora.rank": 0, "precision": "fp32"}, []),
+        ({"lora_r": 4, "bf16": "false"}, {"lora.rank": 0, "precision": "fp32"}, []),
         (
             {"fsdp_config": {"fsdp_offload_params": True, "activation_checkpointing": True}},
             {"fsdp.reshard_after_forward": True, "recompute.policy": "full"},

@@ -137,7 +137,10 @@ log.wandb_project: \\${kept}
         ),
         ("trian:\n  steps: 1", "my.yaml:1: unknown key trian. Did you mean train?"),
         ("train:\n  lr: 1", "my.yaml:2: unknown key train.lr. Did you mean optimizer.lr?"),
-        ("train:\n  steps: many", "my.yaml:2: train.steps=many has the wrong type. Use a whole number."),
+        (
+            "train:\n  steps: many",
+            "my.yaml:2: train.steps=many has the wrong type. Use a whole number, or null.",
+        ),
         ("train:\n  seq_len:", "my.yaml:2: train.seq_len=null has the wrong type"),
         ("train:\n  steps:1", "my.yaml:1: train=steps:1: train is a section"),
         ("log.every: 1\npp:\n  chunks: 2", "my.yaml:3: pp.chunks=2 needs pp.schedule=interleaved"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from hyperlaunch.config.schema.keys import Key
 from hyperlaunch.config.settings import Origin
-from hyperlaunch.config.values import coerce, shown
+from hyperlaunch.config.values import Bare, coerce, shown
 from hyperlaunch.config.yaml_file import Name
 
 
@@ -32,10 +32,12 @@ class Source:
         if name not in self.values:
             return default
         self.read.add(name)
+        value = self.values[name]
+        value = Bare(value) if isinstance(value, str) else value  # To axolotl, "false" is false too.
         with self.origin(name).blamed():
             if isinstance(kind, Key):
-                return replace(kind, name=self.prefix + name).convert(self.values[name])
-            return coerce(self.values[name], kind, self.prefix + name)
+                return replace(kind, name=self.prefix + name).convert(value)
+            return coerce(value, kind, self.prefix + name)
 
     def drop(self, name: str, reason: str) -> None:
         """The key says something that the translation does not."""

@@ -141,7 +141,7 @@ def translate_schedule(source: Source, draft: Draft) -> None:
             draft.set("lr_schedule.warmup_steps", min(int(0.03 * steps), 100))
         else:
             draft.set("lr_schedule.warmup_ratio", 0.03)
-            draft.remark("The warm-up is 3% of the steps. axolotl's default stops at 100 steps as well.")
+            draft.remark("The warm-up is 3% of the steps. axolotl would also limit it to 100 steps.")
 
 
 def translate_saving_and_evaluation(source: Source, draft: Draft, has_eval: bool) -> None:

@@ -46,7 +46,7 @@ _REASONS = {
     "lr_groups": "optimizer.groups gives parameters a rate of their own.",
     "resume_from_checkpoint": "axolotl's checkpoints do not load. A run here resumes from its run.dir.",
     "hub_model_id": "Nothing is uploaded. `hyperlaunch export` writes a folder to upload.",
-    "wandb_*": "Set the WANDB_ variable of that name in the environment.",
+    "wandb_*": "Only the project is a key. W&B reads WANDB_ENTITY and WANDB_MODE from the environment.",
 }
 
 
@@ -76,6 +76,7 @@ def translate(file: Path, folder: Path, num_gpus: int | None = None) -> Translat
         check_training(run_from_tree(_tree(values)))
     except InputError as error:
         raise InputError(f"{short_path(file)} translates to a recipe that is refused: {error}") from None
+    # The keys that a user looks for first are written even at our default.
     changed = {
         name: _as_written(KEYS[name], value, folder)
         for name, value in values.items()
@@ -98,12 +99,8 @@ def _as_written(key: Key, value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_as_written(key, item, folder) for item in value]
     may_be_name = key.or_name(value) if callable(key.or_name) else key.or_name
-    if (
-        (may_be_name and not is_local(value))
-        or value.startswith(("/", "~"))
-        or "://" in value
-        or folder == Path.cwd()
-    ):
+    is_name = (may_be_name and not is_local(value)) or "://" in value
+    if is_name or value.startswith(("/", "~")) or folder == Path.cwd():
         return value
     return os.path.join(os.path.relpath(Path.cwd(), folder.resolve()), value.removeprefix("./"))
 
@@ -123,11 +120,8 @@ def _account(source: Source, draft: Draft) -> list[str]:
 
     lines = ["", "Not carried over:", *(text for _, text in sorted(dropped))] if dropped else []
     if not_needed:
-        lines += [
-            "",
-            "Not needed here:",
-            *(f"  {line}" for line in textwrap.wrap(", ".join(not_needed), 100)),
-        ]
+        wrapped = textwrap.wrap(", ".join(not_needed), 100)
+        lines += ["", "Not needed here:", *(f"  {line}" for line in wrapped)]
     if draft.remarks:
         lines += ["", "To check:", *(f"  {remark}" for remark in draft.remarks)]
     return lines
