@@ -35,6 +35,8 @@ def test_text_beside_tokens_is_trained_until_the_key_names_the_tokens(tmp_path):
     data = load(file)
     assert documents(data.train) == [([97], [98])] and "data.fields.input_ids=input_ids" in data.notes[0]
     assert documents(load(file, fields={"input_ids": "input_ids"}).train) == [([1], [2])]
+    with pytest.raises(InputError, match=r"no field lables\. Check data\.fields\.labels"):
+        load(file, fields={"input_ids": "input_ids", "labels": "lables"})
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ def read_token_ids(
             )
         return numbers
 
+    if labels_field != "labels" and labels_field not in record:
+        raise BadRecord(f"the record has no field {labels_field}. Check data.fields.labels.")
     counts = np.ones(len(ids), bool)
     if (labels := beside(labels_field)) is not None:
         counts = labels != _IGNORED
