@@ -17,7 +17,7 @@ ARG TORCH_INDEX=""
 COPY constraints.txt /tmp/constraints.txt
 RUN pip install -c /tmp/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 RUN --mount=target=/source,rw \
-    pip install -c /tmp/constraints.txt "/source[parquet,zstd,transformers,tensorboard,wandb]"
+    pip install -c /tmp/constraints.txt "/source[parquet,zstd,transformers,datasets,tensorboard,wandb]"
 WORKDIR /home/trainer
 CMD ["hyperlaunch", "doctor"]
 
