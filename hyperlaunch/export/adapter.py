@@ -33,6 +33,7 @@ def write_adapter(
     base_name, revision = _base_name(config, saved)
     if any(_differs_from_base(name, model, saved) for name in adapted_weights):
         base_name = revision = None
+        whole |= set(model.token_tensors)
         notes.append(
             "The adapter names no base, because the run's frozen weights are not those of a pretrained "
             "model. Load it onto the weights that the run started from, or export without --adapter."

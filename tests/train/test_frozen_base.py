@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.stored import load_run
@@ -17,6 +18,7 @@ from hyperlaunch.models.hub.tensors import TensorFiles
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.job import train
 from tests.data.making import write_tokenizer
+from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import edit_config, save_random, tokens
 from tests.ranks import on_ranks
 from tests.train.runs import column, run_here
@@ -91,6 +93,28 @@ def test_a_base_that_has_changed_is_never_loaded_and_one_that_has_moved_is(tmp_p
     tune(tmp_path, "run", LORA, "train.steps=5", f"model.pretrained={copy}", "checkpoint.allow_changes=true")
     assert column(tmp_path / "run") == column(tmp_path / "whole")
     assert open_weights(tmp_path / "run").base.name == str(copy)
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_base_on_the_hub_is_named_by_its_commit(tmp_path, monkeypatch):
+    save_random(tmp_path / "repo")
+    keys = (f"model.pretrained={NAME}", LORA)
+    with serving_hub(tmp_path / "cache", monkeypatch) as hub:
+        commit = hub.push(tmp_path / "repo")
+        tune(tmp_path, "whole", *keys, "train.steps=5")
+        tune(tmp_path, "run", *keys)
+        export(tmp_path / "run", tmp_path / "adapter", adapter=True)
+        save_random(tmp_path / "repo", dtype=torch.bfloat16)
+        # The next commit has other weights, and the adapter beside them.
+        hub.push(shutil.copytree(tmp_path / "adapter", tmp_path / "repo", dirs_exist_ok=True))
+        snapshot_download(NAME)
+        tune(tmp_path, "run", *keys, "train.steps=5")
+        with pytest.raises(InputError, match="was made for other weights"):
+            tune(tmp_path, "new", *keys, f"lora.init_from={NAME}")
+        tune(tmp_path, "new", *keys, f"lora.init_from={NAME}", f"model.revision={commit}", "train.steps=0")
+    assert column(tmp_path / "run") == column(tmp_path / "whole")
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (NAME, commit)
 
 
 def test_a_checksum_does_not_depend_on_the_parts_that_it_is_read_in(tmp_path, monkeypatch):
