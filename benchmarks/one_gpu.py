@@ -2,9 +2,11 @@
 
     python benchmarks/one_gpu.py [OVERRIDES]
 
-The fake group moves nothing, so this measures compute, memory and host overhead, and not the network.
-Gathered weights are meaningless. Two contenders do not fit at once, so they take turns in fresh processes.
-Both get hyperlaunch's allocator settings.
+The fake group sends nothing, so this measures compute, memory and host overhead, and not the network. Its
+gathers copy the rank's own shard, which both contenders pay for and the plan leaves out. Its reductions give
+garbage, so both zero their gradients before the update: a GPU runs at another speed on NaN or on zeros.
+Two contenders do not fit at once, so they take turns in fresh processes. Both get hyperlaunch's allocator
+settings.
 """
 
 import multiprocessing
@@ -18,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from contenders import Contender, Train
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import ProfilerActivity, profile
 
 from hyperlaunch.config.compose import compose
@@ -45,12 +48,15 @@ def measure(contender: Contender) -> Figures:
     world: Any = SimpleNamespace(
         rank=0, size=8, local_size=8, device=device, transport=transport, gather=lambda x: [x] * 8
     )
+    register_optimizer_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad(set_to_none=False))
     train, seconds = contender.build(world), []
     for index in range(8):
         started = time.perf_counter()
-        train(index)
+        loss = train(index)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
+    if not loss.isfinite():
+        print(f"The loss of {contender.name} is not finite, so its time may not be typical.")
     free, total = torch.cuda.mem_get_info()
     memory = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     return Figures(seconds[3:], *memory, total - free - torch.cuda.memory_reserved(), longest_kernels(train))
@@ -70,10 +76,10 @@ def planned(keys: tuple[str, ...]) -> Figures:
     return Figures([rank.clock.compute_s], rank.peak_bytes, rank.reserved_bytes, context_bytes)
 
 
-def show(name: str, figures: Figures) -> None:
+def row(name: str, figures: Figures) -> str:
     times = [1e3 * seconds for seconds in figures.seconds]
     sizes = " | ".join(f"{size / 2**30:.2f}" for size in figures[1:4])
-    print(f"| {name} | {statistics.median(times):,.0f} ({min(times):,.0f} to {max(times):,.0f}) | {sizes} |")
+    return f"| {name} | {statistics.median(times):,.0f} ({min(times):,.0f} to {max(times):,.0f}) | {sizes} |"
 
 
 def main() -> None:
@@ -82,19 +88,16 @@ def main() -> None:
         Contender("hyperlaunch", "ours", keys, {"always_update": True}),
         Contender("FSDP2, compiled", "fsdp2", keys, {"compiled": True}),
     ]
-    print(
-        "| | step, ms | allocated, GiB | reserved, GiB | outside the allocator, GiB |\n|---|---|---|---|---|"
-    )
-    show("plan", planned(keys))
-    # Each row is printed at once, so that a run that is cut short has still said something.
-    profiles = {}
-    for contender in contenders * 2:
+    rows = [row("plan", planned(keys))]
+    # All is printed at once, so that a run that is cut short has still said something.
+    for turn, contender in enumerate(contenders * 2):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             figures = process.submit(measure, contender).result()
-        show(contender.name, figures)
-        profiles[contender.name] = figures.profile
-    for name, table in profiles.items():
-        print(f"\nOne step of {name}:\n{table}")
+        if turn < len(contenders):
+            print(f"\nOne step of {contender.name}:\n{figures.profile}")
+        rows.append(row(contender.name, figures))
+        print("\n| | step, ms | allocated, GiB | reserved, GiB | outside the allocator, GiB |")
+        print("|---|---|---|---|---|", *rows, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

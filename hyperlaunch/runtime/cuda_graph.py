@@ -7,6 +7,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from hyperlaunch.graph.ir.garbage_collection import without_collection
+
 Result = TypeVar("Result")
 _NUM_PLAIN_CALLS = 2  # these compile kernels, tune them and connect communicators, which capture forbids
 _captured: "WeakSet[CudaGraphed[Any]]" = WeakSet()
@@ -27,7 +29,8 @@ class CudaGraphed(Generic[Result]):
         if self._graph is None:
             self._graph, self._input = torch.cuda.CUDAGraph(), given.clone()
             _captured.add(self)
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            # Collecting an older graph in the middle of this capture would ruin it.
+            with without_collection(), torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
                 self._result = self._function(self._input)
         self._input.copy_(given)
         self._graph.replay()

@@ -1,7 +1,7 @@
 """`make gpu-check`: what the stand-in cannot show, on one real card. docs/gpus.md says how to run it.
 
 1  the loss and gradients of one rank against the CPU, and the tests marked `gpu`
-2  the same for each axis and schedule over NCCL, with both ranks on the one card
+2  the same for each axis and schedule over NCCL, with both ranks on the one card; and a communicator's memory
 3  the time and memory of the 8B's first rank, beside compiled FSDP2 and beside the plan
 """
 
@@ -18,16 +18,21 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hyperlaunch.folders import local_cache_folder
 from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK
 
 ROOT = Path(__file__).parents[2]
 LIMITS_S = {"1": 300, "2": 420, "3": 450}  # With the start, 20 minutes in all.
 _SHOWN_CHARACTERS = 30_000
+_SHOWN_OF_A_LOG = 4_000
+_HANG_S = 60  # The launcher then names the rank that hangs, long before the part is out of time.
+_GRACE_S = 15  # for a case's other processes, once one has failed
 
 
 class Case(NamedTuple):
     name: str
     commands: list  # for processes that run together: Python's arguments, and variables
+    runs_alone: bool = False
 
 
 class Result(NamedTuple):
@@ -37,58 +42,101 @@ class Result(NamedTuple):
     output: str
 
 
-def cases_of(part, overrides):
+def cases_of(part, overrides, patience):
     if part == "1":
         # Other files import packages that the machine need not have.
         files = sorted(
             str(file) for file in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in file.read_text()
         )
         tests = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", *files]
-        return [Case("pytest -m gpu", [(tests, {})]), *(_verify(*item) for item in ON_ONE_RANK.items())]
+        layouts = [_verify(name, layout, patience) for name, layout in ON_ONE_RANK.items()]
+        return [Case("pytest -m gpu", [(tests, {})]), *layouts]
     if part == "2":
-        return [_verify(*item) for item in ON_EACH_AXIS.items()]
+        return [_communicators(), *(_verify(name, layout, patience) for name, layout in ON_EACH_AXIS.items())]
     return [Case("llama8b", [(["benchmarks/one_gpu.py", *overrides], {})])]
 
 
-def _verify(name, layout):
-    """NCCL refuses two ranks on one card of one host, so each rank is a node with a host id of its own."""
+def _verify(name, layout, patience):
     command = ["-m", "hyperlaunch", "verify", *layout.overrides, "launch.nproc_per_node=1"]
+    command += [f"launch.timeout_s={_HANG_S * patience}", "launch.max_restarts=0"]
     if layout.num_ranks == 1:
         return Case(name, [(command, {})])
+    command += [f"launch.nnodes={layout.num_ranks}", f"launch.rdzv_endpoint=127.0.0.1:{_free_port()}"]
+    return Case(name, [(command, _as_a_node(index)) for index in range(layout.num_ranks)])
+
+
+def _communicators():
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "WORLD_SIZE": "2"}
+    places = [{**group, "RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo", **_as_a_node(rank)} for rank in (0, 1)]
+    return Case("communicators", [(["-m", "tests.gpu.communicators"], place) for place in places], True)
+
+
+def _as_a_node(index):
+    """NCCL refuses two ranks on one card of one host, so each rank is a node with a host id of its own."""
+    return {
+        "NCCL_HOSTID": f"node{index}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_DEBUG": "WARN",
+    }
+
+
+def _free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        command += [
-            f"launch.nnodes={layout.num_ranks}",
-            f"launch.rdzv_endpoint=127.0.0.1:{free.getsockname()[1]}",
-        ]
-    loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
-    return Case(
-        name, [(command, {"NCCL_HOSTID": f"node{index}", **loopback}) for index in range(layout.num_ranks)]
-    )
+        return free.getsockname()[1]
+
+
+def run_part(cases, deadline, patience):
+    results = [
+        run_case(case, min(deadline, time.monotonic() + _HANG_S * patience))
+        for case in cases
+        if case.runs_alone
+    ]
+    others = [case for case in cases if not case.runs_alone]
+    with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 3, 1)) as pool:
+        return [*results, *pool.map(run_case, others, [deadline] * len(others))]
 
 
 def run_case(case, deadline):
     started = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as log, ExitStack() as running:
-        processes = [running.enter_context(_start(*command, log)) for command in case.commands]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
+        log = running.enter_context(Path(scratch, "output").open("a+", errors="replace"))
+        processes = [running.enter_context(_start(*command, log, scratch)) for command in case.commands]
         try:
-            statuses = [process.wait(max(deadline - time.monotonic(), 0)) for process in processes]
-            outcome = "FAILED" if any(statuses) else "passed"
-        except subprocess.TimeoutExpired:
-            outcome = "OUT OF TIME"
+            outcome = _wait(processes, deadline)
         finally:
             for process in processes:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
-        result = Result(case.name, outcome, time.monotonic() - started, log.read())
+        output = log.read()
+        # The launcher keeps the logs of ranks that crashed or hung. They hold NCCL's warnings, and the stacks.
+        for file in sorted(Path(scratch).glob("hyperlaunch-logs-*/**/*.log")):
+            output += f"\nThe end of {file.name}:\n{file.read_text(errors='replace')[-_SHOWN_OF_A_LOG:]}"
+    result = Result(case.name, outcome, time.monotonic() - started, output)
     print(f"{result.name}: {result.outcome} in {result.seconds:.0f} s", flush=True)
     return result
 
 
-def _start(arguments, variables, log):
-    # Several cases run at once, and each would start a thread and a compiler for every core.
-    shared = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"} if "verify" in arguments else {}
-    environment = {**shared, **os.environ, **variables, "PYTHONUNBUFFERED": "1"}
+def _wait(processes, deadline):
+    while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + _GRACE_S)
+        time.sleep(0.2)
+    if any(statuses):
+        return "FAILED"
+    return "OUT OF TIME" if None in statuses else "passed"
+
+
+def _start(arguments, variables, log, scratch):
+    defaults = {
+        f"{name}_CACHE_DIR": str(local_cache_folder(name.lower())) for name in ("TORCHINDUCTOR", "TRITON")
+    }
+    if (
+        "verify" in arguments
+    ):  # Several run at once, and each would start a thread and a compiler for every core.
+        defaults |= {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environment = {**defaults, **os.environ, **variables, "PYTHONUNBUFFERED": "1", "TMPDIR": scratch}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, *arguments],
@@ -130,9 +178,7 @@ def main():
     with given.report.open("a") as report:
         for part in given.parts:
             deadline = time.monotonic() + given.patience * LIMITS_S[part]
-            cases = cases_of(part, given.overrides)
-            with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 3, 1)) as pool:
-                results = list(pool.map(run_case, cases, [deadline] * len(cases)))
+            results = run_part(cases_of(part, given.overrides, given.patience), deadline, given.patience)
             print(section(part, machine, results), end="", file=report, flush=True)
             outcomes |= {result.outcome for result in results}
     print(f"The report is in {given.report}.")

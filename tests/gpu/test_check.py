@@ -1,11 +1,17 @@
 """A dry run of `make gpu-check`, so that no minute of a real card goes to a typo."""
 
 import re
+import sys
+from unittest import mock
 
 import pytest
 
+from hyperlaunch.config.compose import compose
+from hyperlaunch.launch.start import launch
+from hyperlaunch.verify import compare
+from hyperlaunch.verify.tolerance import Distance
 from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK
-from tests.gpu.running import python
+from tests.gpu.running import call, python
 
 pytestmark = pytest.mark.rehearsal
 
@@ -26,9 +32,31 @@ def test_each_layout_gets_as_far_as_its_comparison_which_zeros_fail(part, layout
         assert "differs from one plain process" in outputs[name] and "Traceback" not in outputs[name], (
             outputs[name]
         )
-    if part == 1:
-        totals = outputs["pytest -m gpu"].splitlines()[-1]
-        assert "passed" in totals and "error" not in totals, outputs["pytest -m gpu"]
+    if part == 2:
+        assert "GiB on a rank" in outputs["communicators"]
+    else:
+        errors = set(
+            re.findall(r"^    E +([\w.]*(?:Error|Exception))\b", outputs["pytest -m gpu"], re.MULTILINE)
+        )
+        assert "passed" in outputs["pytest -m gpu"].splitlines()[-1]
+        # Zeros fail a comparison, or count no token. Anything else would be a fault on a real card too.
+        assert errors <= {"AssertionError", "hyperlaunch.errors.InputError"}, outputs["pytest -m gpu"]
+
+
+def verify_blindly(run, world, supervisor):
+    with mock.patch.object(Distance, "is_off", False):
+        compare.verify(run, world, supervisor)
+
+
+def launch_blindly(*overrides):
+    sys.exit(launch(compose(overrides), f"{__name__}:verify_blindly", own_folder=False))
+
+
+@pytest.mark.parametrize("name", ["packed", "replayed"])
+def test_the_half_of_verify_in_bf16_runs_too(name):
+    """Zeros end a real comparison in fp32."""
+    said = call(launch_blindly, *ON_ONE_RANK[name].overrides, gpus=1)
+    assert "In bf16" in said and "computes what one process would" in said
 
 
 def test_the_8b_is_timed_beside_fsdp2_and_its_plan(tmp_path):

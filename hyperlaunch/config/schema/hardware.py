@@ -27,7 +27,7 @@ class Hardware(Section):
         0.75, "On a GPU, the memory that the CUDA context takes.", minimum=0, maximum=2**20
     )
     communicator_gib: float = key(
-        0.7, "On a GPU, the memory that each NCCL communicator's buffers take.", minimum=0, maximum=2**20
+        1.2, "On a GPU, the memory that each NCCL communicator's buffers take.", minimum=0, maximum=2**20
     )
     bf16_tflops: float = key(0.02, "Peak dense matmul rate in bf16.", above=0)
     fp32_tflops: float = key(0.07, "Peak dense matmul rate in fp32.", above=0)

@@ -5,7 +5,9 @@ import re
 from hyperlaunch.config.schema.pass_config import PassConfig
 
 # As torch's allocators, CUDA, NCCL, cuBLAS and cuDNN say it.
-_SIGNS = re.compile(r"out of memory|can't allocate memory|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED")
+_SIGNS = re.compile(
+    r"out of memory|can't allocate memory|Failed to CUDA [cm]alloc|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED"
+)
 _FIGURES = re.compile(r"Tried to allocate .*? is free\.")
 
 
