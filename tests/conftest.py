@@ -7,10 +7,6 @@ import pytest
 from tests.forking import forked_processes
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "fresh: starts its processes anew, where other tests fork them")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Importing torch and transformers makes many objects and no garbage, so no collection need walk them."""

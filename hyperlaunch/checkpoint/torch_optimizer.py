@@ -55,7 +55,9 @@ def state_to_load(
     optimizer: Optimizer, shards: Mapping[str, LocalShard], saved: Reader, records: Records
 ) -> dict[str, Any]:
     """What `optimizer.load_state_dict` takes on this rank."""
-    groups = {id(group): dict(group, params=[]) for group in optimizer.param_groups}
+    groups: dict[int, dict[str, Any]] = {
+        id(group): dict(group, params=[]) for group in optimizer.param_groups
+    }
     settings_of: dict[int, dict[str, Any]] = {}
     state = {}
     for index, (group, shard) in enumerate(_held(optimizer, shards)):

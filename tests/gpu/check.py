@@ -110,7 +110,7 @@ def run_case(case, deadline):
                     os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
         output = log.read()
-        # The launcher keeps the logs of ranks that crashed or hung. They hold NCCL's warnings, and the stacks.
+        # The launcher keeps the logs of ranks that crashed or hung, with NCCL's warnings and the stacks.
         for file in sorted(Path(scratch).glob("hyperlaunch-logs-*/**/*.log")):
             output += f"\nThe end of {file.name}:\n{file.read_text(errors='replace')[-_SHOWN_OF_A_LOG:]}"
     result = Result(case.name, outcome, time.monotonic() - started, output)
@@ -132,9 +132,8 @@ def _start(arguments, variables, log, scratch):
     defaults = {
         f"{name}_CACHE_DIR": str(local_cache_folder(name.lower())) for name in ("TORCHINDUCTOR", "TRITON")
     }
-    if (
-        "verify" in arguments
-    ):  # Several run at once, and each would start a thread and a compiler for every core.
+    # Several run at once, and each would start a thread and a compiler for every core.
+    if "verify" in arguments:
         defaults |= {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     environment = {**defaults, **os.environ, **variables, "PYTHONUNBUFFERED": "1", "TMPDIR": scratch}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

@@ -1,4 +1,4 @@
-"""`python -m tests.gpu.communicators` on each of two ranks that share a card: what a communicator takes of it."""
+"""Run on each of two ranks that share a card, this measures what a communicator takes of it."""
 
 import torch
 import torch.distributed as dist

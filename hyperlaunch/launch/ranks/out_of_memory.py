@@ -19,7 +19,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def advice(error: BaseException, config: PassConfig, micro_batch_size: int) -> str:
-    options = []
+    options = [] if config.fsdp.enabled else ["fsdp.enabled=true"]
     if micro_batch_size > 1:
         options.append("train.micro_batch_size=1")
     if config.recompute.policy != "full":
