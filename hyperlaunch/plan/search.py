@@ -13,13 +13,14 @@ from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.changes import as_overrides, read_key, sketch_of, with_changes
 from hyperlaunch.plan.estimate import Plan, make_plan, target_of
-from hyperlaunch.plan.machine import Machine
+from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.sketch import Guess, Sketch
 from hyperlaunch.plan.text import fit_text
 
 _NUM_SHOWN = 5
 # Work is counted in plans and blocks, not in seconds, so that one command always gives one answer.
 _BLOCKS_TO_PLAN, _FEWEST_PLANS, _MOST_PLANS = 192, 5, 24
+_USUAL_COMMUNICATORS = 3  # for gathers, for reductions, and for the step's totals
 _SCHEDULES = (("1f1b", 1), ("zero_bubble", 1), ("interleaved", 2), ("interleaved", 4), ("gpipe", 1))
 
 
@@ -88,15 +89,23 @@ def _most_promising(
 ) -> Candidate | None:
     """Each real plan corrects the sketch for its kin. Those without one get the benefit of the doubt."""
     times = {c.kin[0]: plan.step_s / c.guess.step_s for c, plan in planned.items()}
-    sizes = {c.kin: plan.fullest.needed_bytes / c.guess.peak_bytes for c, plan in planned.items()}
     tried, hope = Counter(c.kin[0] for c in planned), min(times.values(), default=1.0)
-    roomy = [c for c in left if c.guess.peak_bytes * sizes.get(c.kin, 0.95) <= machine.usable_bytes]
+    fullest = {c: plan.fullest for c, plan in planned.items()}
+    sizes = {
+        c.kin: (rank.needed_bytes - rank.runtime_bytes) / c.guess.peak_bytes for c, rank in fullest.items()
+    }
+    runtime = {c.kin[0]: rank.runtime_bytes for c, rank in fullest.items()}
+    usual_runtime = runtime_bytes(machine.hardware, _USUAL_COMMUNICATORS if machine.world_size > 1 else 0)
+
+    def needed_bytes(c: Candidate, default_factor: float) -> float:
+        return c.guess.peak_bytes * sizes.get(c.kin, default_factor) + runtime.get(c.kin[0], usual_runtime)
+
+    roomy = [c for c in left if needed_bytes(c, 0.95) <= machine.usable_bytes]
     if roomy:
         return min(roomy, key=lambda c: c.guess.step_s * times.get(c.kin[0], hope) * 1.02 ** tried[c.kin[0]])
-    smallest = min(left, key=lambda c: c.guess.peak_bytes * sizes.get(c.kin, 1.0))
-    may_fit = smallest.guess.peak_bytes < 1.5 * machine.usable_bytes and not any(
-        p.fits for p in planned.values()
-    )
+    smallest = min(left, key=lambda c: needed_bytes(c, 1.0))
+    none_fits = not any(plan.fits for plan in planned.values())
+    may_fit = none_fits and smallest.guess.peak_bytes < 1.5 * machine.usable_bytes
     return smallest if may_fit or not planned else None
 
 
