@@ -19,6 +19,7 @@ from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.models.build import build_model
+from hyperlaunch.runtime.transport.nccl import NcclTransport
 from hyperlaunch.runtime.world import World
 
 Train = Callable[[int], Tensor]
@@ -42,10 +43,14 @@ def batch_of(run: Run, world: World, index: int) -> tuple[Tensor, Tensor]:
     return tokens[rows.start : rows.stop, :-1], tokens[rows.start : rows.stop, 1:]
 
 
-def ours(run: Run, world: World, silent: bool = False, always_update: bool = False) -> Train:
+def ours(
+    run: Run, world: World, silent: bool = False, always_update: bool = False, gloo: bool = False
+) -> Train:
     from hyperlaunch.optim.optimizer import Optimizer
     from hyperlaunch.train.parallelize import build_step
 
+    if gloo:  # the transport that GPUs get, over the collectives that the rivals use
+        world._transport = NcclTransport(world.rank, world.device, "gloo", world.timeout_s)
     if silent:
         world.transport.collective = _silent_collective
     model = build_model(run)

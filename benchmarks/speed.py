@@ -87,6 +87,20 @@ def data_parallel(name: str, base: tuple[str, ...], rounds: int, steps: int) -> 
     contest(f"{name}, `{WHOLE}`", contenders, rounds, steps)
 
 
+def transport() -> None:
+    """How much of the gain over FSDP2 is left when both use gloo's collectives."""
+    if DEVICE == "cuda":
+        return print("\nTransport: not run, since it is for CPUs.")
+    for policy in (KEEP, RESHARD):
+        keys = (*TINY, policy)
+        contenders = [
+            Contender("FSDP2, compiled", "fsdp2", keys, COMPILED),
+            Contender("hyperlaunch over gloo", "ours", keys, {"gloo": True}),
+            Contender("hyperlaunch", "ours", keys),
+        ]
+        contest(f"Transport: tiny, `{policy}`", contenders, 8, 3)
+
+
 def pipeline() -> None:
     keys = (
         *TINY,
@@ -235,7 +249,10 @@ def growth() -> None:
 SECTIONS = {
     "tiny": lambda: data_parallel("Tiny", TINY, 8, 3),
     "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 6, 1),
-    **{section.__name__: section for section in (link, cold, warm, growth, passes, memory, pipeline)},
+    **{
+        section.__name__: section
+        for section in (transport, link, cold, warm, growth, passes, memory, pipeline)
+    },
 }
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def _run_and_overrides(command: str, args: list[str]) -> tuple[Run, list[str]]:
     from hyperlaunch.data.load import check_sources
     from hyperlaunch.models.hub.files import local_model
 
-    check_sources(run)
+    check_sources(run.data)
     if run.model.pretrained is not None:
         local_model(run.model.pretrained, run.model.revision)
     return run, overrides

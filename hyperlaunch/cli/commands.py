@@ -3,9 +3,12 @@
 import argparse
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from hyperlaunch.config.other_tools import suggestion
+from hyperlaunch.config.places import yaml_files
+from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
 
 CFG_FLAGS = ("--cfg", "-c")
@@ -99,4 +102,17 @@ class Parser(argparse.ArgumentParser):
         given = self.parse_intermixed_args(args)
         folders = [f"hydra.searchpath={folder}" for folder in given.config_dir]
         given.overrides = [*folders, *(f"+recipe={name}" for name in given.config_name), *given.overrides]
+        names_recipe = any(override.lstrip("+").startswith("recipe=") for override in given.overrides)
+        if not names_recipe and "RUN_DIR" not in str(self.usage):
+            _refuse_unread_config(given.config_dir)
         return given
+
+
+def _refuse_unread_config(config_dirs: list[str]) -> None:
+    """Most Hydra programs start from `config.yaml`. This one starts from the defaults."""
+    for folder in config_dirs:
+        if file := yaml_files(Path(folder)).get("config"):
+            raise InputError(
+                f"{shown(file)} would not be read, because no recipe is named. Add --config-name config, "
+                "or name another recipe."
+            )

@@ -19,7 +19,7 @@ def main(args: list[str]) -> int:
     from hyperlaunch.data.show import show
     from hyperlaunch.models.hub.files import resolve_pretrained
 
-    check_sources(run)
+    check_sources(run.data)
     pretrained, revision = run.model.pretrained, run.model.revision
     pretrained_dir = resolve_pretrained(pretrained, weights=False, revision=revision) if pretrained else None
     show(run, pretrained_dir, given.count, Console())

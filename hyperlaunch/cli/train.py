@@ -26,7 +26,7 @@ def _check(run: Run) -> None:
     check_training(run)
     if run.launch.nproc_per_node and len(counts := run.launch.node_counts) == 1:
         check_layout(run, run.launch.nproc_per_node * counts[0])
-    check_sources(run)
+    check_sources(run.data)
 
 
 def _start(run: Run) -> int:

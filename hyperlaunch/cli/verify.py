@@ -14,7 +14,7 @@ from hyperlaunch.runtime.toolchain import check_toolchain
 
 def main(args: list[str]) -> int:
     run = compose(Parser("verify").parse(args).overrides)
-    check_sources(run)
+    check_sources(run.data)
     from hyperlaunch.verify.scale_down import on_one_node, scaled_down
 
     if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None:

@@ -113,7 +113,12 @@ class Interpolation:
         if isinstance(error, RecursionError) or re.search("Recursive|parent node", problem):
             return _circle([self._waiting[self._stack[-1]].setting.key.name] * 2)
         if isinstance(error, GrammarParseError):
-            return ": a reference is ${section.key} or ${resolver:argument}. For a plain ${, write \\${."
+            return (
+                ": a reference is ${section.key} or ${resolver:argument}, with quotes around an argument "
+                "that holds ~, =, a bracket or a letter such as é. For a plain ${, write \\${."
+            )
+        if "HydraConfig" in problem:
+            return ": ${hydra:...} does not exist here. For the working folder, use ${oc.env:PWD}."
         return f": {shown(problem).rstrip('.')}."
 
     @contextmanager

@@ -86,6 +86,8 @@ def find_choice(group: str, name: str, named_in: Path | None, config_dirs: Seque
         return _first(name, [folder, *folders]) or _refuse_path(
             f"{group}={shown(name)}", name, folder, options
         )
+    if named_in and named_in.is_relative_to(shipped("recipes")):
+        folders.remove(Path.cwd() / "configs" / group)  # A built-in recipe is the same in every folder.
     file = _first(name, folders, but=named_in)
     if file and file.suffix.lower() in SUFFIXES:
         return file

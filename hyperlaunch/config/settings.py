@@ -143,6 +143,8 @@ def expand(name: str, value: Any, origin: Origin) -> Iterator[Choice | Setting]:
     elif name not in SECTIONS:
         yield _setting(name, value, origin)
     elif value != {} and (value is not None or origin.file is None):
+        if value is None:
+            raise origin.error(f"{name}=null: {name} is a section. To set its keys back, write '~{name}'.")
         inner_keys = [key for key in KEYS if key.rpartition(".")[0] == name]
         raise origin.error(f"{name}={shown(value)}: {name} is a section. Set {', '.join(inner_keys)}.")
 

@@ -18,12 +18,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.config.places import find_choice, find_recipe, is_group, shipped
+from hyperlaunch.config.places import choice_files, find_choice, find_recipe, is_group, shipped, yaml_files
 from hyperlaunch.config.recipes import SELF, read_group_file, read_recipe
-from hyperlaunch.config.schema.table import GROUPS, KEYS
+from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS
 from hyperlaunch.config.settings import REQUIRED, Change, Choice, Entry, Origin, Removal, Setting
 from hyperlaunch.config.values import coerce, shown
-from hyperlaunch.config.yaml_file import Name, short_path
+from hyperlaunch.config.yaml_file import Name, read_yaml, short_path
 from hyperlaunch.errors import InputError, did_you_mean
 
 MAX_RECIPES = 16
@@ -102,6 +102,9 @@ class Store:
         if item == SELF:
             return SELF
         if isinstance(item, str) and item.isprintable():
+            section, _, name = item.strip("/").rpartition("/")
+            if section != own_group and self._is_choice(section, name, origin):
+                return self._group_item(section, name, origin, [])
             group = "recipe" if item.startswith("/recipe/") else own_group
             name = item.removeprefix(f"/{group}/").removesuffix("@_here_")
             return self._add_file(group, self._find(group, name, origin), origin)
@@ -120,6 +123,13 @@ class Store:
             f"defaults has no group {shown(group)}.{did_you_mean(group, GROUPS)} "
             f"Use {', '.join(GROUPS)}, or a folder of ./configs."
         )
+
+    def _is_choice(self, section: str, name: str, origin: Origin) -> bool:
+        """`model/small` means `model: small`, unless it is the path of a recipe, which has sections."""
+        if section not in SECTIONS or name not in choice_files(section, self.config_dirs):
+            return False
+        beside = yaml_files(origin.folder / section).get(name)
+        return beside is None or not any(key.partition(".")[0] in SECTIONS for key in read_yaml(beside))
 
     def _group_item(self, group: str, names: Any, origin: Origin, keywords: list[str]) -> dict[str, Any]:
         """The item that chooses one file of a group, several, or none.
@@ -164,6 +174,8 @@ class Store:
             if name == REQUIRED:
                 raise InputError(f"{group} needs a choice. Add {group}=NAME.")
             name = coerce(name, str, group)
+            if origin.file and name.startswith("${") and name.endswith("}"):
+                raise InputError(f"defaults cannot hold the reference {shown(name)}. Write the name itself.")
             if group == "recipe":
                 return find_recipe(name, origin.file, self.config_dirs)
             return find_choice(group, name, origin.file, self.config_dirs)

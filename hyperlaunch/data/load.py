@@ -46,10 +46,10 @@ class Data:
     """
 
 
-def check_sources(run: "Run") -> None:
+def check_sources(data: DataConfig) -> None:
     """Refuse what can be refused without reading a file."""
-    find_sources(run.data)
-    check_tokenizer_keys(run.data)
+    find_sources(data)
+    check_tokenizer_keys(data)
 
 
 def is_packed(run: "Run") -> bool:

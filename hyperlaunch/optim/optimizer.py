@@ -1,4 +1,7 @@
-"""Clip and update a rank's shards in one fused pass, without waiting for the device."""
+"""Clip and update a rank's shards in one fused pass, without waiting for the device.
+
+AdamW is from Loshchilov and Hutter (2019, arXiv:1711.05101).
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""The learning rate as a function of the step alone, so that a resume has no schedule to restore."""
+"""The learning rate as a function of the step alone, so that a resume has no schedule to restore.
+
+`cosine` is from Loshchilov and Hutter (2017, arXiv:1608.03983), without restarts. `wsd` is the
+warmup-stable-decay schedule of Hu et al. (2024, arXiv:2404.06395), with a linear decay.
+"""
 
 import math
 from fractions import Fraction

@@ -15,7 +15,7 @@ from hyperlaunch.models.build import BuiltModel, build_model
 from hyperlaunch.plan.changes import Changes, as_overrides, sketch_of, with_changes
 from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine
-from hyperlaunch.plan.sketch import Guess
+from hyperlaunch.plan.sketch import RoughEstimate
 from hyperlaunch.plan.text import size_text
 
 LORA: Changes = {"lora.rank": 16}
@@ -32,7 +32,7 @@ class _Option:
     run: Run
     machine: Machine
     target: Target
-    guess: Guess
+    rough: RoughEstimate
 
 
 def advise(plan: Plan, model: BuiltModel, say: Callable[[str], None] = lambda line: None) -> str:
@@ -73,15 +73,15 @@ class _Trials:
         self.plan, self.model, self.say = plan, model, say
         self.sketch = sketch_of(plan.run, model, plan.target.batch.packed, plan.machine)
         self.num_misses = 0
-        self.correction = 1.0  # what a plan needs, for each byte that the sketch guesses
+        self.correction = 1.0  # what a plan needs, for each byte that the sketch counts
 
     def that_fit(self, machine: Machine, given: Changes) -> Iterator[str]:
         """The fewest changes first, and of those the fastest. None merely adds to an earlier one."""
         choices = _memory_savers(self.plan.run, self.model, machine)
         options = list(self.options(choices, machine, given))
-        options.sort(key=lambda option: (len(option.changes), option.guess.step_s))
+        options.sort(key=lambda option: (len(option.changes), option.rough.step_s))
         if not given:
-            self.correct_by(self.plan, self.sketch.guess(self.plan.target))
+            self.correct_by(self.plan, self.sketch.estimate(self.plan.target))
         found: list[Changes] = []
         for option in options:
             if self.num_misses == _MOST_MISSES:
@@ -108,15 +108,15 @@ class _Trials:
                 target = target_of(run, run.batch_shape(self.plan.target.batch.packed), machine)
             except InputError:
                 continue
-            yield _Option(changes, run, machine, target, self.sketch.guess(target))
+            yield _Option(changes, run, machine, target, self.sketch.estimate(target))
 
-    def correct_by(self, plan: Plan, guess: Guess) -> None:
-        self.correction = (plan.fullest.needed_bytes - plan.fullest.runtime_bytes) / guess.peak_bytes
+    def correct_by(self, plan: Plan, rough: RoughEstimate) -> None:
+        self.correction = (plan.fullest.needed_bytes - plan.fullest.runtime_bytes) / rough.peak_bytes
 
     def needed_bytes(self, option: _Option) -> float:
         fullest = self.plan.fullest
         spared = fullest.at_peak["checkpoint"] if "checkpoint.async" in option.changes else 0
-        return self.correction * option.guess.peak_bytes + fullest.runtime_bytes - spared
+        return self.correction * option.rough.peak_bytes + fullest.runtime_bytes - spared
 
     def _plan_if_it_fits(self, option: _Option, overrides: str) -> Plan | None:
         self.say(f"Planning {overrides}")
@@ -128,7 +128,7 @@ class _Trials:
         if plan.fits:
             return plan
         self.num_misses += 1
-        self.correct_by(plan, option.guess)
+        self.correct_by(plan, option.rough)
         return None
 
 
@@ -180,7 +180,7 @@ def _speed_hint(plan: Plan, model: BuiltModel) -> str:
     if plan.fullest.needed_bytes > room or not any(choices):
         return ""
     trials = _Trials(plan, model, lambda line: None)
-    now = trials.sketch.guess(plan.target)
+    now = trials.sketch.estimate(plan.target)
     trials.correct_by(plan, now)
     roomy = [
         option for option in trials.options(choices, plan.machine, {}) if trials.needed_bytes(option) <= room
@@ -188,10 +188,10 @@ def _speed_hint(plan: Plan, model: BuiltModel) -> str:
     # A further change must be worth half of the least gain.
     best = min(
         roomy,
-        key=lambda option: option.guess.step_s * (1 + _LEAST_GAIN / 2) ** len(option.changes),
+        key=lambda option: option.rough.step_s * (1 + _LEAST_GAIN / 2) ** len(option.changes),
         default=None,
     )
-    if best is None or best.guess.step_s > (1 - _LEAST_GAIN) * now.step_s:
+    if best is None or best.rough.step_s > (1 - _LEAST_GAIN) * now.step_s:
         return ""
     spare = size_text(plan.machine.usable_bytes - plan.fullest.needed_bytes)
     return f"The spare {spare} could buy speed. Plan it with {' '.join(as_overrides(best.changes))}."

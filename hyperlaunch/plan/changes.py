@@ -14,7 +14,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
-from hyperlaunch.plan.estimate import keeps_copy, num_moments
+from hyperlaunch.plan.estimate import keeps_copy
 from hyperlaunch.plan.machine import Machine
 from hyperlaunch.plan.sketch import Sketch
 
@@ -47,4 +47,4 @@ def as_overrides(changes: Changes) -> list[str]:
 def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
     plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
     target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"), has_bf16=machine.has_bf16)
-    return Sketch(capture(model.module, target), num_moments(run), keeps_copy(run, machine.hardware))
+    return Sketch(capture(model.module, target), run.optimizer.num_moments, keeps_copy(run, machine.hardware))

@@ -26,7 +26,7 @@ from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.memory import KINDS, memory_over_step
-from hyperlaunch.plan.timing import Clock, time_step
+from hyperlaunch.plan.timing import RankTimes, time_step
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class RankPlan:
 
     rank: int
     memory: np.ndarray  # bytes of each of KINDS, at each of `clock.starts`
-    clock: Clock
+    clock: RankTimes
     bubble: float  # the share of the step in which it waits for other stages
     reserved_bytes: int | None = None  # on a GPU: the tensors, and the allocator's gaps between them
     runtime_bytes: int = 0  # on a GPU: the CUDA context, and the communicators' buffers
@@ -140,7 +140,7 @@ def make_plan(
 
 def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[RankPlan]]:
     """The seconds of a step that has been through the passes, and a plan for each of its stages."""
-    mesh, kernels, moments = step.target.mesh, Kernels(step.target), num_moments(run)
+    mesh, kernels, moments = step.target.mesh, Kernels(step.target), run.optimizer.num_moments
     programs = [list(turns(step, stage)) for stage in range(mesh.pp)]
     clocks = time_step(step, programs, kernels, moments, machine.slowdown)
     step_s, ranks = max(clock.now for clock in clocks), []
@@ -162,11 +162,6 @@ def target_of(run: Run, batch: BatchShape, machine: Machine) -> Target:
     return Target.of(
         config, batch, machine.world_size, hardware, torch.device("cpu"), has_bf16=machine.has_bf16
     )
-
-
-def num_moments(run: Run) -> int:
-    """The tensors that the optimizer keeps for each weight."""
-    return 2 if run.optimizer.kind == "adamw" else int(run.optimizer.momentum > 0)
 
 
 def keeps_copy(run: Run, hardware: Hardware) -> bool:

@@ -12,7 +12,7 @@ from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.advice import LORA, advise, with_lora
 from hyperlaunch.plan.changes import with_changes
-from hyperlaunch.plan.estimate import keeps_copy, make_plan, num_moments, target_of
+from hyperlaunch.plan.estimate import keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine, runtime_bytes, this_machine
 from hyperlaunch.plan.text import size_text
 
@@ -39,15 +39,15 @@ def least_bytes(run: Run, model: BuiltModel, target: Target) -> dict[str, float]
     num_shards, (trainable, frozen) = _num_shards(target), _count(model)
     shard = 4 * trainable / num_shards
     weights = shard + frozen * target.dtype.itemsize / num_shards
-    return {"weights": weights, "optimizer": num_moments(run) * shard, "gradients": shard}
+    return {"weights": weights, "optimizer": run.optimizer.num_moments * shard, "gradients": shard}
 
 
 def most_bytes(run: Run, model: BuiltModel, target: Target) -> float:
     """A generous bound: nothing sharded or recomputed, and three copies of all that meets a matrix."""
     batch, (trainable, frozen) = target.batch, _count(model)
-    state = 4 * (trainable * (4 + num_moments(run)) + 2 * frozen)
+    state = 4 * (trainable * (4 + run.optimizer.num_moments) + 2 * frozen)
     if keeps_copy(run, target.hardware):
-        state += 4 * (trainable * (1 + num_moments(run)) + frozen)
+        state += 4 * (trainable * (1 + run.optimizer.num_moments) + frozen)
     matrices = [parameter for parameter in model.module.parameters() if parameter.dim() > 1]
     widths = sum(len(matrix) + matrix[0].numel() for matrix in matrices if len(matrix))
     # A mask has a row for each token. Attention that a model writes out has one for each head as well.

@@ -14,7 +14,7 @@ from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.changes import as_overrides, read_key, sketch_of, with_changes
 from hyperlaunch.plan.estimate import Plan, make_plan, target_of
 from hyperlaunch.plan.machine import Machine, runtime_bytes
-from hyperlaunch.plan.sketch import Guess, Sketch
+from hyperlaunch.plan.sketch import RoughEstimate, Sketch
 from hyperlaunch.plan.text import fit_text
 
 _NUM_SHOWN = 5
@@ -29,7 +29,7 @@ class Candidate:
     overrides: list[str]
     run: Run
     target: Target
-    guess: Guess
+    rough: RoughEstimate
 
     @property
     def kin(self) -> tuple[Mesh, str]:
@@ -88,24 +88,24 @@ def _most_promising(
     left: list[Candidate], planned: dict[Candidate, Plan], machine: Machine
 ) -> Candidate | None:
     """Each real plan corrects the sketch for its kin. Those without one get the benefit of the doubt."""
-    times = {c.kin[0]: plan.step_s / c.guess.step_s for c, plan in planned.items()}
+    times = {c.kin[0]: plan.step_s / c.rough.step_s for c, plan in planned.items()}
     tried, hope = Counter(c.kin[0] for c in planned), min(times.values(), default=1.0)
     fullest = {c: plan.fullest for c, plan in planned.items()}
     sizes = {
-        c.kin: (rank.needed_bytes - rank.runtime_bytes) / c.guess.peak_bytes for c, rank in fullest.items()
+        c.kin: (rank.needed_bytes - rank.runtime_bytes) / c.rough.peak_bytes for c, rank in fullest.items()
     }
     runtime = {c.kin[0]: rank.runtime_bytes for c, rank in fullest.items()}
     usual_runtime = runtime_bytes(machine.hardware, _USUAL_COMMUNICATORS if machine.world_size > 1 else 0)
 
     def needed_bytes(c: Candidate, default_factor: float) -> float:
-        return c.guess.peak_bytes * sizes.get(c.kin, default_factor) + runtime.get(c.kin[0], usual_runtime)
+        return c.rough.peak_bytes * sizes.get(c.kin, default_factor) + runtime.get(c.kin[0], usual_runtime)
 
     roomy = [c for c in left if needed_bytes(c, 0.95) <= machine.usable_bytes]
     if roomy:
-        return min(roomy, key=lambda c: c.guess.step_s * times.get(c.kin[0], hope) * 1.02 ** tried[c.kin[0]])
+        return min(roomy, key=lambda c: c.rough.step_s * times.get(c.kin[0], hope) * 1.02 ** tried[c.kin[0]])
     smallest = min(left, key=lambda c: needed_bytes(c, 1.0))
     none_fits = not any(plan.fits for plan in planned.values())
-    may_fit = none_fits and smallest.guess.peak_bytes < 1.5 * machine.usable_bytes
+    may_fit = none_fits and smallest.rough.peak_bytes < 1.5 * machine.usable_bytes
     return smallest if may_fit or not planned else None
 
 
@@ -127,7 +127,7 @@ def candidates(
             continue
         if _is_distinct(target, fixed):
             shown = {**changes, "train.micro_batch_size": changed.train.micro_batch_size}
-            found.append(Candidate(as_overrides(shown), changed, target, sketch.guess(target)))
+            found.append(Candidate(as_overrides(shown), changed, target, sketch.estimate(target)))
     if not found:
         raise InputError(
             f"No layout of {machine.world_size} ranks suits the keys that you gave. {refusal or ''}".strip()

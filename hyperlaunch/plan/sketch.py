@@ -1,7 +1,7 @@
 """Rough time and memory for any layout, from the forward graph alone. It only picks what `search` plans.
 
-    step   = (micro-batches + pipeline bubble) x one stage's turn + exposed traffic of parameters + update
-    memory = shards of weights and moments + what backward needs kept + gradients + the block at work
+    step   = (micro-batches + pipeline bubble) x a stage's time + exposed parameter traffic + update
+    memory = shards of weights and moments + what backward needs kept + gradients + the running block
 
 The formulas follow the accounts of ZeRO (Rajbhandari et al., 2020, arXiv:1910.02054) for state, and of
 Narayanan et al. (2021, arXiv:2104.04473) for pipelines and tensor parallelism.
@@ -27,11 +27,12 @@ _FORWARD_AND_BACKWARD = 3  # times the cost of forward
 # A block's collectives along tp: four in forward and four in backward, and those that are recomputed.
 _TP_COLLECTIVES = {"none": 8, "selective": 10, "full": 12}
 _CP_COLLECTIVES = 3  # a block gathers keys and values in forward and backward, and reduces their gradients
-_HIDDEN_SHARE = 0.9  # of the parameters' traffic on GPUs: the first gather and the last reduction are not
+# GPUs hide the parameters' traffic behind compute, except for the first gather and the last reduction.
+_HIDDEN_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Guess:
+class RoughEstimate:
     step_s: float
     peak_bytes: float
 
@@ -70,8 +71,8 @@ class Sketch:
         self.num_frozen = sum(sizes.values()) - self.num_trainable
         self.num_in_largest = max(sizes.values(), default=0)
 
-    def guess(self, target: Target) -> Guess:
-        return Guess(self._step_seconds(target), self._peak_bytes(target))
+    def estimate(self, target: Target) -> RoughEstimate:
+        return RoughEstimate(self._step_seconds(target), self._peak_bytes(target))
 
     def _peak_bytes(self, target: Target) -> float:
         mesh, itemsize, num_shards = target.mesh, target.dtype.itemsize, _num_shards(target)
@@ -91,11 +92,11 @@ class Sketch:
                 kept += itemsize * trainable  # the cast ones
 
         # One block's activations and their gradients, and the largest weight with its gradient.
-        at_work = 2 * _sequences_on_a_rank(target) * self.kept_bytes["none"] / self.num_blocks
-        at_work += (itemsize + _FP32) * self.num_in_largest / mesh.tp
+        running_block = 2 * _sequences_on_a_rank(target) * self.kept_bytes["none"] / self.num_blocks
+        running_block += (itemsize + _FP32) * self.num_in_largest / mesh.tp
         if target.num_micro_batches == 1:  # gradients appear only as activations go
-            return state + at_work + max(kept, gradients)
-        return state + at_work + kept + gradients
+            return state + running_block + max(kept, gradients)
+        return state + running_block + kept + gradients
 
     def _activation_bytes(self, target: Target) -> float:
         pp, recompute = target.config.pp, target.config.recompute
@@ -105,16 +106,16 @@ class Sketch:
 
     def _step_seconds(self, target: Target) -> float:
         pp = target.config.pp
-        idle_turns = (pp.stages - 1) / pp.chunks
+        idle_micro_batches = (pp.stages - 1) / pp.chunks
         if pp.schedule == "zero_bubble":
-            idle_turns /= 2
-        compute_s = self._turn_seconds(target) * (target.num_micro_batches + idle_turns)
+            idle_micro_batches /= 2
+        compute_s = self._micro_batch_seconds(target) * (target.num_micro_batches + idle_micro_batches)
         exposed_s = self._parameter_traffic_seconds(target)
         if target.hardware.device == "cuda" and target.config.overlap.enabled:
             exposed_s -= min(_HIDDEN_SHARE * exposed_s, compute_s)
         return compute_s + exposed_s + self._update_seconds(target)
 
-    def _turn_seconds(self, target: Target) -> float:
+    def _micro_batch_seconds(self, target: Target) -> float:
         """One micro-batch's forward and backward on the slowest stage."""
         pp, mesh = target.config.pp, target.mesh
         blocks_s = self._blocks_seconds(target) + self._activation_traffic_seconds(target)

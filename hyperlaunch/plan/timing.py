@@ -34,7 +34,7 @@ class Span:
 
 
 @dataclass
-class Clock:
+class RankTimes:
     """One rank's step. Its seconds are compute, exposed communication, or the bubble's idle time."""
 
     now: float = 0.0
@@ -64,7 +64,7 @@ class Clock:
 
 def time_step(
     step: StepGraph, programs: Sequence[Sequence[Turn]], kernels: Kernels, num_moments: int, slowdown: float
-) -> list[Clock]:
+) -> list[RankTimes]:
     messages: dict[Message, deque[Span]] = defaultdict(deque)
     ranks = [_Rank(step, kernels, messages, slowdown) for _ in programs]
     running = [rank.run(program) for rank, program in zip(ranks, programs, strict=True)]
@@ -105,7 +105,7 @@ class _Rank:
     ) -> None:
         self.target, self.kernels, self.messages, self.slowdown = step.target, kernels, messages, slowdown
         self.on_gpu = step.target.hardware.device == "cuda"
-        self.clock = Clock()
+        self.clock = RankTimes()
         # Each communicator's latest transfer, kept apart by whether it leaves the node.
         self.latest: dict[bool, dict[object, Span]] = {True: {}, False: {}}
 

@@ -26,9 +26,9 @@ from hyperlaunch.train.initial_weights import InitialWeights
 from hyperlaunch.train.parallelize import build_step
 
 
-def stated_hardware(run: Run, world: World) -> Hardware | None:
+def stated_hardware(hardware: Hardware | None, world: World) -> Hardware | None:
     """The recipe's `hardware`, unless it was named only to plan for another kind of device."""
-    return run.hardware if run.hardware is not None and run.hardware.device == world.device.type else None
+    return hardware if hardware is not None and hardware.device == world.device.type else None
 
 
 class Assembly:
@@ -52,7 +52,7 @@ class Assembly:
             check_same_data(self.data, world)
         # Costs decide the order of collectives, so all ranks must assume the same device.
         self.device_name = world.gather(device_name(world.device))[0]
-        self.hardware = stated_hardware(run, world) or known_hardware(self.device_name)
+        self.hardware = stated_hardware(run.hardware, world) or known_hardware(self.device_name)
         opening = summary(run, self.model, self.data, world.size, self.device_name) if training else []
         for line in (*opening, *self.data.notes):
             say(line)

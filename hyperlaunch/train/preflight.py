@@ -40,7 +40,7 @@ def preflight(run: Run, world_size: int) -> Run:
     _check_folder(Path(run.run.dir))
     store = CheckpointStore(Path(run.run.dir))
     saved = newest_checkpoint(store, step_to_go_back_to(run, store))
-    run = pin_revisions(run, _initial_checkpoint(run) if saved is None else saved[0])
+    run = pin_revisions(run, _initial_checkpoint(run.checkpoint.init_from) if saved is None else saved[0])
     run = replace(run, lora=pin_adapter(run.lora, None if saved is None else load_run(saved[0]).lora))
     if saved is not None:
         check_changes(run, saved[0])
@@ -66,11 +66,11 @@ def preflight_eval(run: Run, world_size: int) -> Run:
     return run
 
 
-def _initial_checkpoint(run: Run) -> Path | None:
-    if run.checkpoint.init_from is None:
+def _initial_checkpoint(init_from: str | None) -> Path | None:
+    if init_from is None:
         return None
     try:
-        return _with_whole_config(locate(Path(run.checkpoint.init_from)))
+        return _with_whole_config(locate(Path(init_from)))
     except InputError as error:
         raise InputError(f"checkpoint.init_from: {error}") from None
 

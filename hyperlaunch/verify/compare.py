@@ -15,7 +15,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import is_packed, load_data
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.graph.capture.findings import Findings, generator_draws
+from hyperlaunch.graph.capture.findings import CaptureFindings, generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
 from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.graph.lowering.random_ops import Draw
@@ -42,7 +42,7 @@ def verify(run: Run, world: World, supervisor: Supervisor) -> None:
         samples = load_data(run, model.pretrained_dir, model.vocab_size).train
         first = samples.batch(range(run.train.global_batch_size))
         batch = [torch.from_numpy(x) for x in first if x is not None]
-        Comparison(run, world, model, batch).run(Display(supervisor.console).say)
+        Verification(run, world, model, batch).run(Display(supervisor.console).say)
 
 
 def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> None:
@@ -55,10 +55,10 @@ def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> N
         document_lengths = torch.randint(length // 4 + 1, length + 1, (num_rows, 1), generator=random)
         batch.append(torch.arange(length) % document_lengths)
     with supervisor.busy("verifying"):
-        Comparison(run, world, build_model(run), batch).run(Display(supervisor.console).say)
+        Verification(run, world, build_model(run), batch).run(Display(supervisor.console).say)
 
 
-class Comparison:
+class Verification:
     """Every rank takes part. The first alone runs the plain process, and tells the others what it finds."""
 
     def __init__(self, run: Run, world: World, model: BuiltModel, batch: list[Tensor]) -> None:
@@ -94,7 +94,7 @@ class Comparison:
             self._compare(self._batch, training.draws, say)
         say("The layout computes what one process would.")
 
-    def _findings(self, training: bool) -> Findings:
+    def _findings(self, training: bool) -> CaptureFindings:
         config, shape = self._run.pass_config, self._run.batch_shape(len(self._batch) == 3)
         target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"), has_bf16=False)
         return capture_with_findings(self._model.module, replace(target, training=training))[1]
@@ -189,7 +189,7 @@ class _Trial:
             world,
             fill=self._fill,
             parallel_plan=self._model.parallel_plan,
-            hardware=stated_hardware(run, world),
+            hardware=stated_hardware(run.hardware, world),
             seed=run.run.seed,
             search_path=run.search_path,
             without=without,

@@ -8,6 +8,7 @@ import torch
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.build import BuiltModel, build_model
@@ -27,11 +28,11 @@ def on_one_node(run: Run) -> Run:
 def scaled_down(run: Run) -> Run | None:
     """None where the run fits as it is. A scaled-down one keeps the layers, the heads and the layout."""
     model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run.launch, run.pass_config)
-    for device, needed in _needs(run, model, kind, num_ranks).items():
+    for device, needed in _needs(run.train, model, kind, num_ranks).items():
         if needed >= (available := available_memory_bytes(device, 1)):
             break
     else:
-        if kind == "cpu" or model.shape is None or _step_flops(run, model) < _MOST_FLOPS:
+        if kind == "cpu" or model.shape is None or _step_flops(run.train, model) < _MOST_FLOPS:
             return None
     if model.shape is None:
         raise InputError(
@@ -51,9 +52,9 @@ def scaled_down(run: Run) -> Run | None:
     return replace(run, model=small_model, train=train, data=replace(run.data, add_tokens=()))
 
 
-def _needs(run: Run, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
+def _needs(train: TrainConfig, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
     """Bytes. Each rank has whole weights and gradients at some time, and so has the plain process."""
-    train, shape, parameters = run.train, model.shape, list(model.module.parameters())
+    shape, parameters = model.shape, list(model.module.parameters())
     weights = 4 * sum(parameter.numel() for parameter in parameters)
     sequence = 4 * 3 * train.seq_len * sum(len(parameter) for parameter in parameters if parameter.dim() == 2)
     host = weights * (5 + 3 * num_ranks) + sequence  # the plain process runs on the CPU, a sequence at a time
@@ -65,9 +66,9 @@ def _needs(run: Run, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch
     return {torch.device("cpu"): host, torch.device(kind, 0): 4 * weights + sequence * train.micro_batch_size}
 
 
-def _step_flops(run: Run, model: BuiltModel) -> int:
+def _step_flops(train: TrainConfig, model: BuiltModel) -> int:
     num_parameters = sum(parameter.numel() for parameter in model.module.parameters())
-    return 6 * num_parameters * run.train.global_batch_size * run.train.seq_len
+    return 6 * num_parameters * train.global_batch_size * train.seq_len
 
 
 def _small_model(shape: ModelConfig, tp: int) -> ModelConfig:

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose, compose_sweep, environment_variables
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.sweeps import sweep_values
@@ -29,11 +30,51 @@ def test_a_choice_comes_from_the_working_folders_configs(write, tmp_path):
 
 def test_a_file_of_a_group_hides_and_extends_its_built_in_namesake(write):
     write("defaults: [llama8b, _self_]\nnum_layers: 2\n", "configs/model/llama8b.yaml")
-    model = compose(["+recipe=llama8b"]).model
+    model = compose(["+recipe=llama8b", "model=llama8b"]).model
     assert (model.dim, model.num_layers) == (4096, 2)
     write("defaults: [b]", "configs/model/a.yaml")
     write("defaults: [a]", "configs/model/b.yaml")
     assert "extend each other" in refusal("model=a")
+
+
+def test_a_built_in_recipe_is_the_same_in_every_folder(write):
+    write("net: resnet", "configs/model/llama8b.yaml")
+    assert compose(["+recipe=llama8b"]).model.num_layers == 32
+
+
+@pytest.mark.parametrize("item", ["model/small", "/model/small"])
+@pytest.mark.parametrize("recipe", ["my.yaml", "configs/my.yaml"])
+def test_a_defaults_list_names_a_groups_file_by_its_path(write, item, recipe):
+    write("num_layers: 3", "configs/model/small.yaml")
+    assert compose([write(f"defaults: [{item}]", recipe)]).model == ModelConfig(num_layers=3)
+
+
+def test_a_recipe_in_a_folder_with_a_groups_name_stays_a_recipe(write):
+    write("train.steps: 7", "model/tiny.yaml")
+    assert compose([write("defaults: [model/tiny]")]).train.steps == 7
+
+
+@pytest.mark.parametrize(
+    ("override", "fix"),
+    [
+        ("run.dir=${oc.env:NOT_SET,~/runs}", "with quotes around an argument"),
+        ("run.dir=${hydra:runtime.cwd}", "use ${oc.env:PWD}"),
+        ("model=null", "write '~model'"),
+    ],
+)
+def test_a_habit_that_does_not_work_is_told_what_does(override, fix):
+    assert fix in refusal(override)
+
+
+def test_a_defaults_list_holds_no_reference(write):
+    assert "my.yaml:2: defaults cannot hold the reference" in refusal(write("defaults:\n- model: ${vars.m}"))
+
+
+def test_a_config_folders_main_file_is_not_passed_over(write):
+    write("train.steps: 7", "conf/config.yaml")
+    with pytest.raises(InputError, match="Add --config-name config"):
+        Parser("train").parse(["--config-dir", "conf"])
+    assert compose(Parser("train").parse(["-cd", "conf", "-cn", "config"]).overrides).train.steps == 7
 
 
 def test_any_folder_of_configs_is_a_group(write):

@@ -56,7 +56,7 @@ def test_a_path_without_data_is_refused(tmp_path, entry, message):
     touch(tmp_path, "train.txt", "other/table.xlsx")
     (tmp_path / "broken.txt").symlink_to(tmp_path / "gone")
     with pytest.raises(InputError, match=message):
-        check_sources(make_run(tmp_path / entry))
+        check_sources(make_run(tmp_path / entry).data)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_path_without_data_is_refused(tmp_path, entry, message):
 def test_keys_that_cannot_work_are_refused(tmp_path, keys, message):
     touch(tmp_path, "a.txt")
     with pytest.raises(InputError, match=message):
-        check_sources(make_run(tmp_path / "a.txt", **keys))
+        check_sources(make_run(tmp_path / "a.txt", **keys).data)
 
 
 def test_skipped_files_and_files_that_are_not_held_out_are_reported(tmp_path):
@@ -149,9 +149,9 @@ def test_a_missing_file_ends_the_command_with_one_message(tmp_path):
 def test_a_damaged_folder_from_save_to_disk_is_named_as_such(tmp_path):
     touch(tmp_path, "train/data-00000-of-00001.arrow", "train/state.json", "train/dataset_info.json")
     with pytest.raises(InputError, match=r"train/state\.json is not as save_to_disk writes it"):
-        check_sources(make_run(tmp_path))
+        check_sources(make_run(tmp_path).data)
 
 
 def test_a_local_tokenizer_has_no_revision(tokenizer):
     with pytest.raises(InputError, match="has no revisions"):
-        check_sources(make_run(tokenizer=tokenizer, tokenizer_revision="main"))
+        check_sources(make_run(tokenizer=tokenizer, tokenizer_revision="main").data)

@@ -89,7 +89,7 @@ def test_no_message_is_lost_without_a_report(tmp_path, seed):
         is_whole = words_in(answers) == own and words_in(texts) == words_in(record)
         assert is_whole != refusals[-1], (template, record, said_to_user)
 
-        # When all its texts are the same, a search for one finds another. The verdict must not change.
+        # When all its texts are the same, a search for one finds another. The result must not change.
         draw.setstate(state)
         assert (outcome(folder, draw_record(draw, lambda: "a"))[0] is None) == refusals[-1], (
             template,

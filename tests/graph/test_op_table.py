@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from hyperlaunch.compat import is_composite
+from hyperlaunch.compat import FLOP_FORMULAS, is_composite
 from hyperlaunch.graph.analysis.cost import uncosted_ops
 from hyperlaunch.graph.ir import op_table
+from hyperlaunch.graph.ir.effects import Effect, effect
 from hyperlaunch.graph.ir.op_table import Kernel, OpRule, Sharding, flops, is_compute_bound, rule_of
 from hyperlaunch.graph.ir.step import Input, InputKind, add_input
 from hyperlaunch.graph.sharding.mixing import ops_that_may_mix
@@ -15,9 +16,13 @@ from tests.zoo import Doing, Gpt, Noisy
 aten = torch.ops.aten
 
 
-def custom_op(name):
+def custom_op(name, **options):
     op = torch.library.custom_op(
-        f"op_table_test::{name}", lambda x: x.cumsum(-1), mutates_args=(), schema="(Tensor x) -> Tensor"
+        f"op_table_test::{name}",
+        lambda x: x.cumsum(-1),
+        mutates_args=(),
+        schema="(Tensor x) -> Tensor",
+        **options,
     )
     op.register_fake(torch.empty_like)
     return getattr(torch.ops.op_table_test, name).default
@@ -70,6 +75,20 @@ def test_an_unknown_op_is_named_unless_torch_has_its_cost():
     assert uncosted_ops(call(unknown, (3, 5))[0]) == ["op_table_test.linear"]
     step, node = call(registered, (3, 5))
     assert (flops(node), is_compute_bound(node), uncosted_ops(step)) == (1000, True, [])
+
+
+def test_a_registered_formula_costs_an_op_that_the_table_calls_unknown(monkeypatch):
+    arguments = (aten._cdist_forward.default, (3, 5), (4, 5), 2.0, None)
+    assert uncosted_ops(call(*arguments)[0]) == ["aten._cdist_forward"]
+    monkeypatch.setitem(FLOP_FORMULAS, aten._cdist_forward, lambda *args, out_val: 1000)
+    monkeypatch.setattr(op_table, "rule_of", rule_of.__wrapped__)
+    step, node = call(*arguments)
+    assert (flops(node), uncosted_ops(step)) == (1000, [])
+
+
+def test_a_random_op_stays_random_whatever_its_name():
+    op = custom_op("attention_noise", tags=[torch.Tag.nondeterministic_seeded])
+    assert effect(call(op, (3, 5))[1]) is Effect.RANDOM
 
 
 @pytest.mark.parametrize("make", [Gpt, Noisy])

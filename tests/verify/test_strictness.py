@@ -45,7 +45,7 @@ def comparison(make, *overrides, packed=False, world=None):
         model = BuiltModel(module, {name: partial(copy_box, x) for name, x in values.items()}, None, 257)
     tokens, labels, positions = Case(rows=4, packed=packed).data()
     batch = [tokens % 256, labels.clamp(max=255), *([positions] if packed else [])]
-    return verify.Comparison(run, world or World.join("cpu", 60), model, batch)
+    return verify.Verification(run, world or World.join("cpu", 60), model, batch)
 
 
 def said_by(comparison):

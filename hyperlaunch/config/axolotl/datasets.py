@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from hyperlaunch.config.axolotl.draft import Draft, is_local
-from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.axolotl.source import AxolotlSection
 from hyperlaunch.config.schema.data import looks_like_hub_id
 from hyperlaunch.config.yaml_file import Name
 
@@ -17,7 +17,7 @@ _HUB_KEYS = {
 _NO_TEMPLATE_BY_NAME = "The tokenizer's own is used. For another, name a Jinja file in data.chat_template."
 
 
-def translate_data(source: Source, draft: Draft) -> bool:
+def translate_data(source: AxolotlSection, draft: Draft) -> bool:
     """Returns whether the run has data to evaluate on."""
     datasets, streams = source.entries("datasets"), _pretraining_datasets(source)
     if not datasets and not streams:
@@ -43,7 +43,7 @@ def translate_data(source: Source, draft: Draft) -> bool:
     return any(key.startswith("data.eval_") for key in draft.values)
 
 
-def _pretraining_datasets(source: Source) -> list[Source]:
+def _pretraining_datasets(source: AxolotlSection) -> list[AxolotlSection]:
     if isinstance(path := source.values.get("pretraining_dataset"), str):
         name = Name("path")
         name.line = source.lines["pretraining_dataset"]
@@ -51,7 +51,7 @@ def _pretraining_datasets(source: Source) -> list[Source]:
     return source.entries("pretraining_dataset")
 
 
-def _paths(dataset: Source) -> list[str]:
+def _paths(dataset: AxolotlSection) -> list[str]:
     path = dataset.get("path", str, "")
     dataset.skip("ds_type")
     if _is_on_hub(path):
@@ -71,7 +71,7 @@ def _is_on_hub(path: str) -> bool:
     return looks_like_hub_id(path) and not is_local(path)
 
 
-def _translate_hub_keys(files: list[tuple[Source, str]], draft: Draft) -> None:
+def _translate_hub_keys(files: list[tuple[AxolotlSection, str]], draft: Draft) -> None:
     """Our keys list a value for each data set that can have one, and none for the other paths."""
     for key, (name, usual) in _HUB_KEYS.items():
         values = []
@@ -86,7 +86,9 @@ def _translate_hub_keys(files: list[tuple[Source, str]], draft: Draft) -> None:
             draft.set(key, values)
 
 
-def _translate_held_out(source: Source, files: list[tuple[Source, str]], draft: Draft) -> list[Source]:
+def _translate_held_out(
+    source: AxolotlSection, files: list[tuple[AxolotlSection, str]], draft: Draft
+) -> list[AxolotlSection]:
     """Returns the test data sets that are carried over."""
     if "test_datasets" not in source.values:
         share = source.get("val_set_size", float, 0)
@@ -114,11 +116,11 @@ def _translate_held_out(source: Source, files: list[tuple[Source, str]], draft: 
     return [dataset for dataset, _ in tests]
 
 
-def _identity(dataset: Source, path: str) -> tuple[str, ...]:
+def _identity(dataset: AxolotlSection, path: str) -> tuple[str, ...]:
     return path, dataset.get("name", str, "default"), dataset.get("revision", str, "main")
 
 
-def _translate_records(datasets: list[Source], streams: list[Source], draft: Draft) -> None:
+def _translate_records(datasets: list[AxolotlSection], streams: list[AxolotlSection], draft: Draft) -> None:
     """All data sets share `data.fields`. Their kinds of record can mix, but each kind has one spelling."""
     fields: dict[str, Any] = {}
     for dataset in [*datasets, *streams]:
@@ -131,20 +133,20 @@ def _translate_records(datasets: list[Source], streams: list[Source], draft: Dra
         draft.set(f"data.fields.{name}", value)
 
 
-def _stream_fields(dataset: Source) -> dict[str, Any]:
+def _stream_fields(dataset: AxolotlSection) -> dict[str, Any]:
     if dataset.get("type", str, "pretrain") not in ("pretrain", "completion"):
         dataset.drop("type", "It is read as plain text.")
     return {"text": (dataset.get("text_column", str, "text"),)}
 
 
-def _fields(dataset: Source, draft: Draft) -> dict[str, Any]:
+def _fields(dataset: AxolotlSection, draft: Draft) -> dict[str, Any]:
     if isinstance(dataset.values.get("type"), dict):
         return _instruction_fields(dataset.section("type"), draft)
     kind = dataset.get("type", str)
     if kind is None:  # The records are tokens already.
         return {}
     if kind == "alpaca":
-        return _instruction_fields(Source(dataset.file, {}), draft)
+        return _instruction_fields(AxolotlSection(dataset.file, {}), draft)
     if kind == "completion":
         has_fields = not dataset.get("path", str, "").lower().endswith(".txt")
         return {"text": (dataset.get("field", str, "text"),)} if has_fields else {}
@@ -156,7 +158,7 @@ def _fields(dataset: Source, draft: Draft) -> dict[str, Any]:
     return {}
 
 
-def _instruction_fields(custom: Source, draft: Draft) -> dict[str, Any]:
+def _instruction_fields(custom: AxolotlSection, draft: Draft) -> dict[str, Any]:
     draft.remark(
         "An instruction and its answer are written as a chat, not in axolotl's prompt format. "
         "`hyperlaunch data show` prints the result."
@@ -170,7 +172,7 @@ def _instruction_fields(custom: Source, draft: Draft) -> dict[str, Any]:
     }
 
 
-def _chat_fields(dataset: Source, messages: str, role: str, content: str) -> dict[str, Any]:
+def _chat_fields(dataset: AxolotlSection, messages: str, role: str, content: str) -> dict[str, Any]:
     if dataset.get("roles_to_train", tuple[str, ...], ("assistant",)) not in (("assistant",), ("gpt",)):
         dataset.drop("roles_to_train", "The loss counts the assistant's turns.")
     for name in ("train_on_eos", "train_on_eot"):
@@ -184,7 +186,7 @@ def _chat_fields(dataset: Source, messages: str, role: str, content: str) -> dic
     }
 
 
-def _translate_template(holder: Source, draft: Draft) -> None:
+def _translate_template(holder: AxolotlSection, draft: Draft) -> None:
     """The recipe and each of its data sets may name a chat template."""
     name, jinja = holder.get("chat_template", str, "jinja"), holder.get("chat_template_jinja", str)
     if name not in ("jinja", "tokenizer_default"):

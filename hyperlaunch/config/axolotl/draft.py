@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.axolotl.source import AxolotlSection
 from hyperlaunch.config.other_tools import NAMES
 from hyperlaunch.config.schema.table import KEYS
 
@@ -11,7 +11,7 @@ from hyperlaunch.config.schema.table import KEYS
 class Draft:
     """Our keys with their values, and remarks on what behaves differently here."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: AxolotlSection) -> None:
         self.source = source
         self.values: dict[str, Any] = {}
         self.remarks: list[str] = []

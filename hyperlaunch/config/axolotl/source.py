@@ -11,7 +11,7 @@ from hyperlaunch.config.values import Bare, coerce, shown
 from hyperlaunch.config.yaml_file import Name
 
 
-class Source:
+class AxolotlSection:
     """One mapping of the recipe: the whole of it, a data set, or a section such as `fsdp_config`.
 
     A key that is read counts as carried over, unless it is then dropped or skipped. An empty key says
@@ -25,7 +25,7 @@ class Source:
         self.read: set[str] = set()
         self.skipped: set[str] = set()
         self.dropped: dict[str, str] = {}
-        self._inner: list[Source] = []
+        self._inner: list[AxolotlSection] = []
 
     def get(self, name: str, kind: Any = Any, default: Any = None) -> Any:
         """The value as a `kind`, which is a type or one of our keys."""
@@ -48,17 +48,17 @@ class Source:
         """The translation does the same without these keys."""
         self.skipped.update(name for name in names if name in self.values)
 
-    def section(self, name: str) -> "Source":
+    def section(self, name: str) -> "AxolotlSection":
         """The mapping under a key. It is empty if the key is absent."""
         return self._add_inner(name, self.values.get(name, {}), f"{name}.")
 
-    def entries(self, name: str) -> list["Source"]:
+    def entries(self, name: str) -> list["AxolotlSection"]:
         """The mappings that a key lists."""
         value = self.values.get(name, [])
         items = value if isinstance(value, list) else [value]
         return [self._add_inner(name, item, f"{name}[{index}].") for index, item in enumerate(items)]
 
-    def with_inner(self) -> Iterator["Source"]:
+    def with_inner(self) -> Iterator["AxolotlSection"]:
         yield self
         for inner in self._inner:
             yield from inner.with_inner()
@@ -67,9 +67,9 @@ class Source:
         """The line of a key, or the first line of the mapping if the key is absent."""
         return Origin(self.file, self.lines.get(name) or min(self.lines.values(), default=1))
 
-    def _add_inner(self, name: str, value: Any, prefix: str) -> "Source":
+    def _add_inner(self, name: str, value: Any, prefix: str) -> "AxolotlSection":
         if not isinstance(value, dict):
             raise self.origin(name).error(f"{name} holds {shown(value)}. It needs `key: value` lines.")
         self.read.add(name)
-        self._inner.append(Source(self.file, value, self.prefix + prefix))
+        self._inner.append(AxolotlSection(self.file, value, self.prefix + prefix))
         return self._inner[-1]

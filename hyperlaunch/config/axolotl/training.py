@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hyperlaunch.config.axolotl.draft import Draft
-from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.axolotl.source import AxolotlSection
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.errors import InputError
 
@@ -22,7 +22,7 @@ _SCHEDULES = {
 }
 
 
-def translate_model(source: Source, draft: Draft) -> None:
+def translate_model(source: AxolotlSection, draft: Draft) -> None:
     for key in ("run.dir", "model.pretrained", "model.revision", "data.tokenizer"):
         draft.copy(key)
     draft.copy("run.seed", default=42)
@@ -35,7 +35,7 @@ def translate_model(source: Source, draft: Draft) -> None:
     draft.set("data.add_tokens", tokens or None)
 
 
-def translate_adapter(source: Source, draft: Draft) -> None:
+def translate_adapter(source: AxolotlSection, draft: Draft) -> None:
     adapter = source.get("adapter", str)
     if adapter is None:
         source.skip(*(name for name in source.values if name.startswith(("lora_", "peft_"))))
@@ -50,7 +50,7 @@ def translate_adapter(source: Source, draft: Draft) -> None:
     _translate_targets(source, draft)
 
 
-def _translate_targets(source: Source, draft: Draft) -> None:
+def _translate_targets(source: AxolotlSection, draft: Draft) -> None:
     """Our default is every Linear module of the blocks, which is what `lora_target_linear` asks for."""
     targets = source.get("lora_target_modules", tuple[str, ...], ())
     all_linear = source.get("lora_target_linear", bool) or targets == ("all-linear",)
@@ -66,7 +66,7 @@ def _translate_targets(source: Source, draft: Draft) -> None:
         draft.remark("With no targets named, every Linear module of the blocks is adapted. PEFT takes fewer.")
 
 
-def translate_batch(source: Source, draft: Draft, num_gpus: int | None) -> None:
+def translate_batch(source: AxolotlSection, draft: Draft, num_gpus: int | None) -> None:
     """axolotl's batch grows with the GPUs, and ours is global."""
     count = KEYS["train.global_batch_size"]  # Any whole number from 1.
     draft.copy("train.seq_len", default=512)
@@ -94,7 +94,7 @@ def translate_batch(source: Source, draft: Draft, num_gpus: int | None) -> None:
     draft.set("train.global_batch_size", micro_batch_size * accumulation * num_data_ranks)
 
 
-def translate_optimizer(source: Source, draft: Draft) -> None:
+def translate_optimizer(source: AxolotlSection, draft: Draft) -> None:
     draft.copy("optimizer.lr")
     name = source.get("optimizer", str, "adamw_torch_fused")
     if name == "sgd":
@@ -113,7 +113,7 @@ def translate_optimizer(source: Source, draft: Draft) -> None:
         draft.copy("train.max_grad_norm")
 
 
-def translate_schedule(source: Source, draft: Draft) -> None:
+def translate_schedule(source: AxolotlSection, draft: Draft) -> None:
     if source.get("max_steps", int, -1) > 0:  # It then decides alone, where ours would be a second limit.
         draft.copy("train.steps")
         source.skip("num_epochs")
@@ -144,7 +144,7 @@ def translate_schedule(source: Source, draft: Draft) -> None:
             draft.remark("The warm-up is 3% of the steps. axolotl would also limit it to 100 steps.")
 
 
-def translate_saving_and_evaluation(source: Source, draft: Draft, has_eval: bool) -> None:
+def translate_saving_and_evaluation(source: AxolotlSection, draft: Draft, has_eval: bool) -> None:
     _translate_interval(source, draft, "checkpoint", "save")
     draft.copy("checkpoint.keep", default=4)
     for key in ("log.every", "log.tensorboard", "log.wandb_project"):
@@ -163,7 +163,7 @@ def translate_saving_and_evaluation(source: Source, draft: Draft, has_eval: bool
                 source.drop(name, "It needs data to evaluate on.")
 
 
-def _translate_interval(source: Source, draft: Draft, section: str, word: str) -> None:
+def _translate_interval(source: AxolotlSection, draft: Draft, section: str, word: str) -> None:
     """axolotl gives an interval in steps, as a share of the run, or as a count for each epoch."""
     max_steps, epochs = draft.values.get("train.steps"), source.get("num_epochs", float) or 1.0
     interval = source.get(f"{word}_steps", replace(KEYS[f"{section}.every"], kind=float), 0)
@@ -189,7 +189,7 @@ def _translate_interval(source: Source, draft: Draft, section: str, word: str) -
         draft.set(f"{section}.per_epoch", times)
 
 
-def translate_memory_and_speed(source: Source, draft: Draft) -> None:
+def translate_memory_and_speed(source: AxolotlSection, draft: Draft) -> None:
     bf16 = source.get("bf16", Any, "auto")
     if source.get("bfloat16", bool) or bf16 in (True, "full"):
         draft.set("precision", "bf16")
@@ -216,6 +216,6 @@ def translate_memory_and_speed(source: Source, draft: Draft) -> None:
         draft.set("inductor.mode", "none")
 
 
-def _fsdp_option(fsdp: Source, name: str, default: Any = None) -> Any:
+def _fsdp_option(fsdp: AxolotlSection, name: str, default: Any = None) -> Any:
     """Older recipes put `fsdp_` before each name."""
     return fsdp.get(name, Any, fsdp.get(f"fsdp_{name}", Any, default))

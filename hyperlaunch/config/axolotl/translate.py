@@ -10,7 +10,7 @@ from typing import Any
 from hyperlaunch.config.axolotl import training
 from hyperlaunch.config.axolotl.datasets import translate_data
 from hyperlaunch.config.axolotl.draft import Draft, is_local
-from hyperlaunch.config.axolotl.source import Source
+from hyperlaunch.config.axolotl.source import AxolotlSection
 from hyperlaunch.config.schema.checks import check_training
 from hyperlaunch.config.schema.keys import Key, plain
 from hyperlaunch.config.schema.table import KEYS, run_from_tree
@@ -58,7 +58,7 @@ class Translation:
 
 def translate(file: Path, folder: Path, num_gpus: int | None = None) -> Translation:
     """`folder` is where the recipe will lie. `num_gpus` is how many axolotl trained on."""
-    source = Source(file, read_yaml(file))
+    source = AxolotlSection(file, read_yaml(file))
     if "base_model" not in source.values:
         raise InputError(f"{short_path(file)} has no base_model. Name a recipe of axolotl after --from.")
     draft = Draft(source)
@@ -105,7 +105,7 @@ def _as_written(key: Key, value: Any, folder: Path) -> Any:
     return os.path.join(os.path.relpath(Path.cwd(), folder.resolve()), value.removeprefix("./"))
 
 
-def _account(source: Source, draft: Draft) -> list[str]:
+def _account(source: AxolotlSection, draft: Draft) -> list[str]:
     """The lines that tell the user what was left out, and what to check."""
     dropped: list[tuple[int, str]] = []
     not_needed: list[str] = []
@@ -127,7 +127,7 @@ def _account(source: Source, draft: Draft) -> list[str]:
     return lines
 
 
-def _settle_unread_keys(part: Source) -> None:
+def _settle_unread_keys(part: AxolotlSection) -> None:
     """A key that no rule has looked at is dropped, unless it is known to be needless or is switched off."""
     for name in part.values.keys() - part.read - part.skipped - part.dropped.keys():
         full_name = part.prefix + name

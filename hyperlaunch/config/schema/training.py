@@ -75,6 +75,11 @@ class OptimizerConfig(Section):
         "The entry no_decay turns decay off for norms and biases.",
     )
 
+    @property
+    def num_moments(self) -> int:
+        """The tensors that the optimizer keeps for each weight."""
+        return 2 if self.kind == "adamw" else int(self.momentum > 0)
+
     def check(self) -> None:
         if self.lr == 0 and any(group.lr for group in self.groups):
             raise InputError(

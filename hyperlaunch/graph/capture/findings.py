@@ -15,7 +15,7 @@ from hyperlaunch.graph.lowering.random_ops import Draw
 
 
 @dataclass
-class Findings:
+class CaptureFindings:
     draws: list[Draw] = field(default_factory=list)
     layout_dependent: list[str] = field(default_factory=list)  # messages about random numbers
     ignored: list[str] = field(default_factory=list)  # messages about results
@@ -39,7 +39,7 @@ def ignored_losses(model_name: str, output: Any) -> list[str]:
 
 
 @contextmanager
-def watching_python_generators(model_name: str, findings: Findings) -> Iterator[None]:
+def watching_python_generators(model_name: str, findings: CaptureFindings) -> Iterator[None]:
     def states() -> Any:
         _, words, *rest = np.random.get_state()
         return random.getstate(), np.asarray(words).tobytes(), rest

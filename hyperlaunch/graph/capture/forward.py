@@ -15,7 +15,7 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.analysis.cost import model_flops
 from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
 from hyperlaunch.graph.capture.blocks import find_blocks
-from hyperlaunch.graph.capture.findings import Findings, ignored_losses, watching_python_generators
+from hyperlaunch.graph.capture.findings import CaptureFindings, ignored_losses, watching_python_generators
 from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.capture.rewritten_ops import CaptureRecorder
 from hyperlaunch.graph.ir import ops
@@ -29,7 +29,7 @@ def capture(model: nn.Module, target: Target) -> StepGraph:
     return capture_with_findings(model, target)[0]
 
 
-def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, Findings]:
+def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, CaptureFindings]:
     step, findings = _record(model, target)
     if findings.draws:
         batch_dims = _batch_dims(model, target, findings)
@@ -42,7 +42,7 @@ def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, 
     return step, findings
 
 
-def _batch_dims(model: nn.Module, target: Target, findings: Findings) -> list[int | None]:
+def _batch_dims(model: nn.Module, target: Target, findings: CaptureFindings) -> list[int | None]:
     """The dim of each draw that grows with the batch. Only a second capture, with one more row, shows it."""
     larger = replace(target.batch, micro_batch_size=target.batch.micro_batch_size + 1)
     try:
@@ -64,11 +64,11 @@ def _batch_dims(model: nn.Module, target: Target, findings: Findings) -> list[in
 
 def _record(
     model: nn.Module, target: Target, batch_dims: Sequence[int | None] = ()
-) -> tuple[StepGraph, Findings]:
+) -> tuple[StepGraph, CaptureFindings]:
     step = StepGraph(target, blocks=tuple(find_blocks(model)))
     _describe_state(model, step)
     recorder = CaptureRecorder(step, batch_dims)
-    findings, model_name = Findings(recorder.draws), type(model).__name__
+    findings, model_name = CaptureFindings(recorder.draws), type(model).__name__
     with (
         _explained(),
         _in_mode(model, target.training),

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from hyperlaunch.compat import UNSAFE_VIEW, HigherOrderOperator, OpOverload, schema
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.op_table import is_attention
+from hyperlaunch.graph.ir.op_table import rule_of
 
 aten = torch.ops.aten
 
@@ -52,9 +52,7 @@ def effect(node: Node) -> Effect:
         return Effect.INPUT if node.op == "placeholder" else Effect.BARRIER
     if node.target is operator.getitem and effect(first_input(node)) is Effect.VIEW:
         return Effect.VIEW
-    found = _effect_of(node.target)
-    # Attention kernels are marked random for the sake of their dropout, which capture has taken out.
-    return Effect.PURE if found is Effect.RANDOM and is_attention(node) else found
+    return _effect_of(node.target)
 
 
 @cache
@@ -65,7 +63,7 @@ def _effect_of(target: Any) -> Effect:
         return Effect.PURE
     if not isinstance(target, OpOverload) or schema(target).is_mutable or not schema(target).returns:
         return Effect.BARRIER
-    if torch.Tag.nondeterministic_seeded in target.tags:
+    if torch.Tag.nondeterministic_seeded in target.tags and not rule_of(target).random_only_for_dropout:
         return Effect.RANDOM
     return Effect.VIEW if target.is_view else Effect.PURE
 

@@ -65,6 +65,7 @@ class OpRule:
     needs_one_dtype: bool = False  # it does not promote its operands
     copies_input: bool = False  # outside a region, it makes a temporary of its input's size
     compiles_to_atomics: bool = False  # on a GPU, Inductor's kernel would add in no fixed order
+    random_only_for_dropout: bool = False  # capture takes dropout out, so it then draws nothing
 
     @property
     def is_compute_bound(self) -> bool:
@@ -161,12 +162,13 @@ def _along(kernel: Kernel, mixes: Callable[[Arguments, int], list[int]] = _dim_a
 
 
 _POINTWISE = OpRule(Kernel.POINTWISE, Sharding.ELEMENTWISE)
-_ATTENTION = OpRule(Kernel.ATTENTION, flops=_attention_flops)
+_ATTENTION = OpRule(Kernel.ATTENTION, flops=_attention_flops, random_only_for_dropout=True)
 _MATMUL = OpRule(Kernel.MATMUL, flops=_product_flops, needs_one_dtype=True)
 _LINEAR = replace(_MATMUL, sharding=Sharding.ALONG, mixes=_last_dims(1), flops=_linear_flops)
 _COUNTED_BY_TORCH = replace(_MATMUL, flops=_flops_by_torch)
 
-# Each row holds for all overloads of the ops that it names. A name without a namespace is one of `aten`.
+# A row holds for each overload that torch does not tag as pointwise, and those tags differ between releases.
+# A name without a namespace is one of `aten`.
 _TABLE = {
     # Bound by arithmetic.
     "matmul mm bmm": replace(_MATMUL, sharding=Sharding.PRODUCT),
@@ -216,7 +218,8 @@ _TABLE = {
     # Bound by memory. Those of torch's core set of ops need no row.
     "_safe_softmax _softmax_backward_data _log_softmax_backward_data glu_backward unfold_backward tril triu "
     "cumprod index_add searchsorted eye linspace reflection_pad1d_backward replication_pad1d "
-    "replication_pad1d_backward hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
+    "replication_pad1d_backward softplus_backward log_sigmoid_forward log_sigmoid_backward "
+    "hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
     "hyperlaunch::kernel_calls": OpRule(Kernel.MEMORY),
     # In the core set, but not bound by memory.
     "_cdist_forward _pdist_forward _fft_r2c _fft_c2r _fft_c2c": OpRule(Kernel.UNKNOWN),
@@ -236,7 +239,7 @@ def rule_of(op: Any) -> OpRule:
     name, tags = op.name().partition(".")[0], {tag.name for tag in op.tags}
     if "pointwise" in tags:
         return _POINTWISE
-    if name in _RULES:
+    if name in _RULES and _RULES[name].kernel is not Kernel.UNKNOWN:
         return _RULES[name]
     by_torch = _flops_by_torch if op.overloadpacket in FLOP_FORMULAS or is_composite(op) else None
     if "attention" in name.partition("::")[2]:  # torch has a pair of these for each kernel
@@ -246,7 +249,8 @@ def rule_of(op: Any) -> OpRule:
         return OpRule(Kernel.MATMUL, flops=by_torch)
     if "reduction" in tags:
         return OpRule(Kernel.REDUCTION)
-    return OpRule(Kernel.MEMORY if "core" in tags else Kernel.UNKNOWN, flops=by_torch)
+    is_memory_bound = "core" in tags and name not in _RULES
+    return OpRule(Kernel.MEMORY if is_memory_bound else Kernel.UNKNOWN, flops=by_torch)
 
 
 def flops(node: Node) -> float:

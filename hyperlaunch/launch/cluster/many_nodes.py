@@ -17,7 +17,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -40,6 +40,14 @@ _LEAVING_S = 3.0
 
 
 class ManyNodes(Nodes):
+    _store: RoundStore  # from connecting on
+    _rendezvous: Rendezvous  # from `next_rendezvous` on
+    # From `start_round` on:
+    _index: int
+    _watched: Sequence[int]
+    _monitor: NodeMonitor
+    _status_written_at: float
+
     def __init__(self, job: Job, endpoint: Endpoint) -> None:
         super().__init__(job.run.launch.timeout_s)
         self._job, self._endpoint = job, endpoint
