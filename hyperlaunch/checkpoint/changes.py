@@ -98,7 +98,8 @@ def check_steps(run: Run, saved_step: int) -> None:
 def model_changes(run: Run, checkpoint: Path) -> list[str]:
     """Settings, such as the base of RoPE, under which the same weights compute something else."""
     changed = _changed_keys(run, checkpoint)
-    return [text for key, text in changed.items() if key.startswith(("model.", "lora.", "data.tokenizer"))]
+    deciding = ("model.", "lora.", "data.tokenizer", "data.add_tokens", "data.chat_template")
+    return [text for key, text in changed.items() if key.startswith(deciding)]
 
 
 def _changed_keys(run: Run, checkpoint: Path) -> dict[str, str]:

@@ -46,5 +46,5 @@ def _best_step(run_dir: Path, checkpoints: list[int]) -> int:
         way_out = f"The best one that is left is --step {kept.step} ({kept.loss:.6f})"
     raise InputError(
         f"--step best: step {best.step} has the lowest evaluation loss ({best.loss:.6f}), and no checkpoint. "
-        f"{way_out}. Train with checkpoint.keep_best=true to keep the best."
+        f"{way_out}. The best is kept only while a run has checkpoint.keep_best=true."
     )

@@ -13,7 +13,8 @@ from typing import Any, Self
 
 from hyperlaunch.errors import HyperlaunchError
 
-_WINDOW = 20
+WINDOW = 20
+_SHORT_WINDOW = 5
 _MARGIN = 0.2
 _LEAST_MARGIN = 0.1  # A loss near zero swings by many times its size.
 
@@ -25,12 +26,13 @@ class Diverged(HyperlaunchError):
 class Health:
     """A step is healthy if it has a gradient, and its loss is not far above the level that the run has held.
 
-    That level is the lowest under which `_WINDOW` healthy steps in a row have stayed. It never rises, so a
-    slow divergence cannot carry it along.
+    That level is the lowest under which `WINDOW` healthy steps in a row have stayed. It never rises, so a
+    slow divergence cannot carry it along. After a fast descent it lags, so it is also at most twice the
+    highest of the last few losses.
     """
 
     def __init__(self, checkpoints: Iterable[int] = ()) -> None:
-        self._recent: deque[float] = deque(maxlen=_WINDOW)
+        self._recent: deque[float] = deque(maxlen=WINDOW)
         self._lowest_level = math.inf
         self._untried = set(checkpoints)
         self._last_finite: int | None = None
@@ -40,7 +42,8 @@ class Health:
 
     @property
     def level(self) -> float:
-        return min(self._lowest_level, max(self._recent, default=math.inf))
+        latest = max(list(self._recent)[-_SHORT_WINDOW:], default=math.inf)
+        return min(self._lowest_level, max(self._recent, default=math.inf), latest + abs(latest))
 
     def add_checkpoint(self, step: int) -> None:
         self._untried.add(step)
@@ -50,8 +53,8 @@ class Health:
         is_healthy = grad_norm > 0 and (loss <= self.level or loss <= self.level + self._margin())
         if is_healthy:
             self._recent.append(loss)
-            if len(self._recent) == _WINDOW:
-                self._lowest_level = self.level
+            if len(self._recent) == WINDOW:
+                self._lowest_level = min(self._lowest_level, max(self._recent))
         checkpoint = step - 1
         if checkpoint not in self._untried:
             return False

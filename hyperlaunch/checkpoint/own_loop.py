@@ -1,17 +1,21 @@
 """Saving and loading for the step that `parallelize` gives to the user's own loop."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hyperlaunch.checkpoint.disk import writing
 from hyperlaunch.checkpoint.find import open_together
+from hyperlaunch.checkpoint.health import WINDOW, Diverged, Health
 from hyperlaunch.checkpoint.manifest import MANIFEST, Progress
 from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.checkpoint.saver import Saver
@@ -20,16 +24,31 @@ from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, state_to_load
 from hyperlaunch.config.stored import CONFIG_FILE
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.runtime.step import Step
+from hyperlaunch.runtime.step import Step, StepResult
 
 OPTIMIZERS = "optimizers.json"  # The manifest's format version covers it.
 
 
 class SavableStep(Step):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._health = Health()
+        # The first steps since the last checkpoint. Reading them before the next save would stall a GPU.
+        self._unread: list[tuple[int, StepResult]] = []
+
+    def __call__(
+        self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None, index: int | None = None
+    ) -> StepResult:
+        result = super().__call__(tokens, labels, positions, index)
+        if len(self._unread) < WINDOW:
+            self._unread.append((self.index, result))
+        return result
+
     def save(self, folder: str | Path, *optimizers: Optimizer, keep: int = 0) -> Path:
         """Write the weights and the optimizers' state to `folder`/checkpoints/step-N. Collective.
 
-        N counts the calls of the step. Only the newest `keep` checkpoints stay, and 0 keeps them all.
+        N counts the calls of the step. The newest `keep` checkpoints stay, and the last from which a healthy
+        step was taken. 0 keeps them all.
         """
         store = CheckpointStore(Path(folder))
         boxes = weight_boxes(self)
@@ -48,8 +67,20 @@ class SavableStep(Step):
             (checkpoint / OPTIMIZERS).write_text(json.dumps(records))
 
         precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        saver = Saver(store, keep, self.world, write_records, group=self._saving_group)
-        saver.save(boxes, Progress(self.index, 0, "", {}, precision), background=False)
+        progress, health = Progress(self.index, 0, "", {}, precision), self._read_health()
+        saver = Saver(
+            store, keep, self.world, write_records, protected=health.protected, group=self._saving_group
+        )
+        try:
+            saver.save(boxes, progress, background=False)
+        except Diverged as error:
+            if health.last_healthy not in store.steps():
+                raise
+            good = store.steps()[health.last_healthy]
+            raise Diverged(
+                f"{error} The last checkpoint from which a healthy step was taken is {good}."
+            ) from None
+        health.add_checkpoint(self.index)
         return store.final(self.index)
 
     def load(self, source: str | Path, *optimizers: Optimizer, missing_ok: bool = False) -> int:
@@ -74,7 +105,16 @@ class SavableStep(Step):
             if shard.persistent:
                 saved.fill(name, shard.offsets, shard.box(shard.tensor.detach()))
         self.index = saved.step
+        self._health, self._unread = Health([saved.step]), []
         return saved.step
+
+    def _read_health(self) -> Health:
+        for number, result in self._unread:
+            loss, grad_norm = result.loss.item(), result.grad_norm.item()
+            if math.isfinite(loss + grad_norm):
+                self._health.record(number, loss, grad_norm)
+        self._unread = []
+        return self._health
 
     @cached_property
     def _saving_group(self) -> dist.ProcessGroup | None:

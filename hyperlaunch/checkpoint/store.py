@@ -155,7 +155,7 @@ def _rename_folder(folder: Path, target: Path) -> bool:
 
 
 def _delete(folder: Path) -> None:
-    if folder.is_symlink():
+    if folder.is_symlink() or folder.is_file():
         folder.unlink()
     else:
         shutil.rmtree(folder, ignore_errors=True)

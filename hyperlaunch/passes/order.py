@@ -9,7 +9,7 @@ from hyperlaunch.config.schema.pass_config import ExtraPass, PassConfig
 from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import HyperlaunchError, InputError, did_you_mean
 from hyperlaunch.graph.analysis.document_leaks import ReadBuffer
-from hyperlaunch.graph.analysis.loss_terms import added_terms
+from hyperlaunch.graph.analysis.loss_terms import added_terms, without_gradient
 from hyperlaunch.graph.ir import verifier
 from hyperlaunch.graph.ir.printing import describe
 from hyperlaunch.graph.ir.regions import regions_of
@@ -132,6 +132,8 @@ class PassPipeline:
         _dump(step, dump_dir, "00_capture")
         for number, graph_pass in enumerate(self.passes, start=1):
             results, num_terms = verifier.results(step), len(added_terms(step.graphs[0]))
+            is_too_late = _is_between_lowering_and_autograd(self.passes[:number], step)
+            num_in_loss = len(without_gradient(step.graph)) if is_too_late else 0
             started = time.perf_counter()
             effect = _apply(graph_pass, step)
             seconds = time.perf_counter() - started
@@ -140,12 +142,23 @@ class PassPipeline:
                 raise HyperlaunchError(f"The pass {graph_pass.name} broke the graph: {fault}.")
             if len(added_terms(step.graphs[0])) > num_terms:
                 _check_place_of_term([each.name for each in self.passes[:number]], step)
+            if is_too_late and len(without_gradient(step.graph)) > num_in_loss:
+                raise InputError(
+                    f"The pass {graph_pass.name} changes the loss after lower_loss, where the gradient would "
+                    "not follow. In passes.extra, give it after: pack_documents."
+                )
             reports.append(
                 PassReport(graph_pass.name, seconds, effect, sum(len(g.nodes) for g in step.graphs))
             )
             if on_pass:
                 on_pass(reports[-1])
         return reports
+
+
+def _is_between_lowering_and_autograd(passes: Sequence[GraphPass], step: StepGraph) -> bool:
+    """Of the last of `passes`, in a step that has a backward."""
+    names = [each.name for each in passes]
+    return step.target.training and LowerLoss.name in names[:-1] and Differentiate.name not in names
 
 
 def _check_place_of_term(names: list[str], step: StepGraph) -> None:

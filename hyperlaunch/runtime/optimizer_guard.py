@@ -22,7 +22,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hyperlaunch.errors import InputError
 
 _SIZE, _OWN_SIZE = 4, 2  # of each dim of a small tensor, and of the part of it that stands for a shard
-_NUM_STEPS = 8
+_LARGE_SIZE = 256  # Some optimizers mix elements only in large tensors, or cannot take small ones.
+_NUM_STEPS = {_OWN_SIZE: 16, _SIZE: 16, _LARGE_SIZE: 2}
 # The tensors to guard: True for a part of a parameter, False for a whole one of a part of the model.
 _is_split = WeakIdKeyDictionary()
 _num_checked_groups: "WeakKeyDictionary[Optimizer, int]" = WeakKeyDictionary()
@@ -54,20 +55,28 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _check(optimizer: Optimizer, is_split: bool, takes_closure: bool) -> None:
     name = type(optimizer).__name__
     trial = partial(_trial, optimizer, is_split, takes_closure)
-    try:
-        expected = trial()
-        others = [trial(other_values=True)]
+
+    def is_exact(size: int) -> bool:
+        expected = trial(size)
+        others = [trial(size, other_values=True)]
         # An optimizer that adds noise draws other numbers for a tensor of another size.
-        if is_split and _same(trial(seed=1), expected):
-            others.append(trial(size=_OWN_SIZE))
-    except Exception as error:
+        if size == _SIZE and is_split and _same(trial(size, seed=1), expected):
+            others.append(trial(_OWN_SIZE))
+        return all(_same(other, expected) for other in others)
+
+    results, failures = [], []
+    for size in (_SIZE, _LARGE_SIZE):
+        try:
+            results.append(is_exact(size))
+        except Exception as error:
+            failures.append(error)
+    if not results:
         warnings.warn(
-            f"{name} could not be tried on small tensors ({error!r}). It gets shards of the model, so it is "
-            "only right if it treats each element alone.",
+            f"{name} could not be tried on small tensors ({failures[0]!r}). It gets shards of the model, so "
+            "it is only right if it treats each element alone.",
             stacklevel=4,
         )
-        return
-    if not all(_same(other, expected) for other in others):
+    if not all(results):
         raise InputError(
             f"{name} does not treat each element alone, and step.parameters() is only this rank's part of "
             "the model, so its updates would be wrong. Use an optimizer such as AdamW or SGD, or keep the "
@@ -79,7 +88,7 @@ def _trial(
     optimizer: Optimizer,
     is_split: bool,
     takes_closure: bool,
-    size: int = _SIZE,
+    size: int,
     other_values: bool = False,
     seed: int = 0,
 ) -> list[Tensor]:
@@ -90,7 +99,8 @@ def _trial(
     own = [_corner(x, _OWN_SIZE) for x in parameters] if is_split else parameters[::2]
 
     def made_up(index: int, x: Tensor) -> Tensor:
-        values, others = torch.randn((2, *[_SIZE] * x.dim()), generator=generator)
+        shape = x.shape if size > _SIZE else [_SIZE] * x.dim()
+        values, others = torch.randn((2, *shape), generator=generator)
         if other_values and is_split:
             _corner(others.mul_(100), _OWN_SIZE).copy_(_corner(values, _OWN_SIZE))
             values = others
@@ -111,7 +121,7 @@ def _trial(
         for index, x in enumerate(parameters):
             x.copy_(made_up(index, x))
         before = [x.clone() for x in own]
-        for _ in range(_NUM_STEPS):
+        for _ in range(_NUM_STEPS[size]):
             goals = [made_up(index, x) for index, x in enumerate(parameters)]
             closure()
             inspect.unwrap(type(small).step)(small, *[closure] * takes_closure)  # without the user's hooks
@@ -126,7 +136,7 @@ def _small_copy(optimizer: Optimizer, size: int) -> Optimizer:
     with _Shrinking(size):
         vars(small).update(copy.deepcopy(vars(optimizer), {id(optimizer): small, **copies}))
     for group in small.param_groups:
-        if "lr" in group:  # a warm-up starts at 0, where every optimizer does the same
+        if group.get("lr") is not None:  # a warm-up starts at 0, where every optimizer does the same
             group["lr"] = group["lr"] * 0 + 0.1
     return small
 

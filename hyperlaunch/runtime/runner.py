@@ -92,7 +92,7 @@ class Runner:
         owned = [gradient for name, gradient in gradients.items() if self._shards[name].owner]
         totals = torch.zeros(3, dtype=torch.float64, device=packed.device)
         if losses:
-            totals[0] = torch.stack(losses).sum()
+            totals[0] = torch.stack([term.sum() if term.dim() else term for term in losses]).sum()
         if self._counts_tokens:
             totals[1] = feeds[0]["num_tokens"]
         totals[2] = sum_of_squares(owned, packed.device)

@@ -39,7 +39,10 @@ class InitialWeights:
         adapter = AdapterWeights(read_adapter(model.lora.init_from), model.module)
         base = self._pretrained_base(replaced=adapter.stored_as)
         self._check_base_of(adapter, base)
-        self.say(f"Starting from the adapter in {adapter.adapter.folder}.")
+        whole = f" These modules train whole: {', '.join(model.lora.also_train)}."
+        self.say(
+            f"Starting from the adapter in {adapter.adapter.folder}.{whole if model.lora.also_train else ''}"
+        )
         sources = {name: partial(adapter.fill, name) for name in adapter.stored_as}
         return replace(model, sources=model.sources | sources), base
 

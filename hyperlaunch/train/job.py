@@ -66,7 +66,7 @@ class Trainer:
         if run.optimizer.groups:
             display.say("\n".join(describe_groups(self.groups, run.optimizer.lr)))
         with self.supervisor.busy("checking a checkpoint"):
-            self.start = find_start(run, folder, data, world, display.say)
+            self.start = find_start(run, folder, data, assembly.model.pretrained_dir, world, display.say)
             done = self.start.progress
             self.length = RunLength(run.train, len(data.train), done.step, done.num_samples)
             self.length.check_not_past_the_end()
@@ -96,6 +96,8 @@ class Trainer:
                 raise Diverged(f"{error}{self.health.way_back()}") from None
         if best := self.history.best():
             say(f"The lowest evaluation loss is {best.loss:.6f}, at step {best.step}.")
+            if not run.checkpoint.keep_best and best.step not in CheckpointStore(self.folder).steps():
+                say("That step has no checkpoint. checkpoint.keep_best=true keeps one.")
         say(f"Done. The run is in {self.folder}.")
 
     def _why_finished(self) -> str | None:

@@ -15,6 +15,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import Data
 from hyperlaunch.errors import InputError
 from hyperlaunch.runtime.world import World
+from hyperlaunch.train.inherited_tokens import check_tokens_of_adapter, check_tokens_of_checkpoint
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Start:
     """The run has later checkpoints, which are to be set aside."""
 
 
-def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[str], None]) -> Start:
+def find_start(
+    run: Run, folder: Path, data: Data, pretrained_dir: Path | None, world: World, say: Callable[[str], None]
+) -> Start:
     store = CheckpointStore(folder)
     chosen = step_to_go_back_to(run, store, data.fingerprint)
     saved = open_newest(store, world, say) if chosen is None else open_step(store, chosen, world)
@@ -57,6 +60,8 @@ def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[
         say(f"The run in {folder} ended before its first checkpoint, and starts again from step 1.")
     fresh = Progress(step=0, num_samples=0, data_fingerprint=data.fingerprint, num_updates={})
     if run.checkpoint.init_from is None:
+        for note in check_tokens_of_adapter(run, pretrained_dir) if run.lora.init_from else ():
+            say(note)
         return Start(fresh)
     if run.lora.init_from is not None:
         raise InputError(
@@ -64,6 +69,7 @@ def find_start(run: Run, folder: Path, data: Data, world: World, say: Callable[[
             "on a run's weights, export that run and name the folder in model.pretrained."
         )
     weights = open_together(Path(run.checkpoint.init_from), world)
+    check_tokens_of_checkpoint(run, weights.folder)
     say(f"Starting from the weights of {weights.folder}.")
     for change in model_changes(run, weights.folder):
         say(f"Changed since that run: {change}.")

@@ -33,6 +33,10 @@ def test_the_last_healthy_checkpoint(losses, last_healthy):
     assert after(losses).last_healthy == last_healthy
 
 
+def test_a_divergence_is_seen_soon_after_a_fast_descent():
+    assert after([5.6 * 0.9**count for count in range(21)] + [4.5] * 10).last_healthy == 20
+
+
 def test_a_model_without_a_gradient_is_not_healthy():
     assert after([5, 5, 5, 5], [1, 1, 0, 0]).protected([4, 3, 2, 1]) == {1}
 

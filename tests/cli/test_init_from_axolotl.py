@@ -108,6 +108,7 @@ def test_a_lora_recipe_and_what_it_leaves_behind(translate, tmp_path):
         "lr_schedule.warmup_ratio": 0.1,
         "eval.per_epoch": 4,
         "eval.patience": 3,
+        "checkpoint.keep_best": True,
         "checkpoint.per_epoch": 2,
         "recompute.policy": "full",
     }
@@ -171,6 +172,7 @@ ADAPTER = {"adapter": "lora", "lora_r": 4}
             {"lr_schedule.warmup_steps": 0, "optimizer.kind": "sgd", "train.max_grad_norm": None},
             [],
         ),
+        ({"warmup_steps": 0.1}, {"lr_schedule.warmup_ratio": 0.1}, []),
         (
             {"datasets": [HUB], "test_datasets": [HUB | {"split": "test"}]},
             {
@@ -293,3 +295,15 @@ def test_the_manual_has_the_table_of_names():
     for key, tools in NAMES.items():
         cells = (", ".join(f"`{name}`" for name in names.split()) or "-" for names in tools)
         assert f"| `{key}` | {' | '.join(cells)} |" in page
+
+
+def test_files_in_a_folder_and_the_splits_of_a_saved_one(translate, tmp_path):
+    for name in ("data/a.jsonl", "saved/dataset_dict.json"):
+        Path(name).parent.mkdir()
+        Path(name).touch()
+    files = {"path": "data", "data_files": "a.jsonl", "type": "completion"}
+    saved = {"path": "saved", "type": "completion"}
+    run, dropped, _ = translate({"datasets": [files], "test_datasets": [saved | {"split": "test"}]})
+    assert (run.data.path, run.data.eval_path) == ((f"{tmp_path}/data/a.jsonl",), (f"{tmp_path}/saved/test",))
+    run, more, _ = translate({"datasets": [saved], "test_datasets": [saved | {"split": "test"}]})
+    assert (run.data.eval_split, run.data.eval_path, dropped + more) == (("test",), (), [])

@@ -152,6 +152,13 @@ def test_a_damaged_folder_from_save_to_disk_is_named_as_such(tmp_path):
         check_sources(make_run(tmp_path).data)
 
 
+def test_an_empty_saved_split_is_named_and_its_metadata_is_no_data(tmp_path):
+    (tmp_path / "dataset_info.json").write_text('{"text": "metadata"}')
+    (tmp_path / "state.json").write_text('{"_data_files": []}')
+    with pytest.raises(InputError, match="has no rows"):
+        check_sources(make_run(tmp_path).data)
+
+
 def test_a_local_tokenizer_has_no_revision(tokenizer):
     with pytest.raises(InputError, match="has no revisions"):
         check_sources(make_run(tokenizer=tokenizer, tokenizer_revision="main").data)

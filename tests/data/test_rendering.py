@@ -38,6 +38,11 @@ def render(tmp_path):
         (CHATML, [ASKED, said("assistant", "b", reasoning="b")], "reasoning"),
         (CHATML, {"messages": [ASKED, said("assistant", "b")], "tools": [{"name": "a"}]}, "tools"),
         (templates.only("user", "assistant"), [said("system", "a"), ASKED, said("assistant", "b")], "system"),
+        (
+            "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}" + CHATML,
+            {**chat("a", "b"), "tools": [{"name": "tide", "description": "When the water is high"}]},
+            "tools",
+        ),
         (templates.NO_SYSTEM, {"system": "Be brief.", **chat("a", "b")}, "system"),
         (templates.only("user", "assistant"), [ASKED, said("tool", "a"), said("assistant", "b")], "tool"),
         (CHATML.replace("m.content", "m.content[:20]"), chat("a question that is too long", "b"), "user"),
@@ -227,6 +232,13 @@ def test_a_loss_flag_keeps_an_answer_out_of_the_loss(render, flag):
         ([said("user", "a", train=True), said("assistant", "b")], "train asks to count"),
         (chat("a", "b", "c"), "after the last counted answer are not used"),
         (chat("a", ""), "an answer is empty"),
+        (chat("a", " \n"), "an answer is empty"),
+        (chat("a", "b<end>c"), "holds <end>, which is trained as the end of a turn"),
+        ({**chat("a", "b"), "chat_template_kwargs": {"effort": 1}}, "effort of chat_template_kwargs"),
+        ({**chat("a", "b"), "source": "Bonjour tout le monde"}, "the field source"),
+        ([ASKED, said("assistant", [{"type": "text", "text": "b", "score": 1}])], "the field score of a"),
+        ([ASKED, said("assistant", "b", prompt="hidden")], "the field prompt of messages"),
+        ({"prompt": "Name a port", "completion": "Oban"}, "data.fields.as_chat=true"),
         ({"prompt": "Why?", "completion": "So."}, "data.fields.as_chat=true"),
     ],
 )
@@ -272,3 +284,20 @@ def test_bytes_write_tools_calls_results_and_reasoning(tmp_path):
         'tools: [{"name": "f"}]\n\nuser: a\n\nassistant: [[{"name": "f"}]\n\n]'
         'tool: {"m": 3}\n\nassistant: [<think>hm</think>b\n\n]'
     ]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (
+            [said("user", [{"type": "image", "text": "cat.png"}]), said("assistant", "b")],
+            "a part of message 1",
+        ),
+        ([ASKED, said("assistant", "b", reasoning={"steps": 2})], "the reasoning of message 2"),
+        ({"instruction": "a", "output": "b"}, "Did you mean data=alpaca"),
+        ({"conversations": [{"from": "human", "value": "a"}]}, "Did you mean data=sharegpt"),
+    ],
+)
+def test_what_is_no_text_or_has_other_fields_is_refused(render, record, message):
+    with pytest.raises(InputError, match=rf"a\.jsonl:1: .*{message}"):
+        render(CHATML, record)

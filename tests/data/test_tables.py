@@ -63,6 +63,11 @@ def test_a_title_and_a_column_that_is_not_read_are_reported(tmp_path):
     assert "a.csv:1: the line stands above the header" in data.notes[1]
 
 
+def test_stray_quotes_that_join_the_rows_of_a_tsv_are_reported(tmp_path):
+    data = table(tmp_path, 'prompt\tcompletion\na\t"b\nc\td\ne\t5"\nf\tg\n')
+    assert "a.csv:2: a quoted cell runs over several lines" in data.notes[0]
+
+
 def test_one_column_has_no_separator_and_no_limit_to_a_cell(tmp_path):
     assert marked(table(tmp_path, 'text\na, b; c\n"d, e"\n').train) == ["a[, b; c]", "d[, e]"]
     assert table(tmp_path, "text\n" + "a" * 200_000).num_tokens == 200_000

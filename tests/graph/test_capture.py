@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.blocks import find_blocks
+from hyperlaunch.graph.capture.findings import ignored_losses
 from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
@@ -207,3 +208,10 @@ def test_a_loss_that_the_model_returns_is_reported(kind):
     said = []
     Case(make=WithLoss, shape={"what": lambda _, x: x}).step(World.join("cpu", 60), warn=said.append)
     assert len(said) == 1 and said[0].startswith("WithLoss.forward returns .loss, which is ignored")
+
+
+@pytest.mark.parametrize("name", ["losses", "aux", "routerLoss"])
+def test_losses_under_other_names_and_in_containers_are_reported(name):
+    output = SimpleNamespace(logits=torch.ones(1), loss=None, **{name: {"z": torch.ones(())}})
+    [note] = ignored_losses("Model", output)
+    assert f"returns .{name}, which is ignored" in note

@@ -155,7 +155,7 @@ def test_the_settings_of_outside_services_reach_the_containers_and_not_the_file(
             assert expected.items() <= service["environment"].items()
 
 
-@pytest.mark.parametrize("variable", ["HF_HOME", "HF_HUB_OFFLINE"])
+@pytest.mark.parametrize("variable", ["HF_HOME", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
 def test_a_setting_that_names_a_path_is_mounted_or_reported(tmp_path, monkeypatch, variable):
     cache, topology = tmp_path / ".cache/huggingface", tmp_path / "topology.xml"
     for folder in (cache, tmp_path / "work"):

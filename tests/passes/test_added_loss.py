@@ -58,6 +58,14 @@ class DropOneTerm(GraphPass):
         step.graph.erase_node(step.graph.find_nodes(op="call_function", target=ops.add_loss)[0])
 
 
+class SetAnUnknownGradient(GraphPass):
+    name = "set_unknown"
+
+    def run(self, step):
+        sink = step.graph.find_nodes(op="call_function", target=ops.set_gradient)[0]
+        step.insert(sink, ops.set_gradient, sink.args[0], "typo")
+
+
 def case(keys=None, passes=(("AddTerms", "pack_documents"),), micro=1, **options):
     extra = [{"_target_": f"{__name__}.{name}", "after": after} for name, after in passes]
     return Case({**(keys or {}), "passes": {"extra": extra}}, rows=4, micro=micro, **options)
@@ -142,3 +150,13 @@ def test_the_manuals_z_loss():
 def test_a_lost_term_is_noticed():
     with pytest.raises(HyperlaunchError, match="drop_one broke the graph: a term of the result for the loss"):
         case(passes=[("AddTerms", "pack_documents"), ("DropOneTerm", "differentiate")]).graph()
+
+
+def test_a_change_of_the_loss_that_the_gradient_would_not_follow_is_refused():
+    with pytest.raises(InputError, match="double changes the loss after lower_loss"):
+        case(passes=[("DoubleTheLoss", "lower_loss")]).graph()
+
+
+def test_a_gradient_for_no_parameter_is_noticed():
+    with pytest.raises(HyperlaunchError, match="sets a gradient for typo, which is no parameter"):
+        case(passes=[("SetAnUnknownGradient", "differentiate")]).graph()

@@ -54,6 +54,10 @@ MASKED = {
     "shift": lambda _, x, positions: shifted(x, 2) * (positions >= 2)[..., None],
     "shift without a boolean": lambda _, x, positions: shifted(x, 1) * positions.clamp(max=1)[..., None],
     "scores": lambda model, x, positions: scores(model, x, since_the_start(positions)),
+    "relu, then a mask": lambda _, x, positions: shifted(x, 1).relu() * (positions >= 1)[..., None],
+    "a mask, then a comparison": lambda _, x, positions: (
+        x * (shifted(x, 1) * (positions >= 1)[..., None] > 0)
+    ),
     "running sum": sum_in_document,
     "autograd.Function": lambda _, x, positions: HalfGradient.apply(x),
 }
@@ -63,6 +67,12 @@ LEAKING = {
     "scores": lambda model, x, positions: scores(model, x, positions[:, None] >= 0),
     "scores without softmax": lambda _, x, positions: torch.einsum("btd,bsd,bse->bte", x, x, x),
     "faint mean": lambda _, x, positions: 1e-5 * x.mean(1, keepdim=True),
+    "a capacity that is seldom reached": lambda _, x, positions: x * ((x > 0).cumsum(1) <= 15),
+    "a rare value": lambda _, x, positions: shifted(x, 1) * (x > 50),
+    "a rare value anywhere": lambda _, x, positions: x * (x > 50).any(1, keepdim=True),
+    "a clamp": lambda _, x, positions: x / x.amax(1, keepdim=True).clamp(min=50),
+    "a gate that is shut": lambda model, x, positions: shifted(x, 1) * (model.gate - 2).relu(),
+    "only the gradient": lambda _, x, positions: x + shifted(x, 1) - shifted(x, 1).detach(),
     "first token": lambda _, x, positions: x[:, :1],
     "next token": lambda _, x, positions: x[:, torch.arange(1, 17).clamp(max=15)],
     "fft": lambda _, x, positions: torch.fft.fft(x, dim=1).real,

@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from transformers.optimization import Adafactor
 
 from hyperlaunch import PassConfig, parallelize
 from hyperlaunch.errors import InputError
@@ -61,6 +62,8 @@ OTHERS = [
     partial(Own, direction=lambda x: x / x.norm().clamp(min=10)),
     partial(Own, direction=lambda x: x - x.mean(0)),
     partial(Own, direction=lambda x: x / len(x)),
+    partial(Own, direction=lambda x: x / x.norm() if x.shape[1] > 4 else x),
+    partial(Own, direction=lambda x: (x.view(3, -1) / x.view(3, -1).norm()).view_as(x)),
 ]
 
 
@@ -126,3 +129,11 @@ def test_one_that_cannot_be_tried_is_reported():
 def test_large_parameters_of_the_users_own_do_not_switch_the_check_off():
     with pytest.raises(InputError, match="Adafactor does not"):
         first_steps(lambda shards: optim.Adafactor([*shards, nn.Parameter(torch.ones(9, 9))]))
+
+
+def test_an_optimizer_without_a_rate_is_tried_too():
+    shard = torch.randn(6, 5, requires_grad=True)
+    shard.grad = torch.ones_like(shard)
+    optimizer_guard.guard([shard], is_split=True)
+    with pytest.raises(InputError, match="Adafactor does not"):
+        Adafactor([shard]).step()

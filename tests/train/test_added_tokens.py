@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.models.build import build_model
 from tests.data.making import write_tokenizer
@@ -81,3 +82,20 @@ def test_spare_rows_are_used_first_and_a_checkpoints_rows_grow_too(tmp_path):
     assert torch.equal(after[:-1], before)
     torch.testing.assert_close(after[-1], before.mean(0))
     assert "Resuming after step 1" in tune(tmp_path, "run", text, added, "checkpoint.allow_changes=true")
+
+
+@pytest.mark.parametrize("key", ["checkpoint.init_from", "lora.init_from"])
+def test_a_run_that_goes_on_must_give_added_tokens_their_ids(tmp_path, key):
+    _, _, (text, added) = prepare(tmp_path, "llama3", num_spare=4)
+    keys = (text, "lora.rank=2", "lora.also_train=[embed_tokens]", "train.steps=1")
+    tune(tmp_path, "run", *keys, added)
+    export(tmp_path / "run", tmp_path / "adapter", adapter=True)
+    (tmp_path / "adapter/chat_template.jinja").write_text("{{ messages }}")
+    keys += (f"{key}={tmp_path / ('adapter' if key == 'lora.init_from' else 'run')}",)
+    for tokens in ("[]", "['</think>','<think>']", "['<new>','<think>','</think>']"):
+        with pytest.raises(InputError, match=r'Begin data.add_tokens with \["<think>", "</think>"\]'):
+            tune(tmp_path, "refused", *keys, f"data.add_tokens={tokens}")
+    shown = " ".join(tune(tmp_path, "more", *keys, "data.add_tokens=['<think>','</think>','<new>']").split())
+    assert ("another chat template" in shown) == (key == "lora.init_from")
+    shown = " ".join(tune(tmp_path, "allowed", *keys, "checkpoint.allow_changes=true").split())
+    assert "other added tokens" in shown or "data.add_tokens was" in shown

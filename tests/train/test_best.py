@@ -87,7 +87,7 @@ def test_patience_counts_on_after_a_stop_and_a_run_that_lost_it_is_done(tmp_path
 
 
 def test_a_step_that_cannot_be_had_is_refused(tmp_path, run):
-    run([3, 1, 2, 4], "checkpoint.every=3")
+    assert "That step has no checkpoint" in run([3, 1, 2, 4], "checkpoint.every=3")
     for step, message in (
         ("best", r"step 2 has the lowest .* --step 3 \(2.000000\).*checkpoint.keep_best=true"),
         ("2", r"no checkpoint of that step.*\(3, 4\)"),

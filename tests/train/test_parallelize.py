@@ -116,6 +116,17 @@ def test_a_loop_saves_and_loads_on_any_layout(tmp_path):
     assert sorted(each.name[-1] for each in (tmp_path / "checkpoints").iterdir()) == ["6", "8"]
 
 
+def test_a_loop_that_diverges_keeps_its_last_good_checkpoint(tmp_path):
+    step, optimizers = own_loop()
+    go_on(step, optimizers, 1, 2)
+    good = step.save(tmp_path, *optimizers, keep=1)
+    optimizers[0].param_groups[1]["lr"] = 1e4
+    for number in (3, 4, 5):
+        go_on(step, optimizers, number, number)
+        step.save(tmp_path, *optimizers, keep=1)
+    assert sorted(each.name[-1] for each in good.parent.iterdir()) == ["2", "5"]
+
+
 def test_a_loop_goes_back_exactly_and_refuses_what_it_did_not_save(tmp_path):
     step, optimizers = own_loop()
     assert step.load(tmp_path / "new", *optimizers, missing_ok=True) == 0

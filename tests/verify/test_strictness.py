@@ -236,6 +236,10 @@ def test_dropout_without_training_is_named_and_not_blamed_on_the_layout():
         ),
         (lambda _, x: x * random.random(), "draws from Python's or numpy's generator"),
         (lambda _, x: torch.stack([row * torch.rand(()) for row in x]), "depend on train.micro_batch_size"),
+        (
+            lambda model, x: F.dropout(x.transpose(0, 1).flatten(0, 1), 0.5, model.training).view_as(x),
+            "the batch has been merged into an earlier dim",
+        ),
     ],
 )
 def test_numbers_that_depend_on_the_layout_fail(what, message):

@@ -1,5 +1,6 @@
 """Translate the data sets, the layout of their records, and what is held out."""
 
+import glob
 import os
 from typing import Any
 
@@ -56,8 +57,8 @@ def _paths(dataset: AxolotlSection) -> list[str]:
     dataset.skip("ds_type")
     if _is_on_hub(path):
         dataset.drop("data_files", "The whole split is read. Download these files, and name them instead.")
-    elif "data_files" in dataset.values:  # The path may then name a reader, such as `json`.
-        return list(dataset.get("data_files", tuple[str, ...]))
+    elif "data_files" in dataset.values:  # The path is then their folder, or a reader such as `json`.
+        return [_within(path, name) for name in dataset.get("data_files", tuple[str, ...])]
     elif not path:
         raise dataset.origin("path").error(f"{dataset.prefix}path is missing. Name a file or a hub id.")
     elif "://" in path:
@@ -65,6 +66,15 @@ def _paths(dataset: AxolotlSection) -> list[str]:
     elif path.replace("-", "_").isidentifier() and not is_local(path):
         dataset.drop("path", "It is taken for a folder. For a hub id, add its owner in data.path.")
     return [path]
+
+
+def _within(folder: str, name: str) -> str:
+    joined = os.path.join(folder, name)
+    return joined if os.path.isdir(folder) and (glob.glob(joined) or not glob.glob(name)) else name
+
+
+def _has_splits(path: str) -> bool:
+    return _is_on_hub(path) or os.path.isfile(os.path.join(path, "dataset_dict.json"))
 
 
 def _is_on_hub(path: str) -> bool:
@@ -77,8 +87,7 @@ def _translate_hub_keys(files: list[tuple[AxolotlSection, str]], draft: Draft) -
         values = []
         for dataset, path in files:
             value = dataset.get(name, str, usual)
-            is_saved_with_splits = os.path.isfile(os.path.join(path, "dataset_dict.json"))
-            if _is_on_hub(path) or (name == "split" and is_saved_with_splits):
+            if _is_on_hub(path) or (name == "split" and _has_splits(path)):
                 values.append(value)
             elif value != usual:
                 dataset.drop(name, "These files are read whole.")
@@ -100,20 +109,26 @@ def _translate_held_out(
 
     source.skip("val_set_size")
     tests = [(dataset, path) for dataset in source.entries("test_datasets") for path in _paths(dataset)]
-    on_hub = [_is_on_hub(path) for _, path in tests]
-    if not any(on_hub):
-        draft.set("data.eval_path", [path for _, path in tests])
-        for dataset, _ in tests:
-            if dataset.values.get("split") == "train":  # The only split that a file has.
-                dataset.skip("split")
-    elif all(on_hub) and [_identity(*test) for test in tests] == [_identity(*file) for file in files]:
+    if all(_has_splits(path) for _, path in tests) and [_identity(*test) for test in tests] == [
+        _identity(*file) for file in files
+    ]:
         draft.set("data.eval_split", [dataset.get("split", str, "train") for dataset, _ in tests])
+    elif not any(_is_on_hub(path) for _, path in tests):
+        draft.set("data.eval_path", [_local_split(*test) for test in tests])
     else:
         source.drop("test_datasets", "Use files in data.eval_path, or data.eval_split of the same data sets.")
         for dataset, _ in tests:
             dataset.read.update(dataset.values)
         return []
     return [dataset for dataset, _ in tests]
+
+
+def _local_split(dataset: AxolotlSection, path: str) -> str:
+    if _has_splits(path):
+        return os.path.join(path, dataset.get("split", str, "train"))
+    if dataset.values.get("split") == "train":  # The only split that a file has.
+        dataset.skip("split")
+    return path
 
 
 def _identity(dataset: AxolotlSection, path: str) -> tuple[str, ...]:

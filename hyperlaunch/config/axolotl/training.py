@@ -136,6 +136,8 @@ def translate_schedule(source: AxolotlSection, draft: Draft) -> None:
 
     if name == "constant":  # It has no warm-up, whatever the recipe says.
         source.skip("warmup_steps", "warmup_ratio")
+    elif isinstance(share := source.values.get("warmup_steps"), float) and 0 < share < 1:
+        draft.set("lr_schedule.warmup_ratio", source.get("warmup_steps", float))
     elif draft.copy("lr_schedule.warmup_steps") is None and draft.copy("lr_schedule.warmup_ratio") is None:
         if steps := draft.values.get("train.steps"):
             draft.set("lr_schedule.warmup_steps", min(int(0.03 * steps), 100))
@@ -155,7 +157,8 @@ def translate_saving_and_evaluation(source: AxolotlSection, draft: Draft, has_ev
             draft.copy("eval.patience")
         else:
             source.drop("early_stopping_patience", "It needs evaluations on the way. Set eval.every too.")
-        draft.copy("checkpoint.keep_best")
+        if not draft.copy("checkpoint.keep_best") and draft.values.get("eval.patience"):
+            draft.set("checkpoint.keep_best", True)  # axolotl turns it on too.
     else:
         source.skip("eval_steps", "evals_per_epoch", "eval_strategy")
         for name in ("early_stopping_patience", "load_best_model_at_end"):

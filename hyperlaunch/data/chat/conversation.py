@@ -141,7 +141,7 @@ class _Reader:
         role, content = str(given_role).strip().lower(), raw.get(fields.content)
         calls = _calls(message.pop("tool_calls", None)) or _calls(message.pop("function_call", None))
         if role in _CALL_ROLES and content is not None:
-            role, calls, content = "assistant", calls or _calls_in(content, which), ""
+            role, calls, content = "assistant", [*_listed(calls, which), *_calls_in(content, which)], ""
         if calls:
             message["tool_calls"] = calls
         if given_role is None or (content is None and not calls):
@@ -155,10 +155,10 @@ class _Reader:
         if message.get("weight", 1) not in (0, 1):
             raise BadRecord(f"{which} has the weight {shown(message['weight'])}. Use 0 or 1.")
         message["role"] = ROLES[role]
-        message["content"] = _content("" if content is None else content, message, which)
+        message["content"] = _content("" if content is None else content, message, which, self._findings)
         if given := [message[name] for name in REASONING_FIELDS if name in message]:
             # As in `transformers`: most templates read the first name, and gpt-oss's the second.
-            reasoning = next(filter(None, given), given[0])
+            reasoning = joined([next(filter(None, given), given[0])], f"the reasoning of {which}")
             if any(other and other != reasoning for other in given):
                 self._findings.note("a message has several fields of reasoning that differ. One is used.")
             message |= {"reasoning_content": reasoning, "thinking": message.get("thinking") or reasoning}
@@ -207,7 +207,12 @@ def _calls_in(content: Any, which: str) -> list:
     return [call if "function" in call else {"type": "function", "function": call} for call in calls]
 
 
-def _content(content: Any, message: Message, which: str) -> Any:
+def _listed(calls: Any, which: str) -> list:
+    """The calls that a message has already, to add others to."""
+    return _calls_in(calls, which) if calls else []
+
+
+def _content(content: Any, message: Message, which: str, findings: Findings) -> Any:
     """Parts that hold reasoning or calls move to their fields of `message`."""
     if message["role"] in TOOL_ROLES and not isinstance(content, str):
         if not isinstance(content, dict | list):
@@ -225,12 +230,15 @@ def _content(content: Any, message: Message, which: str) -> Any:
             message["reasoning_content"] = joined([before, given], f"a part of {which}")
         elif kind in _CALL_ROLES:
             message["tool_calls"] = [
-                *message.get("tool_calls", ()),
+                *_listed(message.get("tool_calls"), which),
                 *_calls_in(part.get("value", part), which),
             ]
         else:
             text = _text_of(part)
             texts.append(joined([part if text is None else text], f"a part of {which}"))
+            for name in part if isinstance(part, dict) else ():
+                if name not in ("type", "text", "value", "content") and not is_empty(part[name]):
+                    findings.unused(f"the field {shown_name(name)} of a message's parts")
     return "".join(texts)
 
 
@@ -238,6 +246,8 @@ def _text_of(part: Any) -> Any:
     """None for a part that is no text, such as an image."""
     if not isinstance(part, dict):
         return part if isinstance(part, str) else None
+    if "text" not in str(part.get("type") or "text"):
+        return None
     if part.get("text") is None and part.get("type") == "text":
         return part.get("value", part.get("content"))
     return part.get("text")

@@ -33,7 +33,7 @@ def left_out(messages: Sequence[Message], first: int, tools: Any, text: str, sta
     The reasoning of earlier turns need not be there: most templates drop it, in generation too.
     """
     parts = []
-    if tools and not all(_holds(text, name) for name in _tool_names(tools)):
+    if tools and not _holds(text, _said_in_tools(tools)):
         parts.append(("tools", "the record's tools"))
     for index in range(first, len(messages)):
         message, is_last = messages[index], index == len(messages) - 1
@@ -64,8 +64,8 @@ def shape_of(message: Message) -> MessageShape:
 
 
 def shape_of_tools(tools: Any) -> tuple[bool, ...]:
-    """For the first two tools, whether each is wrapped."""
-    listed = tools[:2] if isinstance(tools, list) else ()
+    """For each tool, whether it is wrapped."""
+    listed = tools if isinstance(tools, list) else ()
     return tuple("function" in tool for tool in listed if function_of(tool))
 
 
@@ -93,15 +93,25 @@ def outline(shapes: Sequence[MessageShape], tool_shapes: Sequence[bool]) -> tupl
     return messages, [sample_tool(f"x7q_tool{n}", wrapped) for n, wrapped in enumerate(tool_shapes)]
 
 
-def _tool_names(tools: Any) -> list:
-    return [function_of(tool).get("name", tool) for tool in (tools if isinstance(tools, list) else [tools])]
+def _said_in_tools(tools: Any) -> list:
+    """Each tool's name and description, and the names of its parameters. Templates reword the rest."""
+    said = []
+    for tool in tools if isinstance(tools, list) else [tools]:
+        function = function_of(tool)
+        schema = function.get("parameters")
+        names = schema.get("properties") if isinstance(schema, dict) else None
+        said += [function.get("name", tool), function.get("description")]
+        said += list(names) if isinstance(names, dict) else []
+    return said
 
 
 def _said_in_calls(calls: Any) -> Any:
     if not isinstance(calls, list):
         return calls
-    functions = [function_of(call) for call in calls]
-    return [[f["name"], f.get("arguments")] if f else call for f, call in zip(functions, calls, strict=True)]
+    return [
+        [value for name, value in function_of(call).items() if name not in ("id", "type", "index")] or call
+        for call in calls
+    ]
 
 
 def _holds(text: str, value: Any) -> bool:
@@ -109,12 +119,14 @@ def _holds(text: str, value: Any) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """The texts and whole numbers in a value. Templates spell other values in several ways."""
+    """The texts and whole numbers in a value. Other values have several spellings, so their keys stand in."""
     pending = [value]
     while pending:
         value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            pending += [name if type(item) in (float, bool) else item for name, item in value.items()]
+        elif isinstance(value, list):
+            pending += value
         elif type(value) in (str, int):
             yield str(value).strip()
 

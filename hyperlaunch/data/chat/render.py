@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from hyperlaunch.data.chat.conversation import TOOL_ROLES, Conversation, function_of, other_fields
 from hyperlaunch.data.chat.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
 from hyperlaunch.data.chat.dialect import Dialect, sample_tool
-from hyperlaunch.data.chat.template import Message, Template, TemplateFailure
+from hyperlaunch.data.chat.template import Message, Template, TemplateFailure, Variables
 from hyperlaunch.data.chat.turns import TurnWriter
 from hyperlaunch.data.records.fields import parsed, shown_name
 from hyperlaunch.data.records.findings import Findings
@@ -32,6 +32,7 @@ class Chat:
         self._dialect = Dialect(template, least)
         self.writer = TurnWriter(template, self._dialect, least, specials, eos)
         self._missing_in_outline = lru_cache(maxsize=4096)(self._check_outline)
+        self._tried_fields: set[tuple[str, str]] = set()  # by role and name
 
     def texts(self, conversation: Conversation, findings: Findings) -> list[tuple[str, list[Span]]]:
         """The conversation up to its last counted turn, with the spans of those turns.
@@ -69,7 +70,7 @@ class Chat:
         if missing:
             findings.dropped(missing)
         if texts:
-            self._report(messages, first, texts, findings)
+            self._report(messages, first, variables, findings)
         return texts
 
     def _without_refused_roles(
@@ -90,14 +91,15 @@ class Chat:
             turn = self.writer.write(messages, json.loads(options) | {"tools": tools or None})
         except TemplateFailure:  # It needs more of a record than an outline has. The other search remains.
             return []
-        return left_out(messages, first, None if first else tools, turn.text, turn.start)
+        names = [{"name": function_of(tool)["name"]} for tool in tools]  # A record's may have no more.
+        return left_out(messages, first, None if first else names, turn.text, turn.start)
 
     def _has_answer(self, answer: Message, lost: list[Part], findings: Findings) -> bool:
         """False where the template has left nothing of it: the model must not learn to say nothing."""
-        if answer["content"] and not lost:
+        if answer["content"] and not answer["content"].isspace() and not lost:
             return True
         parts = {"assistant": "content", "tool_calls": "tool_calls", "reasoning": "reasoning_content"}
-        written = {kind for kind, field in parts.items() if answer.get(field)}
+        written = {kind for kind, field in parts.items() if str(answer.get(field) or "").strip()}
         if not written:
             findings.note("an answer is empty, which teaches the model to say nothing.")
         elif written <= {kind for kind, _ in lost}:
@@ -106,29 +108,42 @@ class Chat:
         return True
 
     def _report(
-        self, messages: list[Message], num_used: int, texts: list[tuple[str, list[Span]]], findings: Findings
+        self, messages: list[Message], num_used: int, variables: Variables, findings: Findings
     ) -> None:
         if num_used < len(messages):
             findings.note("the messages after the last counted answer are not used.")
         if self._no_stop_note:
             findings.note(self._no_stop_note)
-        for message in messages[:num_used]:
+        for name in variables:
+            if name != "tools" and name not in self._template.variable_names:
+                findings.unused(f"{shown_name(name)} of chat_template_kwargs")
+        end_of_turn = self.writer.end_of_turn
+        for index, message in enumerate(messages[:num_used]):
+            if end_of_turn and isinstance(message["content"], str) and end_of_turn in message["content"]:
+                findings.note(f"a message holds {end_of_turn}, which is trained as the end of a turn.")
             if len(message) == 2:
                 continue
             for name in other_fields(message):
-                if not self._uses(message, name, texts):
+                if self._is_first_without_effect(name, index, messages[:num_used], variables):
                     findings.unused(f"the field {shown_name(name)} of messages")
             calls = message.get("tool_calls")
             for call in calls if isinstance(calls, list) else ():
                 if isinstance(parsed(function_of(call).get("arguments") or {}), str):
                     findings.note("the arguments of a call are not a JSON object, and are trained as text.")
 
-    def _uses(self, message: Message, name: str, texts: list[tuple[str, list[Span]]]) -> bool:
+    def _is_first_without_effect(
+        self, name: str, index: int, messages: list[Message], variables: Variables
+    ) -> bool:
+        """Whether the text is the same without this field of a message. Each field is tried once."""
+        message = messages[index]
         if name in ("id", "tool_call_id") or (name == "name" and message["role"] in TOOL_ROLES):
-            return True  # These only tie a result to its call.
-        if name not in self._template.source:
+            return False  # These only tie a result to its call.
+        if (message["role"], name) in self._tried_fields:
             return False
-        return name != "name" or any(str(message[name]) in text for text, _ in texts)
+        self._tried_fields.add((message["role"], name))
+        without = list(messages)
+        without[index] = {other: value for other, value in message.items() if other != name}
+        return self._template.attempt(without, variables) == self._template.attempt(messages, variables)
 
     @cached_property
     def _no_stop_note(self) -> str:

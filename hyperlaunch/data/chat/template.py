@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2.nodes import Name
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -61,6 +62,7 @@ class Template:
                 f"{origin}: line {error.lineno} of the chat template is broken: {error.message}. "
                 "Fix it, or name another in data.chat_template."
             ) from None
+        self.variable_names = {name.name for name in environment.parse(source).find_all(Name)}
         # One flat dict: Jinja would otherwise copy its chain of globals, slowly, at every call.
         extras = {"raise_exception": _raise_exception, "strftime_now": _TODAY.strftime}
         self._template.globals = {**environment.globals, **tokens, **extras, "tools": None, "documents": None}

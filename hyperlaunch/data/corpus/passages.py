@@ -34,6 +34,7 @@ EXAMPLE_CHARS = 1 << 19
 # Tokenizers start a new word at these places, so the parts give the tokens of the whole.
 _CUTS = (re.compile(r"(?<=[^\W_])(?= [^\W\d_])"), re.compile(r"(?<=\S\n)(?=[^\W_])"))
 _LIKE_MESSAGES = re.compile(r"\[\s*\{\s*['\"](role|content|from)['\"]\s*:")
+_PROSE = re.compile(r"[^\W\d]\S* [^\W\d]\S* [^\W\d]")
 # Fields that say where a record comes from, and not what to learn from it. All others are used or reported.
 _BOOKKEEPING = re.compile(
     r"(.*_)?(id|idx|index|uid|uuid|hash|url|source|meta|metadata|date|timestamp|language|lang|license)"
@@ -123,7 +124,8 @@ class _RecordReader:
 
     def _completion(self, line: int, values: Values) -> Passage:
         prompt, completion = joined(values["prompt"], "prompt"), joined(values["completion"], "completion")
-        if prompt.endswith((".", "?", "!")) and completion[:1].strip():
+        ends_a_sentence = prompt.endswith((".", "?", "!")) and completion[:1].strip()
+        if ends_a_sentence or (prompt[-1:].islower() and completion[:1].isupper()):
             self._findings.note(
                 "the completion follows the prompt's last sentence with nothing between them. If they are a "
                 "question and its answer, set data.fields.as_chat=true."
@@ -146,8 +148,13 @@ class _RecordReader:
                         "the text is tokenized again, and input_ids is not used. To train on those tokens, "
                         "set data.fields.input_ids=input_ids."
                     )
-                elif not _BOOKKEEPING.fullmatch(name):
+                elif not _BOOKKEEPING.fullmatch(name) or _is_prose(value):
                     self._findings.unused(f"the field {shown_name(name)}")
+
+
+def _is_prose(value: Any) -> bool:
+    """A field named `source` may hold the name of a corpus, or the sentence to translate."""
+    return isinstance(value, str) and _PROSE.match(value) is not None
 
 
 def in_parts(examples: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Passage]:

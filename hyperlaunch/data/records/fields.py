@@ -11,6 +11,8 @@ from hyperlaunch.errors import did_you_mean
 _KINDS = (("messages",), ("prompt", "completion"), ("text",), ("input_ids",))
 _UNFILLED: tuple[Any, ...] = ("", [], "[]")
 
+_KNOWN_FORMATS = {"alpaca": {"instruction", "output"}, "sharegpt": {"conversations"}}
+
 Values = dict[str, list]
 """For each part that a record has, the values of its fields."""
 
@@ -64,6 +66,9 @@ class FieldNames:
             raise BadRecord(f"the field {null[0]} is null. Fill it in, or remove the record.")
         given = [shown_name(name) for name in record]
         hint = next(filter(None, (did_you_mean(name, given) for name in wanted)), "")
+        for choice, names in _KNOWN_FORMATS.items():
+            if names <= record.keys() and names.isdisjoint(wanted):
+                hint = f" Did you mean data={choice}?"
         raise BadRecord(
             f"the record has no field {' or '.join(wanted)}; it has {', '.join(given[:12]) or 'none'}.{hint} "
             f"Name yours with {', '.join(f'data.fields.{part}=NAME' for part in missing)}."

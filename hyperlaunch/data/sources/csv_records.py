@@ -20,6 +20,10 @@ _SEPARATORS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN_LINES = 32
 _LONGEST_CELL = 2**31 - 1
+_SWALLOWED_ROWS = (
+    "a quoted cell runs over several lines that each look like a row, and they are read as one record. If "
+    "the quotes are part of the text, put each such cell in quotes, and write the quotes inside it twice."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,15 @@ def read_csv(
     for line, cells in rows:
         # Files that were joined with `cat` repeat their header.
         if any(map(str.strip, cells)) and [cells[0].lstrip("\ufeff"), *cells[1:]] != header_cells:
+            if header.separator == "\t" and _looks_like_several_rows(cells):
+                note(line, _SWALLOWED_ROWS)
             yield line, _record(file, line, header, cells)
+
+
+def _looks_like_several_rows(cells: list[str]) -> bool:
+    """Many programs write TSV without quoting. Two stray quotes then enclose the rows between them."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _lines(blocks: Iterable[str]) -> Iterator[str]:

@@ -27,7 +27,10 @@ def find_sources(config: DataConfig, training: bool = True) -> tuple[list[Source
     held_out += [find_source("data.eval_path", entry) for entry in config.eval_path]
     has_records = any(source.has_records for source in (*train, *held_out))
     if training and config.fields != FieldsConfig() and not has_records:
-        raise InputError("data.fields has no effect: data.path names no file of records. Remove it.")
+        raise InputError(
+            "data.fields has no effect: data.path names no file of records. Remove it, or, if a .txt file "
+            "holds a table, rename that to end in .tsv or .csv."
+        )
     return train, held_out
 
 

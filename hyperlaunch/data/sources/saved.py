@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperlaunch.errors import InputError, did_you_mean
 
-_SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
+_SPLITS_FILE, _STATE_FILE, _INFO_FILE = "dataset_dict.json", "state.json", "dataset_info.json"
 
 
 def has_splits(folder: Path) -> bool:
@@ -32,12 +32,17 @@ def without_metadata(key: str, files: list[Path]) -> list[Path]:
                 f"{key}: {file.parent} holds the splits {', '.join(_read_list(file, 'splits'))}, which must "
                 f"not be mixed. Name the folder of one of them in {key}."
             )
-    with_arrow = {file.parent for file in files if file.suffix == ".arrow"}
-    states = [file for file in files if file.name == _STATE_FILE and file.parent in with_arrow]
+    folders = {file.parent for file in files if file.suffix == ".arrow" or file.name == _INFO_FILE}
+    states = [file for file in files if file.name == _STATE_FILE and file.parent in folders]
     saved = {state.parent for state in states}
     kept = [file for file in files if file.parent not in saved]
     for state in states:
-        kept += [state.parent / entry["filename"] for entry in _read_list(state, "_data_files")]
+        entries = _read_list(state, "_data_files")
+        if not entries:
+            raise InputError(
+                f"{key}: the split in {state.parent} has no rows. Name another, or save it again with some."
+            )
+        kept += [state.parent / entry["filename"] for entry in entries]
     return sorted(kept)
 
 

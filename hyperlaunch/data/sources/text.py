@@ -33,7 +33,7 @@ def read_text(file: Path, advance: Advance) -> Iterator[str]:
             line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
             raise InputError(
                 f"{file}:{line}: byte 0x{error.object[error.start]:02x} is not valid "
-                f"{error.encoding.upper()}. Save the file as UTF-8."
+                f'{error.encoding.upper()}. Save the file as UTF-8, which Excel calls "CSV UTF-8".'
             ) from None
         line += text.count("\n")
         if text:

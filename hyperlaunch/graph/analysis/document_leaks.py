@@ -2,6 +2,9 @@
 
 It runs on the CPU in float64, where a value that is masked, or cancelled exactly, leaves no trace. No large
 weight is ever made: a layer's matrix is a product of two thin ones, and an embedding has only a few rows.
+
+Only positions and constants may mask a value. A gate that depends on tokens or weights, such as a comparison
+or a clamp, may be shut on these values and open in training, so the test run lets values through it.
 """
 
 import math
@@ -18,7 +21,7 @@ from torch.fx.node import map_aggregate
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, op_name
 from hyperlaunch.graph.ir.op_table import Sharding, is_attention, is_pointwise, rule_of
-from hyperlaunch.graph.ir.step import InputKind, StepGraph, state_name, tensors, value
+from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, state_name, tensors, value
 from hyperlaunch.graph.lowering.attention import same_document
 
 _TOLERANCE = 1e-9  # of the change in the documents whose tokens were replaced
@@ -27,6 +30,10 @@ _NUM_ROWS = 256  # of a made-up embedding
 _MOST_IN_A_TENSOR = 2**24  # elements, which is 128 MiB
 _MOST_IN_A_RUN = 2**27  # elements of all results, which take about a second
 _SHORTEST = 72  # no power of two, since a rotation by a multiple of the length would change nothing
+
+# The ops with which a model masks or cancels a value. The test run leaves them exact.
+_MASKING = {"add", "sub", "rsub", "neg", "mul", "div", "exp", "where", "masked_fill"}
+_MASKING |= {"_to_copy", "clone", "contiguous", "alias"}
 
 aten = torch.ops.aten
 ReadBuffer = Callable[[str, tuple[int, ...], Tensor], None]
@@ -139,6 +146,38 @@ def _weights(step: StepGraph) -> set[Node]:
     return weights
 
 
+def _varying(step: StepGraph) -> set[Node]:
+    """The values that depend on the tokens or the parameters."""
+    varying = _weights(step)
+    for node in step.graph.nodes:
+        is_tokens = node.meta.get("input") == Input(InputKind.FEED, "tokens")
+        takes_only_a_shape = op_name(node).endswith("_like") or rule_of(node.target).sharding is Sharding.NEW
+        sources = node.all_input_nodes[:1] if op_name(node) in ("to", "type_as") else node.all_input_nodes
+        if is_tokens or (not takes_only_a_shape and not varying.isdisjoint(sources)):
+            varying.add(node)
+    return varying
+
+
+def _opened(node: Node, result: Any, varying: list[Any]) -> Any:
+    """The result of an op, changed so that it moves with each of its `varying` operands."""
+    name = op_name(node)
+    if name in ("any", "all"):
+        count = varying[0].sum(*node.args[1:], **node.kwargs)
+        return result ^ (count % 2 == 1)
+    is_elementwise = rule_of(node.target).sharding is Sharding.ELEMENTWISE
+    if not is_elementwise or name in _MASKING or not isinstance(result, Tensor) or result.is_complex():
+        return result
+    for x in varying:
+        if x.dtype == torch.bool or x.is_complex():
+            continue
+        finite = x.double().nan_to_num(0.0, 0.0, 0.0)
+        if result.dtype == torch.bool:
+            result = result ^ ((1000 * finite + 1).sin() > 0)
+        elif result.is_floating_point():
+            result = result + 0.1 * finite.sin().square()
+    return result
+
+
 def _sizes(node: Node) -> list[int]:
     return [size for x in tensors(value(node)) for size in x.shape]
 
@@ -156,6 +195,7 @@ class _Forward:
         self._step, self._fill, self._positions = step, fill, positions
         self._trace = trace = _Trace(step)
         self.vocab_size = min(value(trace.logits).shape[-1], _NUM_ROWS)
+        self._varying = _varying(step)
         self._last_reader = {source: node for node in trace.nodes for source in trace.reads[node]}
         for node in trace.nodes:
             if max(map(_num_elements, (node, *trace.reads[node]))) > _MOST_IN_A_TENSOR:
@@ -190,7 +230,9 @@ class _Forward:
         if node.target is ops.attend:
             visible = same_document(self._positions, None).tril()
             return F.scaled_dot_product_attention(args[0], args[1], args[2], visible, enable_gqa=True)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        varying = [read(x) for x in node.all_input_nodes if x in self._varying]
+        return _opened(node, result, varying) if varying else result
 
     def _input(self, node: Node, tokens: Tensor) -> Tensor:
         source, like = node.meta["input"], value(node)

@@ -27,3 +27,10 @@ def only_for_added_terms(graph: Graph) -> set[Node]:
         return set()
     model, _ = trace_back((node for node in graph.nodes if node.target in CROSS_ENTROPIES), lambda _: True)
     return set(trace_back(terms, lambda _: True)[0]) - set(model)
+
+
+def without_gradient(graph: Graph) -> set[Node]:
+    """Once the loss is lowered, the nodes that only its reported value needs. Backward never sees them."""
+    losses = graph.find_nodes(op="call_function", target=ops.add_loss)
+    seeds = graph.find_nodes(op="call_function", target=ops.backward_from)
+    return set(trace_back(losses, lambda _: True)[0]) - set(trace_back(seeds, lambda _: True)[0])

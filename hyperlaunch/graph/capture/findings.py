@@ -1,6 +1,7 @@
 """What a model does that its captured graph does not show, and that the user must hear of."""
 
 import random
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from hyperlaunch.compat import tree_leaves
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.step import StepGraph, where
 from hyperlaunch.graph.lowering.random_ops import Draw
@@ -26,10 +28,11 @@ def ignored_losses(model_name: str, output: Any) -> list[str]:
     if isinstance(output, Tensor):
         return []
     names = output if isinstance(output, Mapping) else dir(output)
+    likely = [str(name) for name in names if re.search("loss|aux|penalty", str(name), re.IGNORECASE)]
     losses = [
         f".{name}"
-        for name in names
-        if "loss" in str(name).split("_") and isinstance(getattr(output, name, None), Tensor)
+        for name in likely
+        if any(isinstance(x, Tensor) for x in tree_leaves(getattr(output, name, None)))
     ]
     return [
         f"{model_name}.forward returns {name}, which is ignored: the loss is the cross entropy of .logits. "

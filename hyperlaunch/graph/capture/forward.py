@@ -14,6 +14,7 @@ from hyperlaunch.compat import DEPENDS_ON_DATA, has_backward_hooks, intercept_au
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.analysis.cost import model_flops
 from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
+from hyperlaunch.graph.capture.batch_dims import growing_dim, sizes_with_rows_interleaved
 from hyperlaunch.graph.capture.blocks import find_blocks
 from hyperlaunch.graph.capture.findings import CaptureFindings, ignored_losses, watching_python_generators
 from hyperlaunch.graph.capture.mutations import remove_mutations
@@ -32,7 +33,7 @@ def capture(model: nn.Module, target: Target) -> StepGraph:
 def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, CaptureFindings]:
     step, findings = _record(model, target)
     if findings.draws:
-        batch_dims = _batch_dims(model, target, findings)
+        batch_dims = _batch_dims(model, step, findings)
         if any(dim != 0 for dim in batch_dims):
             step, findings = _record(model, target, batch_dims)
     remove_mutations(step)
@@ -42,13 +43,15 @@ def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, 
     return step, findings
 
 
-def _batch_dims(model: nn.Module, target: Target, findings: CaptureFindings) -> list[int | None]:
+def _batch_dims(model: nn.Module, step: StepGraph, findings: CaptureFindings) -> list[int | None]:
     """The dim of each draw that grows with the batch. Only a second capture, with one more row, shows it."""
+    target = step.target
     larger = replace(target.batch, micro_batch_size=target.batch.micro_batch_size + 1)
     try:
-        others = _record(model, replace(target, batch=larger))[1].draws
+        larger_step, larger_findings = _record(model, replace(target, batch=larger))
     except InputError:  # the model takes only one batch size
-        others = []
+        larger_step, larger_findings = step, CaptureFindings()
+    others = larger_findings.draws
     if [len(draw.shape) for draw in others] != [len(draw.shape) for draw in findings.draws]:
         first = findings.draws[0]
         findings.layout_dependent.append(
@@ -56,10 +59,15 @@ def _batch_dims(model: nn.Module, target: Target, findings: CaptureFindings) -> 
             "the model runs other ops for another batch size. Draw for all rows in one call."
         )
         return []
-    return [
-        next((dim for dim, size in enumerate(draw.shape) if size != other.shape[dim]), None)
-        for draw, other in zip(findings.draws, others, strict=True)
-    ]
+    dims = [growing_dim(draw.shape, other.shape) for draw, other in zip(findings.draws, others, strict=True)]
+    interleaved = sizes_with_rows_interleaved(step, larger_step)
+    findings.layout_dependent += dict.fromkeys(
+        f"{draw.source}: the numbers that {draw.op} draws depend on train.micro_batch_size, since the batch "
+        "has been merged into an earlier dim. Draw before merging, or put the batch first."
+        for draw, dim in zip(findings.draws, dims, strict=True)
+        if dim is not None and draw.shape[dim] in interleaved
+    )
+    return dims
 
 
 def _record(

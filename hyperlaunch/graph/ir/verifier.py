@@ -36,7 +36,9 @@ def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
     for name in sorted(results_before - left):
         yield f"{'a term of ' if left[name] else ''}the result for {name} is gone"
     for node in step.nodes():
-        if node.target is ops.set_gradient:
+        if node.target is ops.set_gradient and node.args[1] not in step.state:
+            yield f"it sets a gradient for {node.args[1]}, which is no parameter"
+        elif node.target is ops.set_gradient:
             spec, shape = step.state[str(node.args[1])], tuple(value(node.args[0]).shape)
             if label(node).virtual_stage % step.target.mesh.pp not in spec.stages:
                 yield f"the gradient of {node.args[1]} is set on a stage that does not hold it"

@@ -10,7 +10,7 @@ USUAL = (
     *("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"),
     *("NCCL_DEBUG", "NCCL_IB_DISABLE", "NCCL_IB_GID_INDEX", "NCCL_IB_HCA", "NCCL_P2P_DISABLE"),
 )
-_PREFIXES = ("HF_", "WANDB_", "NCCL_", "TORCH_NCCL_")
+_PREFIXES = ("HF_", "HUGGING_FACE_", "HUGGINGFACE_", "TRANSFORMERS_", "WANDB_", "NCCL_", "TORCH_NCCL_")
 _INTERFACES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 _MOUNTED = ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "NCCL_CONF_FILE", "NCCL_TOPO_FILE")
 
@@ -28,7 +28,8 @@ def service_settings(host_network: bool) -> ServiceSettings:
     given = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_PREFIXES)}
     paths = {name: Path(os.path.expanduser(given[name])).absolute() for name in _MOUNTED if given.get(name)}
     # Offline, a model can only come from the caller's own cache.
-    if "HF_HOME" not in paths and given.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+    offline = given.get("HF_HUB_OFFLINE") or given.get("TRANSFORMERS_OFFLINE", "")
+    if "HF_HOME" not in paths and offline.upper() in ("1", "ON", "YES", "TRUE"):
         paths["HF_HOME"] = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
     mounted = {name: path for name, path in paths.items() if os.path.exists(path)}
     others = [name for name in given if name not in mounted]

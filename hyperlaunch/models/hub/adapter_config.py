@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from hyperlaunch.config.schema.model import LoraConfig
 from hyperlaunch.config.values import coerce
-from hyperlaunch.downloads import download
+from hyperlaunch.downloads import SMALL_FILES, download
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub.files import is_hub_id, read_json, unreadable_weights
 
@@ -128,7 +128,7 @@ def _find(name_or_folder: str) -> Path:
     if not folder.is_dir():
         if not is_hub_id(name_or_folder):
             raise InputError(f"{given}: there is no such folder. Name a PEFT adapter's folder or hub id.")
-        folder = download(KEY, name_or_folder, None, (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+        folder = download(KEY, name_or_folder, None, (*SMALL_FILES, ADAPTER_WEIGHTS))
     if not (folder / ADAPTER_CONFIG).is_file():
         raise InputError(
             f"{given} has no {ADAPTER_CONFIG}. Name a PEFT adapter. A run goes in checkpoint.init_from, "

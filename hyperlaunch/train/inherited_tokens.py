@@ -1,0 +1,55 @@
+"""Check that a new run reads text as the run or the adapter did whose weights it starts from."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.tokenizer import load_tokenizer
+from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
+from hyperlaunch.errors import InputError
+from hyperlaunch.models.hub.adapter_config import read_adapter
+
+
+def check_tokens_of_checkpoint(run: Run, checkpoint: Path) -> None:
+    """Added tokens take their ids in order, so the earlier ones must come first."""
+    earlier = load_run(checkpoint)
+    if (earlier.data.tokenizer, earlier.model.pretrained) != (run.data.tokenizer, run.model.pretrained):
+        return  # Another tokenizer may hold them already, and that change is reported.
+    theirs = earlier.data.add_tokens
+    if run.data.add_tokens[: len(theirs)] != theirs and not run.checkpoint.allow_changes:
+        raise _refusal(f"The run in checkpoint.init_from={run.checkpoint.init_from}", theirs)
+
+
+def check_tokens_of_adapter(run: Run, pretrained_dir: Path | None) -> list[str]:
+    """Compare the run's tokenizer with the one beside `lora.init_from`. Returns notes for the user."""
+    assert run.lora.init_from is not None
+    theirs = TokenizerFiles(read_adapter(run.lora.init_from).folder / "tokenizer.json")
+    ours = find_tokenizer(run.data, pretrained_dir)
+    if ours.main is None or theirs.main is None or not theirs.main.is_file():
+        return []
+    notes, adapter = [], f"The adapter in lora.init_from={run.lora.init_from}"
+    their_ids, our_ids = load_tokenizer(theirs).specials, load_tokenizer(ours).specials
+    if any(our_ids.get(token) != index for token, index in their_ids.items()):
+        built_in = load_tokenizer(TokenizerFiles(ours.main)).specials
+        added = [token for token in sorted(their_ids, key=their_ids.__getitem__) if token not in built_in]
+        if not run.checkpoint.allow_changes:
+            raise _refusal(adapter, added)
+        notes.append(f"{adapter} was trained with other added tokens than this run has.")
+    template, origin = theirs.chat_templates().get("default", ("", ""))
+    if template and template != ours.chat_templates().get("default", ("", ""))[0]:
+        notes.append(
+            f"{adapter} comes with another chat template than this run uses, in {origin}. "
+            "data.chat_template chooses the template."
+        )
+    return notes
+
+
+def _refusal(source: str, tokens: Sequence[str]) -> InputError:
+    listed = json.dumps(list(tokens), ensure_ascii=False)
+    fix = f"Begin data.add_tokens with {listed}" if tokens else "Name its tokenizer in data.tokenizer"
+    return InputError(
+        f"{source} was trained with added tokens that this run lacks, or gives other ids. {fix}, or add "
+        "checkpoint.allow_changes=true if that is what you want."
+    )
