@@ -124,7 +124,8 @@ def test_a_loop_that_diverges_keeps_its_last_good_checkpoint(tmp_path):
     for number in (3, 4, 5):
         go_on(step, optimizers, number, number)
         step.save(tmp_path, *optimizers, keep=1)
-    assert sorted(each.name[-1] for each in good.parent.iterdir()) == ["2", "5"]
+    # The last healthy one, the last that gave a finite step, and the newest.
+    assert sorted(each.name[-1] for each in good.parent.iterdir()) == ["2", "4", "5"]
 
 
 def test_a_loop_goes_back_exactly_and_refuses_what_it_did_not_save(tmp_path):

@@ -136,8 +136,8 @@ def translate_schedule(source: AxolotlSection, draft: Draft) -> None:
 
     if name == "constant":  # It has no warm-up, whatever the recipe says.
         source.skip("warmup_steps", "warmup_ratio")
-    elif isinstance(share := source.values.get("warmup_steps"), float) and 0 < share < 1:
-        draft.set("lr_schedule.warmup_ratio", source.get("warmup_steps", float))
+    elif 0 < (share := source.get("warmup_steps", float, 0.0)) < 1:
+        draft.set("lr_schedule.warmup_ratio", share)
     elif draft.copy("lr_schedule.warmup_steps") is None and draft.copy("lr_schedule.warmup_ratio") is None:
         if steps := draft.values.get("train.steps"):
             draft.set("lr_schedule.warmup_steps", min(int(0.03 * steps), 100))
