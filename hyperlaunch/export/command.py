@@ -20,6 +20,7 @@ from hyperlaunch.export.weights import write_merged_weights
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.hub.weights import saved_names
+from hyperlaunch.models.multimodal import is_multimodal
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,7 +51,7 @@ def write_model(source: Path, out: Path, dtype: str | None = None, base: Path | 
     with staged(out) as folder:
         token_ids = write_tokenizer(run.data, model, folder)
         write_configs(run.data, model, token_ids, DTYPES[dtype], folder)
-        write_merged_weights(model.module, saved, DTYPES[dtype], folder)
+        write_merged_weights(model, saved, DTYPES[dtype], folder)
     note = "" if model.hub_config else " It has no config.json: transformers has no class for this model."
     return f"Exported step {saved.step} to {out} in {dtype}.{note}"
 
@@ -86,6 +87,8 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
         saved.open_base([saved.base if base is None else replace(saved.base, name=str(base), revision=None)])
     run = pin_revisions(stored, None)
     model = build_model(run, weights)
+    if is_multimodal(model.hub_config) and model.pretrained is None:
+        model = build_model(run)  # Only the pretrained files have its other parts.
     _refuse_changed(model.module, saved)
     for line in (*_unknown_commits(stored, run), *code_changes(run, saved.folder, loaded_only=True)):
         print(line)

@@ -1,5 +1,6 @@
 """Write the config.json and generation_config.json of an exported model."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from hyperlaunch.export.folder import write_json
 from hyperlaunch.export.tokenizer import stop_tokens
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.hub.files import CONFIG, read_json
+from hyperlaunch.models.multimodal import is_multimodal
 
 
 def write_configs(
@@ -25,6 +27,9 @@ def write_configs(
         configs[generation.name] = read_json(generation)
     for file, config in configs.items():
         write_json(folder / file, _stopping_at(stops, config | token_ids))
+    if model.pretrained_dir and is_multimodal(model.hub_config):
+        for processor in model.pretrained_dir.glob("*processor_config.json"):
+            shutil.copyfile(processor, folder / processor.name)
 
 
 def _stopping_at(tokens: list[int], config: dict[str, Any]) -> dict[str, Any]:

@@ -15,11 +15,12 @@ from hyperlaunch.models import llama, shift
 from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
 from hyperlaunch.models.hub.adapter_config import is_pinned, pin_adapter
 from hyperlaunch.models.hub.adapter_weights import another_base
-from hyperlaunch.models.hub.config import read_config, read_shape, write_shape
+from hyperlaunch.models.hub.config import builtin_shape, read_config, write_shape
 from hyperlaunch.models.hub.files import resolve_pretrained
 from hyperlaunch.models.hub.weights import HubWeights
 from hyperlaunch.models.layers import initial_moments
 from hyperlaunch.models.lora import add_lora
+from hyperlaunch.models.multimodal import is_multimodal
 from hyperlaunch.models.own_model import build_own
 from hyperlaunch.models.random_weights import fill_normal
 from hyperlaunch.models.trainable import freeze
@@ -32,8 +33,8 @@ def build_model(run: Run, weights: bool = True) -> BuiltModel:
     folder = None
     if config.pretrained is not None:
         folder = resolve_pretrained(config.pretrained, weights, config.revision)
-    if config.target is None:
-        built = _build_builtin(config, folder, seed, seq_len)
+    if shape := builtin_shape(config, folder, seq_len):
+        built = _build_builtin(shape, folder, seed, seq_len)
     else:
         built = build_own(config, folder, seed, seq_len, run.search_path)
     if folder is not None:
@@ -47,8 +48,7 @@ def build_model(run: Run, weights: bool = True) -> BuiltModel:
     return built
 
 
-def _build_builtin(config: ModelConfig, folder: Path | None, seed: int, seq_len: int) -> BuiltModel:
-    shape = config if folder is None else read_shape(folder, seq_len)
+def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: int) -> BuiltModel:
     with torch.device("meta"):
         module = llama.Llama(shape) if shape.has_attention else shift.ShiftModel(shape)
     sources: dict[str, BoxWriter] = {
@@ -65,7 +65,7 @@ def _build_builtin(config: ModelConfig, folder: Path | None, seed: int, seq_len:
 def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltModel:
     saved = built.module.state_dict()
     sources = {name: source for name, source in built.sources.items() if name not in saved}
-    pretrained = HubWeights(folder, built.module) if weights else None
+    pretrained = HubWeights(folder, built.module, is_multimodal(built.hub_config)) if weights else None
     if pretrained is not None:
         sources |= {name: partial(pretrained.fill, name) for name in saved}
     return replace(built, sources=sources, pretrained_dir=folder, pretrained=pretrained)

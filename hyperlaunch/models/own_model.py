@@ -1,4 +1,4 @@
-"""Build the class or function that `model._target_` names."""
+"""Build a model that is not built in: what `model._target_` names, or a pretrained one of `transformers`."""
 
 import sysconfig
 import traceback
@@ -15,24 +15,32 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.models import llama, transformers_model
 from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
 from hyperlaunch.models.deferred import construct
-from hyperlaunch.models.hub.config import FAMILIES, read_config
+from hyperlaunch.models.hub.config import FAMILIES
+from hyperlaunch.models.multimodal import is_multimodal
 
 
 def build_own(
     config: ModelConfig, folder: Path | None, seed: int, seq_len: int, search_path: Sequence[str]
 ) -> BuiltModel:
     """`folder` is that of `model.pretrained`."""
-    assert config.target is not None
-    given = f"model._target_={config.target}"
-    target = import_target("model._target_", config.target, search_path)
+    if config.target is None:
+        given, path = f"model.pretrained={config.pretrained}", "transformers.AutoModelForCausalLM"
+    else:
+        given, path = f"model._target_={config.target}", config.target
+    target = import_target("model._target_", path, search_path if config.target else ())
     if not callable(target) or isinstance(target, nn.Module):
         raise InputError(f"{given} is not a class or a function. Name one that gives an nn.Module.")
+    hub_config = None
     try:
         make: Callable[[], Any] = partial(target, **config.args)
         if transformers_model.is_transformers_class(target):
-            if folder is not None:
-                read_config(folder)
-            make = transformers_model.constructor(target, config.args, folder)
+            fields = transformers_model.configure(target, config.args, folder)
+            if folder is not None and is_multimodal(whole := fields.to_diff_dict()):
+                hub_config = whole
+            if config.target is None:
+                make = partial(transformers_model.construct_text_model, given, fields)
+            else:
+                make = partial(transformers_model.construct, target, fields)
         module, values = construct(make, seed)
     except InputError:
         raise
@@ -46,10 +54,10 @@ def build_own(
             raise InputError(f"{given} leaves {each} without values. Create it in __init__, on the CPU.")
 
     sources: dict[str, BoxWriter] = {each: partial(copy_computed, value) for each, value in values.items()}
-    plan, hub_config = getattr(module, "parallel_plan", None), None
+    plan = getattr(module, "parallel_plan", None)
     if transformers_model.is_transformers_class(type(module)):
         model: Any = module
-        hub_config = {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
+        hub_config = hub_config or {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
         transformers_model.prepare(module, seq_len)
         plan = plan or (llama.PARALLEL_PLAN if hub_config.get("model_type") in FAMILIES else None)
     return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
@@ -65,7 +73,8 @@ def _describe(error: Exception) -> str:
 
 def _vocab_size(module: nn.Module) -> int | None:
     """The model's own word, else the width of its last Linear if an embedding has as many rows."""
-    for holder in (module, getattr(module, "config", None)):
+    config = getattr(module, "config", None)
+    for holder in (module, config, getattr(config, "text_config", None)):
         if isinstance(size := getattr(holder, "vocab_size", None), int):
             return size
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,9 @@ from typing import Any
 import torch
 
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.models.hub.config import read_config
+from hyperlaunch.models.hub.files import CONFIG
+from hyperlaunch.models.multimodal import keep_text_model
 
 _UNMASKED = "hyperlaunch_causal"
 
@@ -21,12 +23,17 @@ def is_transformers_class(target: Any) -> bool:
     return target is library.AutoModelForCausalLM or issubclass(target, library.PreTrainedModel)
 
 
-def constructor(target: Any, args: dict[str, Any], folder: Path | None) -> Callable[[], Any]:
-    """`args` are fields of the model's config, on top of the folder's config.json if there is one."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def configure(target: Any, args: dict[str, Any], folder: Path | None) -> Any:
+    """The model's config. `args` are fields of it, on top of the folder's config.json if there is one."""
+    from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, __version__
 
     args, automatic = dict(args), target is AutoModelForCausalLM
     if folder is not None:
+        if (family := read_config(folder).get("model_type")) not in CONFIG_MAPPING:
+            raise InputError(
+                f"{folder / CONFIG}: transformers {__version__} has no model_type {family}. Upgrade "
+                "transformers, or name your own class in model._target_."
+            )
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         make_config = partial(AutoConfig.from_pretrained, folder, trust_remote_code=False)
     elif not automatic:
@@ -42,10 +49,31 @@ def constructor(target: Any, args: dict[str, Any], folder: Path | None) -> Calla
         if name not in fields:
             hint = did_you_mean(name, fields) or " Remove it."
             raise InputError(f"model.args.{name} is not a field of {type(config).__name__}.{hint}")
-    config = make_config(**args)
-    if automatic:
-        return partial(target.from_config, config, dtype=torch.float32, trust_remote_code=False)
-    return partial(target, config)
+    return make_config(**args)
+
+
+def construct(target: Any, config: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    if target is AutoModelForCausalLM:
+        return target.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    return target(config)
+
+
+def construct_text_model(given: str, config: Any) -> Any:
+    """The model of a checkpoint whose class the user did not name. `given` is the key that names it."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
+
+    # BERT and its kin have a causal class too, but without is_decoder it sees the token to be predicted.
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_encoder or config.is_encoder_decoder:
+        raise InputError(
+            f"{given} has the model_type {config.model_type}, which transformers does not run as a causal "
+            "language model. Name a decoder-only model."
+        )
+    model = construct(AutoModelForCausalLM, config)
+    keep_text_model(model)
+    return model
 
 
 def prepare(model: Any, seq_len: int) -> None:

@@ -16,7 +16,7 @@ _SHAPES = {
 def with_known_shape(run: Run) -> Run:
     """A revision, a class of the user's or a folder of the same name may be another model, and is read."""
     model = run.model
-    if model.pretrained not in _SHAPES or model.revision or model.target:
+    if model.pretrained not in _SHAPES or model.revision or model.target or model.args:
         return run
     # How many rows added tokens need depends on the model's own tokenizer.
     if local_model(model.pretrained, None) or run.data.add_tokens:

@@ -30,7 +30,7 @@ def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_nam
 
 def _model(config: ModelConfig, model: BuiltModel) -> str:
     shape = model.shape
-    text = config.target or ""
+    text = config.target or type(model.module).__name__
     if shape is not None:
         text = f"{shape.kind} of depth {shape.num_layers} and width {shape.dim:,}"
     if config.pretrained is None:

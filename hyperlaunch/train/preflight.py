@@ -25,7 +25,7 @@ from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.models.hub.adapter_config import pin_adapter
-from hyperlaunch.models.hub.config import read_shape
+from hyperlaunch.models.hub.config import builtin_shape
 from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
 from hyperlaunch.report.trackers import check_installed
 from hyperlaunch.runtime.toolchain import check_toolchain
@@ -113,10 +113,9 @@ def _prepare(run: Run, world_size: int, training: bool) -> Data:
     check_memory = training and run.train.check_memory  # The estimate is one of training.
     device, local_size = choose_ranks(run.launch, run.pass_config)
     check_toolchain(run.pass_config, device)
-    pretrained, revision, shape = run.model.pretrained, run.model.revision, None
+    pretrained, revision = run.model.pretrained, run.model.revision
     folder = None if pretrained is None else resolve_pretrained(pretrained, weights=False, revision=revision)
-    if run.model.target is None:
-        shape = run.model if folder is None else read_shape(folder, run.train.seq_len)
+    shape = builtin_shape(run.model, folder, run.train.seq_len)
     vocab_size = None if shape is None else shape.vocab_size
     if shape is None or run.data.add_tokens or (check_memory and not _surely_fits(run, shape, local_size)):
         from hyperlaunch.models.build import build_model

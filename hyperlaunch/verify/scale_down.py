@@ -36,7 +36,7 @@ def scaled_down(run: Run) -> Run | None:
             return None
     if model.shape is None:
         raise InputError(
-            f"Verifying model._target_={run.model.target} takes about {needed / 2**30:.0f} GiB of "
+            f"Verifying {run.model.target or run.model.pretrained} takes about {needed / 2**30:.0f} GiB of "
             f"{'CPU' if device.type == 'cpu' else 'GPU'} memory, and there are {available / 2**30:.0f}. "
             "Make it narrower with model.args, or lower train.seq_len."
         )

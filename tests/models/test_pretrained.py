@@ -1,6 +1,7 @@
 import inspect
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.build import build_model
+from hyperlaunch.models.hub.config import builtin_shape
 from hyperlaunch.models.hub.files import resolve_pretrained
 from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import (
@@ -110,23 +112,44 @@ def test_fields_that_overlap_rank_as_in_transformers(folder, fields):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "gemma"}, 'model_type "gemma" is not one of'),
-        ({"hidden_act": "gelu"}, 'hidden_act="gelu" is not supported'),
+        ({"model_type": "gemma"}, 'model_type="gemma"'),
+        ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
         ({"mlp_bias": True}, "mlp_bias=true"),
         ({"attention_bias": True}, "attention_bias=true"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling .*yarn"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
-        ({"transformers_weights": "tuned.safetensors"}, "names tuned.safetensors in transformers_weights"),
-        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
-        ({"model_type": "mistral", "sliding_window": 47}, "Use train.seq_len=47 or less"),
+        (
+            {"model_type": "mistral", "sliding_window": 47},
+            "sliding_window=47 is shorter than train.seq_len=48",
+        ),
         (
             {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
             "sliding_window=8",
         ),
+    ],
+)
+def test_what_the_built_in_llama_lacks_needs_transformers(folder, fields, message, monkeypatch):
+    edit_config(folder, **fields)
+    assert builtin_shape(run_of(folder).model, folder, 48) is None
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=rf"{message}.*hyperlaunch\[transformers\]"):
+        build_model(run_of(folder))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "lama"}, "has no model_type lama. Upgrade"),
+        ({"remove": ["model_type"]}, "model_type is missing"),
+        ({"model_type": "bert"}, "does not run as a causal language model"),
+        ({"model_type": "bart"}, "does not run as a causal language model"),
+        ({"model_type": "vit"}, "does not run as a causal language model"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"transformers_weights": "tuned.safetensors"}, "names tuned.safetensors in transformers_weights"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"hidden_size": "wide"}, "config.json: hidden_size=wide has the wrong type"),
         ({"remove": ["vocab_size"]}, "config.json: vocab_size is missing"),
         ({"intermediate_size": 64}, r"gate_proj.weight is \[48, 32\], not \[64, 32\]"),
@@ -205,13 +228,15 @@ def test_a_revision_needs_a_hub_id(folder):
     ("family", "fields"),
     [
         ("gpt2", {}),
+        ("gpt_neox", {}),  # Its output layer has another name in the files.
         ("llama3", {"mlp_bias": True}),
         ("mistral", {"sliding_window": 8}),
     ],
 )
-def test_other_models_load_through_the_transformers_code(tmp_path, family, fields):
+@pytest.mark.parametrize("target", [None, AUTO])
+def test_other_models_load_through_the_transformers_code(tmp_path, family, fields, target):
     expected = save_random(tmp_path, family, torch.bfloat16, **fields)(tokens()).logits
-    run = run_of(tmp_path, _target_=AUTO)
+    run = run_of(tmp_path, _target_=target)
     model = materialize(run).eval()
     assert torch.equal(model(tokens()).logits, expected)
     assert "position_ids" in inspect.signature(model.forward).parameters
@@ -224,3 +249,19 @@ def test_attention_that_is_written_out_takes_no_packed_batches(tmp_path):
     model = materialize(run)
     assert list(inspect.signature(model.forward).parameters) == ["tokens"]
     torch.testing.assert_close(model(tokens()).logits, expected, rtol=0, atol=1e-4)
+
+
+def test_args_change_the_config_of_a_pretrained_model(folder):
+    model = materialize(run_of(folder, args={"hidden_act": "gelu"}))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder, hidden_act="gelu")
+    assert torch.equal(model(tokens()).logits, expected(tokens()).logits)
+    with pytest.raises(InputError, match="Did you mean hidden_act"):
+        build_model(run_of(folder, args={"hiden_act": "gelu"}))
+
+
+def test_tensors_that_are_fused_while_loading_are_refused_with_a_way_that_works(tmp_path):
+    reference = save_random(tmp_path / "apart", "mixtral")
+    with pytest.raises(InputError, match=r"fuses or splits .*experts.*save_original_format=False"):
+        build_model(run_of(tmp_path / "apart"))
+    reference.save_pretrained(tmp_path / "fused", save_original_format=False)
+    torch.testing.assert_close(materialize(run_of(tmp_path / "fused")).state_dict(), reference.state_dict())

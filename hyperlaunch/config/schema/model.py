@@ -36,7 +36,9 @@ class ModelConfig(Section):
     target: str | None = key(
         None, "Your own model: a class or function, as module.Name, that gives an nn.Module.", name="_target_"
     )
-    args: dict[str, Any] = key({}, "Keyword arguments for model._target_.")
+    args: dict[str, Any] = key(
+        {}, "Keyword arguments for model._target_, or fields of a transformers model's config."
+    )
     freeze: tuple[str, ...] = key((), "Patterns of parameters or modules that do not train.")
     kind: str = key("llama", "The built-in architecture. shift has no attention.", choices=("llama", "shift"))
     vocab_size: int = key(256, "Rows of the embedding.", minimum=1)
@@ -82,8 +84,10 @@ class ModelConfig(Section):
             raise InputError("model.revision is empty. Name a branch, a tag or a commit, or use null.")
         if self.pretrained is None:
             self.refuse_unused(("revision",), "model.pretrained=null", "Use model.revision=null")
-        if self.args and self.target is None:
-            raise InputError("model.args needs model._target_. Name your class there, or remove model.args.")
+        if self.args and self.is_builtin:
+            raise InputError(
+                "model.args needs model._target_ or model.pretrained. Set one, or remove model.args."
+            )
         if self.has_attention:
             self._check_llama()
         else:

@@ -1,6 +1,7 @@
 """Translate between a Hugging Face config.json and the built-in Llama's shape. No torch."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -53,7 +54,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({}, None),
     "configuration_files": ([], None),  # `transformers` reads one of these in place of config.json.
 }
-_WAY_OUT = "Add model._target_=transformers.AutoModelForCausalLM to train it with the transformers code."
+
+
+class _NotBuiltIn(Exception):
+    """The built-in Llama would compute something else. The message names the field that says so."""
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -74,19 +78,37 @@ def read_config(folder: Path) -> dict[str, Any]:
     return content
 
 
-def read_shape(folder: Path, seq_len: int) -> ModelConfig:
-    """The built-in shape that computes what `transformers` does, on sequences of up to `seq_len`."""
-    content = read_config(folder)
+def builtin_shape(config: ModelConfig, folder: Path | None, seq_len: int) -> ModelConfig | None:
+    """The built-in shape that computes the model, on sequences of up to `seq_len`.
+
+    None if it takes the code of the user or of `transformers`. `folder` is that of `model.pretrained`.
+    """
+    if config.target is not None:
+        return None
+    if folder is None:
+        return config
+    content, reason = read_config(folder), "model.args is set"
     try:
-        return _shape(content, seq_len)
+        if not config.args:
+            return _shape(content, seq_len)
+    except _NotBuiltIn as error:
+        reason = str(error)
     except InputError as error:
         raise InputError(f"{folder / CONFIG}: {error}") from None
+    if find_spec("transformers") is None:
+        raise InputError(
+            f"model.pretrained={config.pretrained} needs the code of transformers, since {reason}. "
+            "Install it with pip install 'hyperlaunch[transformers]'."
+        )
+    return None
 
 
 def _shape(content: dict[str, Any], seq_len: int) -> ModelConfig:
     family = content.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise InputError(f"model_type {json.dumps(family)} is not one of {', '.join(FAMILIES)}. {_WAY_OUT}")
+    if not isinstance(family, str):
+        raise InputError("model_type is missing. Add it, or name your own class in model._target_.")
+    if family not in FAMILIES:
+        raise _NotBuiltIn(f"it has model_type={json.dumps(family)}")
     content = {**_DEFAULTS, **FAMILIES[family], **content}
     if content.get("num_key_value_heads") is None:
         content["num_key_value_heads"] = content.get("num_attention_heads")
@@ -96,17 +118,14 @@ def _shape(content: dict[str, Any], seq_len: int) -> ModelConfig:
     for part in (content, rope):
         for name, values in _NEUTRAL.items():
             if name in part and part[name] not in values:
-                raise InputError(f"{name}={json.dumps(part[name])} is not supported. {_WAY_OUT}")
+                raise _NotBuiltIn(f"it has {name}={json.dumps(part[name])}")
 
     shape = _take(content, _FIELDS) | _rope_shape(content, rope)
     if shape["padding_idx"] is not None and -shape["vocab_size"] <= shape["padding_idx"] < 0:
         shape["padding_idx"] += shape["vocab_size"]
     window = _window(content, shape["num_layers"])
     if window is not None and window < seq_len:
-        raise InputError(
-            f"sliding_window={window} is shorter than train.seq_len={seq_len}, and windowed attention is "
-            f"not supported. Use train.seq_len={window} or less."
-        )
+        raise _NotBuiltIn(f"its sliding_window={window} is shorter than train.seq_len={seq_len}")
     return ModelConfig(**shape, qkv_bias=family == "qwen2", qk_norm=family == "qwen3")
 
 
@@ -114,7 +133,7 @@ def _rope_shape(content: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]
     """A field may stand at the top of the config and in `rope`. The same one wins as in `transformers`."""
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in ("default", "llama3") or any(isinstance(value, dict) for value in rope.values()):
-        raise InputError(f"the RoPE scaling {json.dumps(rope)} is not supported. {_WAY_OUT}")
+        raise _NotBuiltIn(f"it has the RoPE scaling {json.dumps(rope)}")
     shape = _take({"rope_theta": 10000.0, **content, **rope}, {"rope_theta": "rope_theta"})
     if rope_type == "default" or rope.get("factor") == 1:
         return shape
@@ -134,7 +153,7 @@ def _window(content: dict[str, Any], num_layers: int) -> int | None:
     """How far back the layers that have a sliding window see."""
     family, kinds = content["model_type"], coerce(content.get("layer_types"), tuple[str, ...], "layer_types")
     if other := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise InputError(f"layer_types has {min(other)}, which is not supported. {_WAY_OUT}")
+        raise _NotBuiltIn(f"it has {min(other)} in layer_types")
     slides = family == "mistral" and (not kinds or "sliding_attention" in kinds)
     if family.startswith("qwen") and content.get("use_sliding_window"):
         first = coerce(content["max_window_layers"], int, "max_window_layers")

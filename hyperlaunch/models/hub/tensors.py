@@ -48,6 +48,9 @@ class TensorFiles:
         with self._opened(self._files[name]) as tensors:
             return tensors.get_slice(name)[box] if box else tensors.get_tensor(name)
 
+    def whole(self, name: str) -> Tensor:
+        return self.read(name, [0] * len(self.shapes[name]), self.shapes[name])
+
     def sha256(self, name: str) -> str:
         """Of the tensor's type, shape and bytes, so it does not matter which file holds it."""
         digest = hashlib.sha256(f"{self.dtypes[name]} {list(self.shapes[name])}".encode())
@@ -58,7 +61,7 @@ class TensorFiles:
     def _in_parts(self, name: str) -> Iterator[Tensor]:
         shape = self.shapes[name]
         if math.prod(shape) <= _ELEMENTS_AT_ONCE:
-            yield self.read(name, [0] * len(shape), shape)
+            yield self.whole(name)
             return
         num_rows, *rest = shape
         stride = max(_ELEMENTS_AT_ONCE // math.prod(rest), 1)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub.files import weight_files
 from hyperlaunch.models.hub.tensors import TensorFiles
+from hyperlaunch.models.hub.transformers_names import is_ignored, names_in_module
+from hyperlaunch.models.multimodal import is_of_another_part
+from hyperlaunch.models.transformers_model import is_transformers_class
 
 # Old checkpoints store these, and the model computes them.
 _DERIVED = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
@@ -23,22 +26,36 @@ def saved_names(module: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
+def _with_prefix(module: nn.Module, stored_names: Iterable[str]) -> dict[str, str]:
+    """Some checkpoints were saved from the model's body, without its prefix."""
+    prefix, state = f"{getattr(module, 'base_model_prefix', '')}.", module.state_dict()
+    return {
+        name: prefix + name if name not in state and prefix + name in state else name for name in stored_names
+    }
+
+
 class HubWeights:
     """The files of a folder, checked against a module: nothing missing, nothing left over, equal shapes."""
 
-    def __init__(self, folder: Path, module: nn.Module) -> None:
+    def __init__(self, folder: Path, module: nn.Module, multimodal: bool = False) -> None:
         self.files = files = TensorFiles("model.pretrained", weight_files(folder))
         self.stored_as: dict[str, str] = {}
         """For each name in the module, the name in the files."""
+        self.other_parts: list[str] = []
+        """The tensors of a multimodal model that its text model has no place for."""
 
-        # Some checkpoints were saved from the model's body, without its prefix.
-        prefix, state = f"{getattr(module, 'base_model_prefix', '')}.", module.state_dict()
+        from_library = is_transformers_class(type(module))
+        renamed = (
+            names_in_module(module, files.shapes) if from_library else _with_prefix(module, files.shapes)
+        )
+        spellings = defaultdict(list)
+        for stored, name in renamed.items():
+            spellings[name].append(stored)
+        state = module.state_dict()
         mismatch = f"The weights in {folder} do not fit the model:"
         fix = "Check that the config and the weights belong together."
-        unused = {name for name in files.shapes if not _DERIVED.search(name)}
         for names in saved_names(module):
-            spellings = dict.fromkeys([*names, *(name.removeprefix(prefix) for name in names)])
-            found = [name for name in spellings if name in files.shapes]
+            found = [stored for name in names for stored in spellings[name]]
             if not found:
                 raise InputError(f"{mismatch} {names[0]} is missing. {fix}")
             for name in found:
@@ -55,9 +72,13 @@ class HubWeights:
                         "Set tie_word_embeddings to false in config.json."
                     )
             self.stored_as |= dict.fromkeys(names, found[0])
-            unused -= set(found)
-        if unused:
-            raise InputError(f"{mismatch} it has no place for {min(unused)}. {fix}")
+        for stored, name in sorted(renamed.items()):
+            if name in state or _DERIVED.search(stored):
+                continue
+            if multimodal and is_of_another_part(module, name):
+                self.other_parts.append(stored)
+            elif not (from_library and is_ignored(module, name)):
+                raise InputError(f"{mismatch} it has no place for {stored}. {fix}")
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None for a tensor that the module has gained since, such as an adapter's."""

@@ -1,0 +1,31 @@
+"""The text model inside a multimodal `transformers` checkpoint. The other parts are not trained."""
+
+from typing import Any
+
+
+def is_multimodal(hub_config: dict[str, Any] | None) -> bool:
+    return hub_config is not None and "text_config" in hub_config
+
+
+def keep_text_model(model: Any) -> None:
+    """Remove the encoders of images and sound, and freeze what joins them to the text model."""
+    from transformers import PreTrainedModel
+
+    parts, text_class = dict(model.base_model.named_children()), type(model.config.get_text_config())
+    models = {name: part for name, part in parts.items() if isinstance(part, PreTrainedModel)}
+    if not is_multimodal(vars(model.config)) or not any(
+        type(m.config) is text_class for m in models.values()
+    ):
+        return  # The class holds the text model alone.
+    for name, part in parts.items():
+        if name not in models:
+            part.requires_grad_(False)
+        elif type(part.config) is not text_class:
+            setattr(model.base_model, name, None)
+
+
+def is_of_another_part(model: Any, name: str) -> bool:
+    """Whether a tensor belongs to a whole part that the model lacks, and not merely to a further layer."""
+    prefix = f"{model.base_model_prefix}."
+    parent = model.base_model if name.startswith(prefix) else model
+    return getattr(parent, name.removeprefix(prefix).partition(".")[0], None) is None
