@@ -34,14 +34,17 @@ class SavableStep(Step):
         super().__init__(*args, **kwargs)
         self._health = Health()
         # The first steps since the last checkpoint. Reading them before the next save would stall a GPU.
-        self._unread: list[tuple[int, StepResult]] = []
+        # Their figures are copied, since results that stayed alive would shift the later steps' memory.
+        self._unread: list[int] = []
+        self._figures = torch.zeros(WINDOW, 2, device=self.world.device)
 
     def __call__(
         self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None, index: int | None = None
     ) -> StepResult:
         result = super().__call__(tokens, labels, positions, index)
         if len(self._unread) < WINDOW:
-            self._unread.append((self.index, result))
+            torch.stack([result.loss, result.grad_norm], out=self._figures[len(self._unread)])
+            self._unread.append(self.index)
         return result
 
     def save(self, folder: str | Path, *optimizers: Optimizer, keep: int = 0) -> Path:
@@ -109,8 +112,7 @@ class SavableStep(Step):
         return saved.step
 
     def _read_health(self) -> Health:
-        for number, result in self._unread:
-            loss, grad_norm = result.loss.item(), result.grad_norm.item()
+        for number, (loss, grad_norm) in zip(self._unread, self._figures.tolist(), strict=False):
             if math.isfinite(loss + grad_norm):
                 self._health.record(number, loss, grad_norm)
         self._unread = []

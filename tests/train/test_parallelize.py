@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -126,6 +128,14 @@ def test_a_loop_that_diverges_keeps_its_last_good_checkpoint(tmp_path):
         step.save(tmp_path, *optimizers, keep=1)
     # The last healthy one, the last that gave a finite step, and the newest.
     assert sorted(each.name[-1] for each in good.parent.iterdir()) == ["2", "4", "5"]
+
+
+def test_a_step_holds_on_to_none_of_its_results():
+    step, _ = own_loop()
+    tokens = torch.zeros(step.graph.target.batch.global_batch_size, step.graph.target.batch.seq_len).long()
+    loss = weakref.ref(step(tokens, tokens).loss)
+    step(tokens, tokens)
+    assert loss() is None
 
 
 def test_a_loop_goes_back_exactly_and_refuses_what_it_did_not_save(tmp_path):
