@@ -3,6 +3,7 @@
 It runs the real trainer over the real ProcessGroupNCCL, on the stand-in, and ends before anything is saved.
 """
 
+import copy
 import json
 import os
 import sys
@@ -10,9 +11,12 @@ import sys
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend "fake")
 
+from hyperlaunch.checkpoint import base
 from hyperlaunch.config.compose import compose
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.runtime.world import World
+from hyperlaunch.train import assemble
+from hyperlaunch.train.parallelize import build_step
 from tests.gpu import watched
 
 
@@ -58,7 +62,15 @@ def main(num_steps, *overrides):
         "fake", store=store, rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"])
     )
     os.makedirs(run.run.dir, exist_ok=True)
-    world = LoneWorld.join("cuda", 600)
+    # The other ranks would read their shares of a frozen base.
+    base._checksums = lambda files, names, world: dict.fromkeys(names, "")
+    # The step is this rank's own. Around it, the process also does rank 0's work on the run folder.
+    own = LoneWorld.join("cuda", 600)
+    world = copy.copy(own)
+    world.rank = 0
+    assemble.build_step = lambda model, config, batch, _, **more: build_step(
+        model, config, batch, own, **more
+    )
     watched.train(run, world, Supervisor(), after_step=lambda: next(steps, None) or os._exit(0))
 
 
