@@ -17,9 +17,8 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterable
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from hyperlaunch.errors import HyperlaunchError
@@ -36,7 +35,7 @@ _LEAST_COLLECTIVE_TIMEOUT_S = 1800.0
 _COLLECTIVE_CODE = ("/torch/distributed/", "/torch/cuda/", "/hyperlaunch/runtime/")
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
 
-Frames = Iterable[tuple[FrameType, int]]
+Stack = tuple[tuple[CodeType, int], ...]  # each function and its line, the innermost first
 
 
 class Reporter(threading.Thread):
@@ -60,16 +59,15 @@ class Reporter(threading.Thread):
         os.killpg(0, signal.SIGKILL)  # The launcher is gone.
 
     def _report(self) -> None:
-        top = sys._current_frames().get(threading.main_thread().ident or 0)
-        frames = list(traceback.walk_stack(top)) if top else []
-        self._main_thread.look(tuple((frame.f_code, line) for frame, line in frames))
+        stack = _main_stack()
+        self._main_thread.look(stack)
         report = {
             "moves": self._main_thread.num_moves,
             "stop": self.supervisor.stop_signal,
             "beats": self.supervisor.num_beats,
             "busy": self.supervisor.activity is not None,
-            "waiting": _in_collective(frames),
-            "where": _place(frames),
+            "waiting": _in_collective(stack),
+            "where": _place(stack),
         }
         self.channel.send(report)
 
@@ -83,16 +81,20 @@ class _Terminal(io.FileIO):
         return len(data)
 
 
-def _in_collective(innermost_first: Frames) -> bool:
-    file = next((frame.f_code.co_filename for frame, _ in innermost_first), "")
+def _main_stack() -> Stack:
+    """It holds no frames: one would keep a function's tensors alive after the function has returned."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    return tuple((frame.f_code, line) for frame, line in traceback.walk_stack(top)) if top else ()
+
+
+def _in_collective(stack: Stack) -> bool:
+    file = stack[0][0].co_filename if stack else ""
     return any(part in file for part in _COLLECTIVE_CODE) and "/checkpoint/" not in file
 
 
-def _place(innermost_first: Frames) -> str:
+def _place(stack: Stack) -> str:
     """The innermost line of the user's code, else the innermost line."""
-    places = [
-        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in innermost_first
-    ]
+    places = [f"{code.co_filename}:{line} in {code.co_name}" for code, line in stack]
     own = (place for place in places if not place.startswith(_LIBRARIES))
     return next(own, places[0] if places else "its exit")
 
@@ -101,8 +103,8 @@ def _is_cut_off(error: BaseException | None) -> bool:
     """Whether the error may be a mere echo of another rank's."""
     if error is None:
         return False
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    echo = isinstance(error, RuntimeError) and _in_collective(frames)
+    stack = tuple((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))[::-1]
+    echo = isinstance(error, RuntimeError) and _in_collective(stack)
     return echo or isinstance(error, ConnectionError) or _is_cut_off(error.__cause__)
 
 
