@@ -58,9 +58,9 @@ def dense_families() -> list[str]:
         is_encoder = family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         try:
             config = transformers.AutoConfig.for_model(family)
-        except Exception:  # It has no default config.
+            fields = config.get_text_config().to_dict()
+        except Exception:  # It has no default config, or several text models.
             continue
-        fields = config.get_text_config().to_dict()
         has_experts = any("expert" in name and value and value != 1 for name, value in fields.items())
         if not (is_encoder or has_experts or config.is_encoder_decoder):
             families.append(family)
