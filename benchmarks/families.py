@@ -9,6 +9,7 @@ fails if a family gives a wrong result or crashes.
 """
 
 import argparse
+import copy
 import io
 import json
 import multiprocessing
@@ -72,18 +73,29 @@ def train_reference(family: str, folder: Path) -> None:
     tokens = np.random.default_rng(0).integers(1, VOCAB_SIZE, STEPS * BATCH * LENGTH + 1)
     np.save(folder / "tokens.npy", tokens)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float32).train()
-    start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    with torch.no_grad():
+        one, other = model(torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), use_cache=False).logits[:, :-1]
+    if not torch.allclose(one, other, atol=1e-5):
+        raise ValueError("it is not causal")
+    start, twin = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+    losses = train_plainly(model, tokens, BATCH)
+    if not np.allclose(train_plainly(twin, tokens, 1), losses, rtol=1e-5, atol=0):
+        raise ValueError("its own losses change when it takes one sequence at a time")
+    torch.save((losses, start, model.state_dict()), folder / "reference.pt")
+
+
+def train_plainly(model: Any, tokens: np.ndarray, micro_batch_size: int) -> list[float]:
     optimizer, losses = torch.optim.SGD(model.parameters(), RATE), []
     for batch in torch.from_numpy(tokens).unfold(0, LENGTH + 1, LENGTH).split(BATCH):
-        logits = model(batch[:, :-1], use_cache=False).logits
-        loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-        loss.backward()
+        losses.append(0.0)
+        for part in batch.split(micro_batch_size):
+            logits = model(part[:, :-1], use_cache=False).logits
+            loss = F.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten()) * len(part) / BATCH
+            loss.backward()
+            losses[-1] += loss.item()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
-    if not np.isfinite(losses).all():
-        raise ValueError("its loss is not finite")
-    torch.save((losses, start, model.state_dict()), folder / "reference.pt")
+    return losses
 
 
 def train_rank(folder: Path, layout: str, rank: int, port: int) -> Outcome | None:
@@ -201,7 +213,7 @@ def main() -> int:
         else:
             print(f"| `{family}` | {' | '.join(word for word, _ in outcomes.values())} |", flush=True)
     if untried:
-        print(f"\nThere is no tiny checkpoint that `transformers` trains for {', '.join(untried)}.")
+        print(f"\nThere is no causal tiny checkpoint that `transformers` trains for {', '.join(untried)}.")
     return int(failed)
 
 

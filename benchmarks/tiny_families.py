@@ -34,6 +34,8 @@ def _shrunk(defaults: dict[str, Any]) -> dict[str, Any]:
         fields |= {name: size for name in names.split() if isinstance(defaults.get(name), int)}
     if defaults.get("num_key_value_heads", 0) == defaults.get("num_attention_heads"):
         fields["num_key_value_heads"] = 4
+    if defaults.get("head_dim", 0) is None:
+        fields["head_dim"] = 16
     # One layer of each kind, and at least two.
     kinds = list(dict.fromkeys(defaults.get("layer_types") or ()))
     kinds = kinds * 2 if len(kinds) == 1 else kinds

@@ -14,6 +14,8 @@ from hyperlaunch.models.hub.files import CONFIG
 from hyperlaunch.models.multimodal import keep_text_model
 
 _UNMASKED = "hyperlaunch_causal"
+# These attend in both directions too, and nothing in the library marks them. benchmarks/families.py tries all.
+_BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 
 
 def is_transformers_class(target: Any) -> bool:
@@ -65,7 +67,8 @@ def construct_text_model(given: str, config: Any) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
     # BERT and its kin have a causal class too, but without is_decoder it sees the token to be predicted.
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_like_bert = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
+    is_encoder = is_like_bert and not getattr(config, "is_decoder", False)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_encoder or config.is_encoder_decoder:
         raise InputError(
             f"{given} has the model_type {config.model_type}, which transformers does not run as a causal "

@@ -145,6 +145,7 @@ def test_what_the_built_in_llama_lacks_needs_transformers(folder, fields, messag
         ({"model_type": "lama"}, "has no model_type lama. Upgrade"),
         ({"remove": ["model_type"]}, "model_type is missing"),
         ({"model_type": "bert"}, "does not run as a causal language model"),
+        ({"model_type": "bert-generation"}, "does not run as a causal language model"),
         ({"model_type": "bart"}, "does not run as a causal language model"),
         ({"model_type": "vit"}, "does not run as a causal language model"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
