@@ -14,7 +14,7 @@ from hyperlaunch.models.hub.files import CONFIG
 from hyperlaunch.models.multimodal import keep_text_model
 
 _UNMASKED = "hyperlaunch_causal"
-# These attend in both directions too, and nothing in the library marks them. benchmarks/families.py tries all.
+# These attend in both directions too, and nothing in the library marks them as encoders.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 
 
