@@ -1,15 +1,19 @@
 """The one module that touches private torch names."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import compress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.flex_attention import create_fw_bw_graph, flex_attention
+from torch._higher_order_ops.flex_attention import flex_attention_backward as flex_backward_op
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -38,6 +42,14 @@ CAST = torch.ops.aten._to_copy.default
 FLOP_FORMULAS = flop_registry  # by packet of overloads; `register_flop_formula` adds to it
 FLASH_ATTENTION = torch.ops.aten._flash_attention_forward.default
 FLASH_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward.default
+SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+FLEX_ATTENTION = flex_attention
+
+
+# A fake tensor's op logs its traceback before it raises. Capture gives a message of its own.
+logging.getLogger(FakeTensor.__module__).addFilter(lambda record: "failed while attempting" not in str(record.msg))
 
 
 def schema(op: OpOverload) -> Any:
@@ -79,6 +91,49 @@ def apply_autograd_function(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def is_in_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+@contextmanager
+def flex_attention_anywhere(create_mask: Callable[..., Tensor]) -> Iterator[None]:
+    """FlexAttention takes CPU tensors that need gradients, and `create_block_mask` calls `create_mask`."""
+    replaced = {"create_mask": create_mask, "_validate_device": _ignore, "_warn_once": _ignore}
+    with patch.multiple("torch.nn.attention.flex_attention", **replaced):  # type: ignore[call-overload]
+        yield
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def flex_attention_backward(
+    tensors: Sequence[Tensor],
+    score_mod: Callable[..., Tensor],
+    arguments: Sequence[Any],
+    learned: Sequence[int],
+) -> Any:
+    """`arguments` follow the score_mod in a call of FLEX_ATTENTION. Its `learned` buffers get gradients too."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    query, buffers = tensors[0], arguments[3]
+    with _disable_current_modes(), fake_mode_of(tensors), TransformGetItemToIndex(), torch.enable_grad():
+        score = query.new_zeros((), requires_grad=True)
+        indices = [query.new_zeros((), dtype=torch.int) for _ in range(4)]
+        likes = [torch.empty_like(x).requires_grad_(index in learned) for index, x in enumerate(buffers)]
+        graphs = create_fw_bw_graph(score_mod, (score, *indices), tuple(likes))  # type: ignore[arg-type]
+    return flex_backward_op(*tensors, *graphs, *arguments)
+
+
+def traced(module: torch.fx.GraphModule, likes: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """`module` with the Python functions that it calls written out as ops."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with FakeTensorMode(), torch.no_grad():
+        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in likes]
+        result = make_fx(module)(*inputs)
+    for each in result.modules():
+        for node in each.graph.nodes:  # type: ignore[union-attr]
+            node.meta = {}
+    return result
 
 
 def copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -10,6 +10,9 @@ from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.flex import intercept_flex_attention
+from hyperlaunch.graph.capture.attention import written_out
+from hyperlaunch.logits import logits_in
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import Target
@@ -111,12 +114,9 @@ class Case:
                 (x[None], y[None])
                 for x, y in zip(*(t.flatten().tensor_split(starts) for t in (tokens, labels)), strict=True)
             ]
-        loss = sum(
-            F.cross_entropy(
-                getattr(out := model(x), "logits", out).flatten(0, 1), y.flatten(), reduction="sum"
-            )
-            for x, y in documents
-        )
+        with intercept_flex_attention(written_out.flex_attention):  # which torch cannot differentiate here
+            logits = [(logits_in(model, model(x), x.shape), y) for x, y in documents]
+        loss = sum(F.cross_entropy(x.flatten(0, 1), y.flatten(), reduction="sum") for x, y in logits)
         loss = loss / (labels >= 0).sum()
         loss.backward()
         return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

@@ -106,7 +106,7 @@ class SavableStep(Step):
             optimizer.load_state_dict(state)
         for name, shard in self.shards.items():
             if shard.persistent:
-                saved.fill(name, shard.offsets, shard.box(shard.tensor.detach()))
+                shard.fill(saved.fill, name, shard.tensor)
         self.index = saved.step
         self._health, self._unread = Health([saved.step]), []
         return saved.step

@@ -44,11 +44,11 @@ class Saver:
         self._protected, self._base = protected, base
         self._steps_left: list[int] = []  # by the last pruning, newest first
         self._group = group
-        self._copies: dict[str, torch.Tensor] = {}
+        self._copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def save(self, boxes: Mapping[str, Box], progress: Progress, background: bool) -> None:
+    def save(self, boxes: Mapping[str, Sequence[Box]], progress: Progress, background: bool) -> None:
         """Once this returns, the tensors of `boxes` may change. The ranks' `num_updates` are merged."""
         # DCP takes most of a second to import, and the first step should not wait for that.
         from hyperlaunch.checkpoint.write import write_boxes
@@ -58,7 +58,7 @@ class Saver:
             # Collectives of two threads on one group would interleave differently on each rank.
             self._group = self.world.side_group()
         if self._base is not None:
-            boxes = {name: box for name, box in boxes.items() if name not in self._base.tensors}
+            boxes = {name: own for name, own in boxes.items() if name not in self._base.tensors}
         # From a GPU, DCP makes a host copy of its own. That must not come on top of the one kept here.
         source = self._stage(boxes) if background or self._copies else boxes
 
@@ -104,15 +104,17 @@ class Saver:
             self._thread = None
         self.check()
 
-    def _stage(self, boxes: Mapping[str, Box]) -> dict[str, Box]:
+    def _stage(self, boxes: Mapping[str, Sequence[Box]]) -> dict[str, list[Box]]:
         """The only part of a background save that training waits for. Its host buffers are kept for reuse."""
-        for name, box in boxes.items():
-            values = box.values
-            if name not in self._copies:
-                self._copies[name] = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
-            self._copies[name].copy_(values, non_blocking=True)
+        staged = {name: [self._copy(name, box) for box in own] for name, own in boxes.items()}
         synchronize(self.world.device)
-        return {name: replace(box, values=self._copies[name]) for name, box in boxes.items()}
+        return staged
+
+    def _copy(self, name: str, box: Box) -> Box:
+        key, values = (name, box.offsets), box.values
+        if key not in self._copies:
+            self._copies[key] = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+        return replace(box, values=self._copies[key].copy_(values, non_blocking=True))
 
     def _commit(self, progress: Progress, checksums: dict[str, Checksum]) -> None:
         parts = self._gather((checksums, progress.num_updates))

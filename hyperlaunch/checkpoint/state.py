@@ -14,21 +14,32 @@ from hyperlaunch.runtime.step import Step
 
 def is_saved(shard: LocalShard) -> bool:
     """Whether this rank writes the shard. One that is all padding is left out."""
-    is_padding = 0 in shard.sizes and 0 not in shard.shape
-    return shard.persistent and shard.owner and not is_padding
+    return shard.persistent and shard.owner and bool(shard.pieces)
 
 
-def weight_boxes(step: Step) -> dict[str, Box]:
+def boxes_of(shard: LocalShard, tensor: torch.Tensor, must_be_finite: bool = False) -> list[Box]:
+    """`tensor` is shaped like the shard's own."""
+    return [Box(shard.shape, offsets, values, must_be_finite) for offsets, values in shard.boxes(tensor)]
+
+
+def weight_boxes(step: Step) -> dict[str, list[Box]]:
     """Views of the weights and buffers that this rank saves."""
-    return {name: _box(shard, shard.tensor) for name, shard in step.shards.items() if is_saved(shard)}
+    return {
+        name: boxes_of(shard, shard.tensor, shard.trainable)
+        for name, shard in step.shards.items()
+        if is_saved(shard)
+    }
 
 
-def collect(step: Step, optimizer: Optimizer) -> tuple[dict[str, Box], dict[str, int]]:
+def collect(step: Step, optimizer: Optimizer) -> tuple[dict[str, list[Box]], dict[str, int]]:
     """Views of all that this rank saves, and the number of updates of its parameters."""
     boxes, counters = weight_boxes(step), {}
     for name in list(boxes):
         shard = step.shards[name]
-        boxes |= {key: _box(shard, moment) for key, moment in _moments(name, shard.tensor, optimizer)}
+        boxes |= {
+            key: boxes_of(shard, moment, shard.trainable)
+            for key, moment in _moments(name, shard.tensor, optimizer)
+        }
         if (counter := optimizer.counter(shard.tensor)) is not None:
             counters[name] = counter
     counts = torch.stack(list(counters.values())).long().tolist() if counters else []
@@ -39,17 +50,12 @@ def restore_optimizer(step: Step, optimizer: Optimizer, saved: Reader) -> None:
     """State that the checkpoint lacks stays zero. Only a change that the user allowed can cause that."""
     for name, shard in step.shards.items():
         for key, tensor in _moments(name, shard.tensor, optimizer):
-            if key in saved:
-                box = shard.box(tensor)
+            for offsets, box in shard.boxes(tensor) if key in saved else []:
                 if saved.shapes[name] != tuple(shard.shape):  # It has grown by rows for added tokens.
-                    box = box[: max(saved.shapes[name][0] - shard.offsets[0], 0)]
-                saved.fill(key, tuple(shard.offsets), box)
+                    box = box[: max(saved.shapes[name][0] - offsets[0], 0)]
+                saved.fill(key, offsets, box)
         if (counter := optimizer.counter(shard.tensor)) is not None:
             counter.fill_(saved.progress.num_updates.get(name, 0))
-
-
-def _box(shard: LocalShard, tensor: torch.Tensor) -> Box:
-    return Box(tuple(shard.shape), tuple(shard.offsets), shard.box(tensor.detach()), shard.trainable)
 
 
 def _moments(name: str, tensor: torch.Tensor, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from hyperlaunch.checkpoint.box import Box
 from hyperlaunch.checkpoint.manifest import OPTIMIZER
 from hyperlaunch.checkpoint.read import Reader
-from hyperlaunch.checkpoint.state import is_saved
+from hyperlaunch.checkpoint.state import boxes_of, is_saved
 from hyperlaunch.errors import InputError
 from hyperlaunch.runtime.state import LocalShard
 
@@ -25,7 +25,9 @@ Records = dict[str, dict[str, Any]]
 _MEMBERS = ("params", "param_names")  # A group's fields that depend on the layout.
 
 
-def collect_state(optimizer: Optimizer, shards: Mapping[str, LocalShard]) -> tuple[dict[str, Box], Records]:
+def collect_state(
+    optimizer: Optimizer, shards: Mapping[str, LocalShard]
+) -> tuple[dict[str, list[Box]], Records]:
     boxes, records = {}, {}
     for group, shard in _held(optimizer, shards):
         state = {}
@@ -36,16 +38,16 @@ def collect_state(optimizer: Optimizer, shards: Mapping[str, LocalShard]) -> tup
                 continue
             state[kind] = {"dtype": str(value.dtype).removeprefix("torch.")}
             if value.shape == shard.tensor.shape:
-                box = Box(shard.shape, shard.offsets, shard.box(value.detach()))
+                own = boxes_of(shard, value)
             elif value.dim() == 0 or shard.tensor.shape == shard.shape:
                 state[kind]["shape"] = list(value.shape)
-                box = Box(tuple(value.shape), (0,) * value.dim(), value.detach())
+                own = [Box(tuple(value.shape), (0,) * value.dim(), value.detach())]
             else:
                 raise _unsavable(optimizer, kind)
             # The first element's owner writes what is not split.
-            is_writer = is_saved(shard) and ("shape" not in state[kind] or not any(shard.offsets))
+            is_writer = is_saved(shard) and ("shape" not in state[kind] or not any(shard.pieces[0].offsets))
             if is_writer:
-                boxes[key] = box
+                boxes[key] = own
         settings = {k: _plain(optimizer, k, v) for k, v in group.items() if k not in _MEMBERS}
         records[shard.name] = {"class": type(optimizer).__name__, "group": settings, "state": state}
     return boxes, records
@@ -99,7 +101,7 @@ def _read(saved: Reader, shard: LocalShard, kind: str, described: dict[str, Any]
     key, dtype = f"{OPTIMIZER}{kind}/{shard.name}", getattr(torch, described["dtype"])
     if "shape" not in described:
         tensor = torch.zeros(shard.tensor.shape, dtype=dtype)
-        saved.fill(key, shard.offsets, shard.box(tensor))
+        shard.fill(saved.fill, key, tensor)
         return tensor
     if described["shape"] and shard.tensor.shape != shard.shape:
         raise InputError(

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from hyperlaunch.checkpoint.manifest import INDEX, Checksum
 
 
 def write_boxes(
-    boxes: Mapping[str, Box], folder: Path, group: dist.ProcessGroup | None
+    boxes: Mapping[str, Sequence[Box]], folder: Path, group: dist.ProcessGroup | None
 ) -> dict[str, Checksum]:
     """Collective on `group`. Returns the checksums of what this rank wrote; raises on all ranks or none."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -39,13 +39,13 @@ def write_boxes(
 class _Planner(dcp.DefaultSavePlanner):
     """Plans plain boxes. The inherited global plan checks that the ranks' boxes tile each tensor."""
 
-    def __init__(self, boxes: Mapping[str, Box]) -> None:
+    def __init__(self, boxes: Mapping[str, Sequence[Box]]) -> None:
         super().__init__(flatten_state_dict=False)
-        self.boxes = boxes
+        self.boxes = {(name, box.offsets): box for name, own in boxes.items() for box in own}
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for name, box in self.boxes.items():
+        for (name, _), box in self.boxes.items():
             chunk = dcp.ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape)
             data = TensorWriteData(chunk, TensorProperties(box.values.dtype), torch.Size(box.shape))
             items.append(
@@ -55,7 +55,7 @@ class _Planner(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
         name = write_item.index.fqn
-        box = self.boxes[name]
+        box = self.boxes[name, tuple(write_item.index.offset or ())]
         # An update can overflow after a finite loss, and the loss that shows it comes after the save.
         if (
             box.must_be_finite

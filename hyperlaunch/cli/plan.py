@@ -39,7 +39,7 @@ def main(args: list[str]) -> int:
     from hyperlaunch.data.load import is_packed
 
     try:
-        batch = run.batch_shape(is_packed(run))
+        is_packed(run)
     except InputError as error:
         raise InputError(f"{error} A plan reads no data, so any file of the same kind will do.") from None
 
@@ -48,13 +48,15 @@ def main(args: list[str]) -> int:
     from hyperlaunch.plan.estimate import make_plan
     from hyperlaunch.plan.known_models import with_known_shape
     from hyperlaunch.plan.machine import machine_for
+    from hyperlaunch.plan.packing import with_safe_packing
     from hyperlaunch.plan.page import render_page
     from hyperlaunch.plan.search import search
     from hyperlaunch.plan.text import show_advice, show_plan, show_search
 
     run, machine = with_known_shape(run), machine_for(run)
     with _progress() as say:
-        model = build_model(run, weights=False)
+        run = with_safe_packing(run, print, weights=False)
+        model, batch = build_model(run, weights=False), run.batch_shape(is_packed(run))
         if given.search:
             found, summary = search(run, model, batch.packed, machine, _typed_keys(given.overrides), say)
             plan = found[0][1]

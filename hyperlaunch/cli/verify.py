@@ -15,8 +15,10 @@ from hyperlaunch.runtime.toolchain import check_toolchain
 def main(args: list[str]) -> int:
     run = compose(Parser("verify").parse(args).overrides)
     check_sources(run.data)
+    from hyperlaunch.plan.packing import with_safe_packing
     from hyperlaunch.verify.scale_down import on_one_node, scaled_down
 
+    run = with_safe_packing(run, say)
     if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None:
         run = on_one_node(run)
         say(

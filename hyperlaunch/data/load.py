@@ -52,9 +52,9 @@ def check_sources(data: DataConfig) -> None:
     check_tokenizer_keys(data)
 
 
-def is_packed(run: "Run") -> bool:
+def is_packed(run: "Run", training: bool = True) -> bool:
     """Whether batches carry positions. It reads no file."""
-    train, held_out = find_sources(run.data)
+    train, held_out = find_sources(run.data, training)
     return _is_packed(run, [*train, *held_out])
 
 

@@ -12,10 +12,10 @@ from torch import nn
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import InputError
-from hyperlaunch.models import llama, transformers_model
+from hyperlaunch.flex import noting_block_masks
+from hyperlaunch.models import transformers_model
 from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
 from hyperlaunch.models.deferred import construct
-from hyperlaunch.models.hub.config import FAMILIES
 from hyperlaunch.models.multimodal import is_multimodal
 
 
@@ -41,7 +41,8 @@ def build_own(
                 make = partial(transformers_model.construct_text_model, given, fields)
             else:
                 make = partial(transformers_model.construct, target, fields)
-        module, values = construct(make, seed)
+        with noting_block_masks():
+            module, values = construct(make, seed)
     except InputError:
         raise
     except Exception as error:
@@ -59,7 +60,6 @@ def build_own(
         model: Any = module
         hub_config = hub_config or {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
         transformers_model.prepare(module, seq_len)
-        plan = plan or (llama.PARALLEL_PLAN if hub_config.get("model_type") in FAMILIES else None)
     return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
 
 

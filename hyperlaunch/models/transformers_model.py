@@ -13,7 +13,6 @@ from hyperlaunch.models.hub.config import read_config
 from hyperlaunch.models.hub.files import CONFIG
 from hyperlaunch.models.multimodal import keep_text_model
 
-_UNMASKED = "hyperlaunch_causal"
 # These attend in both directions too, and nothing in the library marks them as encoders.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 
@@ -80,24 +79,16 @@ def construct_text_model(given: str, config: Any) -> Any:
 
 
 def prepare(model: Any, seq_len: int) -> None:
-    """Turn off the cache, and the explicit mask where it is plainly causal."""
-    from transformers import AttentionInterface
+    """Turn off the cache, and hide the optional arguments.
 
+    Packing restarts the positions that the model counts for itself. That also reaches those which its
+    `position_ids` would not.
+    """
     config = model.config.get_text_config()
     _check_positions(model, getattr(config, "max_position_embeddings", None), seq_len)
     config.use_cache = False
-    windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    if model.config._attn_implementation != "sdpa":
-        # Only SDPA can be confined to documents. A forward without positions refuses packed batches.
-        forward = model.forward
-        model.forward = lambda tokens: forward(tokens)
-        return
-    if any(window and window < seq_len for window in windows):
-        return
-    # While traced, `transformers` always builds a mask, which rules out the fused kernels and context
-    # parallelism. It builds none for attention that is registered without a mask function.
-    AttentionInterface.register(_UNMASKED, AttentionInterface()["sdpa"])
-    model.set_attn_implementation(_UNMASKED)
+    forward = model.forward
+    model.forward = lambda tokens: forward(tokens)
 
 
 def _check_positions(model: Any, limit: int | None, seq_len: int) -> None:

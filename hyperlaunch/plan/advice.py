@@ -152,9 +152,8 @@ def _memory_savers(run: Run, model: BuiltModel, machine: Machine) -> list[list[C
     stronger = {"none": ["selective", "full"], "selective": ["full"]}.get(config.recompute.policy, [])
     savers.append([{"recompute.policy": policy} for policy in stronger])
     savers.append([{"cp.size": config.cp.size * factor} for factor in _GROWTH])
-    if model.parallel_plan or config.tp.plan:
-        sizes = [config.tp.size * factor for factor in _GROWTH]
-        savers.append([{"tp.size": size} for size in sizes if size <= machine.hardware.devices_per_node])
+    sizes = [config.tp.size * factor for factor in _GROWTH]
+    savers.append([{"tp.size": size} for size in sizes if size <= machine.hardware.devices_per_node])
     return savers
 
 

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,8 @@ class Plan:
     passes: Sequence[PassReport]
     ranks: Sequence[RankPlan]
     uncosted_ops: Sequence[str] = ()
+    parallel_plan: Mapping[str, str] = field(default_factory=dict)
+    cp_modes: str = ""
 
     @property
     def fullest(self) -> RankPlan:
@@ -119,6 +121,7 @@ class Plan:
             "passes": [{"name": report.name, "seconds": report.seconds} for report in self.passes],
             "ranks": [rank.to_json() for rank in self.ranks],
             "uncosted_ops": list(self.uncosted_ops),
+            "parallel_plan": dict(self.parallel_plan),
         }
 
 
@@ -135,7 +138,8 @@ def make_plan(
         reports += pipeline.run(step, dump_dir=dump_dir)
         step_s, ranks = _estimate(step, run, machine)
     num_parameters = sum(math.prod(spec.shape) for spec in step.state.values() if spec.is_parameter)
-    return Plan(run, machine, target, num_parameters, step.flops, step_s, reports, ranks, uncosted_ops(step))
+    findings = uncosted_ops(step), step.parallel_plan, step.cp_modes
+    return Plan(run, machine, target, num_parameters, step.flops, step_s, reports, ranks, *findings)
 
 
 def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[RankPlan]]:

@@ -8,14 +8,18 @@ import math
 from dataclasses import dataclass
 from operator import getitem
 
+import torch
 from torch.fx import Node, map_arg
 
 from hyperlaunch.graph.analysis.cost import arithmetic_seconds
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import Effect, base, effect, op_name
 from hyperlaunch.graph.ir.op_table import Kernel, is_attention, is_compute_bound, is_pointwise, rule_of
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import Target, named_arguments, num_bytes, tensors, value
+from hyperlaunch.graph.lowering.attention.flash import packed_attention_backward
+from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX, merge_pieces
 
 _FUSED = (Kernel.POINTWISE, Kernel.LOOKUP, Kernel.FILL)
 _SPARE_ROWS = 128  # that flash attention adds to the queries' gradient, for each segment of variable length
@@ -71,16 +75,30 @@ class Kernels:
         return Work(self.seconds(arithmetic_seconds(node, self._target), traffic), sum(scratch), requests)
 
     def _scratch(self, node: Node) -> list[int]:
-        """Flash attention's backward sums the queries' gradient in fp32, and has the keys' for every head."""
-        if not (self._on_gpu and is_attention(node) and "backward" in op_name(node)):
+        """The blocks that an op takes and gives back before it ends."""
+        if node.target is merge_pieces:  # it sums in fp32
+            output = value(node)[0]
+            return [4 * output.numel()] * (output.dtype != torch.float32)
+        if not is_attention(node) or "backward" not in op_name(node):
             return []
         call = named_arguments(node.target, map_arg(node.args, value), node.kwargs)
         queries, keys = call["query"], call["key"]
-        # Both [batch, heads, tokens, width] and [tokens, heads, width] have the heads second.
-        group_size = queries.shape[1] // keys.shape[1]
+        if node.target in (BANDED[1], FLEX[1]):
+            attention = Attention.named(call["attention"])
+            # A band's gradients of the keys and values, or Flex's second set for dropout.
+            has_more = not attention.window if node.target is BANDED[1] else bool(attention.kept)
+            return [keys.nbytes, call["value"].nbytes] * has_more
+        if not self._on_gpu:
+            return []
+        # Flash attention sums the queries' gradient in fp32, and has the keys' for every head.
+        heads = 2 if node.target is packed_attention_backward else 1
+        group_size = queries.shape[heads] // keys.shape[heads]
         segments = call.get("cum_seq_q", call.get("calls"))
-        num_spare = 0 if segments is None else _SPARE_ROWS * len(segments) * math.prod(queries.shape[1:])
-        return [4 * (queries.numel() + num_spare), *[keys.nbytes * group_size] * 2 * (group_size > 1)]
+        num_spare = 0 if segments is None else _SPARE_ROWS * len(segments) * math.prod(queries.shape[heads:])
+        blocks = [4 * (queries.numel() + num_spare), *[keys.nbytes * group_size] * 2 * (group_size > 1)]
+        if node.target is packed_attention_backward and Attention.named(call["attention"]).is_split:
+            blocks += [queries.nbytes, keys.nbytes, keys.nbytes]  # a call's results, which are then added up
+        return blocks
 
     def _region(self, region: Region) -> Work:
         results = [base(node) for node in region.graph.output_node().all_input_nodes]

@@ -46,8 +46,6 @@ def search(
     say: Callable[[str], None],
 ) -> tuple[list[tuple[list[str], Plan]], str]:
     """The fastest layouts that fit, as overrides with their plans, and a line on how they were found."""
-    if not (model.parallel_plan or run.pass_config.tp.plan):
-        fixed = {*fixed, "tp.size"}
     say("Sketching every layout")
     sketch = sketch_of(run, model, packed, machine)
     left = candidates(run, sketch, packed, machine, fixed)

@@ -52,7 +52,6 @@ class Sketch:
 
         self.blocks_s = sum(compute_seconds(node, step.target) for node in in_blocks)
         self.outside_blocks_s = sum(compute_seconds(node, step.target) for node in calls) - self.blocks_s
-        self.attention_s = sum(arithmetic_seconds(node, step.target) for node in attentions)
         products_s = sum(arithmetic_seconds(node, step.target) for node in products)
         # This and `kept_bytes` have an entry for each `recompute.policy`.
         self.recomputed_s = {"none": 0.0, "selective": self.blocks_s - products_s, "full": self.blocks_s}
@@ -145,8 +144,6 @@ class Sketch:
 
         if hardware.device == "cpu":
             seconds += _FORWARD_AND_BACKWARD * self.num_calls * 1e-6 * hardware.op_us
-            if mesh.cp > 1:  # attention takes a mask, and so no longer skips half of its work
-                seconds += _FORWARD_AND_BACKWARD * sequences * self.attention_s
         return seconds
 
     def _activation_traffic_seconds(self, target: Target) -> float:

@@ -53,6 +53,10 @@ def fit_text(plan: Plan) -> str:
 def show_plan(plan: Plan, console: Console) -> None:
     _say(console, f"{headline(plan)}: {plan.target.mesh.describe()}", "bold")
     _say(console, f"{batch_text(plan)}.\n")
+    if plan.parallel_plan:
+        console.print(_table(["tp.plan", "style"], plan.parallel_plan.items()), "")
+    if plan.cp_modes:
+        _say(console, f"Attention along cp: {plan.cp_modes}.\n")
     memory = [
         [rank.rank, *(size_text(rank.at_peak[kind]) for kind in plan.kinds), size_text(rank.peak_bytes)]
         for rank in plan.ranks
@@ -119,7 +123,9 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(
-            heading, justify="left" if heading in ("collective", "axis", "mesh") else "right", overflow="fold"
+            heading,
+            justify="left" if heading in ("collective", "axis", "mesh", "tp.plan", "style") else "right",
+            overflow="fold",
         )
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))

@@ -10,10 +10,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch.fx import Graph, GraphModule
 
-from hyperlaunch.compat import compile_to_file, inductor_settings, load_compiled
+from hyperlaunch.compat import compile_to_file, inductor_settings, load_compiled, traced
 from hyperlaunch.folders import cache_folder
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import value
+from hyperlaunch.graph.lowering.attention.formula_ops import IN_REGIONS
 from hyperlaunch.runtime.device import device_name
 
 
@@ -56,13 +57,20 @@ def compile_regions(
 
 
 def _compile(region: Region, file: Path) -> Callable[..., Any]:
+    draft = file.with_suffix(f".{os.getpid()}")
+    function = compile_to_file(*module_of(region), draft)
+    if draft.exists():
+        draft.replace(file)
+    return function
+
+
+def module_of(region: Region) -> tuple[GraphModule, list[torch.Tensor]]:
+    """What Inductor gets, and tensors that are laid out as its inputs."""
     graph = Graph()
     graph.output(graph.graph_copy(region.graph, {}))
     likes = [value(node) for node in graph.find_nodes(op="placeholder")]
     for node in graph.nodes:
-        node.meta = {}
-    draft = file.with_suffix(f".{os.getpid()}")
-    function = compile_to_file(GraphModule(torch.nn.Module(), graph), likes, draft)
-    if draft.exists():
-        draft.replace(file)
-    return function
+        node.meta, node.target = {}, IN_REGIONS.get(node.target, node.target)
+    module = GraphModule(torch.nn.Module(), graph)
+    has_flex = any(node.target in IN_REGIONS for node in region.graph.nodes)
+    return (traced(module, likes) if has_flex else module), likes

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.ir.step import InputKind, StepGraph
+from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.graph.lowering.random_ops import is_key
 from hyperlaunch.runtime.device import upload
 
 
@@ -21,13 +22,8 @@ class Feeds:
     def __init__(self, step: StepGraph, rows: range, seed: int) -> None:
         self._batch, self._rows, self._seed = step.target.batch, rows, seed
         sources = (node.meta["input"] for node in step.nodes() if node.op == "placeholder")
-        self._keys = sorted(
-            {
-                source.name
-                for source in sources
-                if source.name.startswith("dropout_") and source.kind is InputKind.FEED
-            }
-        )
+        self._keys = sorted({source.name for source in sources if is_key(source)})
+        self._takes_positions = step.takes_positions
         self._names = ["tokens", "labels", *(["positions"] if self._batch.packed else [])]
 
     def pack(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int) -> Tensor:
@@ -72,3 +68,11 @@ class Feeds:
         limit = max_documents(shape[1])
         if self._batch.packed and int((given[2] == 0).sum(1).max()) > limit:
             raise InputError(f"A sequence of {shape[1]} tokens may hold {limit} documents. Pack fewer.")
+        if (
+            self._batch.packed
+            and not self._takes_positions
+            and not 0 <= given[2].min() <= given[2].max() < shape[1]
+        ):
+            raise InputError(
+                f"positions must lie between 0 and {shape[1] - 1}, since the model takes none and counts its own."
+            )

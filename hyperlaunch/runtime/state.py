@@ -1,11 +1,14 @@
 """The part of each parameter and buffer that a rank holds."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hyperlaunch.boxes import Slices
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir.step import StateSpec, StepGraph
 
@@ -13,22 +16,36 @@ from hyperlaunch.graph.ir.step import StateSpec, StepGraph
 Fill = Callable[[str, tuple[int, ...], Tensor], None]
 
 
+class Piece(NamedTuple):
+    """A box of a whole tensor that starts at `offsets`, and its `index` in a rank's shard."""
+
+    offsets: tuple[int, ...]
+    index: Slices
+
+
 @dataclass(frozen=True)
 class LocalShard:
-    """The box of a tensor of `shape` that starts at `offsets`. `tensor` holds it, padded with zeros."""
+    """Boxes of a tensor of `shape`. `tensor` holds them, padded with zeros.
+
+    There is one box, unless the shard is all padding or has a part of each section of a fused weight.
+    """
 
     name: str
     shape: tuple[int, ...]
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
+    pieces: tuple[Piece, ...]
     tensor: Tensor
     trainable: bool
     persistent: bool
-    owner: bool  # of all the ranks that hold this box, exactly one is
+    owner: bool  # of all the ranks that hold these boxes, exactly one is
 
-    def box(self, tensor: Tensor) -> Tensor:
-        """`tensor`, which is shaped like this shard's, without the padding."""
-        return tensor[tuple(slice(size) for size in self.sizes)]
+    def boxes(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
+        """The offsets of each box, and a view of it in `tensor`, which is shaped like this shard's."""
+        return [(piece.offsets, tensor.detach()[piece.index]) for piece in self.pieces]
+
+    def fill(self, fill: Fill, name: str, tensor: Tensor) -> None:
+        for offsets, box in self.boxes(tensor):
+            if box.numel():
+                fill(name, offsets, box)
 
 
 def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, LocalShard]:
@@ -40,19 +57,37 @@ def allocate(step: StepGraph, rank: int, fill: Fill) -> dict[str, LocalShard]:
         owner = stage == spec.stages[0] and not mesh.index(rank, mesh.replicated_axes(spec.split_axes))
         tensor = torch.zeros(spec.local_shape(mesh), dtype=spec.dtype, device=step.target.device)
         shard = LocalShard(
-            name, spec.shape, *_box(spec, mesh, rank), tensor, spec.trainable, spec.persistent, owner
+            name, spec.shape, _pieces(spec, mesh, rank), tensor, spec.trainable, spec.persistent, owner
         )
-        if all(shard.sizes):
-            fill(name, shard.offsets, shard.box(tensor))
+        shard.fill(fill, name, tensor)
         tensor.requires_grad_(spec.trainable)
         shards[name] = shard
     return shards
 
 
-def _box(spec: StateSpec, mesh: Mesh, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    starts, stops, padded = [0] * len(spec.shape), list(spec.shape), list(spec.shape)
-    for dim, axes in spec.splits:
-        padded[dim] = -(-padded[dim] // mesh.size(axes))
-        starts[dim] = min(starts[dim] + mesh.index(rank, axes) * padded[dim], stops[dim])
-        stops[dim] = min(starts[dim] + padded[dim], stops[dim])
-    return tuple(starts), tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+def _pieces(spec: StateSpec, mesh: Mesh, rank: int) -> tuple[Piece, ...]:
+    held, padded = [[range(size)] for size in spec.shape], list(spec.shape)  # for each dim, its stretches
+    for dim, axes, sections in spec.splits:
+        count, index, start, parts = mesh.size(axes), mesh.index(rank, axes), 0, []
+        for section in sections or [padded[dim]]:
+            size = -(-section // count)
+            parts += _between(held[dim], start + index * size, start + (index + 1) * size)
+            start += section
+        held[dim], padded[dim] = parts, -(-padded[dim] // count)
+    by_dim = []
+    for stretches in held:
+        stops = itertools.accumulate(map(len, stretches))
+        by_dim.append(
+            [(x.start, slice(stop - len(x), stop)) for x, stop in zip(stretches, stops, strict=True)]
+        )
+    boxes = itertools.product(*by_dim)
+    return tuple(Piece(tuple(start for start, _ in box), tuple(index for _, index in box)) for box in boxes)
+
+
+def _between(stretches: list[range], start: int, stop: int) -> list[range]:
+    """What lies from `start` to `stop` when the stretches are laid end to end. An empty dim stays one."""
+    parts = []
+    for stretch in stretches:
+        parts.append(stretch[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(stretch), stop - len(stretch)
+    return [part for part, stretch in zip(parts, stretches, strict=True) if part or not stretch]

@@ -113,7 +113,8 @@ class Step:
         spec, shard = self.graph.state[name], self.shards.get(name)
         whole = torch.zeros(spec.shape, dtype=spec.dtype)
         if shard is not None and shard.owner and (local := pick(shard.tensor)) is not None:
-            whole[slices(shard.offsets, shard.sizes)] = shard.box(local.detach()).cpu()
+            for offsets, box in shard.boxes(local):
+                whole[slices(offsets, box.shape)] = box.cpu()
         # Each byte has one owner, so adding bytes joins tensors of any type exactly.
         self.world.add_up(whole.view(-1).view(torch.uint8))
         return whole

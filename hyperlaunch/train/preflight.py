@@ -24,9 +24,11 @@ from hyperlaunch.data.load import Data, is_packed, load_data
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
+from hyperlaunch.launch.notices import say
 from hyperlaunch.models.hub.adapter_config import pin_adapter
 from hyperlaunch.models.hub.config import builtin_shape
 from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
+from hyperlaunch.plan.packing import with_safe_packing
 from hyperlaunch.report.trackers import check_installed
 from hyperlaunch.runtime.toolchain import check_toolchain
 
@@ -34,7 +36,7 @@ _FITS_ANYWHERE_BYTES = 4 * 2**30
 
 
 def preflight(run: Run, world_size: int) -> Run:
-    """Returns the run with its hub commits and the settings of its adapter pinned."""
+    """Returns the run with its hub commits and the settings of its adapter pinned, and packing off if it must be."""
     check_installed(run.log)
     check_training(run)
     _check_folder(Path(run.run.dir))
@@ -42,6 +44,7 @@ def preflight(run: Run, world_size: int) -> Run:
     saved = newest_checkpoint(store, step_to_go_back_to(run, store))
     run = pin_revisions(run, _initial_checkpoint(run.checkpoint.init_from) if saved is None else saved[0])
     run = replace(run, lora=pin_adapter(run.lora, None if saved is None else load_run(saved[0]).lora))
+    run = with_safe_packing(run, say)
     if saved is not None:
         check_changes(run, saved[0])
         check_steps(run, saved[1].progress.step)
@@ -62,6 +65,7 @@ def preflight(run: Run, world_size: int) -> Run:
 def preflight_eval(run: Run, world_size: int) -> Run:
     check_eval_data(run.data)
     run = pin_revisions(run, _with_whole_config(locate(Path(run.run.dir))))
+    run = with_safe_packing(run, say, training=False)
     _prepare(run, world_size, training=False)
     return run
 
@@ -138,8 +142,7 @@ def _surely_fits(run: Run, shape: ModelConfig, local_size: int) -> bool:
     attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_width
     widths = 4 * shape.dim + attention + 3 * shape.ffn_width
     num_parameters = shape.dim * (shape.num_layers * widths + 2 * shape.vocab_size)
-    masks = run.train.seq_len if is_packed(run) or run.pass_config.cp.size > 1 else 0
-    per_token = shape.num_layers * (3 * widths + 2 * masks) + 4 * shape.vocab_size
+    per_token = shape.num_layers * 3 * widths + 4 * shape.vocab_size
     num_tokens = run.train.global_batch_size * run.train.seq_len
     bound = 4 * (10 * num_parameters * local_size + per_token * num_tokens)
     return run.hardware is None and bound < min(_FITS_ANYWHERE_BYTES, psutil.virtual_memory().available / 2)

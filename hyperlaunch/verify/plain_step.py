@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperlaunch.compat import TorchDispatchMode
+from hyperlaunch.flex import intercept_flex_attention
+from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.ir.source import running_line
 from hyperlaunch.graph.ir.step import tensors
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
+from hyperlaunch.logits import call_for_logits, logits_in
 from hyperlaunch.runtime.feeds import seed_of
 from hyperlaunch.runtime.state import Fill
 
@@ -50,15 +54,18 @@ class PlainStep:
         state = _state(self.module, fill, dtype)
         count, total = int((self.batch[1] >= 0).sum()), 0.0
         sums: dict[str, Tensor] = {}
-        for row, (tokens, labels) in enumerate(_documents(self.batch)):
-            with self._drawing(row):
+
+        def backward(row: int, tokens: Tensor, labels: Tensor, with_targets: bool) -> float:
+            with self._plainly(row):
                 with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-                    output = torch.func.functional_call(self.module, state, (tokens[None],))
-                logits = getattr(output, "logits", output)[0].float()
-                loss = F.cross_entropy(logits, labels, reduction="sum") / count
+                    logits = self._logits(state, tokens, labels, with_targets)
+                loss = F.cross_entropy(logits.float(), labels, reduction="sum") / count
                 if loss.requires_grad:
                     loss.backward()
-            total += loss.item()
+            return loss.item()
+
+        for row, document in enumerate(_documents(self.batch)):
+            total += call_for_logits(self.module, partial(backward, row, *document))
             for name, tensor in state.items():
                 if tensor.grad is not None:
                     sums[name] = tensor.grad.float() if name not in sums else sums[name].add_(tensor.grad)
@@ -68,15 +75,21 @@ class PlainStep:
     def first_nan(self, fill: Fill) -> str | None:
         """The line and op of the model's forward that first give a NaN."""
         state, finder = _state(self.module, fill, torch.float32), _NanFinder()
-        for row, (tokens, _) in enumerate(_documents(self.batch)):
+        for row, document in enumerate(_documents(self.batch)):
             if finder.found is None:
-                with torch.no_grad(), self._drawing(row), finder:
-                    torch.func.functional_call(self.module, state, (tokens[None],))
+                with torch.no_grad(), self._plainly(row), finder:
+                    call_for_logits(self.module, partial(self._logits, state, *document))
         return finder.found
 
+    def _logits(self, state: dict[str, Tensor], tokens: Tensor, labels: Tensor, with_targets: bool) -> Tensor:
+        keywords = {"targets": labels[None].clamp(min=0)} if with_targets else {}
+        output = torch.func.functional_call(self.module, state, (tokens[None],), keywords)
+        return logits_in(self.module, output, (1, len(tokens)))[0]
+
     @contextmanager
-    def _drawing(self, row: int) -> Iterator[None]:
-        with torch.random.fork_rng(devices=[]):
+    def _plainly(self, row: int) -> Iterator[None]:
+        """With the step's random numbers, and with FlexAttention written out, as it has no backward here."""
+        with torch.random.fork_rng(devices=[]), intercept_flex_attention(written_out.flex_attention):
             torch.default_generator.manual_seed(row)
             with _SameDraws(self.draws, self.seed, row) if self.draws else nullcontext():
                 yield

@@ -54,15 +54,12 @@ def scaled_down(run: Run) -> Run | None:
 
 def _needs(train: TrainConfig, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
     """Bytes. Each rank has whole weights and gradients at some time, and so has the plain process."""
-    shape, parameters = model.shape, list(model.module.parameters())
+    parameters = list(model.module.parameters())
     weights = 4 * sum(parameter.numel() for parameter in parameters)
     sequence = 4 * 3 * train.seq_len * sum(len(parameter) for parameter in parameters if parameter.dim() == 2)
     host = weights * (5 + 3 * num_ranks) + sequence  # the plain process runs on the CPU, a sequence at a time
     if kind == "cpu":
         return {torch.device("cpu"): host + sequence * train.micro_batch_size * num_ranks}
-    # The step is compared in fp32, where a GPU has no flash kernel and may have to hold the scores.
-    if shape is not None and shape.has_attention:
-        sequence += 4 * 2 * shape.num_layers * shape.num_heads * train.seq_len**2
     return {torch.device("cpu"): host, torch.device(kind, 0): 4 * weights + sequence * train.micro_batch_size}
 
 

@@ -19,7 +19,9 @@ def alone():
 
 def save(saver, step, background=False, **tensors):
     tensors = tensors or {"weight": torch.full((32, 32), float(step))}
-    boxes = {name: Box(tuple(tensor.shape), (0,) * tensor.dim(), tensor) for name, tensor in tensors.items()}
+    boxes = {
+        name: [Box(tuple(tensor.shape), (0,) * tensor.dim(), tensor)] for name, tensor in tensors.items()
+    }
     saver.save(boxes, Progress(step, 8 * step, "data", {}), background)
 
 

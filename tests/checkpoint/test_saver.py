@@ -47,7 +47,7 @@ def test_a_blocking_save_copies_only_into_buffers_that_exist(tmp_path, monkeypat
     written, write_boxes = [], write.write_boxes
 
     def note(boxes, *args):
-        written.append(boxes["weight"].values)
+        written.append(boxes["weight"][0].values)
         return write_boxes(boxes, *args)
 
     monkeypatch.setattr(write, "write_boxes", note)

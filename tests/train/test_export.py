@@ -25,7 +25,7 @@ def save_checkpoint(folder, run, model=None, precision="fp32"):
     folder.mkdir()
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     boxes = {
-        name: Box(tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())
+        name: [Box(tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())]
         for name, tensor in tensors.items()
         if name in model.state_dict()
     }

@@ -1,7 +1,5 @@
 """Refuse keys of several sections that cannot work together, from the config alone."""
 
-import math
-
 from hyperlaunch.config.schema.layout import Mesh, check_batch, check_depth, divisors
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.values import shown
@@ -75,9 +73,8 @@ def check_shape(run: Run) -> None:
     # A plan of the user's own may leave attention whole.
     if not model.has_attention or run.pass_config.tp.plan:
         return
-    for name, count in (("num_heads", model.num_heads), ("num_kv_heads", model.num_kv_heads)):
-        if count % size:
-            raise InputError(
-                f"model.{name}={count} does not divide by tp.size={size}: each rank needs whole heads. "
-                f"Use a tp.size among {divisors(math.gcd(model.num_heads, model.num_kv_heads))}."
-            )
+    if model.num_heads % size:
+        raise InputError(
+            f"model.num_heads={model.num_heads} does not divide by tp.size={size}: each rank needs whole heads. "
+            f"Use a tp.size among {divisors(model.num_heads)}."
+        )

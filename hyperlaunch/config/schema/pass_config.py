@@ -93,7 +93,8 @@ class TensorParallelConfig(Section):
     prefix = "tp"
     size: int = key(1, "Ranks that share each matrix.", minimum=1)
     plan: dict[str, str] = key(
-        {}, "Module patterns and their sharding: column, row or vocabulary. Empty: the model's own plan."
+        {},
+        "Module patterns and their sharding: column, row or vocabulary. Empty: the model's own plan, or else one that is inferred.",
     )
 
     def check(self) -> None:
@@ -108,6 +109,12 @@ class TensorParallelConfig(Section):
 class ContextParallelConfig(Section):
     prefix = "cp"
     size: int = key(1, "Ranks that share each sequence.", minimum=1)
+    mode: str = key(
+        "auto",
+        "How attention reaches other ranks' keys. all_gather fetches them all; all_to_all trades the sequence "
+        "for heads; ring passes them round, in memory that does not grow with the sequence; auto picks by cost.",
+        choices=("auto", "all_gather", "all_to_all", "ring"),
+    )
 
 
 @dataclass(frozen=True)
@@ -247,6 +254,10 @@ class PassConfig(Section):
     loss: LossConfig = field(default_factory=LossConfig)
     audit: AuditConfig = field(default_factory=AuditConfig)
     passes: PassesConfig = field(default_factory=PassesConfig)
+
+    @property
+    def has_regions(self) -> bool:
+        return self.inductor.mode != "none" and "regional_inductor" not in self.passes.disable
 
     @property
     def min_world_size(self) -> int:

@@ -62,10 +62,16 @@ def model_flops(step: StepGraph) -> float:
 def arithmetic_seconds(node: Node, target: Target) -> float:
     if not (count := flops(node)):
         return 0.0
-    hardware = target.hardware
     is_bf16 = any(x.dtype == torch.bfloat16 for n in node.all_input_nodes for x in tensors(value(n)))
-    share = hardware.attention_share if is_attention(node) else hardware.matmul_share
-    return count / (1e12 * share * (hardware.bf16_tflops if is_bf16 else hardware.fp32_tflops))
+    return product_seconds(count, torch.bfloat16 if is_bf16 else torch.float32, is_attention(node), target)
+
+
+def product_seconds(num_flops: float, dtype: torch.dtype, of_attention: bool, target: Target) -> float:
+    hardware = target.hardware
+    share = hardware.attention_share if of_attention else hardware.matmul_share
+    return num_flops / (
+        1e12 * share * (hardware.bf16_tflops if dtype == torch.bfloat16 else hardware.fp32_tflops)
+    )
 
 
 def compute_seconds(node: Node, target: Target) -> float:

@@ -13,16 +13,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import first_input, op_name
 from hyperlaunch.graph.ir.op_table import Sharding, is_attention, is_pointwise, rule_of
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, state_name, tensors, value
-from hyperlaunch.graph.lowering.attention import same_document
+from hyperlaunch.graph.lowering.attention import banded
+from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
 
 _TOLERANCE = 1e-9  # of the change in the documents whose tokens were replaced
 _RANK = 8  # of the made-up matrices
@@ -228,8 +229,7 @@ class _Forward:
         call: Any = map_aggregate(map_arg((node.args, node.kwargs), read), _on_cpu_in_float64)
         args, kwargs = call
         if node.target is ops.attend:
-            visible = same_document(self._positions, None).tril()
-            return F.scaled_dot_product_attention(args[0], args[1], args[2], visible, enable_gqa=True)
+            return _attend(*args)
         result = node.target(*args, **kwargs)  # type: ignore[operator]
         varying = [read(x) for x in node.all_input_nodes if x in self._varying]
         return _opened(node, result, varying) if varying else result
@@ -252,6 +252,16 @@ class _Forward:
         if is_parameter and like.dim() > 1:
             return noise.mul_(like[0].numel() ** -0.5)
         return noise.sigmoid()  # a scale, a decay or a frequency: any formula takes a number between 0 and 1
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, name: str, operands: Any, sinks: Any, positions: Any) -> Any:
+    """Sinks only scale a query's output, so they are left out."""
+    attention = Attention.named(name)
+    rows = (Rows(torch.tensor([0, x.shape[2], 0, 0]), x.shape[2]) for x in (q, k))
+    ranges = visible_ranges(attention, positions, *rows)
+    query, key, values = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    output, sums = banded.forward(query, key, values, ranges, attention, operands)
+    return output.transpose(1, 2), sums
 
 
 def _with_made_up_matrix(node: Node, matrix: Node, read: Callable[[Node], Any]) -> Tensor:

@@ -27,6 +27,9 @@ def ignored_losses(model_name: str, output: Any) -> list[str]:
     """Nothing says whether a loss that the model returns is a term to add, or its own cross entropy."""
     if isinstance(output, Tensor):
         return []
+    if isinstance(output, tuple | list) and not hasattr(output, "logits"):
+        places = [place for place, x in enumerate(output) if isinstance(x, Tensor) and not x.dim()]
+        return [_ignored(model_name, f"a number as item {place}") for place in places]
     names = output if isinstance(output, Mapping) else dir(output)
     likely = [str(name) for name in names if re.search("loss|aux|penalty", str(name), re.IGNORECASE)]
     losses = [
@@ -34,11 +37,14 @@ def ignored_losses(model_name: str, output: Any) -> list[str]:
         for name in likely
         if any(isinstance(x, Tensor) for x in tree_leaves(getattr(output, name, None)))
     ]
-    return [
-        f"{model_name}.forward returns {name}, which is ignored: the loss is the cross entropy of .logits. "
+    return [_ignored(model_name, name) for name in losses]
+
+
+def _ignored(model_name: str, what: str) -> str:
+    return (
+        f"{model_name}.forward returns {what}, which is ignored: the loss is the cross entropy of the logits. "
         "To train on another term too, add it with add_loss in a pass of your own (passes.extra)."
-        for name in losses
-    ]
+    )
 
 
 @contextmanager

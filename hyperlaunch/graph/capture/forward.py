@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from hyperlaunch.compat import DEPENDS_ON_DATA, has_backward_hooks, intercept_autograd_functions
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.flex import intercept_flex_attention
 from hyperlaunch.graph.analysis.cost import model_flops
+from hyperlaunch.graph.capture.attention.describe import describe_attention
 from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
 from hyperlaunch.graph.capture.batch_dims import growing_dim, sizes_with_rows_interleaved
 from hyperlaunch.graph.capture.blocks import find_blocks
@@ -23,6 +25,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, remove_dead
 from hyperlaunch.graph.ir.source import raised_at
 from hyperlaunch.graph.ir.step import Input, InputKind, StateSpec, StepGraph, Target
+from hyperlaunch.logits import call_for_logits, logits_in
 
 
 def capture(model: nn.Module, target: Target) -> StepGraph:
@@ -37,6 +40,8 @@ def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, 
         if any(dim != 0 for dim in batch_dims):
             step, findings = _record(model, target, batch_dims)
     remove_mutations(step)
+    remove_dead(step.graph)
+    describe_attention(step)
     remove_dead(step.graph, also=(Effect.INPUT,))
     step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
     step.capture_again = partial(capture, model)
@@ -73,6 +78,12 @@ def _batch_dims(model: nn.Module, step: StepGraph, findings: CaptureFindings) ->
 def _record(
     model: nn.Module, target: Target, batch_dims: Sequence[int | None] = ()
 ) -> tuple[StepGraph, CaptureFindings]:
+    return call_for_logits(model, partial(_record_once, model, target, batch_dims))
+
+
+def _record_once(
+    model: nn.Module, target: Target, batch_dims: Sequence[int | None], with_targets: bool
+) -> tuple[StepGraph, CaptureFindings]:
     step = StepGraph(target, blocks=tuple(find_blocks(model)))
     _describe_state(model, step)
     recorder = CaptureRecorder(step, batch_dims)
@@ -81,14 +92,14 @@ def _record(
         _explained(),
         _in_mode(model, target.training),
         _labelled(model, recorder),
-        torch.compiler.set_stance("force_eager"),  # for the model's own torch.compile calls
+        intercept_flex_attention(recorder.flex_attention),
         torch.enable_grad(),
         intercept_autograd_functions(recorder.call_function),
         recorder.recording(),
         AutogradGuard(recorder),
     ):
         with watching_python_generators(model_name, findings):
-            logits, output = _call(model, recorder)
+            logits, output = _call(model, recorder, with_targets)
         findings.ignored += ignored_losses(model_name, output)
         recorder.label = replace(recorder.label, source="")
         ops.add_loss(ops.cross_entropy(logits, recorder.feed("labels"), None, 1.0))
@@ -114,7 +125,7 @@ def _describe_state(model: nn.Module, step: StepGraph) -> None:
         step.shards_with_weight[path] = dict(getattr(module, "shards_with_weight", {}))
 
 
-def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
+def _call(model: nn.Module, recorder: CaptureRecorder, with_targets: bool) -> tuple[Tensor, Any]:
     """The logits, and all that the model returns."""
     step, batch = recorder.step, recorder.step.target.batch
     state = {
@@ -123,16 +134,11 @@ def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
         )
         for name, spec in step.state.items()
     }
-    keywords = {}
-    if batch.packed:
-        accepted = inspect.signature(model.forward).parameters
-        keyword = next((name for name in ("positions", "position_ids") if name in accepted), None)
-        if keyword is None:
-            raise InputError(
-                f"{type(model).__name__}.forward takes no `positions` or `position_ids`, so it cannot keep "
-                "packed documents apart. Add that argument, or use data.pack=false."
-            )
-        keywords[keyword] = recorder.feed("positions")
+    keywords = {"targets": recorder.feed("labels").clamp(min=0)} if with_targets else {}
+    accepted = inspect.signature(model.forward).parameters
+    keyword = next((name for name in ("positions", "position_ids") if name in accepted), None)
+    if batch.packed and keyword:
+        keywords[keyword], step.takes_positions = recorder.feed("positions"), True
     given = dict(state)
     output = torch.func.functional_call(model, state, (recorder.feed("tokens"),), keywords)
     for name in given:
@@ -141,15 +147,7 @@ def _call(model: nn.Module, recorder: CaptureRecorder) -> tuple[Tensor, Any]:
                 f"{type(model).__name__}.forward assigns to {name}. State that changes in forward would "
                 "differ from layout to layout. Leave it constant."
             )
-    logits = getattr(output, "logits", output)
-    expected = (batch.micro_batch_size, batch.seq_len)
-    if not isinstance(logits, Tensor) or logits.dim() != 3 or logits.shape[:2] != expected:
-        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise InputError(
-            f"{type(model).__name__}.forward returns {found}. Return logits of shape "
-            f"[{expected[0]}, {expected[1]}, vocabulary], or an object that has them as .logits."
-        )
-    return logits, output
+    return logits_in(model, output, (batch.micro_batch_size, batch.seq_len)), output
 
 
 @contextmanager

@@ -135,12 +135,20 @@ def _shares_memory(node: Node, parent: Node) -> bool:
     return storage(node) is not None and storage(node) is storage(parent)
 
 
+def _assigns_by_mask(x: Tensor, indices: Any, new: Tensor, accumulate: bool = False) -> bool:
+    """`x[mask] = number`, which treats each element alone."""
+    is_mask = len(indices) == 1 and indices[0].dtype == torch.bool and indices[0].shape == x.shape
+    return is_mask and not new.dim() and not accumulate
+
+
 def _out_of_place(node: Node, args: Any, kwargs: Any) -> Tensor:
     name, old = op_name(node), args[0]
     if name == "copy_" or (name == "fill_" and isinstance(args[1], Tensor)):
         return args[1].to(old.device, old.dtype).expand(old.shape).clone()
     if name in ("fill_", "zero_"):
         return torch.full_like(old, args[1] if name == "fill_" else 0)
+    if name == "index_put_" and _assigns_by_mask(*args):
+        return args[2].to(old.device, old.dtype).where(args[1][0], old)
     if name == "bernoulli_" and not any(isinstance(x, Tensor) for x in args[1:]):
         return (torch.rand_like(old, dtype=torch.float32) < (args[1] if args[1:] else 0.5)).to(old.dtype)
     plain = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")

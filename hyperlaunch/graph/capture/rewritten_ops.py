@@ -1,6 +1,5 @@
 """The ops that capture does not record as they were called."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -12,11 +11,12 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from hyperlaunch.compat import UNSAFE_VIEW, apply_autograd_function, is_in_autograd_function, tree_map_only
 from hyperlaunch.errors import InputError
+from hyperlaunch.flex import FlexCall
+from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import running_line
 from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors
-from hyperlaunch.graph.lowering.attention import SDPA, same_document
 from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
@@ -24,8 +24,6 @@ from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_n
 aten = torch.ops.aten
 # torch writes these with `bernoulli_`.
 _OTHER_DROPOUTS = {"feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
-# Ends the source line of the nodes of an attention that capture wrote out, and confined to documents.
-ATTENTION_WITH_DROPOUT = ", attention with dropout"
 
 
 class CaptureRecorder(Recorder):
@@ -64,12 +62,12 @@ class CaptureRecorder(Recorder):
             return self._draw(func, name, args, kwargs)
         if rule_of(func).needs_one_dtype:  # an fp32 buffer may have promoted a bf16 activation
             args, kwargs = self._in_one_type(args, kwargs)
-        if func is SDPA and (call := named_arguments(func, args, kwargs))["dropout_p"]:
-            self._source_ending = ATTENTION_WITH_DROPOUT
+        if (
+            func is aten.scaled_dot_product_attention.default
+            and (call := named_arguments(func, args, kwargs))["dropout_p"]
+        ):
             with self:
-                result = self._attention_with_dropout(**call)
-            self._source_ending = ""
-            return result
+                return written_out.sdpa_with_dropout(call, lambda x, p: self._dropout(x, p, True))
         if torch.Tag.inplace_view in getattr(func, "tags", ()):
             return self._reshape_in_place(func, name, args, kwargs)
         if not torch.is_grad_enabled() and name.endswith("_"):
@@ -147,32 +145,11 @@ class CaptureRecorder(Recorder):
         num_rows = self.step.target.batch.micro_batch_size
         return RandomBits(self.feed(key_name(number)), self.feed("first_row"), num_rows, batch_dim)
 
-    def _attention_with_dropout(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None,
-        dropout_p: float,
-        is_causal: bool,
-        scale: float | None,
-        enable_gqa: bool,
-    ) -> Tensor:
-        """A fused kernel would draw its own mask, which no other layout could repeat."""
-        if enable_gqa:
-            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        scores = (query @ key.transpose(-2, -1)).float() * (
-            query.shape[-1] ** -0.5 if scale is None else scale
-        )
-        if attn_mask is not None:
-            is_bool = attn_mask.dtype == torch.bool
-            scores = scores.masked_fill(~attn_mask, -math.inf) if is_bool else scores + attn_mask
-        rows, columns = (torch.arange(length, device=query.device) for length in scores.shape[-2:])
-        if is_causal:
-            scores = scores.masked_fill(columns > rows[:, None], -math.inf)
-        if self.step.target.batch.packed:
-            scores = scores.masked_fill(~same_document(self.feed("positions"), None), -math.inf)
-        return self._dropout(scores.softmax(-1).to(value.dtype), dropout_p, True) @ value
+    def flex_attention(self, call: FlexCall) -> Any:
+        self._source_ending = written_out.FROM_FLEX
+        results = written_out.flex_attention(call)
+        self._source_ending = ""
+        return results
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:

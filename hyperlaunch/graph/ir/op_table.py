@@ -16,6 +16,7 @@ from torch.fx import Node, map_arg
 from torch.utils.flop_counter import FlopCounterMode
 
 from hyperlaunch.compat import FLOP_FORMULAS, OpOverload, fake_mode_of, is_composite
+from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.step import named_arguments, tensors, value
 
 Arguments = dict[str, Any]  # of a call, by name
@@ -146,15 +147,23 @@ def _convolution_backward_flops(node: Node) -> float:
 
 
 def _attention_flops(node: Node) -> float:
-    """Causal attention does half of its products, which torch's own formulas leave out."""
+    """Only the keys that a query sees count. torch's own formulas take all of them."""
     op: Any = node.target
-    is_backward = "backward" in op.__name__
-    query, key = _operands(node)[is_backward : is_backward + 2]
     call = named_arguments(op, map_arg(node.args, value), node.kwargs)
-    is_causal = op.namespace == "hyperlaunch" or call.get("is_causal")
-    num_keys = call.get("max_k") or key.shape[-2]
+    is_backward = "backward" in op.__name__
+    query, key, values = _operands(node)[is_backward : is_backward + 3]
+    if "num_keys" in call:
+        num_keys = call["num_keys"]
+    elif "attention" in call:
+        num_keys = Attention.named(call["attention"]).mean_keys
+    else:
+        left = call.get("window_size_left")
+        length, window = call.get("max_k") or key.shape[-2], None if left is None else left + 1
+        num_keys = Attention(length, 1.0, bool(call.get("is_causal")), window).mean_keys
     # Backward computes the scores again, and then four products.
-    return (10.0 if is_backward else 4.0) * query.numel() * num_keys * (0.5 if is_causal else 1.0)
+    widths = (3, 2) if is_backward else (1, 1)
+    num_queries = query.numel() // query.shape[-1]
+    return 2.0 * num_queries * num_keys * (widths[0] * query.shape[-1] + widths[1] * values.shape[-1])
 
 
 def _along(kernel: Kernel, mixes: Callable[[Arguments, int], list[int]] = _dim_argument) -> OpRule:
@@ -168,7 +177,7 @@ _LINEAR = replace(_MATMUL, sharding=Sharding.ALONG, mixes=_last_dims(1), flops=_
 _COUNTED_BY_TORCH = replace(_MATMUL, flops=_flops_by_torch)
 
 # A row holds for each overload that torch does not tag as pointwise, and those tags differ between releases.
-# A name without a namespace is one of `aten`.
+# A name without a namespace is one of `aten`, and one with a dot is that overload alone.
 _TABLE = {
     # Bound by arithmetic.
     "matmul mm bmm": replace(_MATMUL, sharding=Sharding.PRODUCT),
@@ -182,11 +191,15 @@ _TABLE = {
     "scaled_dot_product_attention hyperlaunch::attend": replace(
         _ATTENTION, sharding=Sharding.BY_AXIS, needs_one_dtype=True
     ),
+    # It ends an attention that ran in pieces, so its result is the one that is worth keeping.
+    "hyperlaunch::merge_pieces": OpRule(Kernel.ATTENTION, flops=lambda node: 0.0),
     "hyperlaunch::chunked_cross_entropy": OpRule(Kernel.MEMORY, flops=_output_layer_flops),
     # Each element alone. Those that torch tags as pointwise need no row.
     "_to_copy clone masked_fill silu gelu": _POINTWISE,
     "contiguous detach alias where full_like empty_like rsub floor_divide leaky_relu elu softplus hardtanh "
-    "hardswish hardsigmoid mish": OpRule(Kernel.MEMORY, Sharding.ELEMENTWISE),
+    "hardswish hardsigmoid mish __and__ __or__ __xor__ __rshift__ __lshift__ max.other min.other": OpRule(
+        Kernel.MEMORY, Sharding.ELEMENTWISE
+    ),
     "to type_as view_as_real": OpRule(Kernel.MEMORY, Sharding.KEEP_DIMS),
     # New tensors.
     "zeros_like ones_like": OpRule(Kernel.FILL, Sharding.ELEMENTWISE),
@@ -220,7 +233,7 @@ _TABLE = {
     "cumprod index_add searchsorted eye linspace reflection_pad1d_backward replication_pad1d "
     "replication_pad1d_backward softplus_backward log_sigmoid_forward log_sigmoid_backward "
     "hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
-    "hyperlaunch::kernel_calls": OpRule(Kernel.MEMORY),
+    "hyperlaunch::kernel_calls hyperlaunch::visible_blocks": OpRule(Kernel.MEMORY),
     # In the core set, but not bound by memory.
     "_cdist_forward _pdist_forward _fft_r2c _fft_c2r _fft_c2c": OpRule(Kernel.UNKNOWN),
 }
@@ -239,6 +252,7 @@ def rule_of(op: Any) -> OpRule:
     name, tags = op.name().partition(".")[0], {tag.name for tag in op.tags}
     if "pointwise" in tags:
         return _POINTWISE
+    name = op.name() if op.name() in _RULES else name
     if name in _RULES and _RULES[name].kernel is not Kernel.UNKNOWN:
         return _RULES[name]
     by_torch = _flops_by_torch if op.overloadpacket in FLOP_FORMULAS or is_composite(op) else None

@@ -107,12 +107,15 @@ add_loss = _define("add_loss(Tensor x) -> ()", _nothing)
 backward_from = _define("backward_from(Tensor x, Tensor gradient) -> ()", _nothing)
 
 # Ops of the forward graph alone: `lower_attention` and `lower_loss` write them out.
-# Causal attention. `positions` restart with each document; `places` are the queries' places among the keys,
-# in `runs` stretches of equal length, or 0 where they are not.
+# Of [batch, heads, sequence, width] inputs, the output and each query's log-sum-exp. `attention` names an
+# `Attention`. A head's sink is a further score that has no value. `positions` restart with each document.
 attend: Any = _define(
-    "attend(Tensor q, Tensor k, Tensor v, Tensor? positions, Tensor? places, int runs, "
-    "float? scale) -> Tensor",
-    lambda q, k, v, *_: q.new_empty((*q.shape[:-1], v.shape[-1])),
+    "attend(Tensor q, Tensor k, Tensor v, str attention, Tensor[] operands, Tensor? sinks, "
+    "Tensor? positions) -> (Tensor, Tensor)",
+    lambda q, k, v, *_: (
+        q.new_empty((len(q), q.shape[2], q.shape[1], v.shape[3])).transpose(1, 2),
+        q.new_empty(q.shape[:3], dtype=torch.float32),
+    ),
 )
 # The summed loss. With `columns`, the logits are those columns of a vocabulary that is sharded over tp,
 # -1 where padded. `share` is this rank's part of a loss that several ranks compute.
@@ -120,9 +123,10 @@ cross_entropy = _define(
     "cross_entropy(Tensor logits, Tensor labels, Tensor? columns, float share) -> Tensor",
     lambda logits, *_: logits.new_empty((), dtype=torch.float32),
 )
+# The logits are `gain * linear(hidden, weight, bias)`, and with `cap` they are `cap * tanh` of that.
 chunked_cross_entropy = _define(
-    "chunked_cross_entropy(Tensor hidden, Tensor weight, Tensor labels, Tensor? columns, float share, "
-    "int num_chunks) -> Tensor",
+    "chunked_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? columns, "
+    "float share, int num_chunks, float gain, float? cap) -> Tensor",
     lambda hidden, *_: hidden.new_empty((), dtype=torch.float32),
 )
 

@@ -7,7 +7,7 @@ import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -174,16 +174,31 @@ class NodeExpander(Recorder):
         super().__init__(step)
         self.graph = step.graph
         self._stand_ins: dict[Node, Tensor] = {}
+        self._first_call = next(node for node in self.graph.nodes if node.op != "placeholder")
         for node in self.graph.find_nodes(op="placeholder"):
             if state_name(node) is None:
                 self._inputs[node.meta["input"]] = self._stand_in(node)
 
-    def expand(self, node: Node, function: Callable[..., Tensor | None]) -> None:
+    def expand(self, node: Node, function: Callable[..., Any]) -> None:
         """`function` gets the node's arguments. What it returns, if anything, is the node's new result."""
         args, kwargs = map_arg((node.args, node.kwargs), self._stand_in)
         self.label = label(node)
         with self.step.fake_mode, self, below_autograd(), self.graph.inserting_before(node):
             result = function(*args, **kwargs)
+        if isinstance(result, tuple):
+            for item in list(node.users):
+                self._replace(item, result[cast(int, item.args[1])])
+        self._replace(node, result if isinstance(result, Tensor) else None)
+
+    @contextmanager
+    def at_the_start(self) -> Iterator[None]:
+        """What is recorded meanwhile goes ahead of the model's first op. It may read only inputs and its like."""
+        before, self.label = self.label, label(self._first_call)
+        with self.graph.inserting_before(self._first_call):
+            yield
+        self.label = before
+
+    def _replace(self, node: Node, result: Tensor | None) -> None:
         if result is not None:
             node.replace_all_uses_with(self.node(result))
         self.graph.erase_node(node)

@@ -76,6 +76,7 @@ class Split(NamedTuple):
 
     dim: int
     axes: tuple[str, ...]
+    sections: tuple[int, ...] = ()  # the dim is these laid end to end, and a rank gets its part of each
 
 
 @dataclass
@@ -94,13 +95,13 @@ class StateSpec:
     def split_axes(self) -> tuple[str, ...]:
         return tuple(axis for split in self.splits for axis in split.axes)
 
-    def dim_split_over(self, axis: str) -> int | None:
-        return next((split.dim for split in self.splits if axis in split.axes), None)
+    def split_over(self, axis: str) -> Split | None:
+        return next((split for split in self.splits if axis in split.axes), None)
 
     def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
         """The same on every rank: shards are padded, so that all ranks of a stage run one graph."""
         shape = list(self.shape)
-        for dim, axes in self.splits:
+        for dim, axes, _ in self.splits:
             shape[dim] = -(-shape[dim] // mesh.size(axes))
         return tuple(shape)
 
@@ -164,6 +165,9 @@ class StepGraph:
     shards_with_weight: dict[str, dict[str, int]] = field(default_factory=dict)
     blocks: tuple[str, ...] = ()
     cuts: tuple[int, ...] = ()  # how many blocks have run where each later virtual stage begins
+    parallel_plan: dict[str, str] = field(default_factory=dict)  # the one that tensor parallelism has used
+    cp_modes: str = ""  # how many attention ops run in each mode of context parallelism
+    takes_positions: bool = False  # the model was given those of packed documents
     flops: float = 0.0  # of the plain model's forward and backward, over the global batch
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
     gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running

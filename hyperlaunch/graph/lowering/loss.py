@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hyperlaunch.graph.ir import ops
@@ -35,21 +36,42 @@ def cross_entropy(
 def chunked_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     labels: Tensor,
     columns: Tensor | None,
     num_shards: int,
     scale: Tensor | None,
     num_chunks: int,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The loss of `linear(hidden, weight)`, and the gradients of both. One chunk's logits exist at a time."""
+    gain: float,
+    cap: float | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The op's loss, and the gradients of its first three arguments. One chunk's logits exist at a time."""
     rows, labels = hidden.reshape(-1, hidden.shape[-1]), labels.flatten()
     size = -(-len(rows) // num_chunks)
-    losses, for_rows, for_weight = [], [], None
+    losses, for_rows, for_weight, for_bias = [], [], None, []
     for start in range(0, len(rows), size):
         chunk, chunk_labels = (ops.take_rows(x, start, min(start + size, len(rows))) for x in (rows, labels))
-        loss, for_logits = cross_entropy(chunk @ weight.T, chunk_labels, columns, num_shards, scale)
+        logits, slope = _capped(
+            chunk @ weight.T if bias is None else F.linear(chunk, weight, bias), gain, cap
+        )
+        loss, for_logits = cross_entropy(logits, chunk_labels, columns, num_shards, scale)
         losses.append(loss)
         if for_logits is not None:
+            for_logits = for_logits if slope is None else (for_logits * slope).to(chunk.dtype)
             for_rows.append(for_logits @ weight)
+            for_bias += [] if bias is None else [for_logits.sum(0, dtype=torch.float32)]
             for_weight = ops.add_product(for_weight, for_logits.T, chunk)
-    return torch.stack(losses).sum(), torch.cat(for_rows).view(hidden.shape) if for_rows else None, for_weight
+    return (
+        torch.stack(losses).sum(),
+        torch.cat(for_rows).view(hidden.shape) if for_rows else None,
+        for_weight,
+        torch.stack(for_bias).sum(0).to(weight.dtype) if for_bias else None,
+    )
+
+
+def _capped(products: Tensor, gain: float, cap: float | None) -> tuple[Tensor, Tensor | float | None]:
+    """The logits, and their derivative by the products unless they are the products."""
+    if cap is None:
+        return (products, None) if gain == 1 else (products.float() * gain, gain)
+    squashed = (products.float() * gain).tanh()
+    return cap * squashed, cap * gain * (1 - squashed * squashed)

@@ -35,14 +35,17 @@ class RandomBits:
         return ((self(shape) >> 9).float() + 0.5) * 2.0**-23
 
     def _places(self, shape: tuple[int, ...]) -> Tensor:
-        count, dim = math.prod(shape), self.batch_dim
-        places = torch.arange(count, device=self.key.device)
-        if dim is None:
-            return places.reshape(shape)
-        if dim > 0:  # each row's elements are numbered in one run, wherever the batch stands
+        count, dim, device = math.prod(shape), self.batch_dim, self.key.device
+        if dim:  # each row's elements are numbered in one run, wherever the batch stands
             of_a_row = (*shape[:dim], shape[dim] // self.num_rows, *shape[dim + 1 :])
-            places = places.reshape(self.num_rows, *of_a_row).movedim(0, dim)
-        return places.reshape(shape) + self.first_row * -(-count // self.num_rows)
+            places = torch.arange(count, device=device).reshape(self.num_rows, *of_a_row)
+            places = places.movedim(0, dim).reshape(shape)
+        elif len(shape) > 1:  # as a sum, which attention with dropout can evaluate for each score alone
+            lines = torch.arange(math.prod(shape[:-1]), device=device).reshape(*shape[:-1], 1)
+            places = lines * shape[-1] + torch.arange(shape[-1], device=device)
+        else:
+            places = torch.arange(count, device=device).reshape(shape)
+        return places if dim is None else places + self.first_row * -(-count // self.num_rows)
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.compat import OpOverload, tree_map_only
-from hyperlaunch.graph.ir.step import named_arguments
+from hyperlaunch.graph.ir.step import Input, InputKind, named_arguments
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 
 _Call = dict[str, Any]
@@ -31,6 +31,10 @@ class Draw:
 def key_name(number: int) -> str:
     """The feed that holds the key of a forward's draw with this number."""
     return f"dropout_{number}"
+
+
+def is_key(source: Input) -> bool:
+    return source.kind is InputKind.FEED and source.name.startswith("dropout_")
 
 
 def has_formula(op: Any, args: Any, kwargs: Any) -> bool:

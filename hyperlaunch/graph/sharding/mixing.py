@@ -1,64 +1,78 @@
-"""Find the ops that may carry a value from one position of a sequence to another.
+"""Follow the sequence through a graph, to confine its attention to documents and to find what else mixes them.
 
-The sequence is followed through the graph as if it were sharded. An op that could run on any shard of it
-treats each position alone. Attention is left out, since packing confines it to documents.
+The sequence is followed as if it were sharded. An op that could run on any shard of it treats each position
+alone. A model that takes no positions counts them itself, so wherever the sequence meets a table that has a row
+for each position, the rows are looked up by the positions instead:
+
+    x + embedding(w, arange(T))          x + embedding(w, arange(T))[positions]
+
+Each document then gets what it would get at the start of a sequence of its own.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.graph.capture.rewritten_ops import ATTENTION_WITH_DROPOUT
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
-from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, label, named_arguments
-from hyperlaunch.graph.lowering.attention import SDPA
+from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, tensors, value
+from hyperlaunch.graph.lowering.random_ops import is_key
+from hyperlaunch.graph.sharding.decompose import decomposed
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.sharder import Sharder
 
 
-def ops_that_may_mix(step: StepGraph) -> list[Node]:
-    follower = _SequenceFollower(replace(step, constants=dict(step.constants)))  # the step stays as it is
+def confine_to_documents(step: StepGraph) -> list[Node]:
+    """Rewrite the step. Returns the ops, of the graph as it was, that may still mix positions."""
+    decomposed(step)
+    rows = _Follower(replace(step, constants=dict(step.constants)), dim=0)
+    if step.target.batch.micro_batch_size > 1:
+        rows.run()
+    follower = _SequenceFollower(step, rows.shards)
     follower.run()
     return follower.suspects
 
 
-class _SequenceFollower(Sharder):
-    """A value that depends on the tokens is `Placed`, as one shard that holds every position."""
+class _Follower(Sharder):
+    """A value that depends on the tokens is `Placed`, as one shard that holds all of their `dim`."""
 
     axis = "cp"
 
-    def __init__(self, step: StepGraph) -> None:
+    def __init__(self, step: StepGraph, dim: int) -> None:
         super().__init__(step)
-        self.length = step.target.batch.seq_len
+        batch = step.target.batch
+        self._dim, self.length = dim, (batch.micro_batch_size, batch.seq_len)[dim]
         self.suspects: list[Node] = []
+        self.shards: dict[Node, Shard | None] = {}
 
     def visit(self, node: Node, args: Any, kwargs: Any) -> Any:
-        return self.by_rule(node, args, kwargs)
+        result = self.by_rule(node, args, kwargs)
+        if isinstance(result, Placed):
+            self.shards[node] = result.shard
+        return result
 
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if node.meta.get("input") == Input(InputKind.FEED, "tokens"):
-            return self.place(node, self.on_wholes(node, args, kwargs), self._sequence_at(1))
-        if node.target is ops.cross_entropy:
+        if node.meta.get("input") in (Input(InputKind.FEED, "tokens"), Input(InputKind.FEED, "labels")):
+            return self.place(node, self.on_wholes(node, args, kwargs), self._at(self._dim))
+        if node.target is ops.cross_entropy or node in self._only_for_added_terms:
             return self.on_wholes(node, args, kwargs)
         if op_name(node) == "embedding" and isinstance(args[0], Tensor) and isinstance(args[1], Placed):
             return self.place(node, self.on_wholes(node, args, kwargs), args[1].shard)
-        if node.target is SDPA:
-            self._expect((x, 2) for x in args[:3])
-            mask = named_arguments(SDPA, args, kwargs)["attn_mask"]
-            if isinstance(mask, Placed) and mask.shard is not None and mask.shard.dim < len(mask.shape) - 2:
-                raise NoRule
-            return self.place(node, self.on_wholes(node, args, kwargs), self._sequence_at(2))
-        if op_name(node) == "matmul" and label(node).source.endswith(ATTENTION_WITH_DROPOUT):
-            if all(isinstance(x, Placed) for x in args):  # the scores, which capture masks by document
-                self._expect(zip(args, (2, 3), strict=True))
-                return self.on_wholes(node, args, kwargs)
-            self._expect([(args[1], 2)])
-            return self.place(node, self.on_wholes(node, args, kwargs), self._sequence_at(2))
+        if node.target is ops.attend:
+            shard = self._at(2 * self._dim)
+            for x in args[:3]:
+                if not isinstance(x, Placed) or x.shard != shard or x.shape[shard.dim] != self.length:
+                    raise NoRule
+            return self.place(node, self.attend(node, args), shard)
         return NotImplemented
+
+    def attend(self, node: Node, args: Any) -> Any:
+        return self.on_wholes(node, args, {})
 
     def shard(self, x: Any, shard: Shard) -> Tensor:
         if isinstance(x, Placed) and x.shard != shard:
@@ -72,13 +86,96 @@ class _SequenceFollower(Sharder):
     def whole(self, x: Any) -> Any:
         return x.local if isinstance(x, Placed) else x
 
-    def _sequence_at(self, dim: int) -> Shard:
+    def _at(self, dim: int) -> Shard:
         return Shard(dim, self.length, self.length)
 
-    def _expect(self, operands: Iterable[tuple[Any, int]]) -> None:
-        """Each operand of attention must have the sequence, and nothing else, in the dim that is given."""
-        for x, dim in operands:
-            if not isinstance(x, Placed) or len(x.shape) != 4 or x.shard != self._sequence_at(dim):
+
+class _SequenceFollower(_Follower):
+    def __init__(self, step: StepGraph, rows: dict[Node, Shard | None]) -> None:
+        """`rows` says where each value has the batch."""
+        super().__init__(step, dim=1)
+        self._rows, self._num_rows = rows, step.target.batch.micro_batch_size
+        self._draws: set[Node] = set()
+        self._drawn: set[Tensor] = set()
+        self._lead: Node | None = None
+
+    def visit(self, node: Node, args: Any, kwargs: Any) -> Any:
+        self._lead = next((x for x in node.all_input_nodes if x in self.shards), None)
+        result = super().visit(node, args, kwargs)
+        if self._is_draw(node):
+            self._draws.add(node)
+            self._drawn.update(tensors(result))
+        return result
+
+    def attend(self, node: Node, args: Any) -> Any:
+        attention, rows = Attention.of(node), Shard(0, self._num_rows, self._num_rows)
+        if args[0].shape[0] != self._num_rows or self._rows.get(node.all_input_nodes[0], rows) != rows:
+            raise NoRule
+        operands = []
+        for index, x in enumerate(args[4]):
+            dims = [dim for dim in (2, 3) if index not in attention.tables and x.shape[dim] > 1]
+            if isinstance(x, Placed) and x.shard not in map(self._at, dims):
                 raise NoRule
-            if x.shape[dim] != self.length:
-                raise NoRule
+            counts_scores = attention.kept is not None and attention.kept.reads(
+                index
+            )  # for dropout's numbers
+            if dims and not counts_scores and self._is_table(x):
+                x = self._by_position(x, dims[0], rows, self._num_rows)
+            operands.append(self.whole(x))
+        if isinstance(args[5], Placed):
+            raise NoRule
+        return ops.attend(*map(self.whole, args[:4]), operands, args[5], self.recorder.feed("positions"))
+
+    def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """Attention is confined also where an earlier op has lost the trail. A test run then has to judge."""
+        if node.target is ops.attend and all(
+            (x.shape[0], x.shape[2]) == (self._num_rows, self.length) for x in args[:3]
+        ):
+            args = (*args[:6], self.recorder.feed("positions"))
+        return super().otherwise(node, args, kwargs)
+
+    def shard(self, x: Any, shard: Shard) -> Tensor:
+        if not self._is_table(x):
+            return super().shard(x, shard)
+        if x.shape[shard.dim] != self.length or self._lead is None:
+            raise NoRule
+        if self._num_rows == 1:
+            return self._by_position(x[None], shard.dim + 1, Shard(0, 1, 1), 1)[0]
+        rows, lead_shape = self._rows.get(self._lead), value(self._lead).shape
+        if rows is None:
+            raise NoRule
+        # The table broadcasts against the value that leads, so their last dims align.
+        added = max(len(lead_shape) - x.dim(), 0)
+        aligned = replace(rows, dim=rows.dim + max(x.dim() - len(lead_shape), 0))
+        return self._by_position(x[(None,) * added], shard.dim + added, aligned, lead_shape[rows.dim])
+
+    def _is_table(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and not self.step.takes_positions and x not in self._drawn
+
+    def _by_position(self, table: Tensor, dim: int, rows: Shard, size: int) -> Tensor:
+        """`rows.dim` holds the batch, perhaps merged with other dims, and gets the given `size`."""
+        if rows.dim == dim:
+            raise NoRule
+        before = self.recorder.label
+        self.recorder.label = replace(before, recompute=True)  # a lookup is not worth keeping for each layer
+        positions = self.recorder.feed("positions")
+        if size > self._num_rows:
+            inner = size // (rows.outer * self._num_rows)
+            positions = positions[None, :, None].expand(rows.outer, -1, inner, -1).reshape(size, -1)
+        moved = table.movedim((rows.dim, dim), (0, 1))
+        if len(moved) > 1:
+            positions = positions + self.length * torch.arange(size, device=table.device)[:, None]
+        # As an embedding, since its gradient adds in a fixed order.
+        found = F.embedding(positions, moved.reshape(len(moved) * self.length, -1))
+        self.recorder.label = before
+        return found.reshape(size, *moved.shape[1:]).movedim((0, 1), (rows.dim, dim))
+
+    def _is_draw(self, node: Node) -> bool:
+        """Random numbers belong to a place in the batch, and not to a position in a document."""
+        if node.op == "placeholder":
+            return is_key(node.meta["input"])
+        others = [
+            x for source in node.all_input_nodes if source not in self._draws for x in tensors(value(source))
+        ]
+        has_table = any(x.is_floating_point() and x.dim() for x in others)
+        return not has_table and not self._draws.isdisjoint(node.all_input_nodes)

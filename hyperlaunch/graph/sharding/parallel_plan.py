@@ -3,20 +3,22 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from hyperlaunch.config.schema.pass_config import SHARDING_STYLES
 from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.graph.ir.step import Split, StepGraph
-
-_WEIGHT_DIMS = {"column": 0, "vocabulary": 0, "row": 1}  # the dim of the weight that each style shards
+from hyperlaunch.graph.sharding.infer_plan import infer_plan
+from hyperlaunch.graph.sharding.projections import Projection, projection_of, sections_of
 
 
 def apply_plan(step: StepGraph, plan: Mapping[str, str]) -> None:
-    """Give each parameter that the plan shards a split over `tp`."""
-    size = step.target.mesh.tp
+    """Give each parameter that the plan shards a split over `tp`. An empty plan is inferred."""
+    plan = step.parallel_plan = dict(plan) or infer_plan(step)
     if not plan:
         raise InputError(
-            f"tp.size={size} needs a parallel plan, and this model has none. Give tp.plan, such as "
-            '{"layers.*.up": column, "layers.*.down": row}.'
+            f"tp.size={step.target.mesh.tp} needs a parallel plan, and none can be inferred from this model. Give "
+            'tp.plan, such as {"layers.*.up": column, "layers.*.down": row}.'
         )
+    projections = {found.weight: found for found in map(projection_of, step.nodes()) if found}
     weighted = [path for path, owned in step.modules.items() if "weight" in owned]
     for pattern, style in plan.items():
         matched = [path for path in weighted if fnmatchcase(path, pattern)]
@@ -25,31 +27,37 @@ def apply_plan(step: StepGraph, plan: Mapping[str, str]) -> None:
                 f"The tp.plan pattern {pattern} matches no module that has a weight."
                 f"{did_you_mean(pattern, weighted)} Use paths as named_modules() gives them, with *."
             )
-        if style not in _WEIGHT_DIMS:
-            styles = ", ".join(_WEIGHT_DIMS)
+        if style not in SHARDING_STYLES:
+            styles = ", ".join(SHARDING_STYLES)
             raise InputError(f"tp.plan gives {pattern} the sharding {style}. Use one of {styles}.")
         for path in matched:
-            _split_module(step, path, pattern, style)
+            _split_module(step, path, pattern, style, projections.get(step.modules[path]["weight"]))
 
 
-def _split_module(step: StepGraph, path: str, pattern: str, style: str) -> None:
+def _split_module(
+    step: StepGraph, path: str, pattern: str, style: str, projection: Projection | None
+) -> None:
     """Split the weight, and each parameter that runs along the same features. The others are replicated."""
-    dim, size = _WEIGHT_DIMS[style], step.target.mesh.tp
-    shared_dims = {"weight": dim, "bias": 0, **step.shards_with_weight[path]}
+    size, output_dim = step.target.mesh.tp, projection.output_dim if projection else 0
+    split_dim = 1 - output_dim if style == "row" else output_dim
+    sections = sections_of(projection) if projection and style == "column" else ()
+    if any(section % size for section in sections):
+        sections = ()
+    shared_dims = {"weight": split_dim, "bias": output_dim, **step.shards_with_weight[path]}
     for attribute, name in step.modules[path].items():
-        if shared_dims.get(attribute) != dim:
+        if shared_dims.get(attribute) != split_dim:
             continue
-        spec = step.state[name]
-        earlier_dim = spec.dim_split_over("tp")
-        if (attribute == "weight" and len(spec.shape) != 2) or earlier_dim not in (None, dim):
+        spec, split = step.state[name], Split(0 if attribute == "bias" else split_dim, ("tp",), sections)
+        earlier = spec.split_over("tp")
+        if (attribute == "weight" and len(spec.shape) != 2) or (earlier and earlier.dim != split.dim):
             raise InputError(
                 f"tp.plan cannot shard {name} by {style}: it is no matrix, or another pattern "
                 f"shards it another way. Narrow the pattern {pattern}."
             )
-        if style != "vocabulary" and spec.shape[dim] % size:
-            raise InputError(indivisible(f"{path} has {spec.shape[dim]} features", spec.shape[dim], size))
-        if earlier_dim is None:
-            spec.splits += (Split(dim, ("tp",)),)
+        if style != "vocabulary" and (count := spec.shape[split.dim]) % size:
+            raise InputError(indivisible(f"{path} has {count} features", count, size))
+        if earlier is None:
+            spec.splits += (split,)
 
 
 def indivisible(what: str, count: int, size: int) -> str:

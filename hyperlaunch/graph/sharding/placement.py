@@ -17,6 +17,13 @@ class Shard:
     length: int
     local: int
     outer: int = 1
+    sections: tuple[int, ...] = ()  # in place of `outer` equal ones: the sizes of parts that are each sharded
+
+    @classmethod
+    def in_sections(cls, dim: int, num_ranks: int, sections: Sequence[int]) -> "Shard":
+        if len(set(sections)) > 1:
+            return cls(dim, num_ranks, 1, sections=tuple(sections))
+        return cls(dim, num_ranks, 1, outer=len(sections) or 1)
 
     def local_shape(self, shape: Sequence[int]) -> list[int]:
         return [size // self.length * self.local if d == self.dim else size for d, size in enumerate(shape)]
@@ -31,7 +38,10 @@ class Shard:
         ahead = math.prod(before[: self.dim]) * self.outer
         for dim, size in enumerate(after):
             outer, rest = divmod(ahead, math.prod(after[:dim]))
-            if outer and not rest and size % (outer * self.length) == 0:
+            if self.sections:
+                if (outer, rest, size) == (1, 0, before[self.dim]):
+                    return replace(self, dim=dim)
+            elif outer and not rest and size % (outer * self.length) == 0:
                 return replace(self, dim=dim, outer=outer)
         return None
 

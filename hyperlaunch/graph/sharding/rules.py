@@ -145,6 +145,8 @@ def _add_product(call: ShardedCall) -> LocalResult:
 
 
 def _along(call: ShardedCall, operand: int = 0) -> LocalResult:
+    if call.op is torch.ops.aten.slice.Tensor and call.result_shape == call.lead.shape:  # all of a dim
+        return call.lead.local, call.shard
     shard = _shard_beside_mixed_dims(call)
     before, after = call.args[:operand], call.args[operand + 1 :]
     others = tree_leaves((before, after, call.kwargs))

@@ -6,6 +6,7 @@ rank is in tables of indices, so that all ranks run one graph.
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -62,23 +63,32 @@ class SequenceLayout:
         self._owners = np.concatenate(
             [np.full(len(stretch), min(i, 2 * size - 1 - i)) for i, stretch in enumerate(stretches)]
         )
-        self.runs = len(stretches) // size if length % len(stretches) == 0 else 0
+        bounds = [(int(each[0]), int(each[-1]) + 1) if len(each) else (0, 0) for each in stretches]
+        # For each rank, the start and stop of its first stretch and of its second.
+        self.stretches = [(*bounds[r], *(bounds[-1 - r] if balanced else (0, 0))) for r in range(size)]
+        self.held = cache(self._held)
+        self.order = cache(self._order)
 
-    def held(self, length: int) -> list[np.ndarray]:
+    def _held(self, length: int) -> list[np.ndarray]:
         """Each rank's positions. A longer or shorter value keeps the boundaries of the plain sequence."""
-        owners = self._owners[np.minimum(np.arange(length), self._length - 1)]
+        owners = self._owner_of(np.arange(length))
         return [np.flatnonzero(owners == rank) for rank in range(self.size)]
+
+    def _owner_of(self, positions: np.ndarray) -> np.ndarray:
+        return self._owners[np.minimum(positions, self._length - 1)]
 
     def shard(self, dim: int, length: int) -> Shard:
         return Shard(dim, length, max(map(len, self.held(length))))
 
     def table(self, rows: list[np.ndarray], padding: int = 0) -> Tensor:
         """Each rank's own list of indices, padded to one length."""
-        width = max(map(len, rows))
-        padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in rows])
-        return self._recorder.constant(padded.astype(np.int64), ("cp",))
+        return self._recorder.constant(_stacked(rows, padding), ("cp",))
 
-    def order(self, length: int) -> Tensor:
+    def places_by_rank(self, length: int) -> Tensor:
+        """The positions of all ranks' padded shards, laid end to end."""
+        return self._recorder.constant(_stacked(self.held(length), 0).flatten())
+
+    def _order(self, length: int) -> Tensor:
         """Where each position lies among all ranks' padded shards, laid end to end."""
         held = self.held(length)
         width, places = max(map(len, held)), np.empty(length, dtype=np.int64)
@@ -113,10 +123,18 @@ class SequenceLayout:
             return [(part.index_select(dim, self.table(needed)), needed)]
         held = self.held(part.shape[dim])
         sources = [(part.local, held)]
-        for shift in range(1, self.size):
-            sent = [np.intersect1d(held[r], needed[(r + shift) % self.size]) for r in range(self.size)]
-            if any(map(len, sent)):
-                picks = self.table([np.searchsorted(*pair) for pair in zip(held, sent, strict=True)])
-                arrived = ops.permute(part.local.index_select(dim, picks), "cp", self.size, shift)
-                sources.append((arrived, [sent[(r - shift) % self.size] for r in range(self.size)]))
+        shifts = [(rank - self._owner_of(rows)) % self.size for rank, rows in enumerate(needed)]
+        for shift in sorted(set(np.unique(np.concatenate(shifts)).tolist()) - {0}):
+            arriving = [rows[own == shift] for rows, own in zip(needed, shifts, strict=True)]
+            sent = arriving[shift:] + arriving[:shift]
+            picks = self.table([np.searchsorted(*pair) for pair in zip(held, sent, strict=True)])
+            arrived = ops.permute(part.local.index_select(dim, picks), "cp", self.size, shift)
+            sources.append((arrived, arriving))
         return sources
+
+
+def _stacked(rows: list[np.ndarray], padding: int) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in rows]).astype(
+        np.int64
+    )

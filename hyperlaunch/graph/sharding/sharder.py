@@ -6,6 +6,7 @@ in turn to the axis's `special`, to the op's rule in `rules.py`, and to the axis
 
 import operator
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from hyperlaunch.compat import tree_leaves
+from hyperlaunch.compat import tree_leaves, tree_map_only
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.loss_terms import added_terms, is_whole_term, only_for_added_terms
 from hyperlaunch.graph.ir import ops
@@ -21,6 +22,7 @@ from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.step import StepGraph, value, where
+from hyperlaunch.graph.sharding.custom_functions import is_elementwise_function
 from hyperlaunch.graph.sharding.decompose import decomposed
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.rules import ShardedCall, run_on_shard
@@ -37,6 +39,7 @@ class Sharder(ABC):
         self.recorder = Recorder(step)
         self._added_terms: set[Node] = set()
         self._only_for_added_terms: set[Node] = set()
+        self._elementwise: set[Node] = set()  # calls of the model's own autograd.Functions
 
     @abstractmethod
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -58,6 +61,7 @@ class Sharder(ABC):
         graph = decomposed(self.step)
         self._added_terms = set(added_terms(graph))
         self._only_for_added_terms = only_for_added_terms(graph)
+        self._elementwise = set(filter(is_elementwise_function, graph.nodes))
         with self.recorder.recording():
             self.recorder.replay(graph, self.visit)
 
@@ -104,6 +108,9 @@ class Sharder(ABC):
         if lead is None:
             return self.recorder.run(node, args, kwargs)
         assert lead.shard is not None
+        if node in self._elementwise:
+            parts = tree_map_only((Tensor, Placed), partial(self.shard, shard=lead.shard), (args, kwargs))
+            return self.place(node, self.recorder.run(node, *parts), lead.shard)
         result, shard = run_on_shard(ShardedCall(node, args, kwargs, self.axis, lead, lead.shard, self.shard))
         return self.place(node, result, shard)
 

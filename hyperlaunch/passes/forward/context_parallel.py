@@ -1,12 +1,12 @@
 """Shard the sequence over `cp`, from the token embedding to the loss.
 
     x = embedding(w, tokens)          x = embedding(w, this rank's tokens)
-    y = attention(q, k, v)            y = attend(q, all_gather(k), all_gather(v), this rank's places)
+    y = attend(q, k, v)               y = attend(q, k, v, each of them a part of the sequence)
     y = roll(x, 1, sequence)          y = rows of x, and of permute(last row of x)
     y = cumsum(x, sequence)           refused
 
-Gathering keys and values, with two stretches on each rank, is how Llama 3 was trained (Grattafiori et al.,
-2024, arXiv:2407.21783).
+Two stretches on each rank is how Llama 3 was trained (Grattafiori et al., 2024, arXiv:2407.21783). What
+attention exchanges is left to `lower_attention`, since that depends on the heads which tensor parallelism leaves.
 """
 
 from dataclasses import replace
@@ -20,10 +20,10 @@ from torch.fx import Node
 from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
-from hyperlaunch.graph.ir.op_table import Sharding, is_attention, rule_of
+from hyperlaunch.graph.ir.op_table import Sharding, rule_of
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, named_arguments, tensors, value, where
-from hyperlaunch.graph.lowering.attention import SDPA
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
 from hyperlaunch.graph.sharding.sequence import Moved, SequenceLayout
 from hyperlaunch.graph.sharding.sharder import Sharder
@@ -56,7 +56,7 @@ class _SequenceSharder(Sharder):
     def __init__(self, step: StepGraph) -> None:
         super().__init__(step)
         self.length = step.target.batch.seq_len
-        balanced = any(is_attention(node) for node in step.nodes())
+        balanced = any(node.target is ops.attend for node in step.nodes())
         self.layout = SequenceLayout(self.recorder, self.length, self.size, balanced)
         self._of_tokens: set[Node] = set()
         self._parts: dict[tuple[int, Shard], Tensor] = {}
@@ -85,7 +85,7 @@ class _SequenceSharder(Sharder):
             return node.target(
                 torch.empty(like.shape, dtype=like.dtype, device=like.device), *args[1:], **kwargs
             )
-        if node.target in (SDPA, ops.attend):
+        if node.target is ops.attend:
             return self._attention(node, call)
         dim, num_dims = _sharded_dim(spread[0]), len(spread[0].shape)
         rule = rule_of(node.target)
@@ -145,33 +145,14 @@ class _SequenceSharder(Sharder):
         parts = x.local.unflatten(dim, (x.shard.outer, x.shard.local, -1))
         return gather(parts, dim + 1, "cp", self.size).index_select(dim + 1, order).reshape(x.shape)
 
-    def _attention(self, node: Node, call: dict[str, Any]) -> Placed:
-        q, k, v = (self.settle(x) for x in list(call.values())[:3])
-        shard = self.layout.shard(2, self.length)
-        if any(len(x.shape) != 4 or x.shape[2] != self.length for x in (q, k, v)):
+    def _attention(self, node: Node, call: dict[str, Any]) -> Any:
+        inputs, shard = [self.settle(call[name]) for name in "qkv"], self.layout.shard(2, self.length)
+        if any(x.shape[2] != self.length for x in inputs):
             raise NoRule
-        query, shards = self.shard(q, shard), [self.shard(x, shard) for x in (k, v)]
-        order, before = self.layout.order(self.length), self.recorder.label
-        # Whole keys and values would undo the saving in memory, so backward gathers them again.
-        self.recorder.label = replace(before, recompute=True)
-        key, values = (gather(x.transpose(1, 2), 1, "cp", self.size) for x in shards)
-        key, values = (x.index_select(1, order).transpose(1, 2) for x in (key, values))
-        self.recorder.label = before
-        if node.target is ops.attend or call["is_causal"]:
-            places = self.layout.table(self.layout.held(self.length))
-            result = ops.attend(
-                query, key, values, call.get("positions"), places, self.layout.runs, call["scale"]
-            )
-        else:
-            mask = self.settle(call["attn_mask"])
-            if mask is not None and len(mask.shape) > 1 and mask.shape[-2] > 1:
-                mask = self.shard(mask, replace(shard, dim=len(mask.shape) - 2))
-            if isinstance(mask, Placed):
-                raise NoRule
-            result = F.scaled_dot_product_attention(
-                query, key, values, mask, scale=call["scale"], enable_gqa=call["enable_gqa"]
-            )
-        return self.place(node, result, shard)
+        attention = replace(Attention.of(node), is_split=True)
+        operands, sinks = [self.whole(x) for x in call["operands"]], self.whole(call["sinks"])
+        parts = [self.shard(x, shard) for x in inputs]
+        return self.place(node, ops.attend(*parts, attention.name, operands, sinks, call["positions"]), shard)
 
     def _loss(self, logits: Any, labels: Tensor) -> Tensor:
         if isinstance(logits, Tensor):
@@ -187,7 +168,7 @@ class _SequenceSharder(Sharder):
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         raise InputError(
             f"{where(node)}: {op_name(node)} may mix positions, and has no rule for a sequence that is "
-            f"sharded by cp.size={self.size}. Mix them with scaled_dot_product_attention, conv1d, roll, pad, "
+            f"sharded by cp.size={self.size}. Mix them with softmax attention, conv1d, roll, pad, "
             "or slices and cat; or use cp.size=1."
         )
 

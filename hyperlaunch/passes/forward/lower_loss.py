@@ -80,13 +80,13 @@ class _LossLowering:
         """This rank's share, and with `divisor` the gradients of the leading arguments divided by that."""
         lower: Any = loss.cross_entropy
         if node.target is ops.chunked_cross_entropy:
-            *args, num_chunks = args
-            lower = partial(loss.chunked_cross_entropy, num_chunks=num_chunks)
+            *args, num_chunks, gain, cap = args
+            lower = partial(loss.chunked_cross_entropy, num_chunks=num_chunks, gain=gain, cap=cap)
         *operands, labels, columns, share = args
         # A sharded vocabulary gives each rank the whole gradient of its own columns.
         scale = None if divisor is None else (share if columns is None else 1.0) / divisor
         total, *gradients = lower(*operands, labels, columns, self.target.mesh.tp, scale)
-        return total * share, [] if divisor is None else gradients
+        return total * share, [x for x in gradients if x is not None]
 
     def _num_tokens(self) -> Tensor:
         """The counted tokens of the global batch, and at least 1."""

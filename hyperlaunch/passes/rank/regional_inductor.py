@@ -16,6 +16,7 @@ from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_ours, r
 from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import StepGraph, Target, When, label, restore_order, value
+from hyperlaunch.graph.lowering.attention.formula_ops import IN_REGIONS
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -38,7 +39,8 @@ class RegionalInductor(GraphPass):
 def _stays_eager(node: Node, target: Target) -> bool:
     """On a GPU, Inductor would add an embedding's rows with atomics, in no fixed order. torch sorts them."""
     is_unordered = rule_of(node.target).compiles_to_atomics and target.hardware.device == "cuda"
-    return is_unordered or is_ours(node) or label(node).when is not When.EVERY
+    is_ours_alone = is_ours(node) and node.target not in IN_REGIONS
+    return is_unordered or is_ours_alone or label(node).when is not When.EVERY
 
 
 def _runs(graph: Graph, target: Target) -> list[list[Node]]:
@@ -58,8 +60,13 @@ def _runs(graph: Graph, target: Target) -> list[list[Node]]:
                 runs.append([])
             run_of[node] = runs[-1]
             runs[-1].append(node)
-    # A lone op has nothing to fuse with.
-    return [run for run in runs if sum(node.target is not getitem for node in run) > 1]
+    return [run for run in runs if _is_worth_compiling(run)]
+
+
+def _is_worth_compiling(run: list[Node]) -> bool:
+    """A lone op has nothing to fuse with, unless it is one that only Inductor has a kernel for."""
+    calls = [node for node in run if node.target is not getitem]
+    return len(calls) > 1 or any(node.target in IN_REGIONS for node in calls)
 
 
 def _outline(members: list[Node], known: dict[str, Region]) -> None:

@@ -1,0 +1,1 @@
+"""Find attention in a captured graph, however the model wrote it, and give it one description."""
