@@ -49,7 +49,9 @@ FLEX_ATTENTION = flex_attention
 
 
 # A fake tensor's op logs its traceback before it raises. Capture gives a message of its own.
-logging.getLogger(FakeTensor.__module__).addFilter(lambda record: "failed while attempting" not in str(record.msg))
+logging.getLogger(FakeTensor.__module__).addFilter(
+    lambda record: "failed while attempting" not in str(record.msg)
+)
 
 
 def schema(op: OpOverload) -> Any:

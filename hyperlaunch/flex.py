@@ -75,7 +75,9 @@ class _ModIndexing(TorchFunctionMode):
         dims = [self._dims.get(id(index), -1) for index in indices]
         if -1 not in dims and len(set(dims)) == len(dims) == table.dim():
             sizes = dict(zip(dims, (index.numel() for index in indices), strict=True))
-            in_order = table[tuple(map(slice, sizes.values()))].permute([dims.index(dim) for dim in sorted(dims)])
+            in_order = table[tuple(map(slice, sizes.values()))].permute(
+                [dims.index(dim) for dim in sorted(dims)]
+            )
             return in_order.reshape([sizes.get(dim, 1) for dim in range(4)])
         result = table[indices]
         if len(indices) < table.dim() and any(isinstance(x, Tensor) for x in indices):

@@ -12,10 +12,10 @@ from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.flex import intercept_flex_attention
 from hyperlaunch.graph.capture.attention import written_out
-from hyperlaunch.logits import logits_in
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.logits import logits_in
 from hyperlaunch.models import llama
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.train.parallelize import build_step

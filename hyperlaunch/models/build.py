@@ -16,7 +16,7 @@ from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
 from hyperlaunch.models.hub.adapter_config import is_pinned, pin_adapter
 from hyperlaunch.models.hub.adapter_weights import another_base
 from hyperlaunch.models.hub.config import builtin_shape, read_config, write_shape
-from hyperlaunch.models.hub.files import resolve_pretrained
+from hyperlaunch.models.hub.files import CONFIG, resolve_pretrained
 from hyperlaunch.models.hub.weights import HubWeights
 from hyperlaunch.models.layers import initial_moments
 from hyperlaunch.models.lora import add_lora
@@ -68,7 +68,20 @@ def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltMod
     pretrained = HubWeights(folder, built.module, is_multimodal(built.hub_config)) if weights else None
     if pretrained is not None:
         sources |= {name: partial(pretrained.fill, name) for name in saved}
-    return replace(built, sources=sources, pretrained_dir=folder, pretrained=pretrained)
+    notes, hub_config = [], built.hub_config
+    if pretrained is not None and (ignored := pretrained.ignored):
+        notes.append(
+            f"{type(built.module).__name__} has no use for {len(ignored)} stored tensors, such as "
+            f"{ignored[0]}. They are neither trained nor exported."
+        )
+    if hub_config and hub_config.get("auto_map"):
+        notes.append(
+            f"{folder / CONFIG} has an auto_map, whose code is not run. The model is the standard "
+            f"{hub_config.get('model_type')}, as in transformers without trust_remote_code."
+        )
+        hub_config = {name: value for name, value in hub_config.items() if name != "auto_map"}
+    built = replace(built, sources=sources, hub_config=hub_config, notes=tuple(notes))
+    return replace(built, pretrained_dir=folder, pretrained=pretrained)
 
 
 def _with_lora(built: BuiltModel, lora: LoraConfig, seed: int) -> BuiltModel:

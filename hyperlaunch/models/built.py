@@ -26,6 +26,7 @@ class BuiltModel:
     pretrained: HubWeights | None = None
     lora: LoraConfig = field(default_factory=LoraConfig)  # With the settings of lora.init_from.
     token_tensors: tuple[str, ...] = ()  # With data.add_tokens, those that have a row for each token.
+    notes: tuple[str, ...] = ()  # What in the pretrained folder goes unused.
 
     def fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
         """Write the box of a parameter or buffer that starts at `offsets` and has the shape of `out`."""

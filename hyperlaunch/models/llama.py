@@ -28,10 +28,26 @@ def rotary_frequencies(config: ModelConfig) -> Tensor:
     frequencies = 1.0 / config.rope_theta**exponents
     if config.rope_factor == 1:
         return frequencies
-    turns = config.rope_original_len * frequencies / (2 * math.pi)
-    low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    kept = _share_unstretched(config, frequencies)
     return (1 - kept) * frequencies / config.rope_factor + kept * frequencies
+
+
+def _share_unstretched(config: ModelConfig, frequencies: Tensor) -> Tensor:
+    if config.rope_scaling == "linear":  # Chen et al., 2023, arXiv:2306.15595
+        return torch.zeros_like(frequencies)
+    if config.rope_scaling == "llama3":
+        turns = config.rope_original_len * frequencies / (2 * math.pi)
+        low, high = config.rope_low_freq_factor, config.rope_high_freq_factor
+        return ((turns - low) / (high - low)).clamp(0, 1)
+
+    # YaRN (Peng et al., 2023, arXiv:2309.00071) ramps from the pair with 32 turns to that with one.
+    def pair_with(turns: float) -> float:
+        return len(frequencies) * math.log(
+            config.rope_original_len / (2 * math.pi * turns), config.rope_theta
+        )
+
+    first, last = max(math.floor(pair_with(32)), 0), min(math.ceil(pair_with(1)), config.head_width - 1)
+    return 1 - ((torch.arange(len(frequencies)) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -81,6 +97,8 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_layers))
         self.norm = RMSNorm(config.dim, config.norm_eps)
         self.register_buffer("frequencies", rotary_frequencies(config), persistent=False)
+        # YaRN also sharpens attention, by lengthening queries and keys.
+        self.gain = 1 + 0.1 * math.log(config.rope_factor) if config.rope_scaling == "yarn" else None
 
     def forward(self, tokens: Tensor, positions: Tensor | None) -> Tensor:
         if positions is None:
@@ -88,6 +106,8 @@ class Decoder(nn.Module):
         # fp32 in any precision: bf16 cannot tell position 256 from 257.
         angles = positions[..., None, None].float() * self.frequencies
         cos, sin = angles.cos(), angles.sin()
+        if self.gain:
+            cos, sin = self.gain * cos, self.gain * sin
         x = self.embed_tokens(tokens)
         for layer in self.layers:
             x = layer(x, cos, sin)

@@ -33,7 +33,8 @@ def configure(target: Any, args: dict[str, Any], folder: Path | None) -> Any:
         if (family := read_config(folder).get("model_type")) not in CONFIG_MAPPING:
             raise InputError(
                 f"{folder / CONFIG}: transformers {__version__} has no model_type {family}. Upgrade "
-                "transformers, or name your own class in model._target_."
+                "transformers, or name your own class in model._target_. Code that comes with a model is "
+                "never run."
             )
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         make_config = partial(AutoConfig.from_pretrained, folder, trust_remote_code=False)

@@ -54,7 +54,7 @@ class Assembly:
         self.device_name = world.gather(device_name(world.device))[0]
         self.hardware = stated_hardware(run.hardware, world) or known_hardware(self.device_name)
         opening = summary(run, self.model, self.data, world.size, self.device_name) if training else []
-        for line in (*opening, *self.data.notes):
+        for line in (*opening, *self.model.notes, *self.data.notes):
             say(line)
 
     def build(self, weights: Reader | None, dump_dir: Path | None = None) -> Step:

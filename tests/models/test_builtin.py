@@ -106,6 +106,7 @@ def test_a_box_of_a_tensor_too_large_for_any_memory():
         ("model.head_dim=7", "model.head_dim=7 is odd"),
         ("model.padding_idx=256", "model.padding_idx=256 is no token"),
         ("model.rope_original_len=64", "no effect with model.rope_factor=1"),
+        ("model.rope_scaling=yarn", "no effect with model.rope_factor=1"),
         ("model=shift model.qk_norm=true", "model.qk_norm has no effect with model.kind=shift"),
         ("model.args.width=3", "model.args needs model._target_"),
         ("model._target_=a.B model.dim=64", "model.dim shapes a built-in model"),

@@ -117,7 +117,9 @@ def test_fields_that_overlap_rank_as_in_transformers(folder, fields):
         ({"mlp_bias": True}, "mlp_bias=true"),
         ({"attention_bias": True}, "attention_bias=true"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "RoPE scaling .*yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "RoPE scaling .*dynamic"),
+        ({"rope_scaling": {"type": "yarn", "factor": None}}, "RoPE scaling .*yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 16}}, "beta_fast=16"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
@@ -150,7 +152,7 @@ def test_what_the_built_in_llama_lacks_needs_transformers(folder, fields, messag
         ({"model_type": "vit"}, "does not run as a causal language model"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"transformers_weights": "tuned.safetensors"}, "names tuned.safetensors in transformers_weights"),
-        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "comes with a model is never run"),
         ({"hidden_size": "wide"}, "config.json: hidden_size=wide has the wrong type"),
         ({"remove": ["vocab_size"]}, "config.json: vocab_size is missing"),
         ({"intermediate_size": 64}, r"gate_proj.weight is \[48, 32\], not \[64, 32\]"),
@@ -163,6 +165,31 @@ def test_what_would_change_the_maths_is_refused(folder, fields, message):
     edit_config(folder, **fields)
     with pytest.raises(InputError, match=message):
         build_model(run_of(folder))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "linear", "factor": 3.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 300, "beta_fast": 32},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 6},
+        {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0},
+    ],
+)
+def test_the_built_in_llama_scales_rope_as_transformers_does(folder, scaling):
+    edit_config(folder, ["rope_parameters"], rope_scaling=scaling)
+    assert builtin_shape(run_of(folder).model, folder, 48).rope_factor == scaling["factor"]
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens()).logits
+    torch.testing.assert_close(materialize(run_of(folder))(tokens()), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma"])
+def test_code_that_comes_with_a_known_family_is_reported_and_left_out(tmp_path, family):
+    save_random(tmp_path, family)
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"})
+    built = build_model(run_of(tmp_path))
+    assert "has an auto_map, whose code is not run" in built.notes[0]
+    assert "auto_map" not in built.hub_config
 
 
 def test_a_window_as_long_as_the_sequence_changes_nothing(tmp_path):

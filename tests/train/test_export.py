@@ -68,6 +68,8 @@ def test_import_then_export_gives_the_same_tensors(tmp_path, family):
     "shape",
     [
         {"tie_embeddings": True, "rope_factor": 4, "rope_original_len": 32},
+        {"rope_factor": 4, "rope_scaling": "yarn", "rope_original_len": 32},
+        {"rope_factor": 4, "rope_scaling": "linear"},
         {"qkv_bias": True, "head_dim": 8},
         {"qk_norm": True},
         {"dim": 50, "head_dim": 8},

@@ -7,10 +7,16 @@ from typing import Any
 from hyperlaunch.config.schema.keys import Section, key
 from hyperlaunch.errors import InputError
 
-_SCALING_KEYS = ("rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len")
+# For each kind of RoPE scaling, the keys that it reads.
+ROPE_KEYS = {
+    "llama3": ("rope_factor", "rope_low_freq_factor", "rope_high_freq_factor", "rope_original_len"),
+    "yarn": ("rope_factor", "rope_original_len"),
+    "linear": ("rope_factor",),
+}
+_SCALING_KEYS = ("rope_scaling", *ROPE_KEYS["llama3"])
 _LLAMA_KEYS = (
     *("num_heads", "num_kv_heads", "head_dim", "qkv_bias", "qk_norm", "padding_idx"),
-    *("rope_theta", "rope_factor", *_SCALING_KEYS),
+    *("rope_theta", *_SCALING_KEYS),
 )
 SHAPE_KEYS = (
     "kind",
@@ -54,7 +60,10 @@ class ModelConfig(Section):
     qk_norm: bool = key(False, "Normalize each query and key head, as Qwen 3 does.")
     padding_idx: int | None = key(None, "A token whose embedding gets no gradient from lookups.", minimum=0)
     rope_theta: float = key(10000.0, "The base of the rotary frequencies.", above=0)
-    rope_factor: float = key(1.0, "Llama 3 scaling: how much long wavelengths stretch. 1: none.", minimum=1)
+    rope_factor: float = key(1.0, "How much RoPE's waves stretch for a longer context. 1: not.", minimum=1)
+    rope_scaling: str = key(
+        "llama3", "Which waves stretch: the long ones, or with linear all.", choices=tuple(ROPE_KEYS)
+    )
     rope_low_freq_factor: float = key(1.0, "Waves with fewer turns in rope_original_len stretch.", above=0)
     rope_high_freq_factor: float = key(4.0, "Waves with more turns in rope_original_len stay.", above=0)
     rope_original_len: int = key(8192, "The context length before scaling.", minimum=1)
@@ -112,6 +121,8 @@ class ModelConfig(Section):
             )
         if self.rope_factor == 1:
             self.refuse_unused(_SCALING_KEYS, "model.rope_factor=1")
+        unread = [name for name in ROPE_KEYS["llama3"] if name not in ROPE_KEYS[self.rope_scaling]]
+        self.refuse_unused(unread, f"model.rope_scaling={self.rope_scaling}")
         if not self.rope_high_freq_factor > self.rope_low_freq_factor:
             raise InputError(
                 f"model.rope_high_freq_factor={self.rope_high_freq_factor} is too small. "

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.schema.model import ROPE_KEYS, ModelConfig
 from hyperlaunch.config.values import coerce
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub.files import CONFIG, INDEX, WEIGHTS, read_json, weights_entry
@@ -50,6 +50,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention_dropout": (0, None),
     "partial_rotary_factor": (1, None),
     "rope_interleaved": (False, None),
+    **dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim"), (None,)),  # These six are YaRN's.
+    "beta_fast": (32, None), "beta_slow": (1, None), "truncate": (True,),
     "is_causal": (True, None),
     "per_layer_config": ({}, None),
     "configuration_files": ([], None),  # `transformers` reads one of these in place of config.json.
@@ -65,11 +67,6 @@ def read_config(folder: Path) -> dict[str, Any]:
     content = read_json(folder / CONFIG)
     if content.get("quantization_config"):
         raise InputError(f"{folder / CONFIG} has a quantization_config. Use the model's unquantized weights.")
-    if content.get("auto_map"):
-        raise InputError(
-            f"{folder / CONFIG} has an auto_map, and code that comes with a model is never run. Remove the "
-            "field if the standard code for its model_type computes the same."
-        )
     if (weights := content.pop("transformers_weights", None)) not in (None, weights_entry(folder)):
         raise InputError(
             f"{folder / CONFIG} names {weights} in transformers_weights, and only {WEIGHTS} or {INDEX} is "
@@ -132,14 +129,16 @@ def _shape(content: dict[str, Any], seq_len: int) -> ModelConfig:
 def _rope_shape(content: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     """A field may stand at the top of the config and in `rope`. The same one wins as in `transformers`."""
     rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3") or any(isinstance(value, dict) for value in rope.values()):
+    is_known = rope_type == "default" or (rope_type in tuple(ROPE_KEYS) and rope.get("factor", 1) is not None)
+    if not is_known or any(isinstance(value, dict) for value in rope.values()):
         raise _NotBuiltIn(f"it has the RoPE scaling {json.dumps(rope)}")
     shape = _take({"rope_theta": 10000.0, **content, **rope}, {"rope_theta": "rope_theta"})
     if rope_type == "default" or rope.get("factor") == 1:
         return shape
     field = _SCALING_FIELDS["rope_original_len"]
     original_len = content.get(field, rope.get(field, content["max_position_embeddings"]))
-    return shape | _take({**rope, field: original_len}, _SCALING_FIELDS)
+    fields = {name: _SCALING_FIELDS[name] for name in ROPE_KEYS[rope_type]}
+    return shape | _take({**rope, field: original_len}, fields) | {"rope_scaling": rope_type}
 
 
 def _take(content: dict[str, Any], fields: dict[str, str]) -> dict[str, Any]:
@@ -182,7 +181,7 @@ def write_shape(shape: ModelConfig, seq_len: int) -> dict[str, Any] | None:
         "rope_theta": shape.rope_theta,
     }
     if shape.rope_factor != 1:
-        scaling = {field: getattr(shape, name) for name, field in _SCALING_FIELDS.items()}
-        content["rope_scaling"] = {"rope_type": "llama3", **scaling}
+        scaling = {_SCALING_FIELDS[name]: getattr(shape, name) for name in ROPE_KEYS[shape.rope_scaling]}
+        content["rope_scaling"] = {"rope_type": shape.rope_scaling, **scaling}
         content["max_position_embeddings"] = max(seq_len, int(shape.rope_original_len * shape.rope_factor))
     return content

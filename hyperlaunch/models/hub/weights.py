@@ -43,6 +43,8 @@ class HubWeights:
         """For each name in the module, the name in the files."""
         self.other_parts: list[str] = []
         """The tensors of a multimodal model that its text model has no place for."""
+        self.ignored: list[str] = []
+        """Those that its class says it has no use for."""
 
         from_library = is_transformers_class(type(module))
         renamed = (
@@ -77,7 +79,9 @@ class HubWeights:
                 continue
             if multimodal and is_of_another_part(module, name):
                 self.other_parts.append(stored)
-            elif not (from_library and is_ignored(module, name)):
+            elif from_library and is_ignored(module, name):
+                self.ignored.append(stored)
+            else:
                 raise InputError(f"{mismatch} it has no place for {stored}. {fix}")
 
     def shape(self, name: str) -> tuple[int, ...] | None:

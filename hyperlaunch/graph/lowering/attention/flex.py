@@ -99,7 +99,9 @@ def backward(
         tensors = q, k, v, output, sums, of_output, of_sums * _LN_2
         *found, of_operands = flex_attention_backward(tensors, score_mod, mods.arguments, learned)
         # One that only a comparison reads gets none.
-        others = [torch.zeros_like(operands[i]) if of_operands[i] is None else of_operands[i] for i in learned]
+        others = [
+            torch.zeros_like(operands[i]) if of_operands[i] is None else of_operands[i] for i in learned
+        ]
         return [*(x.transpose(1, 2) for x in found), *others]
 
     if attention.kept:  # the kept keys get a gradient through the output, and all through the normalizer
