@@ -45,7 +45,7 @@ FLASH_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward.default
 SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-FLEX_ATTENTION = flex_attention
+FLEX_ATTENTION: Callable[..., Any] = flex_attention
 
 
 # A fake tensor's op logs its traceback before it raises. Capture gives a message of its own.
@@ -113,7 +113,7 @@ def flex_attention_backward(
     arguments: Sequence[Any],
     learned: Sequence[int],
 ) -> Any:
-    """`arguments` follow the score_mod in a call of FLEX_ATTENTION. Its `learned` buffers get gradients too."""
+    """`arguments` follow the score_mod in a call of FLEX_ATTENTION. Its `learned` buffers get gradients."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     query, buffers = tensors[0], arguments[3]
@@ -122,7 +122,7 @@ def flex_attention_backward(
         indices = [query.new_zeros((), dtype=torch.int) for _ in range(4)]
         likes = [torch.empty_like(x).requires_grad_(index in learned) for index, x in enumerate(buffers)]
         graphs = create_fw_bw_graph(score_mod, (score, *indices), tuple(likes))  # type: ignore[arg-type]
-    return flex_backward_op(*tensors, *graphs, *arguments)
+    return flex_backward_op(*tensors, *graphs, *arguments)  # type: ignore[call-arg, arg-type]
 
 
 def traced(module: torch.fx.GraphModule, likes: Sequence[Tensor]) -> torch.fx.GraphModule:

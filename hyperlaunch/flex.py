@@ -34,8 +34,8 @@ class FlexCall:
             return visible
         lists = [self.block_mask[2:4], self.block_mask[4:6]]  # of partly and of wholly visible blocks
         num_blocks = -(-self.key.shape[2] // key_block)
-        listed = sum(_count_blocks(*each, num_blocks) for each in lists if each[0] is not None)
-        assert isinstance(listed, Tensor)
+        counts = [_count_blocks(sizes, indices, num_blocks) for sizes, indices in lists if sizes is not None]
+        listed = torch.stack(counts).sum(0)
         return visible & (listed > 0)[b % len(listed), h % listed.shape[1], q // query_block, k // key_block]
 
 
@@ -75,9 +75,8 @@ class _ModIndexing(TorchFunctionMode):
         dims = [self._dims.get(id(index), -1) for index in indices]
         if -1 not in dims and len(set(dims)) == len(dims) == table.dim():
             sizes = dict(zip(dims, (index.numel() for index in indices), strict=True))
-            in_order = table[tuple(map(slice, sizes.values()))].permute(
-                [dims.index(dim) for dim in sorted(dims)]
-            )
+            read = table[tuple(map(slice, sizes.values()))]
+            in_order = read.permute([dims.index(dim) for dim in sorted(dims)])
             return in_order.reshape([sizes.get(dim, 1) for dim in range(4)])
         result = table[indices]
         if len(indices) < table.dim() and any(isinstance(x, Tensor) for x in indices):

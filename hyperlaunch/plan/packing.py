@@ -1,4 +1,4 @@
-"""Turn packing off for a model that cannot keep documents apart. Only a built-in Llama is spared the check."""
+"""Turn packing off for a model that cannot keep documents apart. The built-in Llama needs no check."""
 
 from collections.abc import Callable
 from dataclasses import replace

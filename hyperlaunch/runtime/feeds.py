@@ -74,5 +74,5 @@ class Feeds:
             and not 0 <= given[2].min() <= given[2].max() < shape[1]
         ):
             raise InputError(
-                f"positions must lie between 0 and {shape[1] - 1}, since the model takes none and counts its own."
+                f"positions must lie between 0 and {shape[1] - 1}, since the model counts its own."
             )

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +15,8 @@ from hyperlaunch.graph.ir.step import StateSpec, StepGraph
 Fill = Callable[[str, tuple[int, ...], Tensor], None]
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Piece:
     """A box of a whole tensor that starts at `offsets`, and its `index` in a rank's shard."""
 
     offsets: tuple[int, ...]

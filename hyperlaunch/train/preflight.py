@@ -36,7 +36,7 @@ _FITS_ANYWHERE_BYTES = 4 * 2**30
 
 
 def preflight(run: Run, world_size: int) -> Run:
-    """Returns the run with its hub commits and the settings of its adapter pinned, and packing off if it must be."""
+    """Returns the run with its hub commits and its adapter's settings pinned, and unsafe packing off."""
     check_installed(run.log)
     check_training(run)
     _check_folder(Path(run.run.dir))

@@ -75,6 +75,6 @@ def check_shape(run: Run) -> None:
         return
     if model.num_heads % size:
         raise InputError(
-            f"model.num_heads={model.num_heads} does not divide by tp.size={size}: each rank needs whole heads. "
-            f"Use a tp.size among {divisors(model.num_heads)}."
+            f"model.num_heads={model.num_heads} does not divide by tp.size={size}: each rank needs whole "
+            f"heads. Use a tp.size among {divisors(model.num_heads)}."
         )

@@ -94,7 +94,8 @@ class TensorParallelConfig(Section):
     size: int = key(1, "Ranks that share each matrix.", minimum=1)
     plan: dict[str, str] = key(
         {},
-        "Module patterns and their sharding: column, row or vocabulary. Empty: the model's own plan, or else one that is inferred.",
+        "Module patterns and their sharding: column, row or vocabulary. Empty: the model's own plan, or else "
+        "one that is inferred.",
     )
 
     def check(self) -> None:
@@ -111,8 +112,9 @@ class ContextParallelConfig(Section):
     size: int = key(1, "Ranks that share each sequence.", minimum=1)
     mode: str = key(
         "auto",
-        "How attention reaches other ranks' keys. all_gather fetches them all; all_to_all trades the sequence "
-        "for heads; ring passes them round, in memory that does not grow with the sequence; auto picks by cost.",
+        "How attention reaches other ranks' keys. all_gather fetches them all; all_to_all trades the "
+        "sequence for heads; ring passes them round, in memory that does not grow with the sequence; auto "
+        "picks by cost.",
         choices=("auto", "all_gather", "all_to_all", "ring"),
     )
 

@@ -42,8 +42,8 @@ def ignored_losses(model_name: str, output: Any) -> list[str]:
 
 def _ignored(model_name: str, what: str) -> str:
     return (
-        f"{model_name}.forward returns {what}, which is ignored: the loss is the cross entropy of the logits. "
-        "To train on another term too, add it with add_loss in a pass of your own (passes.extra)."
+        f"{model_name}.forward returns {what}, which is ignored: the loss is the cross entropy of the "
+        "logits. To train on another term too, add it with add_loss in a pass of your own (passes.extra)."
     )
 
 

@@ -192,7 +192,7 @@ class NodeExpander(Recorder):
 
     @contextmanager
     def at_the_start(self) -> Iterator[None]:
-        """What is recorded meanwhile goes ahead of the model's first op. It may read only inputs and its like."""
+        """What is recorded meanwhile goes ahead of the model's first op. It cannot read an op's result."""
         before, self.label = self.label, label(self._first_call)
         with self.graph.inserting_before(self._first_call):
             yield

@@ -1,8 +1,8 @@
 """Find a parallel plan in a model's graph.
 
 A block's *stream* is whatever its input reaches without passing a projection. A projection that reads no
-stream and writes into the block's output is a `row`. The projections that feed it are its `column`s. The table
-that the tokens index, and the projection that gives the logits, are the `vocabulary`.
+stream and writes into the block's output is a `row`. The projections that feed it are its `column`s. The
+table that the tokens index, and the projection that gives the logits, are the `vocabulary`.
 """
 
 import re

@@ -147,9 +147,8 @@ class MatrixSharder(Sharder):
         """A sum or a mean over sharded features, as in a norm over all heads."""
         if not self._has_features(x, dims or []):
             return NotImplemented
-        total = ops.all_reduce(
-            node.target(x.local, dims, keepdim, dtype=torch.float32), "tp", self.size, "sum"
-        )  # type: ignore[operator]
+        own = node.target(x.local, dims, keepdim, dtype=torch.float32)  # type: ignore[operator]
+        total = ops.all_reduce(own, "tp", self.size, "sum")
         return (total / self.size if op_name(node) == "mean" else total).to(value(node).dtype)
 
     def _layer_norm(self, node: Node, x: Any, shape: Any, weight: Any, bias: Any, eps: float, _: bool) -> Any:

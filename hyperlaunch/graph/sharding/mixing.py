@@ -1,8 +1,8 @@
-"""Follow the sequence through a graph, to confine its attention to documents and to find what else mixes them.
+"""Follow the sequence through a graph, to confine attention to documents and find what else mixes them.
 
 The sequence is followed as if it were sharded. An op that could run on any shard of it treats each position
-alone. A model that takes no positions counts them itself, so wherever the sequence meets a table that has a row
-for each position, the rows are looked up by the positions instead:
+alone. A model that takes no positions counts them itself, so wherever the sequence meets a table that has a
+row for each position, the rows are looked up by the positions instead:
 
     x + embedding(w, arange(T))          x + embedding(w, arange(T))[positions]
 
@@ -114,7 +114,7 @@ class _SequenceFollower(_Follower):
         operands = []
         for index, x in enumerate(args[4]):
             dims = [dim for dim in (2, 3) if index not in attention.tables and x.shape[dim] > 1]
-            if isinstance(x, Placed) and x.shard not in map(self._at, dims):
+            if isinstance(x, Placed) and x.shard not in [self._at(dim) for dim in dims]:
                 raise NoRule
             counts_scores = attention.kept is not None and attention.kept.reads(
                 index

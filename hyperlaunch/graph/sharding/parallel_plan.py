@@ -15,8 +15,8 @@ def apply_plan(step: StepGraph, plan: Mapping[str, str]) -> None:
     plan = step.parallel_plan = dict(plan) or infer_plan(step)
     if not plan:
         raise InputError(
-            f"tp.size={step.target.mesh.tp} needs a parallel plan, and none can be inferred from this model. Give "
-            'tp.plan, such as {"layers.*.up": column, "layers.*.down": row}.'
+            f"tp.size={step.target.mesh.tp} needs a parallel plan, and none can be inferred from this "
+            'model. Give tp.plan, such as {"layers.*.up": column, "layers.*.down": row}.'
         )
     projections = {found.weight: found for found in map(projection_of, step.nodes()) if found}
     weighted = [path for path, owned in step.modules.items() if "weight" in owned]

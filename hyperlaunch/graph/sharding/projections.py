@@ -10,7 +10,7 @@ from hyperlaunch.graph.ir.effects import Effect, effect, first_input, op_name
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
 from hyperlaunch.graph.ir.step import state_name, tensors, value
 
-# For each op, the place of the weight among its arguments, and the dim of it that holds the output's features.
+# For each op, the place of the weight among its arguments, and its dim that holds the output's features.
 _WEIGHTS = {"linear": (1, 0), "matmul": (1, 1), "mm": (1, 1), "addmm": (2, 1)}
 
 

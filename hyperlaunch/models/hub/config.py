@@ -51,7 +51,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1, None),
     "rope_interleaved": (False, None),
     **dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim"), (None,)),  # These six are YaRN's.
-    "beta_fast": (32, None), "beta_slow": (1, None), "truncate": (True,),
+    "beta_fast": (32, None),
+    "beta_slow": (1, None),
+    "truncate": (True,),
     "is_causal": (True, None),
     "per_layer_config": ({}, None),
     "configuration_files": ([], None),  # `transformers` reads one of these in place of config.json.

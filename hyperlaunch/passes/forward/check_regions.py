@@ -17,8 +17,8 @@ class CheckRegions(GraphPass):
             place = where(node).replace(FROM_FLEX, "")
             if node.target is SAFE_SOFTMAX:
                 raise InputError(
-                    f"{place}: this FlexAttention would run unfused and hold every score. Let its score_mod use "
-                    "only ops that take each score alone, and leave max_scores unread."
+                    f"{place}: this FlexAttention would run unfused and hold every score. Let its "
+                    "score_mod use only ops that take each score alone, and leave max_scores unread."
                 )
             if (
                 node.target is ops.attend

@@ -79,7 +79,7 @@ def _padded(step: StepGraph, before: Node, layer: Any, at: Label) -> tuple[Node,
 
 
 def _before_the_cap(logits: Node) -> tuple[Node, float, float | None]:
-    """x, gain and cap, where the logits are `gain * x` or `cap * tanh(gain * x)`, but for an added constant."""
+    """x, gain and cap, where the logits are `gain * x` or `cap * tanh(gain * x)`, plus any constant."""
     gain, cap = 1.0, None
     while len(logits.users) == 1:
         name, number = op_name(logits), logits.args[-1] if logits.args else None

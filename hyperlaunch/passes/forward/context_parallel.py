@@ -6,7 +6,7 @@
     y = cumsum(x, sequence)           refused
 
 Two stretches on each rank is how Llama 3 was trained (Grattafiori et al., 2024, arXiv:2407.21783). What
-attention exchanges is left to `lower_attention`, since that depends on the heads which tensor parallelism leaves.
+attention exchanges is left to `lower_attention`, since that depends on the heads that `tp` leaves a rank.
 """
 
 from dataclasses import replace

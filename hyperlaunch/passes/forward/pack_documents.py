@@ -2,8 +2,9 @@
 
     attend(q, k, v)          attend(q, k, v, positions)
 
-Every other op must treat each position alone. A model that takes the positions may have one that does not, such
-as a convolution that it masks by them. It is run on made-up weights, and passes if no value crosses documents.
+Every other op must treat each position alone. A model that takes the positions may have one that does not,
+such as a convolution that it masks by them. It is run on made-up weights, and passes if no value crosses
+documents.
 """
 
 from dataclasses import replace
@@ -54,8 +55,8 @@ class PackDocuments(GraphPass):
         first = f"{where(suspects[0])}: {op_name(suspects[0])}"
         if not step.takes_positions:
             raise CannotPack(
-                f"{first} may mix packed documents, and the model takes no `positions` by which to start anew "
-                "in each. In a model of your own, add that argument and mask the op by it."
+                f"{first} may mix packed documents, and the model takes no `positions` by which to start "
+                "anew in each. In a model of your own, add that argument and mask the op by it."
             )
         try:
             if not leaks(_for_a_test_run(step), self._fill):

@@ -82,7 +82,7 @@ def _replace_written_out(step: StepGraph, structure: Structure, found: _WrittenO
         return
     visible = Visible()
     score, scale = structure.scaled(structure.without_masks(score, visible) or score, reader.score)
-    kept = found.kept and reader.read(found.kept, value(found.kept).shape[:-2])
+    kept = reader.read(found.kept, value(found.kept).shape[:-2]) if found.kept else None
     sum_of_scores = replacement.attend(
         scale, visible, None if score is reader.score else score, kept, found.sinks, found.factor
     )

@@ -1,1 +1,1 @@
-"""The kernels behind `ops.attend`. In this package, heads come after the tokens: [batch, tokens, heads, width]."""
+"""The kernels behind `ops.attend`. In this package, tensors are [batch, tokens, heads, width]."""

@@ -2,7 +2,7 @@
 
 | kernel | serves |
 |---|---|
-| sdpa | plain full or causal attention; on a GPU torch then takes cuDNN, flash or its memory-efficient kernel |
+| sdpa | plain full or causal attention; on a GPU torch takes cuDNN, flash or its memory-efficient kernel |
 | flash | on a GPU in bf16: documents, windows, chunks, sinks and the pieces of context parallelism |
 | flex | on a GPU, all the rest: formulas, fp32, and results' log-sum-exps that the model reads |
 | banded | all the rest on a CPU, and on a GPU whose regions are not compiled |
@@ -109,27 +109,21 @@ class KernelChooser:
         attention, tables, operands = local.attention, [], []
         structure = Attention(attention.length, 1.0, attention.causal, attention.window, attention.chunk)
         queries = self._rows(local.queries, local.query)
-        of_queries = _cut(attention, local.operands, 2, local.queries and queries)
+        of_queries = _cut(attention, local.operands, 2, queries if local.queries else None)
         for number, stretches in enumerate(local.pieces):
             keys = self._rows(stretches, local.key)
-            operands.append(_cut(attention, of_queries, 3, stretches and keys))
+            operands.append(_cut(attention, of_queries, 3, keys if stretches else None))
             if kind == "flash":
-                arguments = (
-                    local.positions,
-                    structure,
-                    queries,
-                    keys,
-                    _sizes(local),
-                    attention.causal and not number,
-                )
-                tables.append(list(self._share(self._kernel_calls, *arguments)))
+                is_causal = attention.causal and not number
+                shared = local.positions, structure, queries, keys, _sizes(local), is_causal
+                tables.append(list(self._share(self._kernel_calls, *shared)))
                 continue
             ranges = self._share(visible_ranges, structure, local.positions, queries, keys)
             if kind == "flex" and attention.mask:
                 detached = [x.detach() for x in operands[-1]]
-                tables.append([ranges, *visible_blocks(ranges, attention.name, detached, keys.count)])
+                tables.append([ranges, *visible_blocks(ranges, attention.name, detached, keys.size)])
             elif kind == "flex":
-                tables.append([ranges, *self._share(_blocks, ranges, structure, keys.count)])
+                tables.append([ranges, *self._share(_blocks, ranges, structure, keys.size)])
             else:
                 tables.append([ranges])
         kernel = PieceKernel(kind, attention.name, self._num_keys(local, kind))

@@ -78,7 +78,7 @@ def _kernel_calls(
 ) -> tuple[Tensor, Tensor]:
     """A `Call` in each row, followed by rows of zeros; and on `device`, the ends of their segments.
 
-    `stretches` are those of the queries and of the keys, and `sizes` count the batch, the queries and the keys.
+    `stretches` are those of the queries and of the keys, and `sizes` count the batch, queries and keys.
     """
     described, (batch, num_queries, num_keys) = Attention.named(attention), sizes
     rows = Rows(stretches[0], num_queries), Rows(stretches[1], num_keys)
@@ -96,7 +96,7 @@ def _kernel_calls(
 
 
 def _segments(ranges: np.ndarray, is_causal: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Where each starts and where it stops, as [queries and keys, segments]. Queries without keys have none."""
+    """Where each starts and stops, as [queries and keys, segments]. Queries without keys have none."""
     first, stop = ranges.reshape(2, -1)
     has_keys = first < stop
     goes_on = has_keys[1:] & has_keys[:-1] & (np.diff(first) == 0) & (np.diff(stop) == is_causal)
@@ -142,9 +142,8 @@ def _forward(
         output, sums = q.new_zeros(q.shape), q.new_full((q.shape[1], len(q)), -math.inf, dtype=torch.float32)
         for call in listed:
             output[call.queries], sums[:, call.queries] = attend(call)
-    return output.contiguous().view(query.shape), sums.unflatten(1, (len(query), -1)).transpose(
-        0, 1
-    ).contiguous()
+    by_row = sums.unflatten(1, (len(query), -1)).transpose(0, 1)
+    return output.contiguous().view(query.shape), by_row.contiguous()
 
 
 @torch.library.custom_op("hyperlaunch::packed_attention_backward", mutates_args=())

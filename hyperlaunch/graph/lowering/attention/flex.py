@@ -33,7 +33,7 @@ _OPTIONS = {
 def visible_blocks(
     ranges: Tensor, attention: Attention, operands: list[Tensor], num_keys: int
 ) -> list[Tensor]:
-    """A `BlockMask`'s eight tensors: lists of the partly and the wholly visible blocks, in both directions."""
+    """A `BlockMask`'s eight tensors: lists of partly and of wholly visible blocks, in both directions."""
     num_queries = ranges.shape[2]
     starts = torch.arange(0, num_keys, BLOCK, device=ranges.device)
     # [batch, 1, blocks of queries, queries in a block, 1]. Added queries see nothing.

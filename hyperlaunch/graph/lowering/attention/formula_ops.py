@@ -28,7 +28,7 @@ def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[.
 
 def _forward_by(module: Any) -> Callable[..., Any]:
     def forward(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor, name: str, *rest: Any) -> Any:
-        operands, blocks, _ = rest
+        operands, blocks = rest[:2]
         return module.forward(q, k, v, ranges, Attention.named(name), operands, *[blocks] * (module is flex))
 
     return forward
@@ -36,7 +36,7 @@ def _forward_by(module: Any) -> Callable[..., Any]:
 
 def _backward_by(module: Any) -> Callable[..., Any]:
     def backward(gradient: Tensor, *args: Any) -> Any:
-        sums_gradient, ranges, name, operands, blocks, _, learned = args[5:]
+        sums_gradient, ranges, name, operands, blocks, _num_keys, learned = args[5:]
         shared = ranges, Attention.named(name), operands, learned, *[blocks] * (module is flex)
         return module.backward(gradient, args[:3], args[3:5], sums_gradient, *shared)
 
@@ -48,7 +48,7 @@ def _blocks(ranges: Tensor, name: str, operands: list[Tensor], num_keys: int) ->
 
 
 def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    batch, length, heads, _ = query.shape
+    batch, length, heads = query.shape[:3]
     sums = query.new_empty((batch, heads, length), dtype=torch.float32)
     return query.new_empty((batch, length, heads, value.shape[3])), sums
 

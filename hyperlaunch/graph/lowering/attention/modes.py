@@ -1,4 +1,4 @@
-"""Which `cp.mode` an attention runs in. `auto` takes the one that adds the least time to forward and backward."""
+"""Which `cp.mode` an attention runs in. `auto` takes the one that adds the least time to a step."""
 
 import math
 
@@ -21,8 +21,8 @@ def choose_mode(split: LocalAttention, target: Target, source: str) -> str:
         return "halo"
     if config.cp.mode == "all_to_all" and heads % size:
         raise InputError(
-            f"{source or 'The model'}: attention has {heads} heads on a rank, and cp.mode=all_to_all cannot share "
-            f"them among cp.size={size}. Use a cp.size among {divisors(heads)}, or cp.mode=auto."
+            f"{source or 'The model'}: attention has {heads} heads on a rank, and cp.mode=all_to_all cannot "
+            f"share them among cp.size={size}. Use a cp.size among {divisors(heads)}, or cp.mode=auto."
         )
     if config.cp.mode != "auto":
         return config.cp.mode

@@ -1,8 +1,8 @@
 """Attention to keys that come in pieces, with its own backward.
 
 There is one piece, or in a ring (Liu et al., 2023, arXiv:2310.01889) one from each rank along `cp`. The
-pieces' results are merged by their log-sum-exps. Backward needs only the merged results, so it keeps no piece:
-keys and values go round the ring again, and their gradients follow them home.
+pieces' results are merged by their log-sum-exps. Backward needs only the merged results, so it keeps no
+piece: keys and values go round the ring again, and their gradients follow them home.
 """
 
 import math
@@ -93,7 +93,7 @@ class _InPieces(torch.autograd.Function):
         of_both: Any = None
         for number, own_operands in enumerate(_by_piece(operands, size)):
             inputs = query, *ring.take()
-            arriving = ring.pass_on(of_both) if number else None
+            arriving: Any = ring.pass_on(of_both) if number else None
             tensors = gradient, *inputs, output, sums, sums_gradient
             dq, dk, dv, *others = ctx.kernel.backward(tensors, ctx.tables[number], own_operands, learned)
             of_operands += [dict(zip(learned, others, strict=True)).get(i) for i in range(len(own_operands))]

@@ -9,21 +9,21 @@ from hyperlaunch.graph.ir.attention import Attention
 
 
 class Rows(NamedTuple):
-    """Some rows of the sequence, in rising order: two stretches, and then padding up to `count`."""
+    """Some rows of the sequence, in rising order: two stretches, and then padding up to `size`."""
 
     stretches: Tensor  # the start and the stop of the first, and those of the second
-    count: int
+    size: int
 
     def places(self, padding: int) -> Tensor:
         start, stop, second_start, second_stop = self.stretches.unbind()
-        first = start + torch.arange(self.count, device=self.stretches.device)
+        first = start + torch.arange(self.size, device=self.stretches.device)
         second = first - stop + second_start
         return first.where(first < stop, second.where(second < second_stop, padding))
 
 
 def visible_ranges(attention: Attention, positions: Tensor | None, queries: Rows, keys: Rows) -> Tensor:
     """[2, batch or 1, queries]: each query's first key, and the one after its last, counted within `keys`."""
-    past_the_end = max(attention.length, queries.count)
+    past_the_end = max(attention.length, queries.size)
     places = queries.places(past_the_end)[None]
     first, last = torch.zeros_like(places), torch.full_like(places, attention.length - 1)
     if positions is not None:
