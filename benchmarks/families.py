@@ -1,11 +1,12 @@
 """Which families of `transformers` train by `model.pretrained` alone, and compute what the library does.
 
-    python -m benchmarks.families                            every dense, decoder-only family
+    python -m benchmarks.families --write                    every dense, decoder-only family
     python -m benchmarks.families gemma2 gpt2 --layouts fsdp
 
 For each, a tiny random checkpoint takes 3 steps of unclipped SGD on 2 CPU ranks, and is exported. The losses
-and the exported weights are compared with those of `transformers` in one process. It prints Markdown, and
-fails if a family gives a wrong result or crashes.
+and the exported weights are compared with those of `transformers` in one process, which runs each document
+alone. `tp` and `cp` train on packed documents too, if `packed` is tried before them and works. It prints
+Markdown, and fails if a family gives a wrong result or crashes.
 """
 
 import argparse
@@ -14,12 +15,13 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 from transformers.models.auto import modeling_auto
 
+from benchmarks.family_table import Row, markdown, update_manual
 from benchmarks.tiny_families import VOCAB_SIZE, save_tiny
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import HyperlaunchError
@@ -40,8 +45,17 @@ from hyperlaunch.runtime.world import World
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
 
-LAYOUTS = {"fsdp": "fsdp.enabled=true", "pp": "pp.stages=2", "tp": "tp.size=2", "cp": "cp.size=2"}
+LAYOUTS = {
+    "fsdp": "fsdp.enabled=true",
+    "pp": "pp.stages=2",
+    "packed": "data.pack=true",
+    "tp": "tp.size=2",
+    "cp": "cp.size=2",
+}
 STEPS, BATCH, LENGTH, RATE = 3, 2, 16, 0.1
+_DOCUMENT_LENGTHS = (12, 4, 10, 6)  # Packed, they are one batch. Two are longer than a tiny model's window.
+_STREAM, _DOCUMENTS = "tokens.npy", "documents.jsonl"
+_STATE = "Conv1d|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
 _PATIENCE_S = 300
 _PRELOADED = [
     "hyperlaunch.train.job",
@@ -68,29 +82,46 @@ def dense_families() -> list[str]:
     return families
 
 
-def train_reference(family: str, folder: Path) -> None:
+def write_data(folder: Path) -> dict[str, list[list[Tensor]]]:
+    """For each file that it writes, the sequences of each step."""
+    random = np.random.default_rng(0)
+    tokens = random.integers(1, VOCAB_SIZE, STEPS * BATCH * LENGTH + 1)
+    np.save(folder / _STREAM, tokens)
+    documents = [random.integers(1, VOCAB_SIZE, length).tolist() for length in _DOCUMENT_LENGTHS]
+    (folder / _DOCUMENTS).write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
+    batches = torch.from_numpy(tokens).unfold(0, LENGTH + 1, LENGTH).split(BATCH)
+    return {_STREAM: list(map(list, batches)), _DOCUMENTS: [list(map(torch.tensor, documents))] * STEPS}
+
+
+def train_reference(family: str, folder: Path) -> Outcome:
+    """Returns what carries values along the sequence: attention alone, or also state."""
     save_tiny(family, folder / "base")
-    tokens = np.random.default_rng(0).integers(1, VOCAB_SIZE, STEPS * BATCH * LENGTH + 1)
-    np.save(folder / "tokens.npy", tokens)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float32).train()
-    with torch.no_grad():
+    called: set[str] = set()
+    with torch.no_grad(), register_module_forward_hook(lambda module, *_: called.add(type(module).__name__)):
         one, other = model(torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), use_cache=False).logits[:, :-1]
     if not torch.allclose(one, other, atol=1e-5):
-        raise ValueError("it is not causal")
-    start, twin = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
-    losses = train_plainly(model, tokens, BATCH)
-    if not np.allclose(train_plainly(twin, tokens, 1), losses, rtol=1e-5, atol=0):
-        raise ValueError("its own losses change when it takes one sequence at a time")
-    torch.save((losses, start, model.state_dict()), folder / "reference.pt")
+        return "none", "it is not causal"
+    for name, steps in write_data(folder).items():
+        trained = copy.deepcopy(model)
+        losses = train_plainly(trained, [[row[None] for row in rows] for rows in steps])
+        torch.save((losses, model.state_dict(), trained.state_dict()), folder / f"{name}.reference")
+        if name == _STREAM:
+            in_batches = train_plainly(copy.deepcopy(model), [[torch.stack(rows)] for rows in steps])
+            if not np.allclose(in_batches, losses, rtol=1e-5, atol=0):
+                return "none", "its own losses change when it takes one sequence at a time"
+    has_state = not any("Att" in name for name in called) or any(re.search(_STATE, name) for name in called)
+    return "state" if has_state else "attention", ""
 
 
-def train_plainly(model: Any, tokens: np.ndarray, micro_batch_size: int) -> list[float]:
+def train_plainly(model: Any, steps: list[list[Tensor]]) -> list[float]:
     optimizer, losses = torch.optim.SGD(model.parameters(), RATE), []
-    for batch in torch.from_numpy(tokens).unfold(0, LENGTH + 1, LENGTH).split(BATCH):
+    for parts in steps:
         losses.append(0.0)
-        for part in batch.split(micro_batch_size):
+        count = sum(part[:, 1:].numel() for part in parts)
+        for part in parts:
             logits = model(part[:, :-1], use_cache=False).logits
-            loss = F.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten()) * len(part) / BATCH
+            loss = F.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten(), reduction="sum") / count
             loss.backward()
             losses[-1] += loss.item()
         optimizer.step()
@@ -98,28 +129,31 @@ def train_plainly(model: Any, tokens: np.ndarray, micro_batch_size: int) -> list
     return losses
 
 
-def train_rank(folder: Path, layout: str, rank: int, port: int) -> Outcome | None:
+def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Outcome | None:
     """Rank 0 also exports and compares."""
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
     listening = {"master_listen_fd": socket.create_server(("127.0.0.1", port)).detach()} if rank == 0 else {}
     store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, **listening)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     keys = [
-        *(f"model.pretrained={folder / 'base'}", f"data.path={folder / 'tokens.npy'}", "data.shuffle=false"),
+        *(f"model.pretrained={folder / 'base'}", f"data.path={folder / data}", "data.shuffle=false"),
         *(f"train.steps={STEPS}", f"train.global_batch_size={BATCH}", f"train.seq_len={LENGTH}"),
         *("optimizer=sgd", f"optimizer.lr={RATE}", "train.max_grad_norm=null", "train.check_memory=false"),
         *("inductor.mode=none", "launch.device=cpu", f"run.dir={folder / layout}", LAYOUTS[layout]),
     ]
     world = World.join("cpu", _PATIENCE_S)
-    run = preflight(compose(keys), 2)
+    with redirect_stderr(io.StringIO()) as said:
+        run = preflight(compose(keys), 2)
+    if data == _DOCUMENTS and not run.data.pack:
+        return "off", said.getvalue().strip()
     world.gather(None)
     train(run, world, Supervisor(io.StringIO()))
     world.gather(None)
-    return compare(folder, folder / layout) if rank == 0 else None
+    return compare(folder / f"{data}.reference", folder / layout) if rank == 0 else None
 
 
-def compare(folder: Path, run_dir: Path) -> Outcome | None:
-    losses, start, end = torch.load(folder / "reference.pt")
+def compare(reference: Path, run_dir: Path) -> Outcome | None:
+    losses, start, end = torch.load(reference)
     ours = [json.loads(line)["loss"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     if not np.allclose(ours, losses, rtol=1e-5, atol=0):
         return "wrong", f"the losses are {ours}, not {losses}"
@@ -179,16 +213,19 @@ def _report(pipe: Connection, function: Callable[..., Outcome | None], *args: An
 
 
 def try_family(family: str, layouts: list[str]) -> dict[str, Outcome]:
-    """By layout. If `transformers` itself cannot train the tiny checkpoint, only `reference`."""
+    """By layout, after the `reference`. If `transformers` cannot train the tiny checkpoint, only that."""
     with tempfile.TemporaryDirectory() as name:
-        folder, outcomes = Path(name), {}
+        folder = Path(name)
         word, reason = in_processes((train_reference, family, folder))
-        if word != "yes":
+        if reason:
             return {"reference": ("none", reason)}
+        outcomes = {"reference": (word, "")}
         for layout in layouts:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
-            outcomes[layout] = in_processes(*((train_rank, folder, layout, rank, port) for rank in (0, 1)))
+            is_packed = layout == "packed" or outcomes.get("packed") == ("yes", "")
+            job = train_rank, folder, layout, _DOCUMENTS if is_packed else _STREAM
+            outcomes[layout] = in_processes(*((*job, rank, port) for rank in (0, 1)))
         return outcomes
 
 
@@ -198,23 +235,20 @@ def main() -> int:
     )
     parser.add_argument("families", nargs="*", help="values of model_type")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--write", action="store_true", help="put these families' results in docs/models.md")
     args = parser.parse_args()
-    print(f"transformers {transformers.__version__}\n\n| family | {' | '.join(args.layouts)} |")
-    print("|---" * (1 + len(args.layouts)) + "|")
-    untried, failed = [], False
+    if args.write and args.layouts != list(LAYOUTS):
+        parser.error("--write needs every layout")
+    rows: dict[str, Row] = {}
     for family in args.families or dense_families():
         outcomes = try_family(family, args.layouts)
-        for layout, (word, reason) in outcomes.items():
-            if reason:
-                print(f"{family}, {layout}: {word}: {reason}", file=sys.stderr, flush=True)
-            failed |= word in ("wrong", "crashed")
-        if "reference" in outcomes:
-            untried.append(family)
-        else:
-            print(f"| `{family}` | {' | '.join(word for word, _ in outcomes.values())} |", flush=True)
-    if untried:
-        print(f"\nThere is no causal tiny checkpoint that `transformers` trains for {', '.join(untried)}.")
-    return int(failed)
+        rows[family] = tuple(word for word, _ in outcomes.values())
+        reasons = [f"    {layout}: {reason}" for layout, (_, reason) in outcomes.items() if reason]
+        print(f"{family}: {' '.join(rows[family])}", *reasons, sep="\n", file=sys.stderr, flush=True)
+        if args.write:
+            update_manual({family: rows[family]}, args.layouts)
+    print(markdown(rows, args.layouts))
+    return int(any(word in row for row in rows.values() for word in ("wrong", "crashed")))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def most_bytes(run: Run, model: BuiltModel, target: Target) -> float:
         state += 4 * (trainable * (1 + run.optimizer.num_moments) + frozen)
     matrices = [parameter for parameter in model.module.parameters() if parameter.dim() > 1]
     widths = sum(len(matrix) + matrix[0].numel() for matrix in matrices if len(matrix))
-    # A mask has a row for each token. Attention that a model writes out has one for each head as well.
+    # A band of attention has a row for each token. Scores that stay written out have one for each head.
     per_token = 3 * widths + batch.seq_len * (widths // 64 if model.shape is None else 4)
     num_tokens = batch.micro_batch_size * batch.seq_len * max(map(most_in_flight, actions_of(target)))
     return state + 4 * per_token * num_tokens + 24 * batch.global_batch_size * batch.seq_len

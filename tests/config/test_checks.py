@@ -50,8 +50,7 @@ def test_the_tiny_recipe_has_every_pass_at_work():
         ("train.global_batch_size=12 train.micro_batch_size=2", 4, "Use 8 or 16."),
         ("tp.size=2", 10**15 + 1, "product is one of 1, 7, 11, 13,"),
         ("tp.size=3", 3, "model.num_heads=4 does not divide by tp.size=3"),
-        ("model=llama8b tp.size=16", 16, "model.num_kv_heads=8 does not divide by tp.size=16"),
-        ("model=llama8b tp.size=3", 3, "Use a tp.size among 1, 2, 4, 8."),
+        ("model=llama8b tp.size=3", 3, "Use a tp.size among 1, 2, 4, 8, 16, 32."),
     ],
 )
 def test_an_impossible_layout_is_refused_with_values_that_work(overrides, world_size, message):

@@ -1,130 +1,152 @@
-"""The GPU's attention path, with its kernel replaced by a plain statement of what that kernel does."""
-
-import itertools
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+"""The attention that a GPU gets, run on CPUs, and what each kernel is given."""
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from hyperlaunch.boxes import copy_box
 from hyperlaunch.compat import FLASH_ATTENTION
 from hyperlaunch.config.schema.hardware import Hardware
-from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.op_table import is_attention, is_matmul
-from hyperlaunch.graph.ir.step import value
-from hyperlaunch.graph.lowering import attention, packed_attention
-from hyperlaunch.runtime.step import Step
+from hyperlaunch.graph.ir.step import tensors, value
+from hyperlaunch.graph.lowering.attention import flash, flex
+from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX
+from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
 from hyperlaunch.runtime.world import World
+from tests.attention_models import WAYS, WINDOW, Transformer, dropped
+from tests.graph.gpu_on_cpu import with_a_gpus_graph
 from tests.layouts import Case, assert_matches, run_cases
+from tests.plan.planning import plan_of
 from tests.ranks import on_ranks
 
-
-def plain_kernel(q, k, v, query_ends, key_ends, max_q, max_k, dropout, is_causal, debug, scale):
-    assert (query_ends[-1], key_ends[-1], query_ends.dtype) == (len(q), len(k), torch.int32)
-    assert query_ends[0] == key_ends[0] == 0 and query_ends.is_contiguous() and key_ends.is_contiguous()
-    outputs = []
-    for (a, b), (c, d) in zip(itertools.pairwise(query_ends), itertools.pairwise(key_ends), strict=True):
-        assert 0 <= b - a <= min(max_q, d - c)
-        assert d - c <= max_k
-        if b > a:
-            mask = torch.ones(b - a, d - c, dtype=torch.bool).tril(int((d - c) - (b - a)))
-            heads = [x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d])]
-            outputs.append(
-                F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1)
-            )
-    # In place of the log-sum-exps, something by which backward knows that it got its own.
-    return torch.cat(outputs), q[..., 0].T.float().contiguous()
+GPU = Hardware(device="cuda")
+REGIONS = {"inductor": {"mode": "regional"}}
+REPLAYED = {"inductor": {"mode": "none", "cuda_graphs": True}}
+FOR_FLASH = ("causal", "full", "window", "chunks", "by hand", "sinks", "narrow values")
 
 
-def plain_backward(gradient, q, k, v, output, sums, *rest, scale):
-    assert torch.equal(sums, q[..., 0].T.float()) and sums.is_contiguous()
-    # A custom op runs below autograd, and another thread starts above it.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_gradients, gradient, (q, k, v), output, (*rest[:6], False, scale)).result()
+def case_of(way, keys, packed=True, length=16):
+    shape = {"way": way, "num_layers": 1, "max_len": length}
+    return Case(keys, Transformer, shape, plan={}, rows=4, length=length, packed=packed)
 
 
-def _gradients(gradient, inputs, output, options):
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    again = plain_kernel(*inputs, *options)[0]
-    torch.testing.assert_close(again, output)
-    return torch.autograd.grad(again, inputs, gradient)
-
-
-@pytest.fixture
-def plain_kernels(monkeypatch):
-    for module in (attention, packed_attention):
-        monkeypatch.setattr(module, "FLASH_ATTENTION", plain_kernel)
-    monkeypatch.setattr(packed_attention, "FLASH_ATTENTION_BACKWARD", plain_backward)
-
-
-def lowering_for(device, cuda_graphs=False):
-    config = PassConfig(inductor={"cuda_graphs": cuda_graphs})
-    return attention.AttentionLowering(
-        SimpleNamespace(hardware=Hardware(device=device), config=config, training=True)
-    )
-
-
-@pytest.mark.parametrize("grid", ["replayed", "one call", "several calls"])
 @pytest.mark.parametrize(
-    ("packed", "places"),
+    ("way", "words"),
     [
-        (True, None),
-        *itertools.product([True, False], [[0, 1, 2, 3, 12, 13, 14, 15], [4, 5, 6, 7, 8, 9, 10, 11]]),
+        *((way, "causal") for way in ("causal", "by hand", "sinks", "flex with sums")),
+        ("full", "full"),
+        ("from a buffer", "full, mask"),  # whose values a checkpoint may change
+        ("window", f"causal, window {WINDOW}"),
+        ("chunks", "causal, chunk 6"),
+        ("dilated", "causal, mask"),
+        ("learned slopes", "causal, score"),
+        *((way, f"causal, window {WINDOW}, score") for way in ("soft cap", "flex")),
+        (dropped, "causal, kept"),
     ],
 )
-def test_variable_length_attention_equals_the_mask(plain_kernels, monkeypatch, packed, places, grid):
+def test_capture_finds_the_structure_however_it_is_written(way, words):
+    (node,) = (x for x in case_of(way, {}).graph(until="check_regions").nodes() if x.target is ops.attend)
+    assert Attention.of(node).name.startswith(f"{words} (")
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "from a buffer"])
+def test_a_gpu_holds_nothing_for_each_pair_of_tokens(way):
+    length = 1000
+    step = case_of(way, {"precision": "bf16", **REGIONS}, length=length).graph(hardware=GPU, until="overlap")
+    assert all(x.shape.count(length) < 2 for node in step.nodes() for x in tensors(value(node)))
+    kernels = {node.target for node in step.nodes()} & {flash.packed_attention, FLEX[0], BANDED[0]}
+    assert kernels == {flash.packed_attention if way in FOR_FLASH else FLEX[0]}
+
+
+@pytest.mark.parametrize("grid", ["one call", "several calls"])
+@pytest.mark.parametrize("way", FOR_FLASH)
+def test_flash_attention_gets_the_right_segments(monkeypatch, way, grid):
     if grid == "several calls":
-        monkeypatch.setattr(packed_attention, "_BLOCK", 1)
-        monkeypatch.setattr(packed_attention, "_MOST_BLOCKS_FOR_WORK", 1.3)
-    torch.manual_seed(0)
-    positions = Case(rows=3, packed=packed).data()[2]
-    if packed:
-        positions[0] = torch.arange(5, 21) % 11  # it begins in the middle of a document
-    q, (k, v) = torch.randn(3, 4, 8 if places else 16, 8), torch.randn(2, 3, 2, 16, 8)
-    inputs, weights = [x.requires_grad_() for x in (q, k, v)], torch.randn_like(q)
-    args = (q, k, v, positions, places and torch.tensor(places), 2 if places else 1, 0.3)
-    lowering = lowering_for("cpu", cuda_graphs=grid == "replayed")
-    fused, masked = lowering._flash(*args), lowering(*args)
-    torch.testing.assert_close(fused, masked)
-    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, weights) for y in (fused, masked)))
+        monkeypatch.setattr(flash, "_BLOCK", 1)
+        monkeypatch.setattr(flash, "_MOST_BLOCKS_FOR_WORK", 1.3)
+    case = case_of(way, {})
+    assert_matches(with_a_gpus_graph(World.join("cpu", 60), [case])[0], case.reference())
 
 
-def with_a_gpus_graph(world, case):
-    """The graph that a GPU gets, run on CPUs."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packed_attention, "FLASH_ATTENTION", plain_kernel)
-        patch.setattr(packed_attention, "FLASH_ATTENTION_BACKWARD", plain_backward)
-        graph = case.graph(world.size, hardware=Hardware(device="cuda"))
-        model = case.model()
-        state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        step = Step(graph, None, world, lambda name, offsets, out: copy_box(state[name], offsets, out), 0)
-        result = step(*case.feed(step))
-        return result.loss.item(), result.grad_norm.item(), dict(step.gradients())
+@pytest.mark.parametrize(("way", "packed"), [("causal", True), ("window", True), ("window", False)])
+def test_so_it_does_in_a_cuda_graph(way, packed):
+    case = case_of(way, REPLAYED, packed)
+    assert_matches(with_a_gpus_graph(World.join("cpu", 60), [case])[0], case.reference())
+
+
+@pytest.mark.parametrize("way", [*(way for way in WAYS if way not in FOR_FLASH), dropped])
+def test_a_flex_region_computes_what_bands_do(way):
+    world = World.join("cpu", 60)
+    loss, _, gradients = run_cases(world, {"": case_of(way, {})})[""]
+    assert_matches(with_a_gpus_graph(world, [case_of(way, REGIONS)])[0], (loss, gradients))
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("keys", [{"cp": {"size": 2}}, {"tp": {"size": 2}}, {"pp": {"stages": 2}}])
-def test_each_micro_batch_and_rank_gets_its_own_documents(keys):
-    case = Case({"precision": "bf16", "recompute": {"policy": "full"}, **keys}, packed=True)
-    gradients = on_ranks(2, with_a_gpus_graph, case)[0][2]
-    for name, expected in case.reference()[1].items():
-        assert (gradients[name] - expected).norm() < 0.1 * expected.norm(), name
+def test_each_micro_batch_and_rank_gets_its_own_documents():
+    def split(mode, **keys):
+        return {"cp": {"size": 2, "mode": mode}, **keys}
+
+    layouts = [split("ring"), split("all_gather"), {"tp": {"size": 2}}, {"pp": {"stages": 2}}]
+    cases = [Case({"recompute": {"policy": "full"}, **keys}, packed=True) for keys in layouts]
+    cases += [case_of(way, split("ring")) for way in ("full", "window", "chunks", "sinks")]
+    cases += [case_of("causal", split(mode), packed=False) for mode in ("ring", "all_gather")]
+    cases += [case_of("causal", split(mode, **REPLAYED)) for mode in ("all_gather", "all_to_all")]
+    cases += [case_of(way, split("ring", **REGIONS)) for way in ("flex", "flex with a table")]
+    for case, outcome in zip(cases, on_ranks(2, with_a_gpus_graph, cases)[0], strict=True):
+        assert_matches(outcome, case.reference())
+
+
+@pytest.mark.parametrize("structure", [{}, {"causal": True}, {"causal": True, "window": 9}])
+def test_flex_skips_the_hidden_blocks_and_masks_all_but_the_wholly_visible(monkeypatch, structure):
+    monkeypatch.setattr(flex, "BLOCK", 4)
+    attention, positions = Attention(42, 1.0, **structure), Case(rows=3, length=42, packed=True).data()[2]
+    rows = Rows(torch.tensor([0, 42, 0, 0]), 42)
+    lists = flex.visible_blocks(visible_ranges(attention, positions, rows, rows), attention, [], 42)
+
+    documents, distances = (positions == 0).cumsum(1), torch.arange(42)[:, None] - torch.arange(42)
+    visible = documents[:, :, None] == documents[:, None]
+    visible &= ((distances >= 0) | (not attention.causal)) & (distances < (attention.window or 42))
+    counts = torch.nn.functional.pad(visible, (0, 2, 0, 2)).view(3, 11, 4, 11, 4).sum((2, 4))
+    partly, wholly = (counts > 0) & (counts < 16), counts == 16
+    expected = partly, wholly, partly.mT, wholly.mT
+    for sizes, indices, blocks in zip(lists[::2], lists[1::2], expected, strict=True):
+        listed = torch.zeros_like(blocks).scatter(
+            -1, indices[:, 0].long(), torch.arange(11) < sizes[:, 0, :, None]
+        )
+        assert torch.equal(listed, blocks)
+
+
+def test_flex_that_would_run_unfused_on_a_gpu_is_refused_with_its_line():
+    with pytest.raises(InputError, match=r"attention_models.py:\d+.* unfused. Use inductor.mode=regional"):
+        case_of("flex", {}).graph(hardware=GPU)
+
+
+@pytest.mark.parametrize("hardware", ["h100", "cpu"])
+def test_a_window_costs_what_it_covers(hardware):
+    def seconds(way, length):
+        model = "model._target_=tests.attention_models.Transformer +model.args.num_layers=1"
+        keys = f"{model} +model.args.way={way} +model.args.max_len={length} +model.args.width=64"
+        layout = (
+            f"train.seq_len={length} train.global_batch_size=1 launch.nproc_per_node=1 hardware={hardware}"
+        )
+        return plan_of(*keys.split(), *layout.split()).step_s
+
+    assert seconds("window", 2**18) / seconds("window", 2**16) < 4.1
+    assert seconds("causal", 2**18) / seconds("causal", 2**16) > 10
 
 
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.ranks)])
 def test_a_gpu_pads_an_odd_vocabulary_and_gets_the_same_result(size):
     case = Case({"tp": {"size": size}})
-    graph = case.graph(size, hardware=Hardware(device="cuda"))
+    graph = case.graph(size, hardware=GPU)
     products = [value(node).shape for node in graph.nodes() if is_matmul(node)]
     assert {dim for shape in products for dim in shape if dim > 100} == {320 if size == 1 else 192}
-    outcome = (
-        on_ranks(2, with_a_gpus_graph, case)[0]
-        if size > 1
-        else with_a_gpus_graph(World.join("cpu", 60), case)
-    )
+    if size > 1:
+        (outcome,) = on_ranks(2, with_a_gpus_graph, [case])[0]
+    else:
+        (outcome,) = with_a_gpus_graph(World.join("cpu", 60), [case])
     assert_matches(outcome, case.reference())
 
 
@@ -135,36 +157,26 @@ def test_an_embeddings_gradient_is_not_compiled_for_a_gpu():
         assert sum(op_name(node) == "embedding_dense_backward" for node in nodes) == count
 
 
-@pytest.mark.parametrize(("cp", "count"), [(1, 2), (2, 4)])
-def test_a_gpu_graph_uses_the_fused_kernel(cp, count):
-    for cuda_graphs, kernel in ((False, packed_attention.packed_attention), (True, FLASH_ATTENTION)):
-        keys = {
-            "precision": "bf16",
-            "cp": {"size": cp},
-            "inductor": {"mode": "none", "cuda_graphs": cuda_graphs},
-        }
-        step = Case(keys, packed=True).graph(cp, hardware=Hardware(device="cuda"))
-        assert sum(node.target is kernel for node in step.nodes()) == count
-
-
-def test_runs_of_one_query_keep_away_from_the_kernel():
-    q, (k, v) = torch.randn(1, 2, 2, 8).bfloat16(), torch.randn(2, 1, 1, 4, 8).bfloat16()
-    on_gpu, on_cpu = (
-        lowering_for(device)(q, k, v, None, torch.tensor([0, 3]), 2, None) for device in ("cuda", "cpu")
-    )
-    torch.testing.assert_close(on_gpu, on_cpu)
+@pytest.mark.parametrize(("cp", "counts"), [(1, (2, 2)), (2, (2, 4))])
+def test_a_gpu_graph_uses_the_fused_kernel(cp, counts):
+    for keys, kernel, count in zip(
+        ({}, REPLAYED), (flash.packed_attention, FLASH_ATTENTION), counts, strict=True
+    ):
+        case = Case(
+            {"precision": "bf16", "cp": {"size": cp, **({"mode": "all_gather"} if cp > 1 else {})}, **keys},
+            packed=True,
+        )
+        assert sum(node.target is kernel for node in case.graph(cp, hardware=GPU).nodes()) == count
 
 
 @pytest.mark.parametrize(("precision", "num_key_heads"), [("fp32", 4), ("bf16", 2)])
 def test_a_gpu_repeats_grouped_keys_only_where_its_kernel_needs_that(precision, num_key_heads):
-    step = Case({"precision": precision}).graph(hardware=Hardware(device="cuda"))
+    step = Case({"precision": precision}).graph(hardware=GPU)
     assert value(next(filter(is_attention, step.nodes())).args[1]).shape[1] == num_key_heads
 
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_cpu_attends_to_long_sequences_in_bands(packed):
     case = Case(shape={"num_layers": 1}, rows=2, length=515, packed=packed)
-    forward = [node for node in case.graph(training=False).nodes() if is_attention(node)]
-    assert [value(node.args[1]).shape[2] for node in forward] == [129, 258, 387, 515]
-    assert sum(map(is_attention, case.graph(hardware=Hardware(device="cuda"), training=False).nodes())) == 1
+    assert [node.target for node in case.graph(training=False).nodes() if is_attention(node)] == [BANDED[0]]
     assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())

@@ -13,7 +13,7 @@ from hyperlaunch.graph.capture.findings import ignored_losses
 from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
-from tests.zoo import Doing, Gpt, HalfGradient, Mixing
+from tests.zoo import Doing, HalfGradient, Mixing
 
 
 def through_views(_, x):
@@ -161,19 +161,22 @@ def test_a_recurrent_layer_trains():
     assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())
 
 
-def test_flex_attention_outside_a_region_is_refused():
+def test_flex_attention_that_cannot_be_fused_is_refused():
     from torch.nn.attention.flex_attention import flex_attention
 
-    with pytest.raises(InputError, match=r"test_capture.py:\d+: FlexAttention.* would run unfused"):
-        Case(make=Doing, shape={"what": lambda _, x: flex_attention(*[x[:, None]] * 3)[:, 0]}).graph()
+    def what(_, x):
+        return flex_attention(*[x[:, None]] * 3, lambda score, b, h, q, k: score - score.mean())[:, 0]
+
+    with pytest.raises(InputError, match=r"test_capture.py:\d+: this FlexAttention would run unfused"):
+        Case(make=Doing, shape={"what": what}).graph()
 
 
-def test_packing_needs_positions():
-    with pytest.raises(InputError, match=r"data.pack=false"):
-        Case(make=Gpt, packed=True).graph()
+def test_a_model_without_positions_cannot_pack_if_it_shifts_tokens():
+    with pytest.raises(InputError, match=r"roll may mix .* takes no `positions`.* data.pack=false"):
+        Case(make=Doing, shape={"what": lambda _, x: x.roll(1, 1)}, packed=True).graph()
 
 
-@pytest.mark.parametrize("way", ["scores", "conv", "rotate", "zeros", "cumsum"])
+@pytest.mark.parametrize("way", ["conv", "rotate", "zeros", "cumsum"])
 def test_packing_refuses_a_model_that_would_mix_documents(way):
     with pytest.raises(InputError, match=r"zoo.py:\d+ .* would mix packed documents"):
         Case(make=Mixing, shape={"way": way}, packed=True).graph()

@@ -8,7 +8,7 @@ from hyperlaunch.graph.ir import op_table
 from hyperlaunch.graph.ir.effects import Effect, effect
 from hyperlaunch.graph.ir.op_table import Kernel, OpRule, Sharding, flops, is_compute_bound, rule_of
 from hyperlaunch.graph.ir.step import Input, InputKind, add_input
-from hyperlaunch.graph.sharding.mixing import ops_that_may_mix
+from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from tests.graph.building import Builder
 from tests.layouts import Case
 from tests.zoo import Doing, Gpt, Noisy
@@ -99,7 +99,7 @@ def test_usual_models_are_costed(make):
 def test_each_row_names_an_op():
     for name in op_table._RULES:
         namespace, _, op = name.partition("::")
-        assert hasattr(getattr(torch.ops, namespace), op), name
+        assert hasattr(getattr(torch.ops, namespace), op.partition(".")[0]), name
 
 
 def test_one_row_gives_an_op_its_cost_its_sharding_and_leave_to_pack(monkeypatch):
@@ -107,9 +107,9 @@ def test_one_row_gives_an_op_its_cost_its_sharding_and_leave_to_pack(monkeypatch
     model = {"make": Doing, "shape": {"what": lambda _, x: op(x)}}
 
     def known():
-        step = Case(**model).graph(until="check_regions")
+        step = Case(**model, packed=True).graph(until="check_regions")
         (node,) = step.graph.find_nodes(op="call_function", target=op)
-        return flops(node), is_compute_bound(node), ops_that_may_mix(step) == []
+        return flops(node), is_compute_bound(node), confine_to_documents(step) == []
 
     assert known() == (0, False, False)
     row = OpRule(Kernel.MATMUL, Sharding.ALONG, mixes=lambda call, num_dims: [-1], flops=lambda node: 5.0)

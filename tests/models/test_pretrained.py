@@ -1,4 +1,3 @@
-import inspect
 import json
 import shutil
 import sys
@@ -9,10 +8,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir import ops
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.hub.config import builtin_shape
 from hyperlaunch.models.hub.files import resolve_pretrained
 from tests.hub_server import NAME, serving_hub
+from tests.layouts import Case
 from tests.models.hub_folders import (
     FAMILIES,
     LLAMA3_ROPE,
@@ -267,16 +268,14 @@ def test_other_models_load_through_the_transformers_code(tmp_path, family, field
     run = run_of(tmp_path, _target_=target)
     model = materialize(run).eval()
     assert torch.equal(model(tokens()).logits, expected)
-    assert "position_ids" in inspect.signature(model.forward).parameters
 
 
-def test_attention_that_is_written_out_takes_no_packed_batches(tmp_path):
-    expected = save_random(tmp_path)(tokens()).logits
+def test_attention_that_the_config_wants_written_out_still_packs(tmp_path):
+    save_random(tmp_path)
     edit_config(tmp_path, attn_implementation="eager")
-    run = run_of(tmp_path, _target_=AUTO)
-    model = materialize(run)
-    assert list(inspect.signature(model.forward).parameters) == ["tokens"]
-    torch.testing.assert_close(model(tokens()).logits, expected, rtol=0, atol=1e-4)
+    module = build_model(run_of(tmp_path, _target_=AUTO)).module
+    step = Case(make=lambda: module, packed=True).graph(until="pack_documents")
+    assert [node.args[6] is not None for node in step.nodes() if node.target is ops.attend] == [True] * 2
 
 
 def test_args_change_the_config_of_a_pretrained_model(folder):

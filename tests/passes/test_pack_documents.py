@@ -8,7 +8,7 @@ from torch import nn
 from hyperlaunch.compat import TorchDispatchMode
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.sharding.mixing import ops_that_may_mix
+from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from hyperlaunch.models.build import build_model
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases
@@ -54,6 +54,7 @@ MASKED = {
     "shift": lambda _, x, positions: shifted(x, 2) * (positions >= 2)[..., None],
     "shift without a boolean": lambda _, x, positions: shifted(x, 1) * positions.clamp(max=1)[..., None],
     "scores": lambda model, x, positions: scores(model, x, since_the_start(positions)),
+    "scores that the pass confines": lambda model, x, positions: scores(model, x, positions[:, None] >= 0),
     "relu, then a mask": lambda _, x, positions: shifted(x, 1).relu() * (positions >= 1)[..., None],
     "a mask, then a comparison": lambda _, x, positions: (
         x * (shifted(x, 1) * (positions >= 1)[..., None] > 0)
@@ -64,7 +65,6 @@ MASKED = {
 LEAKING = {
     "shift": lambda _, x, positions: shifted(x, 1),
     "shift with too short a mask": lambda _, x, positions: shifted(x, 2) * (positions >= 1)[..., None],
-    "scores": lambda model, x, positions: scores(model, x, positions[:, None] >= 0),
     "scores without softmax": lambda _, x, positions: torch.einsum("btd,bsd,bse->bte", x, x, x),
     "faint mean": lambda _, x, positions: 1e-5 * x.mean(1, keepdim=True),
     "a capacity that is seldom reached": lambda _, x, positions: x * ((x > 0).cumsum(1) <= 15),
@@ -114,7 +114,7 @@ def of_transformers(family):
     "make", [Case().make, Noisy, lambda: of_transformers("gpt2"), lambda: of_transformers("llama")]
 )
 def test_usual_models_need_no_test_run(make):
-    assert ops_that_may_mix(Case(make=make, packed=True).graph(until="check_regions")) == []
+    assert confine_to_documents(Case(make=make, packed=True).graph(until="check_regions")) == []
 
 
 class Large(nn.Module):

@@ -65,5 +65,9 @@ def test_a_chunked_loss_never_holds_all_logits(tp):
 
 
 def test_a_chunk_size_that_cannot_be_kept_is_refused():
-    with pytest.raises(InputError, match=r"loss.chunk_mb=0.001 can't be kept.*zoo.py"):
-        Case({"loss": {"chunk_mb": 0.001}}, Mixing, {"way": "rotate"}).graph()
+    class Wavy(Mixing):
+        def forward(self, tokens):
+            return super().forward(tokens).sin()
+
+    with pytest.raises(InputError, match=r"loss.chunk_mb=0.001 can't be kept.*test_recompute.py"):
+        Case({"loss": {"chunk_mb": 0.001}}, Wavy, {"way": "rotate"}).graph()

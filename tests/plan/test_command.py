@@ -24,7 +24,7 @@ def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path
         call("plan", *WIDE, "pp.stages=2", extra, "--json", "--dump", "a/graphs", "--html", "b/p.html")
     )
     assert list(plan)[:7] == ["world_size", "mesh", "parameters", "fits", "step_s", "passes", "ranks"]
-    assert (list(plan)[7:], plan["uncosted_ops"]) == (["uncosted_ops"], [])
+    assert (list(plan)[7:], plan["uncosted_ops"]) == (["uncosted_ops", "parallel_plan"], [])
     assert plan["mesh"] == {"pp": 2, "replica": 1, "fsdp": 4, "cp": 1, "tp": 1}
     assert [rank["rank"] for rank in plan["ranks"]] == [0, 4]
     first = plan["ranks"][0]
@@ -168,4 +168,4 @@ def test_a_search_passes_over_axes_that_the_model_refuses(call, monkeypatch, tmp
         call("plan", "model._target_=bigram.make", "train.seq_len=8", "hardware=cpu", "--search", "--json")
     )
     assert found["mesh"] == found["layouts"][0]["mesh"]
-    assert all(layout["mesh"]["tp"] == layout["mesh"]["pp"] == 1 for layout in found["layouts"])
+    assert all(layout["mesh"]["pp"] == 1 for layout in found["layouts"])

@@ -36,12 +36,12 @@ def test_overlap_hides_communication_on_gpus_at_the_cost_of_memory():
     assert early.memory[:, 3].max() > plain.memory[:, 3].max()
 
 
-def test_packed_attention_on_gpus_holds_no_mask():
+def test_packed_attention_holds_no_mask():
     long = [*SMALL, "train.seq_len=8192", "precision=bf16", "model.num_layers=1", "launch.nproc_per_node=2"]
     on_gpu, on_cpu = (
         plan_of(*long, f"hardware={name}", packed=True).fullest.peak_bytes for name in ("h100", "cpu")
     )
-    assert on_gpu < 8192**2 < on_cpu
+    assert max(on_gpu, on_cpu) < 8192**2
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,8 @@ def test_the_allocator_fills_the_smallest_gap_and_joins_neighbouring_ones():
 
 
 def test_under_context_parallelism_attention_has_gradients_for_all_keys_and_every_head():
-    step = Case({"precision": "bf16", "cp": {"size": 2}}, micro=1).graph(2, hardware=Hardware(device="cuda"))
+    keys = {"cp": {"size": 2, "mode": "all_gather"}, "inductor": {"mode": "none", "cuda_graphs": True}}
+    step = Case({"precision": "bf16", **keys}, micro=1).graph(2, hardware=Hardware(device="cuda"))
     backward = next(node for node in step.nodes() if op_name(node) == "_flash_attention_backward")
     num_heads, width, num_keys, num_queries = 4, 8, 16, 4
     of_keys, of_queries = 2 * 2 * num_keys, 4 * (num_queries + 3 * 128)

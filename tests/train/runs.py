@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.runtime.state import LocalShard, Piece
 from hyperlaunch.runtime.world import World
 
 SMALL = [
@@ -64,15 +65,10 @@ class EagerStep:
         for name, meta in (*model.named_parameters(), *model.named_buffers()):
             tensor, offsets = torch.empty_like(meta, device="cpu"), (0,) * meta.dim()
             fill(name, offsets, tensor)
-            self.shards[name] = SimpleNamespace(
-                tensor=tensor.requires_grad_(meta.requires_grad),
-                shape=meta.shape,
-                sizes=meta.shape,
-                offsets=offsets,
-                persistent=name in model.state_dict(),
-                trainable=meta.requires_grad,
-                owner=True,
-                box=lambda local: local,
+            whole = (Piece(offsets, (slice(None),) * meta.dim()),)
+            trains, is_saved = meta.requires_grad, name in model.state_dict()
+            self.shards[name] = LocalShard(
+                name, tuple(meta.shape), whole, tensor.requires_grad_(trains), trains, is_saved, owner=True
             )
         self.num_parameters = sum(parameter.numel() for parameter in model.parameters())
 

@@ -19,9 +19,20 @@ MULTIMODAL = ["gemma3", "qwen3_5"]
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("family", "layout"), [("gpt_neox", "fsdp"), ("gemma3", "pp"), ("qwen3_5", "fsdp")])
-def test_a_family_trains_as_in_transformers(family, layout):
-    assert try_family(family, [layout]) == {layout: ("yes", "")}
+@pytest.mark.parametrize(
+    ("family", "layouts"),
+    [("gpt_neox", "tp"), ("gpt2", "packed tp"), ("gemma2", "packed cp"), ("gemma3", "pp")],
+)
+def test_a_family_trains_as_in_transformers(family, layouts):
+    expected = {"reference": ("attention", ""), **dict.fromkeys(layouts.split(), ("yes", ""))}
+    assert try_family(family, layouts.split()) == expected
+
+
+@pytest.mark.ranks
+def test_a_family_with_state_trains_unpacked_and_says_why():
+    outcomes = try_family("qwen3_5", ["fsdp", "packed"])
+    assert [word for word, _ in outcomes.values()] == ["state", "yes", "off"]
+    assert "Packing is off" in outcomes["packed"][1]
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", *MULTIMODAL])

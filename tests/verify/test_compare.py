@@ -104,7 +104,7 @@ def test_only_a_model_that_is_too_large_is_scaled_down():
 
 @pytest.mark.parametrize(
     ("override", "fits"),
-    [("train.seq_len=16", True), ("train.seq_len=8192", False), ("model.dim=4096", False)],
+    [("train.seq_len=16", True), ("train.seq_len=32768", False), ("model.dim=4096", False)],
 )
 def test_the_step_must_fit_on_one_gpu(monkeypatch, override, fits):
     memory = {"cpu": 2**41, "cuda": 2**30}

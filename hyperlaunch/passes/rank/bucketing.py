@@ -11,7 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from hyperlaunch.graph.analysis.cost import link_bytes_per_second
 from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
@@ -37,13 +37,16 @@ class Bucketing(GraphPass):
         before = sum(node.target is ops.launch for node in step.nodes())
         for graph in step.graphs:
             # One depth at a time: collectives that feed each other can then never wait for each other.
-            for depth in range(1, max(Timeline(graph).depth.values(), default=0) + 1):
-                _merge(graph, depth, step.target)
+            timeline = Timeline(graph)
+            for depth in range(1, max(timeline.depth.values(), default=0) + 1):
+                if _merge(timeline, depth, step.target):
+                    restore_order(graph)
+                    timeline = Timeline(graph)
         return f"{before} collectives to {sum(node.target is ops.launch for node in step.nodes())}"
 
 
-def _merge(graph: Graph, depth: int, target: Target) -> None:
-    timeline = Timeline(graph)
+def _merge(timeline: Timeline, depth: int, target: Target) -> bool:
+    """Whether any were merged."""
     buckets: dict[tuple[Any, ...], list[_Bucket]] = defaultdict(lambda: [_Bucket()])
     for launch in timeline.launches:
         if timeline.depth[launch] != depth:
@@ -59,12 +62,13 @@ def _merge(graph: Graph, depth: int, target: Target) -> None:
         bucket.launches.append(launch)
         bucket.num_bytes += size
         bucket.earliest, bucket.latest = max(bucket.earliest, earliest), min(bucket.latest, latest)
-    for bucket in (bucket for kin in buckets.values() for bucket in kin if bucket.launches[1:]):
+    merged = [bucket for kin in buckets.values() for bucket in kin if bucket.launches[1:]]
+    for bucket in merged:
         first, last = (timeline.slot[bucket.launches[i]] for i in (0, -1))
         _join(
             bucket.launches, timeline.anchors[last if last <= bucket.latest else max(first, bucket.earliest)]
         )
-    restore_order(graph)
+    return bool(merged)
 
 
 def _join(launches: list[Node], before: Node) -> None:
