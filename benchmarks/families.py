@@ -61,6 +61,7 @@ _PRELOADED = [
     "hyperlaunch.train.job",
     "hyperlaunch.export.command",
     "torch._dynamo",
+    "torch.distributed.checkpoint",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
 ]

@@ -15,8 +15,8 @@ _SIZES = {
     96: "intermediate_size ffn_dim decoder_ffn_dim n_inner dff ffn_hidden_size",
     4: "num_attention_heads num_heads n_head n_heads decoder_attention_heads attention_heads",
     2: "num_key_value_heads",
-    16: "head_dim global_head_dim hidden_size_per_layer_input",
-    8: "rotary_dim sliding_window window_size attention_chunk_size",
+    16: "head_dim global_head_dim hidden_size_per_layer_input mamba_d_state",
+    8: "rotary_dim sliding_window window_size attention_chunk_size mamba_chunk_size",
 }
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth")
 
