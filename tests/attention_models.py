@@ -139,7 +139,7 @@ WAYS = {
     "sinks": sinks,
     "narrow values": narrow_values,
     "flex": flex,
-    "flex with a table": flex_with_a_table,
+    "flex_table": flex_with_a_table,
     "flex from the batch": flex_from_the_batch,
     "flex with listed blocks": flex_with_listed_blocks,
     "flex with sums": flex_with_sums,
@@ -173,7 +173,7 @@ class Transformer(nn.Module):
 
     def __init__(self, way, width=8, key_heads=2, num_layers=2, max_len=32):
         super().__init__()
-        dim, attend = HEADS * width, WAYS.get(way, way)
+        dim, attend = HEADS * width, {**WAYS, "dropout": dropped}.get(way, way)
         self.embed, self.places = nn.Embedding(257, dim), nn.Embedding(max_len, dim)
         self.blocks = nn.ModuleList(Block(attend, width, key_heads) for _ in range(num_layers))
         self.head = nn.Linear(dim, 257)

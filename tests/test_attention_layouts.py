@@ -35,7 +35,7 @@ CASES = {
     },
     4: {
         **{f"{mode} x tp": case("learned slopes", split(mode, tp={"size": 2})) for mode in MODES},
-        "ring x pp": case("flex with a table", split("ring", pp={"stages": 2})),
+        "ring x pp": case("flex_table", split("ring", pp={"stages": 2})),
         "ring of 4": case("chunks", split("ring", 4), length=27),
         "ring of 4, unpacked": case("flex with sums", split("ring", 4), packed=False, length=27),
         "a halo from several ranks": case("soft cap", split("ring", 4), packed=False, length=16),

@@ -10,13 +10,19 @@ CHATS = "data.path=examples/chat.jsonl"  # packed
 GRAPHS = "inductor.cuda_graphs=true"
 
 
+def attending_by(way):
+    model = "model._target_=tests.attention_models.Transformer +model.args.width=64 +model.args.max_len=256"
+    return f"{model} +model.args.way={way} {CHATS}"
+
+
 class Layout(NamedTuple):
     num_ranks: int
     keys: str
 
     @property
     def overrides(self):
-        return [*SMALL, *self.keys.split()]
+        is_own = "model._target_" in self.keys
+        return [*(key for key in SMALL if not (is_own and key.startswith("model."))), *self.keys.split()]
 
 
 ON_ONE_RANK = {
@@ -24,12 +30,18 @@ ON_ONE_RANK = {
     "compiled": Layout(1, "model.vocab_size=50257"),
     "packed": Layout(1, f"{CHATS} train.micro_batch_size=2 recompute.policy=selective"),
     "replayed": Layout(1, f"{CHATS} {GRAPHS}"),
+    "flex": Layout(1, attending_by("flex")),  # a sliding window and a soft cap
+    "flex_table": Layout(1, attending_by("flex_table")),
+    "flex_dropout": Layout(1, attending_by("dropout")),
 }
 ON_EACH_AXIS = {
     "fsdp": Layout(2, f"fsdp.reshard_after_forward=true {GRAPHS}"),
     "replicas": Layout(2, f"fsdp.replicas=2 lora.rank=16 {CHATS}"),
     "tp": Layout(2, f"tp.size=2 model.vocab_size=50257 {CHATS}"),
-    "cp": Layout(2, f"cp.size=2 train.micro_batch_size=2 {CHATS}"),
+    "cp": Layout(2, f"cp.size=2 cp.mode=all_gather train.micro_batch_size=2 {CHATS}"),
+    "cp_all_to_all": Layout(2, "cp.size=2 cp.mode=all_to_all"),
+    "cp_ring": Layout(2, f"cp.size=2 cp.mode=ring {CHATS}"),
+    "cp_halo": Layout(2, f"cp.size=2 {attending_by('window')}"),
     "cp_permutes": Layout(2, "cp.size=2 model.kind=shift"),
     "gpipe": Layout(2, "pp.stages=2 pp.schedule=gpipe"),
     "1f1b": Layout(2, f"pp.stages=2 pp.schedule=1f1b model.tie_embeddings=true {CHATS}"),

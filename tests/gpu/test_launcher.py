@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gpu.layouts import GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
+from tests.gpu.layouts import CHATS, GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
 from tests.gpu.running import plan_of, python
 from tests.gpu.trace import Trace
 
@@ -13,6 +13,7 @@ LAYOUTS = {
     **ON_ONE_RANK,
     **ON_EACH_AXIS,
     "fp32": Layout(1, "precision=fp32"),
+    "fp32_packed": Layout(1, f"precision=fp32 {CHATS}"),
     "three_axes": Layout(8, "pp.stages=2 tp.size=2 inductor.mode=none"),
 }
 QUICK = ("cp", "replayed")

@@ -93,7 +93,7 @@ def test_each_micro_batch_and_rank_gets_its_own_documents():
     cases += [case_of(way, split("ring")) for way in ("full", "window", "chunks", "sinks")]
     cases += [case_of("causal", split(mode), packed=False) for mode in ("ring", "all_gather")]
     cases += [case_of("causal", split(mode, **REPLAYED)) for mode in ("all_gather", "all_to_all")]
-    cases += [case_of(way, split("ring", **REGIONS)) for way in ("flex", "flex with a table")]
+    cases += [case_of(way, split("ring", **REGIONS)) for way in ("flex", "flex_table")]
     for case, outcome in zip(cases, on_ranks(2, with_a_gpus_graph, cases)[0], strict=True):
         assert_matches(outcome, case.reference())
 
