@@ -52,7 +52,8 @@ LAYOUTS = {
     "tp": "tp.size=2",
     "cp": "cp.size=2",
 }
-STEPS, BATCH, LENGTH, RATE = 3, 2, 16, 0.1
+STEPS, BATCH, LENGTH = 3, 2, 16
+_RATES = (0.1, 0.01)  # The first is used at which rounding alone does not move the reference too far.
 _DOCUMENT_LENGTHS = (12, 4, 10, 6)  # Packed, they are one batch. Two are longer than a tiny model's window.
 _STREAM, _DOCUMENTS = "tokens.npy", "documents.jsonl"
 _STATE = "Conv1d|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
@@ -65,6 +66,7 @@ _PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
 ]
+Reference = dict[str, Any]  # the rate, the losses, and the weights at the start and the end
 Outcome = tuple[str, str]  # a word for the table, and the reason
 
 
@@ -104,19 +106,43 @@ def train_reference(family: str, folder: Path) -> Outcome:
     if not torch.allclose(one, other, atol=1e-5):
         return "none", "it is not causal"
     for name, steps in write_data(folder).items():
-        trained = copy.deepcopy(model)
-        losses = train_plainly(trained, [[row[None] for row in rows] for rows in steps])
-        torch.save((losses, model.state_dict(), trained.state_dict()), folder / f"{name}.reference")
+        alone = [[row[None] for row in rows] for rows in steps]
+        reference = next(filter(None, (steady_reference(model, alone, rate) for rate in _RATES)), None)
+        if reference is None:
+            return "none", "its own weights are not reproducible when their last bit changes"
+        torch.save(reference, folder / f"{name}.reference")
         if name == _STREAM:
-            in_batches = train_plainly(copy.deepcopy(model), [[torch.stack(rows)] for rows in steps])
-            if not np.allclose(in_batches, losses, rtol=1e-5, atol=0):
+            batches = [[torch.stack(rows)] for rows in steps]
+            in_batches = train_plainly(copy.deepcopy(model), batches, reference["rate"])
+            if not np.allclose(in_batches, reference["losses"], rtol=1e-5, atol=0):
                 return "none", "its own losses change when it takes one sequence at a time"
     has_state = not any("Att" in name for name in called) or any(re.search(_STATE, name) for name in called)
     return "state" if has_state else "attention", ""
 
 
-def train_plainly(model: Any, steps: list[list[Tensor]]) -> list[float]:
-    optimizer, losses = torch.optim.SGD(model.parameters(), RATE), []
+def steady_reference(model: Any, steps: list[list[Tensor]], rate: float) -> Reference | None:
+    """None if weights that differ in their last bit end up a third as far off as a layout may."""
+    trained, jittered = copy.deepcopy(model), copy.deepcopy(model)
+    with torch.no_grad():
+        for parameter in jittered.parameters():
+            parameter.copy_(parameter.nextafter(1e9 * torch.randn_like(parameter)))
+    losses = train_plainly(trained, steps, rate)
+    reference = {"rate": rate, "losses": losses, "start": model.state_dict(), "end": trained.state_dict()}
+    train_plainly(jittered, steps, rate)
+    return None if first_weight_off(jittered, reference, 1e-3 / 3) else reference
+
+
+def first_weight_off(model: Any, reference: Reference, share_of_update: float) -> str | None:
+    for name, parameter in model.named_parameters():
+        start, end = reference["start"][name], reference["end"][name]
+        # The second term is what fp32 loses in storing a weight.
+        if not (parameter - end).norm() <= share_of_update * (end - start).norm() + 2e-7 * end.norm():
+            return name
+    return None
+
+
+def train_plainly(model: Any, steps: list[list[Tensor]], rate: float) -> list[float]:
+    optimizer, losses = torch.optim.SGD(model.parameters(), rate), []
     for parts in steps:
         losses.append(0.0)
         count = sum(part[:, 1:].numel() for part in parts)
@@ -136,10 +162,12 @@ def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Ou
     listening = {"master_listen_fd": socket.create_server(("127.0.0.1", port)).detach()} if rank == 0 else {}
     store = dist.TCPStore("127.0.0.1", port, 2, rank == 0, **listening)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    reference = torch.load(folder / f"{data}.reference")
     keys = [
         *(f"model.pretrained={folder / 'base'}", f"data.path={folder / data}", "data.shuffle=false"),
         *(f"train.steps={STEPS}", f"train.global_batch_size={BATCH}", f"train.seq_len={LENGTH}"),
-        *("optimizer=sgd", f"optimizer.lr={RATE}", "train.max_grad_norm=null", "train.check_memory=false"),
+        *("optimizer=sgd", f"optimizer.lr={reference['rate']}", "train.max_grad_norm=null"),
+        "train.check_memory=false",
         *("inductor.mode=none", "launch.device=cpu", f"run.dir={folder / layout}", LAYOUTS[layout]),
     ]
     world = World.join("cpu", _PATIENCE_S)
@@ -150,11 +178,11 @@ def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Ou
     world.gather(None)
     train(run, world, Supervisor(io.StringIO()))
     world.gather(None)
-    return compare(folder / f"{data}.reference", folder / layout) if rank == 0 else None
+    return compare(reference, folder / layout) if rank == 0 else None
 
 
-def compare(reference: Path, run_dir: Path) -> Outcome | None:
-    losses, start, end = torch.load(reference)
+def compare(reference: Reference, run_dir: Path) -> Outcome | None:
+    losses = reference["losses"]
     ours = [json.loads(line)["loss"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     if not np.allclose(ours, losses, rtol=1e-5, atol=0):
         return "wrong", f"the losses are {ours}, not {losses}"
@@ -164,12 +192,8 @@ def compare(reference: Path, run_dir: Path) -> Outcome | None:
     )
     if report["missing_keys"]:
         return "wrong", f"the export lacks {min(report['missing_keys'])}"
-    for name, parameter in model.named_parameters():
-        # The second term is what fp32 loses in storing a weight.
-        allowed = 1e-3 * (end[name] - start[name]).norm() + 2e-7 * end[name].norm()
-        if not (parameter - end[name]).norm() <= allowed:
-            return "wrong", f"{name} differs"
-    return None
+    name = first_weight_off(model, reference, 1e-3)
+    return ("wrong", f"{name} differs") if name else None
 
 
 def in_processes(*calls: tuple[Any, ...]) -> Outcome:
