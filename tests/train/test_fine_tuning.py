@@ -195,3 +195,28 @@ def chat_loss(name, file):
                 )
             )
     return torch.cat(losses).mean().item()
+
+
+@slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+def test_gpt2_tunes_packed_with_tensor_parallelism_and_transformers_computes_the_same_loss(tmp_path, name):
+    chats = (Path(__file__).parents[2] / "examples/chat.jsonl").read_text().splitlines()
+    texts = [json.loads(line)["messages"][-1]["content"][:120] for line in chats[:24]]
+    (tmp_path / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    keys = "data.path=texts.jsonl data.eval_path=texts.jsonl train.seq_len=128 train.global_batch_size=1"
+    keys += " train.steps=3 optimizer.lr=1e-4 tp.size=2 launch.nproc_per_node=2 launch.device=cpu run.dir=run"
+    hyperlaunch(tmp_path, f"model.pretrained={name}", "inductor.mode=none", *keys.split())
+    assert "attention ops stop at document boundaries" in (tmp_path / "run/logs/rank0.log").read_text()
+    hyperlaunch(tmp_path, "export", "run", "out")
+
+    def loss_of(place):
+        model = transformers.AutoModelForCausalLM.from_pretrained(place)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+        documents = [torch.tensor([tokenizer.encode(text + tokenizer.eos_token)]) for text in texts]
+        with torch.no_grad():
+            total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
+        return total / sum(ids.numel() - 1 for ids in documents)
+
+    after = loss_of(tmp_path / "out")
+    assert after < loss_of(name)
+    assert metrics(tmp_path, "eval_loss", "eval.jsonl") == [pytest.approx(after, rel=1e-5)]
