@@ -44,7 +44,7 @@ def measure(run, world, supervisor):
     step = assembly.build(None)
     optimizer = Optimizer(step, run.optimizer, run.train.max_grad_norm)
     batches = training_batches(
-        assembly.data.train, step.rows, run.train.global_batch_size, range(1, 10**9), 0
+        assembly.data.train, step.inputs, step.rows, run.train.global_batch_size, range(1, 10**9), 0
     )
     committed, numbers = threading.Event(), itertools.count(1)
     saver = Saver(CheckpointStore(Path(run.run.dir)), 1, world, after_commit=lambda folder: committed.set())
@@ -58,7 +58,7 @@ def measure(run, world, supervisor):
 
     def one_step():
         number, batch = next(batches)
-        optimizer.update(step(*batch, index=number), run.optimizer.lr)
+        optimizer.update(step(batch, index=number), run.optimizer.lr)
 
     def save(background):
         boxes, num_updates = collect(step, optimizer)

@@ -80,7 +80,7 @@ def dense_families() -> list[str]:
         except Exception:  # It has no default config, or several text models.
             continue
         has_experts = any("expert" in name and value and value != 1 for name, value in fields.items())
-        if not (is_encoder or has_experts or config.is_encoder_decoder):
+        if not (is_encoder or has_experts or "moe" in family or config.is_encoder_decoder):
             families.append(family)
     return families
 

@@ -66,4 +66,9 @@ def save_tiny(family: str, folder: Path) -> None:
     with torch.no_grad():
         for parameter in model.parameters():  # At exactly one or zero, a tensor could be left out unnoticed.
             parameter.add_(0.05 * torch.randn_like(parameter))
+        for (
+            module
+        ) in model.modules():  # Gemma 4 leaves the scores' scale to its norms. At one, it is chaotic.
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight.mul_(module.head_dim**-0.5)
     model.save_pretrained(folder)

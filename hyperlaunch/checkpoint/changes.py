@@ -15,9 +15,25 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub.adapter_config import pin_adapter
 
 # These change what is being trained, or on what.
-_MEANING = ("model.", "lora.", "run.seed", "train.seq_len", "train.global_batch_size", "optimizer.kind")
+_MEANING: tuple[str, ...] = (
+    "model.",
+    "lora.",
+    "run.seed",
+    "train.seq_len",
+    "train.global_batch_size",
+    "optimizer.kind",
+)
+_MEANING += ("objective.kind", "objective._target_", "objective.loss", "objective.teacher")
 # These are what people turn on a resume. The data's keys are in neither: its fingerprint speaks for them.
-_TUNING = ("optimizer.", "lr_schedule.", "train.steps", "train.epochs", "train.max_grad_norm", "precision")
+_TUNING: tuple[str, ...] = (
+    "optimizer.",
+    "lr_schedule.",
+    "train.steps",
+    "train.epochs",
+    "train.max_grad_norm",
+    "precision",
+)
+_TUNING += ("objective.",)
 # These leave the steps as they are, but decide which checkpoints stay and where the run ends.
 _SELECTION = ("checkpoint.keep_best", "eval.patience")
 _HELD_OUT_ONLY = ("data.eval_path", "data.eval_split")
@@ -80,7 +96,11 @@ def is_same_attempt(run: Run, checkpoint: Path) -> bool:
     run = replace(run, lora=pin_adapter(run.lora, load_run(checkpoint).lora))
     deciding = (*_MEANING, *_TUNING, "checkpoint.resume_from")
     # A longer run is the same attempt, and a launch takes its revision from the checkpoint.
-    changed = _changed_keys(run, checkpoint).keys() - {"train.steps", "model.revision"}
+    changed = _changed_keys(run, checkpoint).keys() - {
+        "train.steps",
+        "model.revision",
+        "objective.teacher_revision",
+    }
     if (run.train.epochs or 0) >= (load_run(checkpoint).train.epochs or math.inf):
         changed.discard("train.epochs")
     return not any(key.startswith(deciding) for key in changed)

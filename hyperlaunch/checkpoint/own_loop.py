@@ -24,6 +24,7 @@ from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, state_to_load
 from hyperlaunch.config.stored import CONFIG_FILE
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.step import Step, StepResult
 
 OPTIMIZERS = "optimizers.json"  # The manifest's format version covers it.
@@ -39,7 +40,11 @@ class SavableStep(Step):
         self._figures = torch.zeros(WINDOW, 2, device=self.world.device)
 
     def __call__(
-        self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None, index: int | None = None
+        self,
+        tokens: Tensor | Batch,
+        labels: Tensor | None = None,
+        positions: Tensor | None = None,
+        index: int | None = None,
     ) -> StepResult:
         result = super().__call__(tokens, labels, positions, index)
         if len(self._unread) < WINDOW:

@@ -104,7 +104,8 @@ def code_changes(run: Run, checkpoint: Path, loaded_only: bool = False) -> list[
 
 def _targets(run: Run) -> list[str]:
     """The top-level modules that the `_target_` keys name."""
-    targets = [run.model.target, *(extra.target for extra in run.pass_config.passes.extra)]
+    targets = [run.model.target, run.objective.target, run.data.target]
+    targets += [extra.target for extra in run.pass_config.passes.extra]
     return [target.replace(":", ".").partition(".")[0] for target in targets if target]
 
 

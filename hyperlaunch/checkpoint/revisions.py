@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.sources.find import hub_revisions
 from hyperlaunch.data.sources.hub import dataset_commit
 from hyperlaunch.data.tokenizer_files import local_tokenizer
 from hyperlaunch.downloads import commit_of, download
-from hyperlaunch.models.hub.files import local_model
+from hyperlaunch.models.hub.files import local_model, speaking_of_teacher
 
 
 def pin_revisions(run: Run, checkpoint: Path | None) -> Run:
@@ -32,7 +33,17 @@ def pin_revisions(run: Run, checkpoint: Path | None) -> Run:
         look_up = partial(_model_commit, "data.tokenizer", data.tokenizer)
         data = replace(data, tokenizer_revision=_pin(data.tokenizer_revision, stored, look_up))
     data = replace(data, revision=_pin_data_sets(data, earlier.data))
-    return replace(run, model=model, data=data)
+    return replace(run, model=model, data=data, objective=_pin_teacher(run.objective, earlier.objective))
+
+
+def _pin_teacher(objective: ObjectiveConfig, earlier: ObjectiveConfig) -> ObjectiveConfig:
+    name, asked = objective.teacher, objective.teacher_revision
+    with speaking_of_teacher():
+        if name is None or local_model(name, asked):
+            return objective
+        stored = earlier.teacher_revision if earlier.teacher == name else None
+        look_up = partial(_model_commit, "objective.teacher", name)
+        return replace(objective, teacher_revision=_pin(asked, stored, look_up))
 
 
 def _pin_data_sets(data: DataConfig, earlier: DataConfig) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Import the class that a `_target_` key names."""
 
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -80,3 +81,16 @@ def _faults_explained(given: str) -> Iterator[None]:
         if isinstance(error, SystemExit):
             problem = 'it exits when imported. Put its script under `if __name__ == "__main__":`.'
         raise InputError(f"{given}: {frame.filename}:{frame.lineno}: {problem}") from error
+
+
+def last_own_line(error: Exception) -> str:
+    """The error, with the last line of the user's own code that led to it."""
+    libraries = (
+        sysconfig.get_path("purelib"),
+        sysconfig.get_path("stdlib"),
+        str(Path(__file__).parents[1]),
+        "<",
+    )
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+    return f"{frames[-1].filename}:{frames[-1].lineno}: {text}" if frames else f"{text}. Check model.args."

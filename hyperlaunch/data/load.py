@@ -6,12 +6,16 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.corpus.holdout import Holdout
 from hyperlaunch.data.first_release.changes import FirstReleaseBuilder, describe_changes
 from hyperlaunch.data.order import shares_of
-from hyperlaunch.data.parts import Part, PartBuilder
+from hyperlaunch.data.own_dataset import DatasetSamples, OwnDataset
+from hyperlaunch.data.pairs import PairSamples
+from hyperlaunch.data.parts import PairBuilder, Part, PartBuilder
 from hyperlaunch.data.samples import Rows, Samples
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.find import find_sources
@@ -69,14 +73,19 @@ def load_data(
 
     Without `training`, the files of `data.path` need not exist, unless the held-out data comes from them.
     """
-    config, seq_len = run.data, run.train.seq_len
+    config, seq_len, of_pairs = run.data, run.train.seq_len, run.objective.kind == "dpo"
+    if config.target is not None:
+        return _own_data(run, config.target)
     train_sources, eval_sources = find_sources(config, training)
     check_tokenizer_keys(config)
     packed = _is_packed(run, [*train_sources, *eval_sources])
     train_sources = [source.fetched() for source in train_sources]
     eval_sources = [source.fetched() for source in eval_sources]
 
-    builder = PartBuilder(config, seq_len, pretrained_dir, vocab_size, show_progress)
+    samples = PairSamples if of_pairs else Samples
+    builder = (PairBuilder if of_pairs else PartBuilder)(
+        config, seq_len, pretrained_dir, vocab_size, show_progress
+    )
     builder.notes += _notes_on_sources(config, train_sources, eval_sources)
     train, held_out = _divided(run, builder, train_sources)
     held_out += [builder.parts(each, _files_are_documents(run, each))[0] for each in eval_sources]
@@ -97,7 +106,7 @@ def load_data(
         return describe_changes(list(chain(*old)), earlier.tokenizer, parts, builder.tokenizer)
 
     return Data(
-        train=Samples(
+        train=samples(
             _rows(train),
             seq_len,
             packed=packed,
@@ -105,7 +114,7 @@ def load_data(
             seed=_shuffle_seed(run),
             weights=config.weights,
         ),
-        eval=Samples(_rows(held_out), seq_len, packed=packed, endless=False) if held_out else None,
+        eval=samples(_rows(held_out), seq_len, packed=packed, endless=False) if held_out else None,
         packed=packed,
         notes=list(dict.fromkeys(builder.notes)),
         fingerprint=fingerprint,
@@ -121,6 +130,36 @@ def load_data(
             for text, index in part.corpus.counted_specials.items()
         },
         changes_since=changes_since,
+    )
+
+
+def _own_data(run: "Run", target: str) -> Data:
+    dataset, fraction = (
+        OwnDataset(target, run.data.args, run.run.seed, run.search_path),
+        run.data.eval_fraction,
+    )
+    _, drawn = Holdout(fraction, run.run.seed).divide_records(dataset.size)
+    if fraction and drawn.num_drawn in (0, dataset.size):
+        raise InputError(
+            f"data.eval_fraction={fraction} holds out {drawn.num_drawn} of {dataset.size} samples. Use a "
+            "share that leaves some on each side."
+        )
+    is_held_out, by_labels = drawn.mask(dataset.size), run.objective.target is None
+    held_out = DatasetSamples(dataset, np.flatnonzero(is_held_out), False, None, by_labels)
+    fingerprint = digest_of(dataset.identity, drawn.num_drawn, run.run.seed, run.data.shuffle)
+    return Data(
+        train=DatasetSamples(dataset, np.flatnonzero(~is_held_out), True, _shuffle_seed(run), by_labels),
+        eval=held_out if fraction else None,
+        packed=False,
+        notes=[],
+        fingerprint=fingerprint,
+        eval_fingerprint=digest_of(dataset.identity, drawn.num_drawn, run.run.seed),
+        tokenizer_name=None,
+        tokenizer_size=None,
+        num_documents=dataset.size,
+        num_tokens=0,
+        counted_specials={},
+        changes_since=lambda stored: [] if stored == fingerprint else None,
     )
 
 
@@ -157,6 +196,8 @@ def _notes_on_sources(config: DataConfig, train: Sequence[Source], held_out: Seq
 
 
 def _is_packed(run: "Run", sources: Sequence[Source]) -> bool:
+    if run.objective.kind == "dpo":  # Even one pair needs positions.
+        return True
     return run.data.pack and any(each.has_records or _files_are_documents(run, each) for each in sources)
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
 from hyperlaunch.config.schema.data import DataConfig
-from hyperlaunch.config.schema.layout import max_documents
+from hyperlaunch.config.schema.layout import max_documents, max_pairs
 from hyperlaunch.data.corpus.holdout import Holdout, Selection
-from hyperlaunch.data.corpus.packing import pack
+from hyperlaunch.data.corpus.packing import Packing, pack
+from hyperlaunch.data.corpus.pair_passages import read_pairs
 from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
+from hyperlaunch.data.pairs import PairRows, pair_pieces
 from hyperlaunch.data.samples import PackedRows, Rows, Windows
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
@@ -136,14 +138,13 @@ class PartBuilder:
     def _packed(
         self, name: str, corpus: Corpus, selection: Selection | None = None, noun: str = "sample"
     ) -> Part:
-        # Padding counts as a document.
-        most = max(max_documents(self.seq_len) - 1, 1) if self.config.pack else 1
-        packing = pack(corpus, self.seq_len, most, selection)
+        packing, rows, most = self._pack(corpus, selection)
         limit, fix = f"train.seq_len={self.seq_len}", f" train.seq_len={packing.longest} holds them all."
         for loss, what, advice in (
             ("empty", "dropped for having no counted token", ""),
             ("late", f"dropped for having no counted token within {limit}", fix),
             ("cut", f"cut short at {limit}", fix),
+            ("long", f"dropped, as an answer of the pair would be cut off at {limit}", fix),
         ):
             if loss in packing.losses:
                 count, first = packing.losses[loss]
@@ -158,7 +159,13 @@ class PartBuilder:
                 f"{_count(most, 'document')}. A lower train.seq_len wastes less."
             )
         identity = [corpus.digest, most, *(astuple(selection) if selection else ())]
-        return Part(PackedRows(corpus, packing), identity, packing.num_documents, packing.num_tokens, corpus)
+        return Part(rows, identity, packing.num_documents, packing.num_tokens, corpus)
+
+    def _pack(self, corpus: Corpus, selection: Selection | None) -> tuple[Packing, Rows, int]:
+        """Also the most documents in a row. Padding counts as a further one."""
+        most = max(max_documents(self.seq_len) - 1, 1) if self.config.pack else 1
+        packing = pack(corpus, self.seq_len, most, selection)
+        return packing, PackedRows(corpus, packing), most
 
     def _note_skipped(self, source: Source) -> None:
         if unknown := [file for file in source.skipped if format_of(file) in (None, "text")]:
@@ -188,6 +195,27 @@ class PartBuilder:
             f"{where}: token {stream.largest_token} is beyond the model's vocabulary of {self.vocab_size}. "
             f"{fix}, or use a model with a vocabulary of {stream.largest_token + 1} or more."
         )
+
+
+class PairBuilder(PartBuilder):
+    """For `objective=dpo`."""
+
+    read = read_pairs
+
+    def _contents(
+        self, source: Source, files_are_documents: bool
+    ) -> Iterator[tuple[Corpus | TokenFile, bool]]:
+        if others := source.of_format("text", *TOKENS):
+            raise InputError(
+                f"objective=dpo needs records with a chosen and a rejected answer, and {others[0]} holds "
+                f"none. Name such files in {source.key}."
+            )
+        return super()._contents(source, files_are_documents)
+
+    def _pack(self, corpus: Corpus, selection: Selection | None) -> tuple[Packing, Rows, int]:
+        most = max_pairs(self.seq_len) if self.config.pack else 1
+        packing = pack(corpus, self.seq_len, most, selection, partial(pair_pieces, corpus))
+        return packing, PairRows(corpus, packing), most
 
 
 def _count(number: int, noun: str) -> str:

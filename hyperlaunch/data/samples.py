@@ -12,6 +12,7 @@ from hyperlaunch.data.corpus.prepare import Corpus
 from hyperlaunch.data.order import mixed, shares_of, shuffled
 
 IGNORED = -100
+Arrays = dict[str, np.ndarray]  # a batch, by the names that objectives have for its tensors
 
 
 class Batch(NamedTuple):
@@ -76,31 +77,54 @@ class Samples:
         weights: Sequence[float] = (),
     ) -> None:
         self._sources = sources if weights else [[part for source in sources for part in source]]
-        self._ends = [list(accumulate(part.num_rows for part in source)) for source in self._sources]
+        self._sizes = [sum(part.num_rows for part in source) for source in self._sources]
+        self._parts = [part for source in sources for part in source]
+        self._ends = list(accumulate(part.num_rows for part in self._parts))
         self._shares = shares_of(weights or [1])
         self._seq_len, self._packed, self._endless, self._seed = seq_len, packed, endless, seed
 
     def __len__(self) -> int:
-        return sum(ends[-1] for ends in self._ends if ends)
+        return sum(self._sizes)
 
     def batch(self, indices: range, stop: int | None = None) -> Batch:
+        arrays = self._arrays_of(self.row_numbers(indices, stop))
+        return Batch(arrays["tokens"], arrays["labels"], arrays.get("positions"))
+
+    def arrays(self, indices: range, stop: int | None = None) -> Arrays:
         """The rows from index `stop` on are padding, in which no token counts."""
+        return self._arrays_of(self.row_numbers(indices, stop))
+
+    def row_numbers(self, indices: range, stop: int | None = None) -> list[int | None]:
+        """Each one's place among the rows of all sources, whatever their order. None stands for padding."""
         if not self._endless:
             stop = len(self) if stop is None else min(stop, len(self))
-        tokens = np.zeros((len(indices), self._seq_len), np.int64)
+        return [self._number_of(index) if stop is None or index < stop else None for index in indices]
+
+    def rows_among(self, indices: range) -> list[int]:
+        """The numbers of the rows that these indices reach."""
+        if len(self._sources) == 1 and len(indices) >= 2 * len(self):  # they hold a whole epoch
+            return list(range(len(self)))
+        return [number for number in self.row_numbers(indices) if number is not None]
+
+    def _arrays_of(self, numbers: Sequence[int | None]) -> Arrays:
+        tokens = np.zeros((len(numbers), self._seq_len), np.int64)
         labels = np.full_like(tokens, IGNORED)
         positions = tokens + np.arange(self._seq_len)
-        for row, index in enumerate(indices):
-            if stop is None or index < stop:
-                part, at = self._find(index)
+        for row, number in enumerate(numbers):
+            if number is not None:
+                part, at = self._part_of(number)
                 part.fill(at, tokens[row], labels[row], positions[row])
-        return Batch(tokens, labels, positions if self._packed else None)
+        arrays = {"tokens": tokens, "labels": labels, "is_sample": np.array([x is not None for x in numbers])}
+        return arrays | ({"positions": positions} if self._packed else {})
 
-    def _find(self, index: int) -> tuple[Rows, int]:
+    def _number_of(self, index: int) -> int:
         source, index = mixed(index, self._shares)
-        ends = self._ends[source]
-        epoch, index = divmod(index, ends[-1])
+        size = self._sizes[source]
+        epoch, index = divmod(index, size)
         if self._seed is not None:
-            index = shuffled(index, ends[-1], f"{self._seed} {source} {epoch}")
-        part = bisect_right(ends, index)
-        return self._sources[source][part], index - (ends[part - 1] if part else 0)
+            index = shuffled(index, size, f"{self._seed} {source} {epoch}")
+        return sum(self._sizes[:source]) + index
+
+    def _part_of(self, number: int) -> tuple[Rows, int]:
+        part = bisect_right(self._ends, number)
+        return self._parts[part], number - (self._ends[part - 1] if part else 0)

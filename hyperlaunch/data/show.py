@@ -14,6 +14,7 @@ from hyperlaunch.data.load import load_data
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
+from hyperlaunch.errors import InputError
 
 if TYPE_CHECKING:
     from hyperlaunch.config.schema.run import Run
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 
 def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) -> None:
     """Print `count` sequences. Everything goes out as `Text`, so nothing in the data is read as markup."""
+    if run.data.target:
+        raise InputError(
+            "data show prints text, and data._target_ gives tensors. Print its samples yourself."
+        )
     data = load_data(run, pretrained_dir, None, show_progress=True)
     has_text = data.tokenizer_name is not None
     files = find_tokenizer(run.data, pretrained_dir)
@@ -39,7 +44,8 @@ def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) 
     for index in range(count):
         batch = data.train.batch(range(index, index + 1))
         tokens, labels = batch.tokens[0], batch.labels[0]
-        starts = [0] if batch.positions is None else np.flatnonzero(batch.positions[0] == 0).tolist()
+        positions = np.arange(len(tokens)) if batch.positions is None else batch.positions[0]
+        starts = np.flatnonzero(np.diff(positions, prepend=0) != 1).tolist()
         # Padding is told from a document by having no label, never by its token.
         spans = [(a, b) for a, b in pairwise([*starts, len(tokens)]) if (labels[a:b] != IGNORED).any()]
         if batch.positions is None:
@@ -48,7 +54,11 @@ def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) 
         say(f"\nSequence {index + 1}: {counted:,} tokens counted, {padding:,} of padding", "bold")
         for number, (a, b) in enumerate(spans, 1):
             if batch.positions is not None:
-                say(f"--- document {number}, positions 0 to {b - a - 1}", "cyan")
+                what = f"document {number}"
+                if run.objective.kind == "dpo":
+                    part = "prompt and chosen answer" if number % 2 else "rejected answer"
+                    what = f"pair {(number + 1) // 2}, {part}"
+                say(f"--- {what}, positions {positions[a]} to {positions[b - 1]}", "cyan")
             line = Text()
             for is_counted, ids in _stretches(tokens[a:b].tolist(), labels[a:b].tolist()):
                 text = _printable(_spell(ids, pieces), console.encoding)

@@ -9,6 +9,8 @@ from torch import nn
 from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.checkpoint.read import Reader, open_weights
 from hyperlaunch.checkpoint.revisions import pin_revisions
+from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
+from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
@@ -85,7 +87,7 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
             stored = replace(stored, model=replace(stored.model, pretrained=str(base), revision=None))
     if saved.base is not None:
         saved.open_base([saved.base if base is None else replace(saved.base, name=str(base), revision=None)])
-    run = pin_revisions(stored, None)
+    run = pin_revisions(replace(stored, objective=ObjectiveConfig(), data=_for_tokenizer(stored.data)), None)
     model = build_model(run, weights)
     if is_multimodal(model.hub_config) and model.pretrained is None:
         model = build_model(run)  # Only the pretrained files have its other parts.
@@ -93,6 +95,11 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
     for line in (*_unknown_commits(stored, run), *code_changes(run, saved.folder, loaded_only=True)):
         print(line)
     return run, model
+
+
+def _for_tokenizer(data: DataConfig) -> DataConfig:
+    """Without the keys that only an objective of pairs takes."""
+    return replace(data, fields=FieldsConfig(as_chat=data.fields.as_chat))
 
 
 def _refuse_changed(module: nn.Module, saved: Reader) -> None:

@@ -16,15 +16,18 @@ from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
 from hyperlaunch.models.hub.adapter_config import is_pinned, pin_adapter
 from hyperlaunch.models.hub.adapter_weights import another_base
 from hyperlaunch.models.hub.config import builtin_shape, read_config, write_shape
-from hyperlaunch.models.hub.files import CONFIG, resolve_pretrained
+from hyperlaunch.models.hub.files import CONFIG, resolve_pretrained, speaking_of_teacher
 from hyperlaunch.models.hub.weights import HubWeights
 from hyperlaunch.models.layers import initial_moments
 from hyperlaunch.models.lora import add_lora
 from hyperlaunch.models.multimodal import is_multimodal
 from hyperlaunch.models.own_model import build_own
 from hyperlaunch.models.random_weights import fill_normal
+from hyperlaunch.models.teacher import check_same_vocabulary, run_of_teacher
 from hyperlaunch.models.trainable import freeze
 from hyperlaunch.models.vocabulary import grow_vocabulary
+from hyperlaunch.objectives.choose import objective_of
+from hyperlaunch.objectives.terms import TEACHER
 
 
 def build_model(run: Run, weights: bool = True) -> BuiltModel:
@@ -45,7 +48,21 @@ def build_model(run: Run, weights: bool = True) -> BuiltModel:
     if lora.rank:
         built = _with_lora(built, lora, seed)
     freeze(built.module, config.freeze)
-    return built
+    return _with_objective(built, run, weights)
+
+
+def _with_objective(built: BuiltModel, run: Run, weights: bool) -> BuiltModel:
+    if run.objective.teacher is None:
+        objective = objective_of(run.objective, run.train.seq_len, None, run.search_path)
+        if not objective.has_sequences:
+            run.train.refuse_unused(["seq_len"], "an objective whose batch has no such size")
+        return replace(built, objective=objective)
+    with speaking_of_teacher():
+        teacher = build_model(run_of_teacher(run), weights)
+    check_same_vocabulary(run, built, teacher)
+    objective = objective_of(run.objective, run.train.seq_len, teacher.module.requires_grad_(False).eval())
+    sources = built.sources | {f"{TEACHER}.{name}": source for name, source in teacher.sources.items()}
+    return replace(built, sources=sources, objective=objective, notes=built.notes + teacher.notes)
 
 
 def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: int) -> BuiltModel:

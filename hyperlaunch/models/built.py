@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
 from hyperlaunch.models.hub.weights import HubWeights
+from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.objectives.terms import Objective
 
 BoxWriter = Callable[[tuple[int, ...], Tensor], None]  # `BuiltModel.fill`, for one name
 
@@ -27,6 +29,7 @@ class BuiltModel:
     lora: LoraConfig = field(default_factory=LoraConfig)  # With the settings of lora.init_from.
     token_tensors: tuple[str, ...] = ()  # With data.add_tokens, those that have a row for each token.
     notes: tuple[str, ...] = ()  # What in the pretrained folder goes unused.
+    objective: Objective = NEXT_TOKEN  # `sources` also has its teacher's tensors.
 
     def fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
         """Write the box of a parameter or buffer that starts at `offsets` and has the shape of `out`."""

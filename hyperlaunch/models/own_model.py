@@ -1,7 +1,5 @@
 """Build a model that is not built in: what `model._target_` names, or a pretrained one of `transformers`."""
 
-import sysconfig
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hyperlaunch.config.schema.model import ModelConfig
-from hyperlaunch.config.targets import import_target
+from hyperlaunch.config.targets import import_target, last_own_line
 from hyperlaunch.errors import InputError
 from hyperlaunch.flex import noting_block_masks
 from hyperlaunch.models import transformers_model
@@ -46,7 +44,7 @@ def build_own(
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{given}: {_describe(error)}") from error
+        raise InputError(f"{given}: {last_own_line(error)}") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{given} gave a {type(module).__name__}. It must give an nn.Module.")
     stored = () if folder is None else module.state_dict(keep_vars=True)
@@ -61,14 +59,6 @@ def build_own(
         hub_config = hub_config or {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
         transformers_model.prepare(module, seq_len)
     return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
-
-
-def _describe(error: Exception) -> str:
-    """The error, with the last line of the user's own code that led to it."""
-    libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<")
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
-    text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
-    return f"{frames[-1].filename}:{frames[-1].lineno}: {text}" if frames else f"{text}. Check model.args."
 
 
 def _vocab_size(module: nn.Module) -> int | None:

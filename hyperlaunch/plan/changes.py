@@ -47,4 +47,5 @@ def as_overrides(changes: Changes) -> list[str]:
 def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
     plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
     target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"), has_bf16=machine.has_bf16)
-    return Sketch(capture(model.module, target), run.optimizer.num_moments, keeps_copy(run, machine.hardware))
+    step = capture(model.module, target, model.objective)
+    return Sketch(step, run.optimizer.num_moments, keeps_copy(run, machine.hardware))

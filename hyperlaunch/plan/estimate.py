@@ -1,6 +1,5 @@
 """A run's plan: its real graph after the real passes, and what each distinct rank would need."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -132,14 +131,13 @@ def make_plan(
     pipeline = PassPipeline.from_config(target.config, model.parallel_plan, search_path=run.search_path)
     with without_collection():
         started = time.perf_counter()
-        step = capture(model.module, target)
+        step = capture(model.module, target, model.objective)
         effect = f"{len(step.blocks)} repeated blocks"
         reports = [PassReport("capture", time.perf_counter() - started, effect, len(step.graph.nodes))]
         reports += pipeline.run(step, dump_dir=dump_dir)
         step_s, ranks = _estimate(step, run, machine)
-    num_parameters = sum(math.prod(spec.shape) for spec in step.state.values() if spec.is_parameter)
     findings = uncosted_ops(step), step.parallel_plan, step.cp_modes
-    return Plan(run, machine, target, num_parameters, step.flops, step_s, reports, ranks, *findings)
+    return Plan(run, machine, target, step.num_parameters, step.flops, step_s, reports, ranks, *findings)
 
 
 def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[RankPlan]]:

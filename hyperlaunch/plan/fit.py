@@ -1,7 +1,9 @@
 """Refuse a run that would not fit, before it allocates. Only one that might go either way is planned."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+
+from torch import nn
 
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
@@ -28,7 +30,7 @@ def refuse_if_too_large(
     if sum(least.values()) > machine.usable_bytes:
         raise _refusal(machine, least, "at least", _ways_to_hold_the_state(run, model, target, machine))
     most = most_bytes(run, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
-    if most > machine.usable_bytes:
+    if most > machine.usable_bytes or not model.objective.takes_tokens:  # the bound is one for tokens
         plan = make_plan(run, model, batch, machine)
         if not plan.fits:
             raise _refusal(machine, plan.fullest.needs, "about", advise(plan, model))
@@ -48,7 +50,7 @@ def most_bytes(run: Run, model: BuiltModel, target: Target) -> float:
     state = 4 * (trainable * (4 + run.optimizer.num_moments) + 2 * frozen)
     if keeps_copy(run, target.hardware):
         state += 4 * (trainable * (1 + run.optimizer.num_moments) + frozen)
-    matrices = [parameter for parameter in model.module.parameters() if parameter.dim() > 1]
+    matrices = [parameter for parameter in _parameters(model) if parameter.dim() > 1]
     widths = sum(len(matrix) + matrix[0].numel() for matrix in matrices if len(matrix))
     # A band of attention has a row for each token. Scores that stay written out have one for each head.
     per_token = 3 * widths + batch.seq_len * (widths // 64 if model.shape is None else 4)
@@ -56,8 +58,13 @@ def most_bytes(run: Run, model: BuiltModel, target: Target) -> float:
     return state + 4 * per_token * num_tokens + 24 * batch.global_batch_size * batch.seq_len
 
 
+def _parameters(model: BuiltModel) -> Iterator[nn.Parameter]:
+    """With a teacher's."""
+    return model.objective.beside(model.module).parameters()
+
+
 def _count(model: BuiltModel) -> tuple[int, int]:
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.module.parameters()]
+    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in _parameters(model)]
     return sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains)
 
 

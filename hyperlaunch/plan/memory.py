@@ -49,10 +49,10 @@ def memory_over_step(
         changes[buffer.born, KINDS.index(buffer.kind)] += buffer.size
         changes[-1 if buffer.died is None else buffer.died + 1, KINDS.index(buffer.kind)] -= buffer.size
     batch = step.target.batch
-    num_tokens = len(batch.rows(step.target.mesh, 0)) * batch.seq_len
+    row_bytes = sum(row.dtype.itemsize * math.prod(row.shape) for row in step.inputs.values())
     constants = sum((c.values[0] if c.axes else c.values).nbytes for c in step.constants.values())
     weights, trainable = state_bytes(step, stage)
-    inputs = 8 * (2 + batch.packed) * num_tokens + constants
+    inputs = row_bytes * len(batch.rows(step.target.mesh, 0)) + constants
     copy = _saved_bytes(step, stage, num_moments) if keeps_copy else 0
     changes[0] += (weights, num_moments * trainable, 0, 0, inputs, copy)
     fixed = weights + num_moments * trainable + inputs

@@ -24,7 +24,10 @@ def with_safe_packing(
         None if config.pretrained is None else resolve_pretrained(config.pretrained, False, config.revision)
     )
     shape = builtin_shape(config, folder, run.train.seq_len)
-    if (shape is not None and shape.has_attention) or not (reason := _why_not(run, weights)):
+    is_llama = (
+        shape is not None and shape.has_attention and not (run.objective.teacher or run.objective.target)
+    )
+    if is_llama or not (reason := _why_not(run, weights)):
         return run
     say(f"Packing is off, as with data.pack=false. {reason}")
     return replace(run, data=replace(run.data, pack=False))
@@ -47,7 +50,8 @@ def _why_not(run: Run, weights: bool) -> str | None:
     batch = run.batch_shape(packed=True)
     target = Target(run.pass_config, Mesh(), batch, Hardware(), torch.float32, torch.device("cpu"))
     with without_collection():
-        step = capture(build_model(run, weights=False).module, target)
+        model = build_model(run, weights=False)
+        step = capture(model.module, target, model.objective)
         try:
             PackDocuments(fill if weights else None).run(step)
         except CannotPack as error:

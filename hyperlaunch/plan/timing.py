@@ -19,7 +19,7 @@ from hyperlaunch.graph.analysis.cost import collective_seconds, link_bytes_per_s
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.messages import Message
-from hyperlaunch.graph.ir.program import TOTALS, Turn, tied_sums
+from hyperlaunch.graph.ir.program import TOTALS, Turn, size_of_totals, tied_sums
 from hyperlaunch.graph.ir.step import StepGraph, num_bytes, value
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.memory import state_bytes
@@ -84,7 +84,7 @@ def time_step(
         rank.clock.starts.append(rank.clock.now)
         rank.clock.spend(slowdown * kernels.seconds(0, size, 30 + len(step.state)), "update")  # the norm
     if step.target.mesh.world_size > 1:
-        _meet(ranks, TOTALS, [torch.empty(3, dtype=torch.float64)])
+        _meet(ranks, TOTALS, [torch.empty(size_of_totals(step), dtype=torch.float64)])
     for rank, size in zip(ranks, trainable, strict=True):
         # The fused kernel reads the gradient, and reads and writes the weight and each moment.
         seconds = kernels.seconds(0, size * (3 + 2 * num_moments), 30 + len(step.state))

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 
+_NO_TERMS = ("loss", "perplexity", "tokens")
+
+
 def log(text: str) -> None:
     """For the rank's log alone. One write, so that the lines of two threads stay apart."""
     with contextlib.suppress(OSError):
@@ -66,6 +69,8 @@ class Display:
         epoch = f"epoch {row['epoch']:.2f}"
         if prints:
             detail = f"grad norm {row['grad_norm']:.3g}  lr {row['lr']:.2e}"
+            if "accuracy" in row:
+                detail = f"accuracy {row['accuracy']:.3f}  {detail}"
             if length.by_epoch:
                 detail = f"{epoch}  {detail}"
             self.say(f"{head}  {detail}  {speed}  {memory}" + ("" if self._bar else f"  {left}"))
@@ -102,7 +107,8 @@ class Display:
 
 
 def describe_evaluation(number: int, row: Row) -> str:
-    return (
-        f"step {number}  eval loss {row['eval_loss']:.6f}  perplexity {row['eval_perplexity']:.6g}  "
-        f"over {row['eval_tokens']:,} tokens"
-    )
+    perplexity = f"  perplexity {row['eval_perplexity']:.6g}" if "eval_perplexity" in row else ""
+    others = [name for name in row if name.startswith("eval_") and name[5:] not in _NO_TERMS]
+    terms = "".join(f"  {name[5:]} {row[name]:.4g}" for name in others)
+    over = f"  over {row['eval_tokens']:,} tokens" if "eval_tokens" in row else ""
+    return f"step {number}  eval loss {row['eval_loss']:.6f}{perplexity}{terms}{over}"

@@ -7,6 +7,7 @@ from torch import nn
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
+from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.config.yaml_file import short_path
@@ -25,6 +26,12 @@ def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_nam
         "Epochs": _epochs(run.train, run.data, data),
         "Layout": f"{world_size} x {device_name}" + (f" ({mesh.describe()})" if world_size > 1 else ""),
     }
+    if run.data.target:
+        held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
+        facts["Data"] = f"{run.data.target}: {len(data.train):,} samples{held_out}"
+        del facts["Tokenizer"]
+    if objective := _objective(run.objective):
+        facts["Objective"] = objective
     return [*(f"{name:<12}{text}" for name, text in facts.items()), *_unused_vocabulary(model, data)]
 
 
@@ -36,6 +43,12 @@ def _model(config: ModelConfig, model: BuiltModel) -> str:
     if config.pretrained is None:
         return text
     return config.pretrained + (f" at {config.revision}" if config.revision else "") + f" ({text})"
+
+
+def _objective(config: ObjectiveConfig) -> str | None:
+    if config.kind == "dpo":
+        return f"dpo, with the {config.loss} loss and beta {config.beta:g}"
+    return f"distill from {config.teacher}" if config.teacher else config.target
 
 
 def _parameters(config: LoraConfig, module: nn.Module) -> str:

@@ -53,10 +53,10 @@ class Executor:
                         self._lasting.add(node)
         self._sums: dict[Node, tuple[Tensor | None, int]] = {}
         self._gradients: dict[str, Tensor] = {}
-        self._losses: list[Tensor] = []
+        self._losses: dict[str, list[Tensor]] = {}
 
-    def run(self, feeds: Sequence[Mapping[str, Tensor]]) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """This rank's terms of the loss, and its shards' gradients, for a feed of each micro-batch."""
+    def run(self, feeds: Sequence[Mapping[str, Tensor]]) -> tuple[dict[str, list[Tensor]], dict[str, Tensor]]:
+        """This rank's parts of each term, and its shards' gradients, for a feed of each micro-batch."""
         shared: dict[Node, Any] = dict(self._fixed)
         batches, lasting = [_Values(shared) for _ in feeds], self._lasting
         for values, feed in zip(batches, feeds, strict=True):
@@ -78,7 +78,7 @@ class Executor:
                 for dead in frees:
                     del (shared if dead in lasting else values)[dead]
         results = self._losses, self._gradients
-        self._losses, self._gradients = [], {}
+        self._losses, self._gradients = {}, {}
         return results
 
     def _bind(self, node: Node, shards: Mapping[str, LocalShard]) -> None:
@@ -122,7 +122,7 @@ class Executor:
         own: dict[Any, Callable[..., Any]] = {
             ops.wait: lambda wait: wait(),
             ops.set_gradient: self._set_gradient,
-            ops.add_loss: lambda loss: self._losses.append(loss),
+            ops.add_loss: lambda part, term="": self._losses.setdefault(term, []).append(part),
             ops.add_product: _add_product,
             ops.add_rows: lambda total, index, rows: total.index_add_(
                 0, index.flatten(), rows.flatten(0, -2)

@@ -1,7 +1,7 @@
 """A step's inputs: packed on the host into one tensor, so that a GPU gets them in one asynchronous copy."""
 
 import hashlib
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.graph.lowering.random_ops import is_key
+from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Row, count_of
 from hyperlaunch.runtime.device import upload
+
+_ALIGNMENT = 16  # bytes, at which compiled kernels expect their inputs
 
 
 def seed_of(*parts: object) -> int:
@@ -23,56 +26,78 @@ class Feeds:
         self._batch, self._rows, self._seed = step.target.batch, rows, seed
         sources = (node.meta["input"] for node in step.nodes() if node.op == "placeholder")
         self._keys = sorted({source.name for source in sources if is_key(source)})
-        self._takes_positions = step.takes_positions
-        self._names = ["tokens", "labels", *(["positions"] if self._batch.packed else [])]
+        self._inputs, self._counts, self._takes_positions = step.inputs, step.counts, step.takes_positions
 
-    def pack(self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int) -> Tensor:
-        """`positions` must be on the host."""
-        if (positions is not None) != self._batch.packed:
+    def pack(self, batch: Batch, index: int) -> Tensor:
+        """The batch's `positions`, if it is packed, must be on the host."""
+        self._check(batch)
+        device = next(iter(batch.values())).device
+        if IS_SAMPLE in self._inputs and IS_SAMPLE not in batch:
+            batch = {**batch, IS_SAMPLE: torch.ones(len(self._rows), dtype=torch.bool, device=device)}
+        parts = [
+            part
+            for name, row in self._inputs.items()
+            for rows in upload(batch[name].to(row.dtype), device).split(self._batch.micro_batch_size)
+            for part in _aligned(rows.contiguous().view(-1).view(torch.uint8))
+        ]
+        first_rows = self._rows[:: self._batch.micro_batch_size]
+        numbers = torch.tensor([*first_rows, *(seed_of(self._seed, index, key) for key in self._keys)])
+        counts = [count_of(name, batch)[None] for name in self._counts]
+        return torch.cat([*parts, *(upload(x, device).view(torch.uint8) for x in (*counts, numbers))])
+
+    def unpack(self, packed: Tensor, host_positions: Tensor | None = None) -> list[dict[str, Tensor]]:
+        """Views of `packed`, by name, for each micro-batch."""
+        num_rows, start = self._batch.micro_batch_size, 0
+        feeds: list[dict[str, Tensor]] = [{} for _ in self._rows[::num_rows]]
+        for name, row in self._inputs.items():
+            size = num_rows * math.prod(row.shape) * row.dtype.itemsize
+            for feed in feeds:
+                feed[name] = packed[start : start + size].view(row.dtype).view(num_rows, *row.shape)
+                start += size + -size % _ALIGNMENT
+        numbers = iter(packed[start:].view(torch.int64).unbind())
+        shared = {f"count of {name}": next(numbers) for name in self._counts}
+        first_rows = [next(numbers) for _ in feeds]
+        shared |= dict(zip(self._keys, numbers, strict=True))
+        for feed, first_row in zip(feeds, first_rows, strict=True):
+            feed |= {**shared, "first_row": first_row}
+        if host_positions is not None:
+            for feed, rows in zip(feeds, host_positions.split(num_rows), strict=True):
+                feed["host_positions"] = rows
+        return feeds
+
+    def _check(self, batch: Batch) -> None:
+        if ("positions" in batch) != ("positions" in self._inputs) and "tokens" in self._inputs:
             raise InputError(
                 f"This step was built with packed={self._batch.packed}, "
                 f"so it {'needs' if self._batch.packed else 'takes no'} positions."
             )
-        given = [tokens, labels, *([] if positions is None else [positions])]
-        self._check(given)
-        first_rows = self._rows[:: self._batch.micro_batch_size]
-        numbers = torch.tensor([*first_rows, *(seed_of(self._seed, index, key) for key in self._keys)])
-        parts = [*(x.flatten().long() for x in given), (labels >= 0).sum()[None], numbers]
-        return torch.cat([upload(part, tokens.device) for part in parts])
-
-    def unpack(self, packed: Tensor, host_positions: Tensor | None = None) -> list[dict[str, Tensor]]:
-        """Views of `packed`, by name, for each micro-batch."""
-        shape = (len(self._names), -1, self._batch.micro_batch_size, self._batch.seq_len)
-        end = len(self._names) * len(self._rows) * self._batch.seq_len
-        by_batch = packed[:end].view(shape).unbind(1)
-        num_tokens, *numbers = packed[end:].unbind()
-        shared = {"num_tokens": num_tokens, **dict(zip(self._keys, numbers[len(by_batch) :], strict=True))}
-        feeds = [
-            {**shared, "first_row": first_row, **dict(zip(self._names, rows, strict=True))}
-            for rows, first_row in zip(by_batch, numbers, strict=False)
-        ]
-        if host_positions is not None:
-            for feed, rows in zip(feeds, host_positions.split(self._batch.micro_batch_size), strict=True):
-                feed["host_positions"] = rows
-        return feeds
-
-    def _check(self, given: Sequence[Tensor]) -> None:
-        shape = (len(self._rows), self._batch.seq_len)
-        for name, x in zip(self._names, given, strict=True):
-            if x.shape != shape or x.is_floating_point():
+        if batch.keys() - {IS_SAMPLE} != self._inputs.keys() - {IS_SAMPLE}:
+            wanted = ", ".join(name for name in self._inputs if name != IS_SAMPLE)
+            raise InputError(
+                f"The batch has {', '.join(batch) or 'nothing'}, and the objective takes {wanted}."
+            )
+        for name, x in batch.items():
+            row = self._inputs.get(name, Row(torch.bool))
+            shape, is_float = (len(self._rows), *row.shape), row.dtype.is_floating_point
+            if x.shape != shape or (x.is_floating_point() and not is_float):
                 raise InputError(
-                    f"{name} is {x.dtype}{list(x.shape)}, "
-                    f"and this rank takes integers of shape {list(shape)}. "
+                    f"{name} is {x.dtype}{list(x.shape)}, and this rank takes "
+                    f"{'numbers' if is_float else 'integers'} of shape {list(shape)}. "
                     "Pass the global batch's rows that step.rows names."
                 )
-        limit = max_documents(shape[1])
-        if self._batch.packed and int((given[2] == 0).sum(1).max()) > limit:
-            raise InputError(f"A sequence of {shape[1]} tokens may hold {limit} documents. Pack fewer.")
-        if (
-            self._batch.packed
-            and not self._takes_positions
-            and not 0 <= given[2].min() <= given[2].max() < shape[1]
-        ):
+        if self._batch.packed:
+            self._check_positions(batch["positions"])
+
+    def _check_positions(self, positions: Tensor) -> None:
+        length = self._batch.seq_len
+        if int((positions == 0).sum(1).max()) > (limit := max_documents(length)):
+            raise InputError(f"A sequence of {length} tokens may hold {limit} documents. Pack fewer.")
+        if not self._takes_positions and not 0 <= positions.min() <= positions.max() < length:
             raise InputError(
-                f"positions must lie between 0 and {shape[1] - 1}, since the model counts its own."
+                f"positions must lie between 0 and {length - 1}, since the model counts its own."
             )
+
+
+def _aligned(data: Tensor) -> list[Tensor]:
+    padding = -len(data) % _ALIGNMENT
+    return [data, data.new_zeros(padding)] if padding else [data]

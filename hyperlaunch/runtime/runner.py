@@ -8,15 +8,17 @@ from torch import Tensor
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
-from hyperlaunch.graph.ir.program import TOTALS, exchanges, tied_sums
+from hyperlaunch.graph.ir.program import TOTALS, exchanges, size_of_totals, tied_sums
 from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.step import StepGraph, where
+from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.compiled import compile_regions
 from hyperlaunch.runtime.cuda_graph import CudaGraphed
 from hyperlaunch.runtime.device import sum_of_squares, upload
 from hyperlaunch.runtime.executor import Executor
 from hyperlaunch.runtime.feeds import Feeds, seed_of
 from hyperlaunch.runtime.state import LocalShard
+from hyperlaunch.runtime.totals import as_vector
 from hyperlaunch.runtime.world import World
 
 TotalsAndGradients = tuple[Tensor, dict[str, Tensor]]
@@ -25,7 +27,7 @@ TotalsAndGradients = tuple[Tensor, dict[str, Tensor]]
 class Runner:
     def __init__(self, step: StepGraph, shards: Mapping[str, LocalShard], world: World, seed: int) -> None:
         mesh, transport = step.target.mesh, world.transport
-        self._shards, self._world, self._seed = shards, world, seed
+        self.graph, self._shards, self._world, self._seed = step, shards, world, seed
         stage = mesh.index(world.rank, ["pp"])
         random = [node for node in step.nodes() if effect(node) is Effect.RANDOM]
         self._draws = bool(random)
@@ -56,20 +58,21 @@ class Runner:
             for collective, names in tied_sums(step).items()
             if stage in collective.stages
         ]
-        self._sum_totals = transport.collective(mesh, TOTALS, [torch.empty(3, dtype=torch.float64)], [True])
+        totals = torch.empty(size_of_totals(step), dtype=torch.float64)
+        self._sum_totals = transport.collective(mesh, TOTALS, [totals], [True])
         self._counts_tokens = (
             stage == 0 and mesh.index(world.rank, mesh.replicated_axes(mesh.batch_axes)) == 0
         )
 
     @torch.no_grad()
-    def __call__(
-        self, tokens: Tensor, labels: Tensor, positions: Tensor | None, index: int
-    ) -> TotalsAndGradients:
-        """All ranks' summed loss, counted tokens and squared gradient norm; and this rank's gradients."""
-        device = self._world.device
-        # The host counts the documents, and sizes attention's grid by them.
-        positions = None if positions is None else positions.cpu()
-        packed = upload(self._feeds.pack(tokens, labels, positions, index), device)
+    def __call__(self, batch: Batch, index: int) -> TotalsAndGradients:
+        """The `TOTALS` of all ranks, and this rank's gradients."""
+        device, positions = self._world.device, None
+        if self.graph.target.batch.packed and "positions" in batch:
+            # The host counts the documents, and sizes attention's grid by them.
+            positions = batch["positions"].cpu()
+            batch = {**batch, "positions": positions}
+        packed = upload(self._feeds.pack(batch, index), device)
         if not self._draws:
             return self._run(packed, positions)
         # The caller's generators stay as they were: its ranks may be drawing one global batch from them.
@@ -90,10 +93,6 @@ class Runner:
             ]
             gradients.update(zip(names, start(own)(), strict=True))
         owned = [gradient for name, gradient in gradients.items() if self._shards[name].owner]
-        totals = torch.zeros(3, dtype=torch.float64, device=packed.device)
-        if losses:
-            totals[0] = torch.stack([term.sum() if term.dim() else term for term in losses]).sum()
-        if self._counts_tokens:
-            totals[1] = feeds[0]["num_tokens"]
-        totals[2] = sum_of_squares(owned, packed.device)
+        counts = [feeds[0][f"count of {name}"] for name in self.graph.counts if self._counts_tokens]
+        totals = as_vector(self.graph, sum_of_squares(owned, packed.device), losses, counts)
         return (self._sum_totals([totals])()[0] if self._world.size > 1 else totals), gradients

@@ -1,18 +1,20 @@
 """A compiled, sharded training step, as a loop uses it."""
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from hyperlaunch.boxes import slices
+from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.optimizer_guard import guard
 from hyperlaunch.runtime.runner import Runner
 from hyperlaunch.runtime.state import Fill, allocate
+from hyperlaunch.runtime.totals import Totals
 from hyperlaunch.runtime.world import World
 
 
@@ -23,6 +25,7 @@ class StepResult:
     loss: Tensor
     grad_norm: Tensor
     num_tokens: Tensor
+    terms: Mapping[str, Tensor] = field(default_factory=dict)  # the objective's, each without its weight
 
 
 class Step:
@@ -32,8 +35,9 @@ class Step:
         target = graph.target
         self.graph, self.world = graph, world
         self.mesh, self.dtype, self.flops = target.mesh, target.dtype, graph.flops
+        self.inputs = graph.inputs
         self.rows = target.batch.rows(target.mesh, world.rank)
-        self.num_parameters = sum(math.prod(spec.shape) for spec in graph.state.values() if spec.is_parameter)
+        self.num_parameters = graph.num_parameters
         self.shards = allocate(graph, world.rank, fill)
         self.runner = Runner(graph, self.shards, world, seed)
         self.index = 0  # of the last call
@@ -55,27 +59,40 @@ class Step:
         return [(shard.name, shard.tensor) for shard in shards]
 
     def __call__(
-        self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None, index: int | None = None
+        self,
+        tokens: Tensor | Batch,
+        labels: Tensor | None = None,
+        positions: Tensor | None = None,
+        index: int | None = None,
     ) -> StepResult:
         """Run forward and backward on this rank's `rows` of the batch, and set each parameter's `.grad`.
 
+        `tokens` may be the whole batch, as tensors by name.
         Labels below 0 are not counted. Dropout draws by `index`, which counts the calls unless it is given.
         """
         self.index = self.index + 1 if index is None else index
         for shard in self.shards.values():
             shard.tensor.grad = None
-        totals, gradients = self.runner(tokens, labels, positions, self.index)
+        vector, gradients = self.runner(_by_name(tokens, labels, positions), self.index)
         for name, gradient in gradients.items():
             self.shards[name].tensor.grad = gradient
-        loss, num_tokens, squares = totals
-        return StepResult((loss / num_tokens.clamp(min=1)).float(), squares.sqrt().float(), num_tokens.long())
+        totals = Totals.of(self.graph, vector[1:])
+        return StepResult(
+            totals.loss().float(), vector[0].sqrt().float(), totals.num_tokens.long(), totals.means()
+        )
 
     def evaluate(
-        self, tokens: Tensor, labels: Tensor, positions: Tensor | None = None
+        self, tokens: Tensor | Batch, labels: Tensor | None = None, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """In eval mode, the loss summed over all ranks' counted tokens, and their number."""
-        totals, _ = self._evaluator(tokens, labels, positions, 0)
-        return totals[0], totals[1].long()
+        totals = self.measure(_by_name(tokens, labels, positions))
+        total = totals.loss() * totals.num_tokens if totals.terms else totals.sums[""]
+        return total, totals.num_tokens.long()
+
+    def measure(self, batch: Batch) -> Totals:
+        """In eval mode."""
+        vector, _ = self._evaluator(batch, 0)
+        return Totals.of(self._evaluator.graph, vector[1:])
 
     @cached_property
     def _evaluator(self) -> Runner:
@@ -91,6 +108,7 @@ class Step:
             f"{path}.{attribute}".lstrip("."): whole[name]
             for path, owned in self.graph.modules.items()
             for attribute, name in owned.items()
+            if name in whole
         }
         return {**whole, **tied}
 
@@ -118,3 +136,12 @@ class Step:
         # Each byte has one owner, so adding bytes joins tensors of any type exactly.
         self.world.add_up(whole.view(-1).view(torch.uint8))
         return whole
+
+
+def _by_name(tokens: Tensor | Batch, labels: Tensor | None, positions: Tensor | None) -> Batch:
+    if isinstance(tokens, Tensor):
+        given = {"tokens": tokens, "labels": labels, "positions": positions}
+        return {name: x for name, x in given.items() if x is not None}
+    if labels is not None or positions is not None:
+        raise InputError("A batch of named tensors comes alone. Give the step's number as index=N.")
+    return tokens

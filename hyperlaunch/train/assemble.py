@@ -19,9 +19,11 @@ from hyperlaunch.report.display import log
 from hyperlaunch.report.summary import summary
 from hyperlaunch.report.untrained_tokens import note_on_untrained_tokens
 from hyperlaunch.runtime.device import device_name
+from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_data
+from hyperlaunch.train.feed import check_inputs
 from hyperlaunch.train.initial_weights import InitialWeights
 from hyperlaunch.train.parallelize import build_step
 
@@ -50,11 +52,14 @@ class Assembly:
             self.provenance.note_imports()
             self.data = load_data(run, self.model.pretrained_dir, self.model.vocab_size, training=training)
             check_same_data(self.data, world)
+            objective = self.model.objective
+            inputs = objective.inputs(run.batch_shape(self.data.packed))
+            unused = check_inputs(self.data.train, inputs, objective.is_own)
         # Costs decide the order of collectives, so all ranks must assume the same device.
         self.device_name = world.gather(device_name(world.device))[0]
         self.hardware = stated_hardware(run.hardware, world) or known_hardware(self.device_name)
         opening = summary(run, self.model, self.data, world.size, self.device_name) if training else []
-        for line in (*opening, *self.model.notes, *self.data.notes):
+        for line in (*opening, *self.model.notes, *self.data.notes, *unused):
             say(line)
 
     def build(self, weights: Reader | None, dump_dir: Path | None = None) -> Step:
@@ -62,6 +67,7 @@ class Assembly:
         initial = InitialWeights(run.model, self.model, run.checkpoint.allow_changes, self.world, self.say)
         with self.supervisor.busy("checking the weights"):
             model, self.base = initial.of_new_run() if weights is None else initial.of_checkpoint(weights)
+        self.fill, self.weights_from = model.fill, weights and weights.folder
         has_learned = weights is not None or model.pretrained_dir is not None
         if self.training and self.world.rank == 0:
             self._warn_of_frozen_tokens(model, has_learned)
@@ -73,6 +79,7 @@ class Assembly:
                 run.batch_shape(self.data.packed),
                 self.world,
                 fill=model.fill,
+                objective=model.objective,
                 parallel_plan=model.parallel_plan,
                 hardware=self.hardware,
                 seed=run.run.seed,
@@ -90,6 +97,11 @@ class Assembly:
             f"ready in {time.perf_counter() - started:.1f} s."
         )
         return step
+
+    def starting_fill(self, weights: Reader | None) -> Fill:
+        """That of a new run, which starts from `weights` or else from the model's own."""
+        initial = InitialWeights(self.run.model, self.model, True, self.world, lambda _: None)
+        return (initial.of_new_run() if weights is None else initial.of_checkpoint(weights))[0].fill
 
     def _warn_of_frozen_tokens(self, model: BuiltModel, has_learned: bool) -> None:
         note = note_on_added_tokens(model)

@@ -4,8 +4,7 @@ import math
 import zlib
 from contextlib import nullcontext
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from hyperlaunch.checkpoint.changes import model_changes
 from hyperlaunch.checkpoint.find import open_together
@@ -25,41 +24,46 @@ from hyperlaunch.train.assemble import Assembly
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
 from hyperlaunch.train.feed import evaluation_batches
 from hyperlaunch.train.preflight import check_eval_data
+from hyperlaunch.train.reference import ReferenceLogprobs
 
 
 def evaluate(
     step: Step, samples: Samples, config: EvalConfig, batch_size: int, world: World, supervisor: Supervisor
 ) -> Row:
-    """The mean over all counted tokens, each once. Raises `Stopped` on all ranks if a signal comes first."""
-    count = _num_evaluated(samples, config)
+    """Each term over all samples, each once. Raises `Stopped` on all ranks if a signal comes first."""
+    count = num_evaluated(samples, config)
     stop_poll = StopPoll(world, supervisor)
     stop_poll.poll()
-    totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-    for index, batch in enumerate(evaluation_batches(samples, step.rows, batch_size, count)):
+    totals: Any = None
+    for batch in evaluation_batches(samples, step.inputs, step.rows, batch_size, count):
         if stop_poll.signal is not None:
             raise Stopped(stop_poll.signal)
-        with supervisor.busy("compiling") if index == 0 else nullcontext():
-            totals += torch.stack([value.double() for value in step.evaluate(*batch)])
+        with supervisor.busy("compiling") if totals is None else nullcontext():
+            totals = step.measure(batch) if totals is None else totals + step.measure(batch)
         stop_poll.beat()
-    loss_sum, num_tokens = world.gather(totals.tolist())[0]  # The ranks act on it, and must agree exactly.
-    if not num_tokens:
+    figures = {**totals.means(), "loss": totals.loss(), "tokens": totals.num_tokens} if count else {}
+    found = world.gather({name: x.item() for name, x in figures.items()})[0]  # The ranks must agree exactly.
+    if not (num_tokens := found.pop("tokens", 0)):
         raise InputError(
             "The held-out data has no counted token. Name other files in data.eval_path, or raise "
             "data.eval_fraction or eval.max_samples."
         )
-    loss = loss_sum / num_tokens
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    return {"eval_loss": loss, "eval_perplexity": perplexity, "eval_tokens": int(num_tokens)}
+    row = {"eval_loss": found["loss"]}
+    if (entropy := found.get("cross_entropy", None if totals.terms else found["loss"])) is not None:
+        row["eval_perplexity"] = math.inf if entropy > 700 else math.exp(entropy)
+    if "tokens" in step.inputs and "labels" in step.inputs:
+        row["eval_tokens"] = int(num_tokens)
+    return row | {f"eval_{name}": figure for name, figure in found.items()}
 
 
 def eval_data_id(data: Data, config: EvalConfig) -> int | None:
     """A number that stands for the sequences which an evaluation reads."""
     if data.eval is None:
         return None
-    return zlib.crc32(f"{data.eval_fingerprint} {_num_evaluated(data.eval, config)}".encode())
+    return zlib.crc32(f"{data.eval_fingerprint} {num_evaluated(data.eval, config)}".encode())
 
 
-def _num_evaluated(samples: Samples, config: EvalConfig) -> int:
+def num_evaluated(samples: Samples, config: EvalConfig) -> int:
     return min(len(samples), config.max_samples or len(samples))
 
 
@@ -78,5 +82,9 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     for line in code_changes(run, saved.folder):
         display.say(line)
     step = assembly.build(saved)
+    if run.objective.has_reference:
+        data, reference = assembly.data, ReferenceLogprobs(assembly, step, Path(run.run.dir), saved.folder)
+        indices = range(num_evaluated(assembly.data.eval, run.eval))
+        reference.supply(assembly.data.eval, f"held out {data.eval_fingerprint}", indices, saves=False)
     row = evaluate(step, assembly.data.eval, run.eval, run.train.global_batch_size, world, supervisor)
     display.say(describe_evaluation(saved.step, row))

@@ -11,6 +11,7 @@ from hyperlaunch.checkpoint.state import restore_optimizer
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import CONFIG_FILE, save_run
+from hyperlaunch.data.order import Batching
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.held_folder import hold_folder
@@ -39,9 +40,10 @@ from hyperlaunch.train.callbacks.heartbeat import Heartbeat
 from hyperlaunch.train.callbacks.metrics import Metrics, ideal_step_s
 from hyperlaunch.train.callbacks.profiling import Profiling
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
-from hyperlaunch.train.evaluate import eval_data_id, evaluate
+from hyperlaunch.train.evaluate import eval_data_id, evaluate, num_evaluated
 from hyperlaunch.train.feed import training_batches
 from hyperlaunch.train.loop import Callback, fit
+from hyperlaunch.train.reference import ReferenceLogprobs
 from hyperlaunch.train.start import find_start
 
 
@@ -84,6 +86,7 @@ class Trainer:
             return
         dump_dir = self.folder / "graphs" if run.pass_config.passes.dump else None
         step = self.assembly.build(self.start.weights, dump_dir)
+        self.reference = self._supply_reference(step) if run.objective.has_reference else None
         optimizer = Optimizer(step, run.optimizer, run.train.max_grad_norm, self.groups)
         if self.start.resumes and self.start.weights is not None:
             with self.supervisor.busy("loading a checkpoint"):
@@ -99,6 +102,18 @@ class Trainer:
             if not run.checkpoint.keep_best and best.step not in CheckpointStore(self.folder).steps():
                 say("That step has no checkpoint. checkpoint.keep_best=true keeps one.")
         say(f"Done. The run is in {self.folder}.")
+
+    def _supply_reference(self, step: Step) -> ReferenceLogprobs:
+        data, length, weights = self.data, self.length, self.start.weights
+        resumed = weights.folder if weights and self.start.resumes else None
+        reference = ReferenceLogprobs(self.assembly, step, self.folder, resumed)
+        batching = Batching(self.run.train.global_batch_size, len(data.train) if length.by_epoch else None)
+        end = batching.position_after(length.samples_done, len(length.steps_left))
+        reference.supply(data.train, data.fingerprint, range(length.samples_done, end))
+        if data.eval is not None:
+            indices = range(num_evaluated(data.eval, self.run.eval))
+            reference.supply(data.eval, f"held out {data.eval_fingerprint}", indices)
+        return reference
 
     def _why_finished(self) -> str | None:
         """A sentence, if this launch has nothing to do."""
@@ -139,7 +154,7 @@ class Trainer:
         run, world, supervisor, length = self.run, self.world, self.supervisor, self.length
         batch_size, numbers = run.train.global_batch_size, length.steps_left
         batches = training_batches(
-            self.data.train, step.rows, batch_size, numbers, length.samples_done, length.by_epoch
+            self.data.train, step.inputs, step.rows, batch_size, numbers, length.samples_done, length.by_epoch
         )
         schedule = partial(
             learning_rate, peak=run.optimizer.lr, schedule=run.lr_schedule, num_steps=length.last_step
@@ -148,7 +163,7 @@ class Trainer:
         stop_poll, saver = StopPoll(world, supervisor), self._saver(log)
         metrics = Metrics(
             world.device,
-            batch_size * run.train.seq_len,
+            batch_size * (run.train.seq_len if self.assembly.model.objective.has_sequences else 1),
             ideal_step_s(step, self.assembly.hardware, world.size),
             stop_poll.highest_memory_bytes,
             partial(self._record_step, log),
@@ -211,6 +226,8 @@ class Trainer:
         def before_commit(checkpoint: Path) -> None:
             save_run(self.run, checkpoint / CONFIG_FILE)
             self.assembly.provenance.write(checkpoint)
+            if self.reference is not None:
+                self.reference.write_record(checkpoint)
             log.sync()
 
         def after_commit(checkpoint: Path) -> None:

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-import torch
-
+from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.runtime.step import Step, StepResult
-
-Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
 class Callback:
@@ -21,14 +18,14 @@ class Callback:
 def fit(
     step: Step,
     optimizer: Optimizer,
-    batches: Iterable[tuple[int, Tensors]],
+    batches: Iterable[tuple[int, Batch]],
     schedule: Callable[[int], float],
     callbacks: Sequence[Callback],
 ) -> None:
-    for number, (tokens, labels, positions) in batches:
+    for number, batch in batches:
         for callback in callbacks:
             callback.before_step(number)
-        result = step(tokens, labels, positions, index=number)
+        result = step(batch, index=number)
         lr = schedule(number)
         optimizer.update(result, lr)
         for callback in callbacks:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,6 +22,9 @@ from hyperlaunch.graph.capture.forward import capture_with_findings
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import StepGraph, Target
 from hyperlaunch.launch.machine import has_gpu_driver, why_no_gpu
+from hyperlaunch.objectives.choose import own_objective
+from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.objectives.terms import Objective
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.runtime.device import device_name, has_bf16
@@ -35,7 +39,8 @@ def parallelize(
     *,
     global_batch_size: int,
     micro_batch_size: int,
-    seq_len: int,
+    seq_len: int | None = None,
+    objective: Callable[..., Any] | None = None,
     parallel_plan: Mapping[str, str] | None = None,
     packed: bool = False,
     device: str = "auto",
@@ -50,6 +55,13 @@ def parallelize(
     """
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(f"device={device} is not one of auto, cpu, cuda.")
+    chosen = NEXT_TOKEN if objective is None else own_objective(objective, {}, "objective=")
+    if (seq_len is None) == chosen.has_sequences:
+        fix = "needs seq_len. Give it" if seq_len is None else "has no size seq_len. Leave that out"
+        raise InputError(f"The objective's batch {fix}.")
+    if packed and not chosen.takes_tokens:
+        raise InputError("An objective that declares its batch takes no packed one. Use packed=False.")
+    seq_len = 1 if seq_len is None else seq_len
     if min(global_batch_size, micro_batch_size, seq_len) < 1:
         raise InputError("global_batch_size, micro_batch_size and seq_len must each be 1 or more.")
     if device == "auto":
@@ -69,7 +81,7 @@ def parallelize(
     batch = BatchShape(global_batch_size, micro_batch_size, seq_len, packed)
     fill = fill or _copying_from(model, world)
     plan = parallel_plan or getattr(model, "parallel_plan", None)
-    return build_step(model, config, batch, world, fill=fill, parallel_plan=plan, seed=seed)
+    return build_step(model, config, batch, world, fill=fill, objective=chosen, parallel_plan=plan, seed=seed)
 
 
 def build_step(
@@ -79,6 +91,7 @@ def build_step(
     world: World,
     *,
     fill: Fill,
+    objective: Objective = NEXT_TOKEN,
     parallel_plan: Mapping[str, str] | None = None,
     hardware: Hardware | None = None,
     seed: int = 0,
@@ -114,7 +127,7 @@ def build_step(
         pipeline = PassPipeline.from_config(target.config, parallel_plan, search_path=search_path, fill=fill)
         pipeline.passes = [graph_pass for graph_pass in pipeline.passes if graph_pass.name not in without]
         started = time.perf_counter()
-        graph, findings = capture_with_findings(model, target)
+        graph, findings = capture_with_findings(model, target, objective)
         effect = f"{len(graph.blocks)} repeated blocks"
         report(PassReport("capture", time.perf_counter() - started, effect, len(graph.graph.nodes)))
         graph.gather, graph.rank = world.gather, world.rank

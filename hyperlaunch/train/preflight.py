@@ -27,7 +27,7 @@ from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.launch.notices import say
 from hyperlaunch.models.hub.adapter_config import pin_adapter
 from hyperlaunch.models.hub.config import builtin_shape
-from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
+from hyperlaunch.models.hub.files import resolve_pretrained, speaking_of_teacher, weight_files
 from hyperlaunch.plan.packing import with_safe_packing
 from hyperlaunch.report.trackers import check_installed
 from hyperlaunch.runtime.toolchain import check_toolchain
@@ -121,7 +121,8 @@ def _prepare(run: Run, world_size: int, training: bool) -> Data:
     folder = None if pretrained is None else resolve_pretrained(pretrained, weights=False, revision=revision)
     shape = builtin_shape(run.model, folder, run.train.seq_len)
     vocab_size = None if shape is None else shape.vocab_size
-    if shape is None or run.data.add_tokens or (check_memory and not _surely_fits(run, shape, local_size)):
+    has_more = run.data.add_tokens or run.objective.teacher or run.objective.target
+    if shape is None or has_more or (check_memory and not _surely_fits(run, shape, local_size)):
         from hyperlaunch.models.build import build_model
 
         model = build_model(run, weights=False)
@@ -134,6 +135,9 @@ def _prepare(run: Run, world_size: int, training: bool) -> Data:
     data = load_data(run, folder, vocab_size, show_progress=True, training=training)
     if pretrained is not None:
         weight_files(resolve_pretrained(pretrained, revision=revision))
+    if run.objective.teacher is not None:
+        with speaking_of_teacher():
+            weight_files(resolve_pretrained(run.objective.teacher, revision=run.objective.teacher_revision))
     return data
 
 

@@ -6,14 +6,12 @@ from dataclasses import astuple, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.load import is_packed, load_data
-from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.capture.findings import CaptureFindings, generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
@@ -21,15 +19,18 @@ from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.report.display import Display
 from hyperlaunch.runtime.device import has_bf16
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import stated_hardware
+from hyperlaunch.train.feed import as_tensors, check_inputs
 from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, num_rows, random_batch
 from hyperlaunch.verify.perturb import perturbed
-from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients
+from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients, PlainStep
 from hyperlaunch.verify.reference import Reference
 from hyperlaunch.verify.tolerance import Distance
 
@@ -39,39 +40,38 @@ _NUM_CALLS_TO_CAPTURE = 3  # of a step, until it is a CUDA graph
 def verify(run: Run, world: World, supervisor: Supervisor) -> None:
     with supervisor.busy("verifying"):
         model = build_model(run)
-        samples = load_data(run, model.pretrained_dir, model.vocab_size).train
-        first = samples.batch(range(run.train.global_batch_size))
-        batch = [torch.from_numpy(x) for x in first if x is not None]
+        data = load_data(run, model.pretrained_dir, model.vocab_size)
+        inputs = model.objective.inputs(run.batch_shape(data.packed))
+        check_inputs(data.train, inputs, model.objective.is_own)
+        first = data.train.arrays(range(run.train.global_batch_size))
+        batch = as_tensors(first, [name for name in inputs if name in first])
         Verification(run, world, model, batch).run(Display(supervisor.console).say)
 
 
 def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> None:
-    """For a scaled-down model, whose vocabulary is not the data's."""
-    num_rows, length = shape = run.train.global_batch_size, run.train.seq_len
-    random = torch.Generator().manual_seed(run.run.seed)
-    batch = [*torch.randint(run.model.vocab_size, (2, *shape), generator=random)]
-    batch[1][torch.rand(shape, generator=random) < 0.2] = IGNORED
-    if is_packed(run):
-        document_lengths = torch.randint(length // 4 + 1, length + 1, (num_rows, 1), generator=random)
-        batch.append(torch.arange(length) % document_lengths)
     with supervisor.busy("verifying"):
-        Verification(run, world, build_model(run), batch).run(Display(supervisor.console).say)
+        model = build_model(run)
+        batch = random_batch(run, model.objective.inputs(run.batch_shape(is_packed(run))))
+        Verification(run, world, model, batch).run(Display(supervisor.console).say)
 
 
 class Verification:
     """Every rank takes part. The first alone runs the plain process, and tells the others what it finds."""
 
-    def __init__(self, run: Run, world: World, model: BuiltModel, batch: list[Tensor]) -> None:
-        self._run, self._world, self._model, self._batch = run, world, model, batch
+    def __init__(self, run: Run, world: World, model: BuiltModel, batch: Batch) -> None:
+        self._run, self._world, self._model = run, world, model
+        self._is_packed = "positions" in batch and model.objective.takes_tokens
+        inputs = model.objective.inputs(run.batch_shape(self._is_packed))
+        self._batch = {name: x.to(inputs[name].dtype) for name, x in batch.items()}
 
     def run(self, say: Callable[[str], None]) -> None:
         axes = Mesh.of(self._run.pass_config, self._world.size).describe()
-        say(f"Comparing {axes} with one plain process on the CPU, on {len(self._batch[0])} sequences.")
+        say(f"Comparing {axes} with one plain process on the CPU, on {num_rows(self._batch)} sequences.")
         training, evaluation = self._findings(training=True), self._findings(training=False)
         for message in training.ignored:
             say(message)
         _refuse_layout_dependent(training.layout_dependent)
-        packed = len(self._batch) == 3
+        packed = self._is_packed
         if evaluation.draws:
             first = evaluation.draws[0]
             message = (
@@ -83,10 +83,8 @@ class Verification:
             say(message)
         if packed and training.draws:
             # A document's random numbers follow from its place in the sequence, which it lacks when alone.
-            tokens, labels, _ = self._batch
             say("With random numbers, and each sequence as one document:")
-            whole_rows = torch.arange(tokens.shape[1]).expand(tokens.shape)
-            self._compare([tokens, labels, whole_rows], training.draws, say)
+            self._compare(as_whole_rows(self._batch), training.draws, say)
             say("In eval mode, with packed documents:")
             self._model.module.eval()
             self._compare(self._batch, [], say)
@@ -95,11 +93,12 @@ class Verification:
         say("The layout computes what one process would.")
 
     def _findings(self, training: bool) -> CaptureFindings:
-        config, shape = self._run.pass_config, self._run.batch_shape(len(self._batch) == 3)
+        config, shape = self._run.pass_config, self._run.batch_shape(self._is_packed)
         target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"), has_bf16=False)
-        return capture_with_findings(self._model.module, replace(target, training=training))[1]
+        model = self._model
+        return capture_with_findings(model.module, replace(target, training=training), model.objective)[1]
 
-    def _compare(self, batch: list[Tensor], draws: list[Draw], say: Callable[[str], None]) -> None:
+    def _compare(self, batch: Batch, draws: list[Draw], say: Callable[[str], None]) -> None:
         trial = _Trial(self._run, self._world, self._model, batch, draws)
         config, world = self._run.pass_config, self._world
         if not trial.is_perturbed:
@@ -114,14 +113,18 @@ class Verification:
 class _Trial:
     """One batch, on the layout and in the plain process."""
 
-    def __init__(
-        self, run: Run, world: World, model: BuiltModel, batch: list[Tensor], draws: list[Draw]
-    ) -> None:
+    def __init__(self, run: Run, world: World, model: BuiltModel, batch: Batch, draws: list[Draw]) -> None:
         self._run, self._world, self._model, self._batch = run, world, model, batch
         self._has_draws = bool(draws)
 
+        plain = PlainStep(model.module, model.objective, batch, draws, run.run.seed)
+        if run.objective.has_reference:  # The model's own weights stand for the starting ones.
+            unknown = replace(plain, batch={**batch, "reference": batch["ends"].double()}, draws=())
+            known = self._on_first_rank(lambda: unknown.per_row(model.fill, "logprobs").tolist())
+            self._batch = {**batch, "reference": torch.tensor(known, dtype=torch.float64)}
+
         def make_reference() -> bool:
-            self._reference = Reference(model.module, model.fill, batch, draws, run.run.seed)
+            self._reference = Reference(replace(plain, batch=self._batch), model.fill)
             return self._reference.is_perturbed
 
         self.is_perturbed = self._on_first_rank(make_reference)
@@ -178,16 +181,16 @@ class _Trial:
         copies = (
             Mesh.of(config, world.size).num_data_ranks // Mesh.of(run.pass_config, world.size).num_data_ranks
         )
-        batch = [x.repeat(copies, 1) for x in self._batch]
-        if self._has_draws:  # a copy draws other numbers, so it must not count
-            batch[1][len(self._batch[1]) :] = IGNORED
-        shape = replace(run.batch_shape(len(batch) == 3), global_batch_size=len(batch[0]))
+        batch = copies_of(self._batch, copies, self._has_draws)  # a copy would draw other numbers
+        is_packed = "positions" in batch and self._model.objective.takes_tokens
+        shape = replace(run.batch_shape(is_packed), global_batch_size=num_rows(batch))
         step = build_step(
             self._model.module,
             config,
             shape,
             world,
             fill=self._fill,
+            objective=self._model.objective,
             parallel_plan=self._model.parallel_plan,
             hardware=stated_hardware(run.hardware, world),
             seed=run.run.seed,
@@ -198,7 +201,7 @@ class _Trial:
         _refuse_layout_dependent(generator_draws(step.graph))
         if config.inductor.cuda_graphs:
             for _ in range(_NUM_CALLS_TO_CAPTURE):
-                _call(step, _another(batch), STEP_INDEX + 1)
+                _call(step, another(batch), STEP_INDEX + 1)
         outcome = LossAndGradients(_call(step, batch, STEP_INDEX), step.gradients())
         found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, config.precision)))
         return Distance(*found)
@@ -221,13 +224,7 @@ def _refuse_layout_dependent(messages: list[str]) -> None:
         raise InputError(f"The model's random numbers can't be verified. {messages[0]}")
 
 
-def _call(step: Step, batch: list[Tensor], index: int) -> float:
-    tokens, labels, *positions = (x[step.rows.start : step.rows.stop] for x in batch)
-    return step(tokens, labels, positions[0] if positions else None, index).loss.item()
-
-
-def _another(batch: list[Tensor]) -> list[Tensor]:
-    """A batch with other tokens, another count of labels and other documents in each row."""
-    tokens, labels = batch[0].flip(1), batch[1].clone()
-    labels[:, ::3] = IGNORED
-    return [tokens, labels, *(positions.roll(1, 0) for positions in batch[2:])]
+def _call(step: Step, batch: Batch, index: int) -> float:
+    return step(
+        {name: x[step.rows.start : step.rows.stop] for name, x in batch.items()}, index=index
+    ).loss.item()

@@ -1,9 +1,9 @@
 """One step of a model in plain eager PyTorch. It runs on the CPU, so it shares no fault with a GPU."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,14 @@ from hyperlaunch.graph.ir.source import running_line
 from hyperlaunch.graph.ir.step import tensors
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
-from hyperlaunch.logits import call_for_logits, logits_in
+from hyperlaunch.logits import call_for_logits
+from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, CrossEntropy, Objective, Term, count_of
 from hyperlaunch.runtime.feeds import seed_of
 from hyperlaunch.runtime.state import Fill
+from hyperlaunch.verify.batches import parts_of, with_each_answer_alone
 
 STEP_INDEX = 1  # whose random numbers are drawn
+State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,32 +43,22 @@ class LossAndGradients:
 
 @dataclass(frozen=True)
 class PlainStep:
-    """Runs each document of the batch alone, through the model's own code and torch's own loss.
+    """Runs each row of the batch alone, and each document in it, through the plain model and objective.
 
     A model that has `draws` needs a batch in which each row is one document.
     """
 
     module: nn.Module
-    batch: list[Tensor]
+    objective: Objective
+    batch: Batch
     draws: Sequence[Draw]
     seed: int
 
     def __call__(self, fill: Fill, dtype: torch.dtype) -> LossAndGradients:
-        state = _state(self.module, fill, dtype)
-        count, total = int((self.batch[1] >= 0).sum()), 0.0
+        state, total = self._state(fill, dtype), 0.0
         sums: dict[str, Tensor] = {}
-
-        def backward(row: int, tokens: Tensor, labels: Tensor, with_targets: bool) -> float:
-            with self._plainly(row):
-                with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-                    logits = self._logits(state, tokens, labels, with_targets)
-                loss = F.cross_entropy(logits.float(), labels, reduction="sum") / count
-                if loss.requires_grad:
-                    loss.backward()
-            return loss.item()
-
-        for row, document in enumerate(_documents(self.batch)):
-            total += call_for_logits(self.module, partial(backward, row, *document))
+        for row, part in enumerate(parts_of(self.batch)):
+            total += self._attempting(partial(self._backward, state, dtype, row, part))
             for name, tensor in state.items():
                 if tensor.grad is not None:
                     sums[name] = tensor.grad.float() if name not in sums else sums[name].add_(tensor.grad)
@@ -74,17 +67,59 @@ class PlainStep:
 
     def first_nan(self, fill: Fill) -> str | None:
         """The line and op of the model's forward that first give a NaN."""
-        state, finder = _state(self.module, fill, torch.float32), _NanFinder()
-        for row, document in enumerate(_documents(self.batch)):
+        state, finder = self._state(fill, torch.float32), _NanFinder()
+        for row, part in enumerate(parts_of(self.batch)):
             if finder.found is None:
                 with torch.no_grad(), self._plainly(row), finder:
-                    call_for_logits(self.module, partial(self._logits, state, *document))
+                    self._attempting(partial(self._terms, state, part))
         return finder.found
 
-    def _logits(self, state: dict[str, Tensor], tokens: Tensor, labels: Tensor, with_targets: bool) -> Tensor:
-        keywords = {"targets": labels[None].clamp(min=0)} if with_targets else {}
-        output = torch.func.functional_call(self.module, state, (tokens[None],), keywords)
-        return logits_in(self.module, output, (1, len(tokens)))[0]
+    @torch.no_grad()
+    def per_row(self, fill: Fill, name: str) -> Tensor:
+        """The objective's `PerRow` of that name."""
+        terms = partial(self._terms, self._state(fill, torch.float32))
+        with self._plainly(0):
+            return torch.cat([self._attempting(partial(terms, x))[name].values for x in parts_of(self.batch)])
+
+    def _backward(self, state: State, dtype: torch.dtype, row: int, part: Batch, with_targets: bool) -> float:
+        with self._plainly(row):
+            with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+                terms = self._terms(state, part, with_targets)
+            loss = torch.stack([self._share(term, part).double() for term in terms.values()]).sum()
+            if loss.requires_grad:
+                loss.backward()
+        return loss.item()
+
+    def _share(self, term: Any, part: Batch) -> Tensor:
+        """What the term of one part adds to the loss."""
+        if isinstance(term, CrossEntropy):
+            total = F.cross_entropy(term.logits[0].float(), term.labels[0], reduction="sum")
+            return total / count_of("labels", self.batch)
+        if not isinstance(term, Term) or not term.weight:
+            return torch.zeros(())
+        if term.count is not None:
+            return term.weight * term.values.double().sum() / count_of(term.count, self.batch).clamp(min=1)
+        of_row = part["tokens"].shape[1] / self.batch["tokens"].shape[1] if "tokens" in part else 1
+        return term.weight * of_row * term.values.double().mean() / count_of(IS_SAMPLE, self.batch)
+
+    def _attempting(self, attempt: Callable[[bool], Any]) -> Any:
+        return attempt(False) if self.objective.is_own else call_for_logits(self.module, attempt)
+
+    def _terms(self, state: State, part: Batch, with_targets: bool) -> Any:
+        objective = self.objective
+        if "branches" in part:
+            objective = replace(objective, function=partial(with_each_answer_alone, objective.function))
+        targets = {"targets": part["labels"].clamp(min=0)} if with_targets else {}
+        return objective.beside(self.module).call(state, {**part, **targets})
+
+    def _state(self, fill: Fill, dtype: torch.dtype) -> State:
+        state = {}
+        for name, like in self.objective.beside(self.module).named_state().items():
+            is_weight = isinstance(like, nn.Parameter) and like.is_floating_point()
+            state[name] = torch.empty(like.shape, dtype=dtype if is_weight else like.dtype, device="cpu")
+            fill(name, (0,) * like.dim(), state[name])
+            state[name].requires_grad_(like.requires_grad)
+        return state
 
     @contextmanager
     def _plainly(self, row: int) -> Iterator[None]:
@@ -124,20 +159,3 @@ class _NanFinder(TorchDispatchMode):
         if self.found is None and has_values and any(x.isnan().any() for x in tensors(result)):
             self.found = f"{name} at {running_line()}"
         return result
-
-
-def _state(module: nn.Module, fill: Fill, dtype: torch.dtype) -> dict[str, Tensor]:
-    state = {}
-    for name, like in (*module.named_parameters(), *module.named_buffers()):
-        is_weight = isinstance(like, nn.Parameter) and like.is_floating_point()
-        state[name] = torch.empty(like.shape, dtype=dtype if is_weight else like.dtype, device="cpu")
-        fill(name, (0,) * like.dim(), state[name])
-        state[name].requires_grad_(like.requires_grad)
-    return state
-
-
-def _documents(batch: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    tokens, labels = batch[:2]
-    positions = batch[2] if batch[2:] else torch.arange(tokens.shape[1]).expand(tokens.shape)
-    starts = (positions.flatten() == 0).nonzero().flatten()[1:].tolist()
-    return zip(tokens.flatten().tensor_split(starts), labels.flatten().tensor_split(starts), strict=True)

@@ -1,13 +1,9 @@
 """What `verify` holds a layout to: one plain process, at weights that keep every gradient alive."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor, nn
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.source import raised_at
-from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.verify.perturb import jittered, perturbed
 from hyperlaunch.verify.plain_step import LossAndGradients, PlainStep
@@ -15,12 +11,11 @@ from hyperlaunch.verify.tolerance import Distance, Limits, bf16_limits, distance
 
 
 class Reference:
-    def __init__(
-        self, module: nn.Module, fill: Fill, batch: list[Tensor], draws: Sequence[Draw], seed: int
-    ) -> None:
-        if not (batch[1] >= 0).any():
+    def __init__(self, step: PlainStep, fill: Fill) -> None:
+        module, seed, labels = step.module, step.seed, step.batch.get("labels")
+        if labels is not None and not step.objective.is_own and not (labels >= 0).any():
             raise InputError("The first batch has no counted token, so it tests nothing. Change run.seed.")
-        self._module, self._seed, self._step = module, seed, PlainStep(module, batch, draws, seed)
+        self._module, self._seed, self._step = module, seed, step
         self._fill, self._outcome = fill, self._run(fill)
         if result := self._outcome.not_finite():
             origin = self._step.first_nan(fill)

@@ -28,15 +28,17 @@ def on_one_node(run: Run) -> Run:
 def scaled_down(run: Run) -> Run | None:
     """None where the run fits as it is. A scaled-down one keeps the layers, the heads and the layout."""
     model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run.launch, run.pass_config)
+    can_shrink = model.shape is not None and not (run.objective.teacher or run.objective.target)
     for device, needed in _needs(run.train, model, kind, num_ranks).items():
         if needed >= (available := available_memory_bytes(device, 1)):
             break
     else:
-        if kind == "cpu" or model.shape is None or _step_flops(run.train, model) < _MOST_FLOPS:
+        if kind == "cpu" or not can_shrink or _step_flops(run.train, model) < _MOST_FLOPS:
             return None
-    if model.shape is None:
+    if model.shape is None or not can_shrink:
+        name = run.model.target or run.model.pretrained or "this run"
         raise InputError(
-            f"Verifying {run.model.target or run.model.pretrained} takes about {needed / 2**30:.0f} GiB of "
+            f"Verifying {name} takes about {needed / 2**30:.0f} GiB of "
             f"{'CPU' if device.type == 'cpu' else 'GPU'} memory, and there are {available / 2**30:.0f}. "
             "Make it narrower with model.args, or lower train.seq_len."
         )
@@ -54,7 +56,7 @@ def scaled_down(run: Run) -> Run | None:
 
 def _needs(train: TrainConfig, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:
     """Bytes. Each rank has whole weights and gradients at some time, and so has the plain process."""
-    parameters = list(model.module.parameters())
+    parameters = list(model.objective.beside(model.module).parameters())
     weights = 4 * sum(parameter.numel() for parameter in parameters)
     sequence = 4 * 3 * train.seq_len * sum(len(parameter) for parameter in parameters if parameter.dim() == 2)
     host = weights * (5 + 3 * num_ranks) + sequence  # the plain process runs on the CPU, a sequence at a time

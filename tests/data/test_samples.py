@@ -110,8 +110,8 @@ def test_epochs_take_each_sample_once_on_any_layout_and_from_any_step(tmp_path, 
     steps = range(1, 3 * per_epoch + 1)
 
     def labels(rows, steps, position):
-        batches = training_batches(samples, rows, batch_size, steps, position, by_epoch=True)
-        return [tensors[1][:, 0].tolist() for _, tensors in batches]
+        batches = training_batches(samples, ["labels"], rows, batch_size, steps, position, by_epoch=True)
+        return [tensors["labels"][:, 0].tolist() for _, tensors in batches]
 
     whole = labels(range(batch_size), steps, 0)
     for epoch in np.reshape(whole, (3, -1)).tolist():

@@ -41,9 +41,9 @@ def write_chats(file, count=1000):
     return file
 
 
-def write_pretrained(folder, shape):
+def write_pretrained(folder, shape, *keys):
     """A Hugging Face folder of a built-in shape. Its weights are a hole in the file, and read as zeros."""
-    model = build_model(compose([f"model={shape}", "train.seq_len=8192"]), weights=False)
+    model = build_model(compose([f"model={shape}", "train.seq_len=8192", *keys]), weights=False)
     tokenizer = Path(snapshot_download(TOKENIZER, allow_patterns=["tokenizer*.json"]))
     folder.mkdir()
     for file in tokenizer.glob("tokenizer*.json"):

@@ -7,6 +7,7 @@ SMALL = [
     *("train.seq_len=256", "train.global_batch_size=4", "train.micro_batch_size=1", "launch.device=cuda"),
 ]
 CHATS = "data.path=examples/chat.jsonl"  # packed
+PAIRS = "objective=dpo data.path=examples/pairs.jsonl"
 GRAPHS = "inductor.cuda_graphs=true"
 
 
@@ -43,6 +44,7 @@ ON_EACH_AXIS = {
     "cp_ring": Layout(2, f"cp.size=2 cp.mode=ring {CHATS}"),
     "cp_halo": Layout(2, f"cp.size=2 {attending_by('window')}"),
     "cp_permutes": Layout(2, "cp.size=2 model.kind=shift"),
+    "dpo": Layout(2, f"{PAIRS} tp.size=2 model.vocab_size=50257 loss.chunk_mb=16"),
     "gpipe": Layout(2, "pp.stages=2 pp.schedule=gpipe"),
     "1f1b": Layout(2, f"pp.stages=2 pp.schedule=1f1b model.tie_embeddings=true {CHATS}"),
     "interleaved": Layout(2, "pp.stages=2 pp.schedule=interleaved pp.chunks=2 recompute.policy=full"),

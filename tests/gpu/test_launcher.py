@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.gpu.inputs import write_pretrained
 from tests.gpu.layouts import CHATS, GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
 from tests.gpu.running import plan_of, python
 from tests.gpu.trace import Trace
@@ -23,7 +24,18 @@ QUICK = ("cp", "replayed")
     "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in LAYOUTS]
 )
 def test_a_layout_steps_without_a_fault(name, tmp_path):
-    layout = LAYOUTS[name]
+    assert_no_fault(LAYOUTS[name], tmp_path)
+
+
+def test_a_student_and_its_teacher_step_without_a_fault(tmp_path):
+    teacher = write_pretrained(tmp_path / "teacher", "smollm2_135m", "model.num_layers=2")
+    keys = (
+        f"objective=distill objective.teacher={teacher} model.vocab_size=49152 loss.chunk_mb=32 pp.stages=2"
+    )
+    assert_no_fault(Layout(2, keys), tmp_path)
+
+
+def assert_no_fault(layout, tmp_path):
     overrides = [*layout.overrides, f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0"]
     overrides += ["train.steps=7", f"run.dir={tmp_path}/run"]
     python("-m", "tests.gpu.watched", *overrides, trace=tmp_path)

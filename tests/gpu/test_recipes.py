@@ -10,12 +10,13 @@ from tests.gpu.running import plan_of, python
 from tests.gpu.trace import Trace
 
 pytestmark = pytest.mark.rehearsal
-FOR_CPUS = {"tiny", "shift", "smollm2_135m"}
+FOR_CPUS = {"tiny", "shift", "smollm2_135m", "smollm2_135m_dpo"}
 RECIPES = {
     "llama8b": ("text", "+recipe=llama8b fsdp.reshard_after_forward=true"),
     "llama1b": ("text", "+recipe=llama1b"),
     "llama8b_sft": ("chats", "+recipe=llama8b_sft"),
     "llama8b_lora": ("chats", "+recipe=llama8b_lora"),
+    "llama8b_dpo": ("pretrained", "+recipe=llama8b_dpo"),
     "llama70b": ("text", "+recipe=llama70b"),
     "llama8b_128k": ("text", "+recipe=llama8b train.seq_len=131072 cp.size=8 train.global_batch_size=1"),
 }

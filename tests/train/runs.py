@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.runtime.state import LocalShard, Piece
+from hyperlaunch.runtime.totals import Totals
 from hyperlaunch.runtime.world import World
 
 SMALL = [
@@ -62,6 +64,7 @@ class EagerStep:
 
     def __init__(self, model, config, batch, world, *, fill, **options):
         self.model, self.rows, self.shards = model, range(batch.global_batch_size), {}
+        self.inputs = NEXT_TOKEN.inputs(batch)
         for name, meta in (*model.named_parameters(), *model.named_buffers()):
             tensor, offsets = torch.empty_like(meta, device="cpu"), (0,) * meta.dim()
             fill(name, offsets, tensor)
@@ -75,16 +78,18 @@ class EagerStep:
     def parameters(self):
         return [shard.tensor for shard in self.shards.values() if shard.tensor.requires_grad]
 
-    def evaluate(self, tokens, labels, positions=None):
-        tensors = {name: shard.tensor for name, shard in self.shards.items()}
-        logits = torch.func.functional_call(self.model, tensors, (tokens,))
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), (labels >= 0).sum()
+    def measure(self, batch):
+        tensors, labels = {name: shard.tensor for name, shard in self.shards.items()}, batch["labels"]
+        logits = torch.func.functional_call(self.model, tensors, (batch["tokens"],))
+        total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return Totals({}, {"": total.double()}, {"labels": (labels >= 0).sum()})
 
-    def __call__(self, tokens, labels, positions=None, *, index):
-        loss_sum, count = self.evaluate(tokens, labels)
+    def __call__(self, batch, *, index):
+        totals, tokens = self.measure(batch), batch["tokens"]
+        loss_sum, count = totals.sums[""].float(), totals.num_tokens
         (loss_sum / count).backward()
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self.parameters()])
-        result = SimpleNamespace(loss=loss_sum.detach() / count, grad_norm=norm, num_tokens=count)
+        result = SimpleNamespace(loss=loss_sum.detach() / count, grad_norm=norm, num_tokens=count, terms={})
         self.on_step(index, tokens, result)
         return result
 

@@ -44,7 +44,11 @@ def comparison(make, *overrides, packed=False, world=None):
         values = dict([*module.named_parameters(), *module.named_buffers()])
         model = BuiltModel(module, {name: partial(copy_box, x) for name, x in values.items()}, None, 257)
     tokens, labels, positions = Case(rows=4, packed=packed).data()
-    batch = [tokens % 256, labels.clamp(max=255), *([positions] if packed else [])]
+    batch = {
+        "tokens": tokens % 256,
+        "labels": labels.clamp(max=255),
+        **({"positions": positions} if packed else {}),
+    }
     return verify.Verification(run, world or World.join("cpu", 60), model, batch)
 
 

@@ -33,7 +33,7 @@ _NOT_NEEDED = """
 """
 # What to say of keys that no rule reads.
 _REASONS = {
-    "rl": "The recipe trains to predict the next token, which is NOT this objective.",
+    "rl": "The recipe trains to predict the next token, which is NOT this objective. See objective=dpo.",
     "*reward_model": "The recipe trains to predict the next token, which is NOT this objective.",
     "load_in_?bit": "The base is not quantized. `hyperlaunch plan` says whether it fits.",
     "train_on_inputs": "The loss counts only the answers.",

@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
-from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.schema.keys import Section, key, keys_of
 from hyperlaunch.errors import InputError
 
 DROPPABLE = {
@@ -33,6 +34,8 @@ class FieldsConfig(Section):
     prompt: tuple[str, ...] = key((), "Fields to read in place of `prompt`.")
     completion: tuple[str, ...] = key((), "Fields to read in place of `completion`.")
     messages: tuple[str, ...] = key((), "Fields to read in place of `messages`.")
+    chosen: str = key("chosen", "For objective=dpo, the field that holds the better answer.")
+    rejected: str = key("rejected", "For objective=dpo, the field that holds the worse answer.")
     input_ids: str | None = key(None, "The field that holds a record's tokens, in place of `input_ids`.")
     labels: str = key("labels", "The field beside those tokens that has -100 where the loss leaves one out.")
     role: str = key("role", "The field of a message that says who speaks.")
@@ -49,6 +52,12 @@ class DataConfig(Section):
         "Files, folders, globs or data sets of the hub to train on. Empty: Python's standard library.",
         or_name=looks_like_hub_id,
     )
+    target: str | None = key(
+        None,
+        "Your own map-style data set in place of files: a class or function, as module.Name.",
+        name="_target_",
+    )
+    args: dict[str, Any] = key({}, "Keyword arguments for data._target_.")
     weights: tuple[float, ...] = key(
         (), "Each path's share of the sequences. Empty: every sequence once in an epoch."
     )
@@ -96,6 +105,11 @@ class DataConfig(Section):
         return bool(self.eval_path or self.eval_fraction or self.eval_split)
 
     def check(self) -> None:
+        if self.target is None:
+            self.refuse_unused(["args"], "data._target_=null")
+        else:
+            for_files = keys_of(type(self)).keys() - {"_target_", "args", "eval_fraction", "shuffle"}
+            self.refuse_unused(sorted(for_files), "data._target_", "Remove it. Your data set reads data.args")
         if self.eval_fraction == 1:
             raise InputError("data.eval_fraction=1 leaves nothing to train on. Use a share such as 0.05.")
         if self.eval_fraction and (self.eval_path or self.eval_split):

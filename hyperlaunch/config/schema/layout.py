@@ -105,6 +105,11 @@ def max_documents(seq_len: int) -> int:
     return min(seq_len, max(32, seq_len // 64))
 
 
+def max_pairs(seq_len: int) -> int:
+    """The most pairs of answers in a sequence. One whose answers share no token is two documents."""
+    return max((max_documents(seq_len) - 1) // 2, 1)
+
+
 def check_batch(batch: BatchShape, config: PassConfig, mesh: Mesh) -> None:
     """Refuse a batch that the data ranks, or the pipeline schedule, cannot share."""
     unit = mesh.num_data_ranks * batch.micro_batch_size

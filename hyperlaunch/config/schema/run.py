@@ -8,6 +8,7 @@ from hyperlaunch.config.schema.keys import Section, key
 from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
+from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.config.schema.training import (
     CheckpointConfig,
@@ -40,6 +41,7 @@ class Run:
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -54,6 +56,15 @@ class Run:
     search_path: tuple[str, ...] = ()
     # No one named run.dir, so the same command would pick another folder.
     dir_is_generated: bool = field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        fields, objective = self.data.fields, self.objective
+        if objective.kind != "dpo":
+            fields.refuse_unused(("chosen", "rejected"), "this objective", "Remove it, or use objective=dpo")
+            return
+        others = ("text", "completion", "messages", "input_ids", "labels")
+        fields.refuse_unused(others, "objective=dpo", "Use data.fields.prompt, .chosen and .rejected")
+        self.data.refuse_unused(["_target_"], "objective=dpo", "Name files of pairs in data.path")
 
     def batch_shape(self, packed: bool) -> BatchShape:
         train = self.train

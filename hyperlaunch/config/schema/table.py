@@ -32,6 +32,7 @@ SECTIONS = tuple(dict.fromkeys(name.rpartition(".")[0] for name in KEYS if "." i
 # mean the same whatever is chosen.
 GROUPS: dict[str, tuple[str, ...]] = {
     "model": ("freeze",),
+    "objective": (),
     "data": (),
     "optimizer": ("lr", "weight_decay", "groups"),
     "hardware": (),

@@ -6,7 +6,7 @@ another sequence; an example is cut, since its end would be learnt without its p
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
@@ -42,13 +42,22 @@ class Packing:
         return mapped(self.folder / "pieces", "<i8").reshape(-1, 2), mapped(self.folder / "rows", "<i8")
 
 
-def pack(corpus: Corpus, seq_len: int, most: int, selection: Selection | None = None) -> Packing:
-    """Rows of `seq_len` places with at most `most` pieces each, of the selected records or of all."""
+def pack(
+    corpus: Corpus,
+    seq_len: int,
+    most: int,
+    selection: Selection | None = None,
+    pieces_of: Callable[..., Iterator[Piece]] | None = None,
+) -> Packing:
+    """Rows of `seq_len` places with at most `most` pieces each, of the selected records or of all.
+
+    `pieces_of` takes the place of `_pieces`.
+    """
 
     def build(folder: Path) -> dict[str, Any]:
         facts: dict[str, Any] = {"losses": {}}
         facts |= dict.fromkeys(("num_rows", "num_places", "num_documents", "num_tokens", "longest"), 0)
-        pieces, num_pieces = _pieces(_documents(corpus, selection), seq_len, facts), 0
+        pieces, num_pieces = (pieces_of or _pieces)(_documents(corpus, selection), seq_len, facts), 0
         with (folder / "pieces").open("wb") as piece_file, (folder / "rows").open("wb") as row_file:
             row_file.write(np.zeros(1, "<i8").tobytes())
             while window := list(islice(pieces, WINDOW)):
@@ -62,7 +71,7 @@ def pack(corpus: Corpus, seq_len: int, most: int, selection: Selection | None = 
 
     # The digest is of the tokens alone, and does not say which documents share a record.
     selected = selection and [corpus.folder.name, *astuple(selection)]
-    folder, facts = cached("packing", [corpus.digest, seq_len, most, selected], build)
+    folder, facts = cached("packing", [corpus.digest, seq_len, most, selected, bool(pieces_of)], build)
     return Packing(folder, **facts)
 
 

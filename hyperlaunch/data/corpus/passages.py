@@ -62,7 +62,7 @@ def read_passages(
         yield from split_text(1, _ended(read_text(file, advance)), tokenizer)
         return
     findings = findings or Findings()
-    reader = _RecordReader(fields, tokenizer, findings)
+    reader = RecordReader(fields, tokenizer, findings)
     is_table = format_of(file) in COLUMNAR
     for line, record in read_records(file, reader.wanted, advance, findings.note_line):
         findings.start_record(line)
@@ -72,7 +72,7 @@ def read_passages(
             raise InputError(f"{place(file, line)}: {error}") from None
 
 
-class _RecordReader:
+class RecordReader:
     def __init__(self, fields: FieldsConfig, tokenizer: Tokenizer, findings: Findings) -> None:
         self._fields, self._tokenizer, self._findings = fields, tokenizer, findings
         self._names = FieldNames(fields)
@@ -90,9 +90,9 @@ class _RecordReader:
             "chat": {*messages, fields.system, *CHAT_FIELDS},
         }
 
-    def passages(self, line: int, record: Any) -> Iterable[Passage]:
+    def passages(self, line: int, record: Any, as_chat: bool = False) -> Iterable[Passage]:
         values = self._names.filled_values(record)
-        kind = self._kind(values)
+        kind = "chat of prompt" if as_chat else self._kind(values)
         if self._findings.unseen:
             self._findings.unseen.difference_update(record)
         if not self._settled[kind].issuperset(record):
@@ -147,6 +147,10 @@ class _RecordReader:
                     self._findings.note(
                         "the text is tokenized again, and input_ids is not used. To train on those tokens, "
                         "set data.fields.input_ids=input_ids."
+                    )
+                elif name == "rejected" and "chosen" in record:
+                    self._findings.note(
+                        "the record has a pair of answers. To train on it, use objective=dpo."
                     )
                 elif not _BOOKKEEPING.fullmatch(name) or _is_prose(value):
                     self._findings.unused(f"the field {shown_name(name)}")

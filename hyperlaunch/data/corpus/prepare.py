@@ -82,7 +82,7 @@ def prepare(
 ) -> Corpus:
     """Entries are keyed by content, so a file that was only moved or touched is not tokenized again.
 
-    `read` takes the place of `read_passages`, and must come with `tokenizer_files` of another digest.
+    `read` takes the place of `read_passages`. Its name or the digest of `tokenizer_files` must be another.
     """
     fields, before = config.fields, stamp(files)
     num_bytes = sum(size for _, size, _, _ in before)
@@ -120,7 +120,13 @@ def prepare(
         return facts | {"findings": findings.to_plain()}
 
     _, identity = cached("files", before, identify)
-    key = [identity, tokenizer_files.digest(), astuple(fields), sorted(config.allow_dropped)]
+    key = [
+        identity,
+        tokenizer_files.digest(),
+        astuple(fields),
+        sorted(config.allow_dropped),
+        read and read.__name__,
+    ]
     folder, facts = cached("tokens", key, tokenize)
     return Corpus(files, folder, **facts)
 

@@ -58,6 +58,11 @@ class FieldNames:
         for part in ("text", "input_ids"):
             if part in values and "completion" not in values:
                 return {part: values[part]}
+        if {"chosen", "rejected"} <= record.keys() and "completion" not in values:
+            raise BadRecord(
+                "the record is a pair of a chosen and a rejected answer. Use objective=dpo, or train on the "
+                "chosen answers alone with data.fields.completion=chosen."
+            )
         missing = [part for part in self.of if part not in values]
         if "prompt" in values or "completion" in values:
             missing = [part for part in missing if part in ("prompt", "completion")]

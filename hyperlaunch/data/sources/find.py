@@ -18,7 +18,7 @@ def find_sources(config: DataConfig, training: bool = True) -> tuple[list[Source
     """
     train: list[Source] = []
     held_out: list[Source] = []
-    if training or config.eval_fraction:
+    if (training or config.eval_fraction) and config.target is None:
         splits = _splits(config, "data.split", config.split)
         train = [splits.get(at) or find_source("data.path", entry) for at, entry in enumerate(config.path)]
         train = train or [default_source()]

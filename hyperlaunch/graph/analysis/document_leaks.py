@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
+from hyperlaunch.graph.analysis.loss_terms import logits_of
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import first_input, op_name
@@ -99,7 +100,9 @@ class _Trace:
     """The calls that a test run makes, in order, and the nodes that each of them reads."""
 
     def __init__(self, step: StepGraph) -> None:
-        self.logits = first_input(step.graph.find_nodes(op="call_function", target=ops.cross_entropy)[0])
+        if len(scored := logits_of(step.graph)) != 1:
+            raise NotShown("it needs an objective that scores the logits of one model")
+        self.logits = scored[0]
         self._weights = _weights(step)
         # The output layer, and a cap or a scale after it, mix no positions, and have the largest results.
         self.last = self.logits

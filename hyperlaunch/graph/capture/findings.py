@@ -2,13 +2,14 @@
 
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.fx import Node
 
 from hyperlaunch.compat import tree_leaves
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
@@ -21,29 +22,30 @@ class CaptureFindings:
     draws: list[Draw] = field(default_factory=list)
     layout_dependent: list[str] = field(default_factory=list)  # messages about random numbers
     ignored: list[str] = field(default_factory=list)  # messages about results
+    summed: list[Node] = field(default_factory=list)  # the values of the objective's terms, as recorded
 
 
-def ignored_losses(model_name: str, output: Any) -> list[str]:
+def ignored_losses(model_name: str, output: Any, used: Collection[str] = ()) -> list[str]:
     """Nothing says whether a loss that the model returns is a term to add, or its own cross entropy."""
     if isinstance(output, Tensor):
         return []
     if isinstance(output, tuple | list) and not hasattr(output, "logits"):
         places = [place for place, x in enumerate(output) if isinstance(x, Tensor) and not x.dim()]
-        return [_ignored(model_name, f"a number as item {place}") for place in places]
+        return [_ignored(model_name, f"a number as item {x}", str(x)) for x in places if str(x) not in used]
     names = output if isinstance(output, Mapping) else dir(output)
     likely = [str(name) for name in names if re.search("loss|aux|penalty", str(name), re.IGNORECASE)]
     losses = [
-        f".{name}"
+        name
         for name in likely
         if any(isinstance(x, Tensor) for x in tree_leaves(getattr(output, name, None)))
     ]
-    return [_ignored(model_name, name) for name in losses]
+    return [_ignored(model_name, f".{name}", name) for name in losses if name not in used]
 
 
-def _ignored(model_name: str, what: str) -> str:
+def _ignored(model_name: str, what: str, name: str) -> str:
     return (
-        f"{model_name}.forward returns {what}, which is ignored: the loss is the cross entropy of the "
-        "logits. To train on another term too, add it with add_loss in a pass of your own (passes.extra)."
+        f"{model_name}.forward returns {what}, which is ignored: the objective reads only the logits. To "
+        f"train on it too, give it a weight, as in +objective.aux_losses.{name}=0.01."
     )
 
 

@@ -1,7 +1,7 @@
-"""Record a model's forward and its loss as the ops that the user called, without memory or compute."""
+"""Record a model's forward and its objective as the ops that the user called, without memory or compute."""
 
-import inspect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from hyperlaunch.compat import DEPENDS_ON_DATA, has_backward_hooks, intercept_au
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.flex import intercept_flex_attention
 from hyperlaunch.graph.analysis.cost import model_flops
+from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.capture.attention.describe import describe_attention
 from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
 from hyperlaunch.graph.capture.batch_dims import growing_dim, sizes_with_rows_interleaved
@@ -21,39 +22,64 @@ from hyperlaunch.graph.capture.blocks import find_blocks
 from hyperlaunch.graph.capture.findings import CaptureFindings, ignored_losses, watching_python_generators
 from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.capture.rewritten_ops import CaptureRecorder
-from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.capture.row_mixing import refuse_mixed_rows
+from hyperlaunch.graph.capture.terms import record_scores, record_terms
 from hyperlaunch.graph.ir.effects import Effect, remove_dead
 from hyperlaunch.graph.ir.source import raised_at
-from hyperlaunch.graph.ir.step import Input, InputKind, StateSpec, StepGraph, Target
-from hyperlaunch.logits import call_for_logits, logits_in
+from hyperlaunch.graph.ir.step import (
+    OBJECTIVE,
+    Input,
+    InputKind,
+    Label,
+    StateSpec,
+    StepGraph,
+    Target,
+    tensors,
+)
+from hyperlaunch.logits import call_for_logits
+from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.objectives.scores import scored_by
+from hyperlaunch.objectives.terms import Objective, Together
 
 
-def capture(model: nn.Module, target: Target) -> StepGraph:
+def capture(model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN) -> StepGraph:
     """The forward graph of one micro-batch, whole. Parameters are inputs in the type of compute."""
-    return capture_with_findings(model, target)[0]
+    return capture_with_findings(model, target, objective)[0]
 
 
-def capture_with_findings(model: nn.Module, target: Target) -> tuple[StepGraph, CaptureFindings]:
-    step, findings = _record(model, target)
+def capture_with_findings(
+    model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN
+) -> tuple[StepGraph, CaptureFindings]:
+    record = partial(_record, model, objective)
+    step, findings = record(target)
+    if objective.is_own or objective.reads:
+        num_rows = max(target.batch.micro_batch_size, 2)  # one row would broadcast
+        smaller, found = (
+            (step, findings) if target.batch.micro_batch_size > 1 else record(_with_rows(target, 2))
+        )
+        refuse_mixed_rows(smaller, record(_with_rows(target, num_rows + 1))[0], found.summed)
     if findings.draws:
-        batch_dims = _batch_dims(model, step, findings)
+        batch_dims = _batch_dims(record, step, findings)
         if any(dim != 0 for dim in batch_dims):
-            step, findings = _record(model, target, batch_dims)
+            step, findings = record(target, batch_dims)
     remove_mutations(step)
     remove_dead(step.graph)
     describe_attention(step)
     remove_dead(step.graph, also=(Effect.INPUT,))
     step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
-    step.capture_again = partial(capture, model)
+    step.capture_again = partial(capture, model, objective=objective)
     return step, findings
 
 
-def _batch_dims(model: nn.Module, step: StepGraph, findings: CaptureFindings) -> list[int | None]:
+def _with_rows(target: Target, num_rows: int) -> Target:
+    return replace(target, batch=replace(target.batch, micro_batch_size=num_rows))
+
+
+def _batch_dims(record: Callable[..., Any], step: StepGraph, findings: CaptureFindings) -> list[int | None]:
     """The dim of each draw that grows with the batch. Only a second capture, with one more row, shows it."""
     target = step.target
-    larger = replace(target.batch, micro_batch_size=target.batch.micro_batch_size + 1)
     try:
-        larger_step, larger_findings = _record(model, replace(target, batch=larger))
+        larger_step, larger_findings = record(_with_rows(target, target.batch.micro_batch_size + 1))
     except InputError:  # the model takes only one batch size
         larger_step, larger_findings = step, CaptureFindings()
     others = larger_findings.draws
@@ -76,46 +102,61 @@ def _batch_dims(model: nn.Module, step: StepGraph, findings: CaptureFindings) ->
 
 
 def _record(
-    model: nn.Module, target: Target, batch_dims: Sequence[int | None] = ()
+    model: nn.Module, objective: Objective, target: Target, batch_dims: Sequence[int | None] = ()
 ) -> tuple[StepGraph, CaptureFindings]:
-    return call_for_logits(model, partial(_record_once, model, target, batch_dims))
+    attempt = partial(_record_once, model, objective, target, batch_dims)
+    return attempt(False) if objective.is_own else call_for_logits(model, attempt)
 
 
 def _record_once(
-    model: nn.Module, target: Target, batch_dims: Sequence[int | None], with_targets: bool
+    model: nn.Module,
+    objective: Objective,
+    target: Target,
+    batch_dims: Sequence[int | None],
+    with_targets: bool,
 ) -> tuple[StepGraph, CaptureFindings]:
-    step = StepGraph(target, blocks=tuple(find_blocks(model)))
-    _describe_state(model, step)
+    step, together = StepGraph(target, objective=objective), objective.beside(model)
+    for prefix, module in together.by_prefix().items():
+        step.blocks += tuple(find_blocks(module, prefix and f"{prefix}."))
+        _describe_state(module, prefix, step)
     recorder = CaptureRecorder(step, batch_dims)
+    recorder.label = Label(module="" if objective.is_plain else OBJECTIVE)
     findings, model_name = CaptureFindings(recorder.draws), type(model).__name__
+
+    def note_output(_module: Any, _args: Any, output: Any) -> None:
+        findings.ignored += [] if objective.is_own else ignored_losses(model_name, output, objective.reads)
+
     with (
         _explained(),
-        _in_mode(model, target.training),
-        _labelled(model, recorder),
+        _in_mode(together, target.training),
+        _labelled(together, recorder),
+        model.register_forward_hook(note_output),
+        model.register_forward_pre_hook(partial(_note_inputs, recorder), with_kwargs=True),
         intercept_flex_attention(recorder.flex_attention),
+        scored_by(record_scores),
         torch.enable_grad(),
         intercept_autograd_functions(recorder.call_function),
         recorder.recording(),
         AutogradGuard(recorder),
     ):
         with watching_python_generators(model_name, findings):
-            logits, output = _call(model, recorder, with_targets)
-        findings.ignored += ignored_losses(model_name, output)
+            terms = together.call(*_inputs(recorder, with_targets))
         recorder.label = replace(recorder.label, source="")
-        ops.add_loss(ops.cross_entropy(logits, recorder.feed("labels"), None, 1.0))
+        findings.summed = [recorder.node(values) for values in record_terms(recorder, terms)]
     return step, findings
 
 
-def _describe_state(model: nn.Module, step: StepGraph) -> None:
+def _describe_state(model: nn.Module, prefix: str, step: StepGraph) -> None:
+    """A model that has a `prefix` is the objective's, and no checkpoint holds it."""
     names: dict[int, str] = {}
-    saved = set(model.state_dict(keep_vars=True))
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+    saved = set() if prefix else set(model.state_dict(keep_vars=True))
+    for name, tensor in (*model.named_parameters(prefix), *model.named_buffers(prefix)):
         names[id(tensor)] = name
         is_parameter = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
         trainable = is_parameter and tensor.requires_grad
         dtype = torch.float32 if trainable else step.target.dtype if is_parameter else tensor.dtype
         step.state[name] = StateSpec(tuple(tensor.shape), dtype, trainable, is_parameter, name in saved)
-    for path, module in model.named_modules(remove_duplicate=False):
+    for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
         if has_backward_hooks(module):
             raise InputError(
                 f"{path or 'The model'} has a gradient hook, which can't be captured. "
@@ -125,29 +166,23 @@ def _describe_state(model: nn.Module, step: StepGraph) -> None:
         step.shards_with_weight[path] = dict(getattr(module, "shards_with_weight", {}))
 
 
-def _call(model: nn.Module, recorder: CaptureRecorder, with_targets: bool) -> tuple[Tensor, Any]:
-    """The logits, and all that the model returns."""
-    step, batch = recorder.step, recorder.step.target.batch
+def _inputs(recorder: CaptureRecorder, with_targets: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The state and the batch."""
+    step = recorder.step
     state = {
         name: recorder.input(
             Input(InputKind.STATE, name), spec.shape, step.target.dtype if spec.is_parameter else spec.dtype
         )
         for name, spec in step.state.items()
     }
-    keywords = {"targets": recorder.feed("labels").clamp(min=0)} if with_targets else {}
-    accepted = inspect.signature(model.forward).parameters
-    keyword = next((name for name in ("positions", "position_ids") if name in accepted), None)
-    if batch.packed and keyword:
-        keywords[keyword], step.takes_positions = recorder.feed("positions"), True
-    given = dict(state)
-    output = torch.func.functional_call(model, state, (recorder.feed("tokens"),), keywords)
-    for name in given:
-        if state[name] is not given[name]:
-            raise InputError(
-                f"{type(model).__name__}.forward assigns to {name}. State that changes in forward would "
-                "differ from layout to layout. Leave it constant."
-            )
-    return logits_in(model, output, (batch.micro_batch_size, batch.seq_len)), output
+    batch = {name: recorder.feed(name) for name in step.inputs}
+    return state, batch | ({"targets": batch["labels"].clamp(min=0)} if with_targets else {})
+
+
+def _note_inputs(recorder: CaptureRecorder, _module: Any, args: Any, kwargs: Any) -> None:
+    given = [recorder.node(x) for x in tensors((args, kwargs))]
+    sources = [node.meta["input"] for node in trace_back(given, lambda node: node.op != "placeholder")[1]]
+    recorder.step.model_inputs |= {source.name for source in sources} & recorder.step.inputs.keys()
 
 
 @contextmanager
@@ -168,7 +203,7 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _labelled(model: nn.Module, recorder: CaptureRecorder) -> Iterator[None]:
+def _labelled(together: Together, recorder: CaptureRecorder) -> Iterator[None]:
     blocks, outer = set(recorder.step.blocks), []
 
     def enter(path: str, *_: Any) -> None:
@@ -184,7 +219,8 @@ def _labelled(model: nn.Module, recorder: CaptureRecorder) -> Iterator[None]:
         recorder.label = replace(before, unit=now.unit + (now.block != before.block))
 
     with ExitStack() as hooks:
-        for path, module in model.named_modules():
+        named = (model.named_modules(prefix=prefix) for prefix, model in together.by_prefix().items())
+        for path, module in itertools.chain(*named):
             hooks.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True))
             hooks.enter_context(module.register_forward_hook(leave))
         yield

@@ -41,8 +41,12 @@ class Formula:
             values["step"].append(op(*map_aggregate(args, read), **map_aggregate(kwargs, read)))
         return read(self.result)
 
+    @property
+    def slots(self) -> list[Slot]:
+        return [leaf for leaf in tree_leaves((self.steps, self.result)) if isinstance(leaf, Slot)]
+
     def reads(self, operand: int) -> bool:
-        return Slot("operand", operand) in tree_leaves((self.steps, self.result))
+        return Slot("operand", operand) in self.slots
 
 
 @dataclass(frozen=True)

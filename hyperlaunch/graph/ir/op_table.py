@@ -139,6 +139,11 @@ def _output_layer_flops(node: Node) -> float:
     return 2.0 * hidden.numel() * len(weight)
 
 
+def _scores_flops(node: Node) -> float:
+    sides: Any = map_arg(node.args[:2], value)
+    return sum(2.0 * side[0].numel() * len(side[1]) for side in sides if len(side) > 1)
+
+
 def _convolution_backward_flops(node: Node) -> float:
     """Twice forward's. torch's own formula counts the weight's gradient as if there were no groups."""
     call = named_arguments(node.target, map_arg(node.args, value), node.kwargs)
@@ -194,6 +199,7 @@ _TABLE = {
     # It ends an attention that ran in pieces, so its result is the one that is worth keeping.
     "hyperlaunch::merge_pieces": OpRule(Kernel.ATTENTION, flops=lambda node: 0.0),
     "hyperlaunch::chunked_cross_entropy": OpRule(Kernel.MEMORY, flops=_output_layer_flops),
+    "hyperlaunch::token_scores": OpRule(Kernel.MEMORY, flops=_scores_flops),
     # Each element alone. Those that torch tags as pointwise need no row.
     "_to_copy clone masked_fill silu gelu": _POINTWISE,
     "contiguous detach alias where full_like empty_like rsub floor_divide leaky_relu elu softplus hardtanh "
@@ -231,7 +237,7 @@ _TABLE = {
     # Bound by memory. Those of torch's core set of ops need no row.
     "_safe_softmax _softmax_backward_data _log_softmax_backward_data glu_backward unfold_backward tril triu "
     "cumprod index_add searchsorted eye linspace reflection_pad1d_backward replication_pad1d "
-    "replication_pad1d_backward softplus_backward log_sigmoid_forward log_sigmoid_backward "
+    "replication_pad1d_backward softplus_backward log_sigmoid log_sigmoid_forward log_sigmoid_backward "
     "hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
     "hyperlaunch::kernel_calls hyperlaunch::visible_blocks": OpRule(Kernel.MEMORY),
     # In the core set, but not bound by memory.

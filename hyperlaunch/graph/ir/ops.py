@@ -101,7 +101,8 @@ take_rows = _define(
 
 # The step's results.
 set_gradient = _define("set_gradient(Tensor x, str name) -> ()", _nothing)
-add_loss = _define("add_loss(Tensor x) -> ()", _nothing)
+# `term` names one of the objective's. Without it, x is added to the cross entropy.
+add_loss = _define('add_loss(Tensor x, str term="") -> ()', _nothing)
 
 # Backward begins at x, with this gradient. `lower_loss` adds these, and `differentiate` uses them up.
 backward_from = _define("backward_from(Tensor x, Tensor gradient) -> ()", _nothing)
@@ -128,6 +129,15 @@ chunked_cross_entropy = _define(
     "chunked_cross_entropy(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? columns, "
     "float share, int num_chunks, float gain, float? cap) -> Tensor",
     lambda hidden, *_: hidden.new_empty((), dtype=torch.float32),
+)
+# `objectives/scores.py` has the `kinds`, which make the last dim. `own` and `teacher` each hold logits, or a
+# linear layer's input, weight and bias. `forms` then has a gain, a cap or 0, and an added constant for each.
+token_scores = _define(
+    "token_scores(Tensor[] own, Tensor[] teacher, Tensor labels, Tensor? columns, str[] kinds, "
+    "float temperature, float[] forms, int num_chunks) -> Tensor",
+    lambda own, teacher, labels, columns, kinds, *_: labels.new_empty(
+        (*labels.shape, len(kinds)), dtype=torch.float32
+    ),
 )
 
 

@@ -1,5 +1,6 @@
 """What a rank does in a step, in order. The runtime runs this; `audit` and `plan` read it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,12 @@ from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.graph.ir.schedules import Action, actions_of
 from hyperlaunch.graph.ir.step import Phase, StepGraph, When, label, value
 
-# Three float64 numbers: the loss, the counted tokens and the gradients' sum of squares.
+# In float64: the gradients' sum of squares, the cross entropy, the counts, and the objective's named terms.
 TOTALS = AllReduce(AXES)
+
+
+def size_of_totals(step: StepGraph) -> int:
+    return 2 + len(step.counts) + sum(math.prod(term.shape) for term in step.terms.values())
 
 
 class Instruction(NamedTuple):

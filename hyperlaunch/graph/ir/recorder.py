@@ -111,10 +111,10 @@ class Recorder(TorchDispatchMode):
         return self._inputs[source]
 
     def feed(self, name: str) -> Tensor:
-        """An int64 tensor that the runtime supplies with each micro-batch."""
-        batch = self.step.target.batch
-        rows = (batch.micro_batch_size, batch.seq_len)
-        return self.input(Input(InputKind.FEED, name), rows if name in ROW_FEEDS else (), torch.int64)
+        """A tensor of the batch, or else an int64 number, that the runtime supplies with each micro-batch."""
+        row = self.step.inputs.get(name)
+        shape = (self.step.target.batch.micro_batch_size, *row.shape) if row else ()
+        return self.input(Input(InputKind.FEED, name), shape, row.dtype if row else torch.int64)
 
     def constant(self, values: Any, axes: tuple[str, ...] = (), device: torch.device | None = None) -> Tensor:
         """A real tensor or array as an input. With `axes`, each rank gets its own entry of dim 0."""
@@ -209,9 +209,6 @@ class NodeExpander(Recorder):
             self._stand_ins[node] = value(node).detach()
             self._nodes[id(self._stand_ins[node])] = node
         return self._stand_ins[node]
-
-
-ROW_FEEDS = ("tokens", "labels", "positions")
 
 
 def rewrite(step: StepGraph, visit: Callable[[Recorder, Node, Any, Any], Any]) -> None:

@@ -1,6 +1,8 @@
 """The training step as passes see it: FX graphs, and what their nodes mean."""
 
 import itertools
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
@@ -14,6 +16,10 @@ from hyperlaunch.compat import FakeTensorMode, schema, tree_leaves
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_batch
 from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.objectives.terms import IS_SAMPLE, Objective, Row
+
+OBJECTIVE = "the objective"  # in a label, in place of a module
 
 
 class _Word(StrEnum):
@@ -115,6 +121,15 @@ class Constant:
 
 
 @dataclass(frozen=True)
+class TermSpec:
+    """A named term of the objective. The loss has `weight` times its sum, over the count that it names."""
+
+    count: str
+    weight: float
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Target:
     """What a step is built for. `hardware.device` picks kernels; `device` is where tensors claim to be."""
 
@@ -158,6 +173,10 @@ class StepGraph:
 
     target: Target
     graphs: list[Graph] = field(default_factory=list)
+    objective: Objective = NEXT_TOKEN
+    terms: dict[str, TermSpec] = field(default_factory=dict)  # beside the cross entropy, which has no name
+    has_cross_entropy: bool = False
+    model_inputs: set[str] = field(default_factory=set)  # the tensors of the batch that the model is given
     state: dict[str, StateSpec] = field(default_factory=dict)
     constants: dict[str, Constant] = field(default_factory=dict)
     modules: dict[str, dict[str, str]] = field(default_factory=dict)  # path -> attribute -> name in `state`
@@ -167,7 +186,6 @@ class StepGraph:
     cuts: tuple[int, ...] = ()  # how many blocks have run where each later virtual stage begins
     parallel_plan: dict[str, str] = field(default_factory=dict)  # the one that tensor parallelism has used
     cp_modes: str = ""  # how many attention ops run in each mode of context parallelism
-    takes_positions: bool = False  # the model was given those of packed documents
     flops: float = 0.0  # of the plain model's forward and backward, over the global batch
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
     gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running
@@ -181,6 +199,33 @@ class StepGraph:
                 "The pipeline pass has left one graph for each virtual stage. Loop over step.graphs."
             )
         return self.graphs[0]
+
+    @property
+    def inputs(self) -> dict[str, Row]:
+        """The tensors of a batch."""
+        return self.objective.inputs(self.target.batch)
+
+    @property
+    def takes_positions(self) -> bool:
+        return "positions" in self.model_inputs
+
+    @property
+    def counts(self) -> list[str]:
+        """The tensors that the terms are counted by. The first counts the step's tokens, or else its rows."""
+        labels = self.inputs.get("labels")
+        first = "labels" if labels and not labels.dtype.is_floating_point else IS_SAMPLE
+        return list(dict.fromkeys([first, *(term.count for term in self.terms.values())]))
+
+    @property
+    def num_parameters(self) -> int:
+        """The model's own, without a teacher's."""
+        return sum(math.prod(x.shape) for x in self.state.values() if x.is_parameter and x.persistent)
+
+    def is_model_input(self, node: Node) -> bool:
+        """Whether it is the tokens, or whatever else of the batch the model starts from."""
+        source = node.meta.get("input")
+        is_feed = source is not None and source.kind is InputKind.FEED
+        return is_feed and node.meta["input"].name in self.model_inputs - {"positions", "labels"}
 
     def nodes(self) -> Iterator[Node]:
         """All nodes, in order. The graphs may be edited meanwhile."""
@@ -239,7 +284,7 @@ def where(node: Node) -> str:
 
 def add_input(graph: Graph, source: Input, fake: Tensor) -> Node:
     with graph.inserting_before(None):
-        node = graph.placeholder(source.name.replace(".", "_"))
+        node = graph.placeholder(re.sub(r"\W", "_", source.name))
     node.meta.update(val=fake, label=Label(), input=source)
     return node
 

@@ -26,7 +26,7 @@ def complete(step: StepGraph) -> None:
 def results(step: StepGraph) -> Counter[str]:
     """How many terms the step gives for each gradient, and for its loss."""
     sinks = [node for node in step.nodes() if node.target in (ops.set_gradient, ops.add_loss)]
-    return Counter(str(node.args[1]) if node.args[1:] else "the loss" for node in sinks)
+    return Counter(str(node.args[1]) if node.target is ops.set_gradient else "the loss" for node in sinks)
 
 
 def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:

@@ -51,9 +51,7 @@ def chunked_cross_entropy(
     losses, for_rows, for_weight, for_bias = [], [], None, []
     for start in range(0, len(rows), size):
         chunk, chunk_labels = (ops.take_rows(x, start, min(start + size, len(rows))) for x in (rows, labels))
-        logits, slope = _capped(
-            chunk @ weight.T if bias is None else F.linear(chunk, weight, bias), gain, cap
-        )
+        logits, slope = capped(chunk @ weight.T if bias is None else F.linear(chunk, weight, bias), gain, cap)
         loss, for_logits = cross_entropy(logits, chunk_labels, columns, num_shards, scale)
         losses.append(loss)
         if for_logits is not None:
@@ -69,7 +67,7 @@ def chunked_cross_entropy(
     )
 
 
-def _capped(products: Tensor, gain: float, cap: float | None) -> tuple[Tensor, Tensor | float | None]:
+def capped(products: Tensor, gain: float, cap: float | None) -> tuple[Tensor, Tensor | float | None]:
     """The logits, and their derivative by the products unless they are the products."""
     if cap is None:
         return (products, None) if gain == 1 else (products.float() * gain, gain)

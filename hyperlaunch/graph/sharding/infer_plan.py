@@ -11,10 +11,11 @@ from fnmatch import fnmatchcase
 
 from torch.fx import Node
 
+from hyperlaunch.graph.analysis.loss_terms import logits_of
 from hyperlaunch.graph.analysis.saved import leaves_its_unit
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, op_name
-from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, label, state_name
+from hyperlaunch.graph.ir.step import StepGraph, label, state_name
 from hyperlaunch.graph.sharding.projections import projection_of
 
 _STREAM = ""  # stands among the names of weights
@@ -52,7 +53,7 @@ def _styles_of_weights(step: StepGraph) -> dict[str, str]:
         return {_STREAM} if crosses and x in sources else sources.get(x, set())
 
     for node in step.graph.nodes:
-        if node.meta.get("input") == Input(InputKind.FEED, "tokens"):
+        if step.is_model_input(node):
             sources[node] = {_STREAM}
         if not any(x in sources for x in node.all_input_nodes):
             continue
@@ -69,7 +70,8 @@ def _styles_of_weights(step: StepGraph) -> dict[str, str]:
             styles[name] = "vocabulary"
         if label(node).block and leaves_its_unit(node):
             rows += sorted(sources[node] - {_STREAM})
-        if node.target is ops.cross_entropy and len(heads := sources.get(first_input(node), set())) == 1:
+    for logits in logits_of(step.graph):
+        if len(heads := sources.get(logits, set())) == 1:
             styles |= dict.fromkeys(heads - {_STREAM}, "vocabulary")
     for row in rows:
         if feeding[row] and _STREAM not in feeding[row] and styles.setdefault(row, "row") == "row":

@@ -63,6 +63,7 @@ class MatrixSharder(Sharder):
             aten.layer_norm.default: self._layer_norm,
             ops.attend: self._attention,
             ops.cross_entropy: self._loss,
+            ops.token_scores: self._scores,
         }
         if op_name(node) in ("slice", "split", "split_with_sizes", "chunk"):
             return self._cut(node, named_arguments(node.target, args, kwargs))
@@ -225,10 +226,22 @@ class MatrixSharder(Sharder):
         ):
             if logits.shard.dim < 2:
                 return ops.cross_entropy(logits.local, self.shard(labels, logits.shard), None, share)
-            numbers = np.arange(self.size * logits.local.shape[2]).reshape(self.size, -1)
-            table = self.recorder.constant(np.where(numbers < logits.shape[2], numbers, -1), ("tp",))
-            return ops.cross_entropy(logits.local, labels, table, share / self.size)
+            return ops.cross_entropy(logits.local, labels, self._columns(logits), share / self.size)
         return ops.cross_entropy(self.whole(logits), labels, None, share / self.size)
+
+    def _scores(self, node: Node, own: Any, teacher: Any, labels: Any, columns: None, *rest: Any) -> Tensor:
+        logits = self.settle(own[0])
+        if not _is_shard(logits) or logits.shard.outer > 1 or logits.shard.sections:
+            return self.on_wholes(node, (own, teacher, labels, columns, *rest), {})
+        if logits.shard.dim < len(labels.shape):
+            return self.score_own_tokens(node, (own, teacher, labels, columns, *rest), logits.shard)
+        targets = [self.shard(x, logits.shard) for x in teacher]
+        return ops.token_scores([logits.local], targets, self.whole(labels), self._columns(logits), *rest)
+
+    def _columns(self, logits: Placed) -> Tensor:
+        """The tokens that this rank's logits stand for, and -1 where they are padding."""
+        numbers = np.arange(self.size * logits.local.shape[-1]).reshape(self.size, -1)
+        return self.recorder.constant(np.where(numbers < logits.shape[-1], numbers, -1), ("tp",))
 
     def settle(self, x: Any) -> Any:
         if not _is_term(x):

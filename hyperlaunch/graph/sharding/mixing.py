@@ -22,6 +22,7 @@ from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, tensors, value
 from hyperlaunch.graph.lowering.random_ops import is_key
+from hyperlaunch.graph.sharding.branches import with_branches
 from hyperlaunch.graph.sharding.decompose import decomposed
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.sharder import Sharder
@@ -36,6 +37,12 @@ def confine_to_documents(step: StepGraph) -> list[Node]:
     follower = _SequenceFollower(step, rows.shards)
     follower.run()
     return follower.suspects
+
+
+def _has_formulas_of_places(attention: Attention) -> bool:
+    """They may go by a token's place in the sequence, which in a second branch is not its position."""
+    formulas = [x for x in (attention.mask, attention.score) if x]
+    return any(slot.kind == "operand" for formula in formulas for slot in formula.slots)
 
 
 class _Follower(Sharder):
@@ -59,7 +66,7 @@ class _Follower(Sharder):
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node.meta.get("input") in (Input(InputKind.FEED, "tokens"), Input(InputKind.FEED, "labels")):
             return self.place(node, self.on_wholes(node, args, kwargs), self._at(self._dim))
-        if node.target is ops.cross_entropy or node in self._only_for_added_terms:
+        if node.target in (ops.cross_entropy, ops.token_scores) or node in self._only_for_added_terms:
             return self.on_wholes(node, args, kwargs)
         if op_name(node) == "embedding" and isinstance(args[0], Tensor) and isinstance(args[1], Placed):
             return self.place(node, self.on_wholes(node, args, kwargs), args[1].shard)
@@ -116,15 +123,20 @@ class _SequenceFollower(_Follower):
             dims = [dim for dim in (2, 3) if index not in attention.tables and x.shape[dim] > 1]
             if isinstance(x, Placed) and x.shard not in [self._at(dim) for dim in dims]:
                 raise NoRule
-            counts_scores = attention.kept is not None and attention.kept.reads(
-                index
-            )  # for dropout's numbers
-            if dims and not counts_scores and self._is_table(x):
+            is_for_dropout = attention.kept is not None and attention.kept.reads(index)
+            if dims and not is_for_dropout and self._is_table(x):
                 x = self._by_position(x, dims[0], rows, self._num_rows)
             operands.append(self.whole(x))
         if isinstance(args[5], Placed):
             raise NoRule
-        return ops.attend(*map(self.whole, args[:4]), operands, args[5], self.recorder.feed("positions"))
+        positions = self.recorder.feed("positions")
+        if "branches" in self.step.inputs:
+            if not attention.causal or (self.step.takes_positions and _has_formulas_of_places(attention)):
+                raise NoRule
+            attention, operands = with_branches(
+                attention, operands, self.recorder.feed("branches"), positions
+            )
+        return ops.attend(*map(self.whole, args[:3]), attention.name, operands, args[5], positions)
 
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         """Attention is confined also where an earlier op has lost the trail. A test run then has to judge."""

@@ -8,10 +8,16 @@ from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.graph.ir.step import Split, StepGraph
 from hyperlaunch.graph.sharding.infer_plan import infer_plan
 from hyperlaunch.graph.sharding.projections import Projection, projection_of, sections_of
+from hyperlaunch.objectives.terms import TEACHER
 
 
 def apply_plan(step: StepGraph, plan: Mapping[str, str]) -> None:
-    """Give each parameter that the plan shards a split over `tp`. An empty plan is inferred."""
+    """Give each parameter that the plan shards a split over `tp`. An empty plan is inferred.
+
+    So is a teacher's, unless the plan has patterns for it.
+    """
+    if plan and step.objective.teacher is not None and not any(x.startswith(TEACHER) for x in plan):
+        plan = {**plan, **{x: style for x, style in infer_plan(step).items() if x.startswith(TEACHER)}}
     plan = step.parallel_plan = dict(plan) or infer_plan(step)
     if not plan:
         raise InputError(

@@ -74,7 +74,10 @@ class Sharder(ABC):
             )
         # The loss is the sum of every rank's share. A cross entropy gives a share, and other terms the whole.
         if node in self._added_terms:
-            return ops.add_loss(self.whole(args[0]).float() / self.size)
+            term = self.whole(args[0])
+            return ops.add_loss(
+                term.to(torch.promote_types(term.dtype, torch.float32)) / self.size, *args[1:]
+            )
         result = self.by_rule(node, args, kwargs)
         if node.target is ops.cross_entropy and not is_whole_term(node):
             return ops.all_reduce(result, self.axis, self.size, "sum")
@@ -90,6 +93,13 @@ class Sharder(ABC):
             if node in self._only_for_added_terms:
                 return self.on_wholes(node, args, kwargs)
             return self.otherwise(node, args, kwargs)
+
+    def score_own_tokens(self, node: Node, args: Any, shard: Shard) -> Tensor:
+        """`token_scores` for this rank's `shard` of the tokens. They are few, so every rank gets them all."""
+        own, teacher = ([self.shard(x, shard) for x in side] for side in args[:2])
+        return self.whole(
+            self.place(node, ops.token_scores(own, teacher, self.shard(args[2], shard), *args[3:]), shard)
+        )
 
     def on_wholes(self, node: Node, args: Any, kwargs: Any) -> Any:
         return self.recorder.run(node, *map_aggregate((args, kwargs), self.whole))

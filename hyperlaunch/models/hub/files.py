@@ -3,6 +3,8 @@
 import glob
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,17 @@ def local_model(name_or_folder: str | Path, revision: str | None) -> Path | None
             f"{given}: there is no such folder. Name a model's folder, or a hub id as owner/name."
         )
     return None
+
+
+@contextmanager
+def speaking_of_teacher() -> Iterator[None]:
+    """The teacher is loaded as any model is, so the messages name that model's keys."""
+    try:
+        yield
+    except InputError as error:
+        text = str(error).replace("model.pretrained", "objective.teacher")
+        text = text.replace("model.revision", "objective.teacher_revision")
+        raise InputError(text if "objective.teacher" in text else f"objective.teacher: {text}") from None
 
 
 def is_hub_id(name: str) -> bool:

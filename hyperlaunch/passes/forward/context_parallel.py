@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
@@ -23,7 +24,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
-from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, named_arguments, tensors, value, where
+from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors, value, where
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
 from hyperlaunch.graph.sharding.sequence import Moved, SequenceLayout
 from hyperlaunch.graph.sharding.sharder import Sharder
@@ -43,6 +44,11 @@ class ContextParallel(GraphPass):
             )
         sharder = _SequenceSharder(step)
         sharder.run()
+        if not sharder.has_sharded:
+            raise InputError(
+                f"cp.size={size} shards the sequence from the embedding of the tokens on, and this model "
+                "has none. Use nn.Embedding, or cp.size=1."
+            )
         num_permutes = sum(node.target is ops.permute for node in step.nodes())
         return (
             f"{sharder.layout.shard(1, length).local} of {length} positions on a rank, "
@@ -58,20 +64,19 @@ class _SequenceSharder(Sharder):
         self.length = step.target.batch.seq_len
         balanced = any(node.target is ops.attend for node in step.nodes())
         self.layout = SequenceLayout(self.recorder, self.length, self.size, balanced)
+        self.has_sharded = False
         self._of_tokens: set[Node] = set()
         self._parts: dict[tuple[int, Shard], Tensor] = {}
 
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
         inputs = node.all_input_nodes
-        if node.meta.get("input") == Input(InputKind.FEED, "tokens") or not self._of_tokens.isdisjoint(
-            inputs
-        ):
+        if self.step.is_model_input(node) or not self._of_tokens.isdisjoint(inputs):
             self._of_tokens.add(node)
         if not isinstance(node.target, OpOverload):
             return NotImplemented
         name, call = op_name(node), named_arguments(node.target, args, kwargs)
         if name == "embedding" and self._is_sequence_of_tokens(node, call["indices"]):
-            shard = self.layout.shard(1, self.length)
+            shard, self.has_sharded = self.layout.shard(1, self.length), True
             return self.place(
                 node, node.target(args[0], self.shard(args[1], shard), *args[2:], **kwargs), shard
             )
@@ -87,6 +92,11 @@ class _SequenceSharder(Sharder):
             )
         if node.target is ops.attend:
             return self._attention(node, call)
+        if node.target is ops.token_scores:
+            own, teacher, labels = map_aggregate(args[:3], self.settle)  # type: ignore[misc]
+            lead = next(x for x in (*own, *teacher, labels) if isinstance(x, Placed))
+            assert lead.shard is not None
+            return self.score_own_tokens(node, (own, teacher, labels, *args[3:]), lead.shard)
         dim, num_dims = _sharded_dim(spread[0]), len(spread[0].shape)
         rule = rule_of(node.target)
         if rule.sharding is Sharding.STACK or dim not in (d % num_dims for d in rule.mixes(call, num_dims)):
@@ -155,11 +165,6 @@ class _SequenceSharder(Sharder):
         return self.place(node, ops.attend(*parts, attention.name, operands, sinks, call["positions"]), shard)
 
     def _loss(self, logits: Any, labels: Tensor) -> Tensor:
-        if isinstance(logits, Tensor):
-            raise InputError(
-                f"cp.size={self.size} shards the sequence from the embedding of the tokens on, "
-                "and this model's logits come from none. Use nn.Embedding, or cp.size=1."
-            )
         local = self.shard(logits, self.layout.shard(1, self.length))
         # Padding rows get the uncounted label that is added at the end.
         places = self.layout.table(self.layout.held(self.length), padding=self.length)

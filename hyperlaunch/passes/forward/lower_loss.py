@@ -3,8 +3,9 @@
     add_loss(cross_entropy(logits, labels))       ...; add_loss(total); backward_from(logits, its gradient)
     add_loss(x)                                   add_loss(sum(x)); backward_from(sum(x) / tokens, 1)
 
-The loss is the sum of all terms over the global batch, divided by its number of counted tokens. A cross
-entropy is computed together with its gradient, in backward, so forward keeps neither that nor the logits.
+A term is a sum over the global batch, divided by the count that it names, or else by the counted tokens. A
+cross entropy is computed together with its gradient, in backward, so forward keeps neither that nor the
+logits.
 """
 
 from dataclasses import replace
@@ -20,8 +21,9 @@ from hyperlaunch.graph.analysis.loss_terms import CROSS_ENTROPIES, added_terms, 
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
-from hyperlaunch.graph.ir.step import Phase, StepGraph, When, reorder, state_name
+from hyperlaunch.graph.ir.step import Phase, StepGraph, TermSpec, When, reorder, state_name
 from hyperlaunch.graph.lowering import loss
+from hyperlaunch.graph.lowering.token_scores import Scoring, token_scores
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -35,6 +37,8 @@ class LowerLoss(GraphPass):
         for node in entropies:
             if node not in whole:
                 lowering.expander.expand(node, partial(lowering.part_of_a_term, node))
+        for node in graph.find_nodes(op="call_function", target=ops.token_scores):
+            lowering.expander.expand(node, lowering.token_scores)
         for node in added:
             lowering.expander.expand(node, lowering.added_term)
         for node in whole:
@@ -54,7 +58,7 @@ class _LossLowering:
         count = None
         if self.target.training:
             self.expander.label = replace(self.expander.label, phase=Phase.BACKWARD)
-            count = self._num_tokens()
+            count = self._count(self.step.counts[0])
         total, gradients = self._cross_entropy(node, args, count)
         ops.add_loss(total)
         for x, gradient in zip(args, gradients, strict=False):
@@ -70,11 +74,22 @@ class _LossLowering:
                 total = total + ((x - x.detach()) * gradient).sum()
         return total
 
-    def added_term(self, x: Tensor) -> None:
-        term = x.float().sum()
-        ops.add_loss(term.detach())
-        if self.target.training and self._learns(x):
-            ops.backward_from(term / self._num_tokens(), self.expander.constant(np.float32(1)))
+    def token_scores(
+        self, own: Any, teacher: Any, labels: Tensor, columns: Any, kinds: Any, *rest: Any
+    ) -> Any:
+        temperature, forms, num_chunks = rest
+        scoring = Scoring(tuple(kinds), temperature, tuple(forms), num_chunks, self.target.mesh.tp)
+        arguments = scoring, list(own), list(teacher), labels, columns
+        shape = (*labels.shape, len(kinds))
+        return self.expander.opaque(token_scores, arguments, {}, lambda: labels.new_empty(shape).float())
+
+    def added_term(self, x: Tensor, name: str = "") -> None:
+        spec = self.step.terms[name] if name else TermSpec(self.step.counts[0], 1.0)
+        term = x if name else x.float().sum()
+        ops.add_loss(term.detach(), name)
+        if self.target.training and spec.weight and self._learns(x):
+            mean = (term / self._count(spec.count)).float()
+            ops.backward_from(mean, self.expander.constant(np.float32(spec.weight)))
 
     def _cross_entropy(self, node: Node, args: Any, divisor: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """This rank's share, and with `divisor` the gradients of the leading arguments divided by that."""
@@ -88,11 +103,13 @@ class _LossLowering:
         total, *gradients = lower(*operands, labels, columns, self.target.mesh.tp, scale)
         return total * share, [x for x in gradients if x is not None]
 
-    def _num_tokens(self) -> Tensor:
-        """The counted tokens of the global batch, and at least 1."""
+    def _count(self, name: str) -> Tensor:
+        """That of the global batch, and at least 1."""
         mesh, before = self.target.mesh, self.expander.label
         self.expander.label = replace(before, when=self.target.once(When.FIRST))
-        count = ops.all_reduce(self.expander.feed("num_tokens"), *ops.group(mesh, mesh.batch_axes), "sum")
+        count = ops.all_reduce(
+            self.expander.feed(f"count of {name}"), *ops.group(mesh, mesh.batch_axes), "sum"
+        )
         self.expander.label = before
         return count.clamp(min=1)
 

@@ -53,6 +53,12 @@ class PackDocuments(GraphPass):
 
     def _refuse_leaks(self, step: StepGraph, suspects: list[Node]) -> None:
         first = f"{where(suspects[0])}: {op_name(suspects[0])}"
+        if "branches" in step.inputs:
+            raise InputError(
+                f"{first} may carry values from one answer of a pair to the other, which objective=dpo puts "
+                "into one sequence. Use a model that mixes tokens only by causal attention, and whose masks "
+                "and biases follow from positions that it counts itself."
+            )
         if not step.takes_positions:
             raise CannotPack(
                 f"{first} may mix packed documents, and the model takes no `positions` by which to start "

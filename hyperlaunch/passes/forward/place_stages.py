@@ -21,6 +21,8 @@ from hyperlaunch.graph.ir.effects import Effect, effect, remove_dead
 from hyperlaunch.graph.ir.step import StepGraph, add_input, label, relabel, state_name, value, where
 from hyperlaunch.passes.base import GraphPass
 
+_FORWARD_SHARE = 1 / 3  # of the time, which is all that an op without a backward takes, as a teacher's do
+
 
 class PlaceStages(GraphPass):
     name = "place_stages"
@@ -81,9 +83,12 @@ def _balanced_cuts(step: StepGraph, calls: list[Node], blocks: list[int]) -> lis
     """The cuts that make the slowest virtual stage fastest. What follows a block counts as part of it."""
     costs = dict.fromkeys(blocks, 0.0)
     owner = blocks[0]
+    learns = {x for x in step.graph.nodes if (name := state_name(x)) and step.state[name].trainable}
     for node in calls:
         owner = label(node).unit if label(node).block else owner
-        costs[owner] += compute_seconds(node, step.target)
+        if any(x in learns for x in node.all_input_nodes):
+            learns.add(node)
+        costs[owner] += compute_seconds(node, step.target) * (1 if node in learns else _FORWARD_SHARE)
     ahead = [0.0, *itertools.accumulate(costs.values())]
     # best[n]: the highest cost, the sum of squares, and the cuts, for the first n blocks
     best: dict[int, tuple[float, float, list[int]]] = {

@@ -48,6 +48,7 @@ class _Moment:
 class _Pending:
     number: int
     lr: float
+    terms: tuple[str, ...]
     values: torch.Tensor  # on the host, and valid once `end` has passed
     start: _Moment
     end: _Moment
@@ -70,9 +71,9 @@ class Metrics(Callback):
         self._start = _Moment(device)
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
-        values = torch.stack([result.loss.double(), result.grad_norm.double(), result.num_tokens.double()])
-        values = values.to("cpu", non_blocking=True)
-        latest = _Pending(number, lr, values, self._start, _Moment(self.device))
+        figures = result.loss, result.grad_norm, result.num_tokens, *result.terms.values()
+        values = torch.stack([x.double() for x in figures]).to("cpu", non_blocking=True)
+        latest = _Pending(number, lr, tuple(result.terms), values, self._start, _Moment(self.device))
         self._start = latest.end
         self.flush()
         self._pending = latest
@@ -84,7 +85,7 @@ class Metrics(Callback):
             return
         step, self._pending = self._pending, None
         seconds = step.end.wait_since(step.start)
-        loss, grad_norm, num_tokens = step.values.tolist()
+        loss, grad_norm, num_tokens, *terms = step.values.tolist()
         if not math.isfinite(loss + grad_norm):
             raise Diverged(
                 f"Step {step.number} has loss {loss:.4g} and gradient norm {grad_norm:.4g}. "
@@ -96,7 +97,7 @@ class Metrics(Callback):
         row |= {"peak_memory_bytes": self._peak_memory(), "counted_tokens": int(num_tokens)}
         if self.ideal_step_s is not None:
             row["mfu"] = self.ideal_step_s / seconds
-        self._emit(row)
+        self._emit(row | dict(zip(step.terms, terms, strict=True)))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

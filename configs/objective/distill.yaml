@@ -1,0 +1,2 @@
+# Match the model that objective.teacher names.
+kind: distill

@@ -1,0 +1,2 @@
+# Predict each next token.
+kind: next_token

@@ -1,0 +1,58 @@
+"""Files of pairs as passages. A pair gives two documents: its prompt with each of its answers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hyperlaunch.config.schema.data import FieldsConfig
+from hyperlaunch.data.corpus.passages import Passage, RecordReader
+from hyperlaunch.data.records.fields import BadRecord, is_empty
+from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.records.pairs import is_blank, prompt_fields, read_pair
+from hyperlaunch.data.sources.columnar import without_padding
+from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
+from hyperlaunch.data.sources.records import read_records
+from hyperlaunch.data.sources.text import Advance
+from hyperlaunch.data.tokenizer import Tokenizer
+from hyperlaunch.errors import InputError
+
+
+def read_pairs(
+    file: Path, fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance, findings: Findings
+) -> Iterator[Passage]:
+    reader = RecordReader(
+        replace(fields, prompt=("prompt",), completion=("completion",)), tokenizer, findings
+    )
+    own = [*prompt_fields(fields), fields.chosen, fields.rejected]
+    wanted = [*own, *(name for name in reader.wanted if name not in ("prompt", "completion"))]
+    for line, record in read_records(file, wanted, advance, findings.note_line):
+        findings.start_record(line)
+        try:
+            record = without_padding(record) if format_of(file) in COLUMNAR else record
+            pair = read_pair(record, fields)
+            findings.unseen.difference_update(record)
+            if is_blank(pair.chosen, fields) or is_blank(pair.rejected, fields):
+                findings.note("a pair is dropped, as one of its answers is empty.")
+            elif pair.chosen == pair.rejected:
+                findings.note("a pair is dropped, as its two answers are equal.")
+            else:
+                others = {name: value for name, value in record.items() if name not in own}
+                for name in ("prompt", "completion"):
+                    if not is_empty(others.get(name)):
+                        findings.unused(f"the field {name}")
+                yield from _passages(reader, line, others | {"prompt": pair.prompt}, pair[1:])
+        except BadRecord as error:
+            raise InputError(f"{place(file, line)}: {error}") from None
+
+
+def _passages(reader: RecordReader, line: int, record: dict[str, Any], answers: Any) -> Iterator[Passage]:
+    for number, answer in enumerate(answers):
+        is_chat = isinstance(record["prompt"], str) and any(isinstance(each, list) for each in answers)
+        passages = list(reader.passages(line, record | {"completion": answer}, as_chat=is_chat))
+        if sum(passage.last for passage in passages) > 1:
+            raise BadRecord(
+                "an answer has several turns, of which the chat template rewrites the earlier ones. Move "
+                "those into the prompt."
+            )
+        yield from (passage._replace(continues_record=number > 0) for passage in passages)

@@ -1,0 +1,107 @@
+"""The map-style data set that `data._target_` names, in our order."""
+
+import random
+import sys
+import threading
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hyperlaunch.config.targets import import_target, last_own_line
+from hyperlaunch.data.cache import digest_of
+from hyperlaunch.data.samples import IGNORED, Arrays, Samples
+from hyperlaunch.errors import InputError
+
+_GENERATORS = threading.Lock()  # Training and evaluation each read ahead in a thread.
+
+
+class OwnDataset:
+    def __init__(self, target: str, args: Mapping[str, Any], seed: int, search_path: Sequence[str]) -> None:
+        self.given, self._seed = f"data._target_={target}", seed
+        make = import_target("data._target_", target, search_path)
+        with self._as_users_code("", "build"):
+            self._items = make(**args)
+        if not hasattr(self._items, "__getitem__") or not hasattr(self._items, "__len__"):
+            raise InputError(
+                f"{self.given} gave a {type(self._items).__name__}. It must give a map-style data set, with "
+                "__len__ and __getitem__."
+            )
+        self.size = len(self._items)
+        if not self.size:
+            raise InputError(f"{self.given} gave a data set without samples. Check data.args.")
+        self.first = self._read(0, "first")
+        ends = [
+            x.tobytes() for item in (self.first, self._read(self.size - 1, "last")) for x in item.values()
+        ]
+        self.identity = digest_of(target, dict(args), self.size, zlib.crc32(b"".join(ends)))
+
+    def item(self, index: int, occasion: object) -> Arrays:
+        """What it draws at random depends on the seed and the `occasion`, and not on the layout."""
+        item = self._read(index, occasion)
+        if _shapes(item) != _shapes(self.first):
+            raise InputError(
+                f"{self.given}: sample {index} has {_shapes(item)}, and sample 0 has {_shapes(self.first)}. "
+                "Give all samples the same tensors, padded to one shape."
+            )
+        return item
+
+    def _read(self, index: int, occasion: object) -> Arrays:
+        with self._as_users_code(f", sample {index}", occasion):
+            item = self._items[index]
+            if isinstance(item, Mapping):
+                return {name: np.array(np.asarray(value)) for name, value in item.items()}
+        raise InputError(
+            f"{self.given}: sample {index} is a {type(item).__name__}. Return its tensors by name, in a dict."
+        )
+
+    @contextmanager
+    def _as_users_code(self, place: str, occasion: object) -> Iterator[None]:
+        seed = zlib.crc32(f"{self._seed} {occasion}".encode())
+        with _GENERATORS:
+            random.seed(seed)
+            np.random.seed(seed)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(seed)
+            try:
+                yield
+            except Exception as error:
+                raise InputError(f"{self.given}{place}: {last_own_line(error)}") from error
+
+
+def _shapes(item: Arrays) -> dict[str, list[int]]:
+    return {name: list(x.shape) for name, x in item.items()}
+
+
+class _Items:
+    def __init__(self, count: int) -> None:
+        self.num_rows = count
+
+
+class DatasetSamples(Samples):
+    """Some of a data set's items. With `ignores_padding`, rows that only fill a batch have no labels."""
+
+    def __init__(
+        self, dataset: OwnDataset, indices: np.ndarray, endless: bool, seed: int | None, ignores_padding: bool
+    ) -> None:
+        rows: Any = _Items(len(indices))
+        super().__init__([[rows]], 1, packed=False, endless=endless, seed=seed)
+        self.dataset, self._indices, self._ignores_padding = dataset, indices, ignores_padding
+
+    def arrays(self, indices: range, stop: int | None = None) -> Arrays:
+        numbers, dataset = self.row_numbers(indices, stop), self.dataset
+        items = [
+            dataset.first
+            if number is None
+            else dataset.item(int(self._indices[number]), (self._endless, index))
+            for index, number in zip(indices, numbers, strict=True)
+        ]
+        arrays = {name: np.stack([item[name] for item in items]) for name in dataset.first}
+        arrays["is_sample"] = np.array([number is not None for number in numbers])
+        if self._ignores_padding:
+            arrays["labels"] = np.where(
+                arrays["is_sample"][:, None], arrays["labels"].astype(np.int64), IGNORED
+            )
+        return arrays

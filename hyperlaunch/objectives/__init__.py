@@ -1,0 +1,1 @@
+"""What training minimizes, as plain single-device code that is captured with the model."""

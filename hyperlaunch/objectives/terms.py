@@ -1,0 +1,146 @@
+"""What an objective gets and what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.errors import InputError
+
+Batch = Mapping[str, Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
+IS_SAMPLE = "is_sample"  # for each row: false where it only fills the last batch of an epoch
+TEACHER = "objective.teacher"  # the teacher's place among the model's modules
+_LENGTH = "seq_len"
+
+
+@dataclass(frozen=True)
+class Term:
+    """The sum of `values` over the global batch, divided by a count. `values` has the batch's rows first.
+
+    `count` names a tensor of the batch, whose sum is the count. For `labels`, it is the number of those that
+    are not negative. Without it, each element of `values` counts once.
+
+    The loss is the sum of all terms, each times its `weight`. One of weight 0 is only reported.
+    """
+
+    values: Tensor
+    count: str | None = None
+    weight: float = 1.0
+
+
+class CrossEntropy(NamedTuple):
+    """A term of weight 1 over the counted tokens. Its gradient is known, so one pass over the logits does."""
+
+    logits: Tensor
+    labels: Tensor
+
+
+class PerRow(NamedTuple):
+    """No term: values that evaluation gives back for each row."""
+
+    values: Tensor
+
+
+class Row(NamedTuple):
+    """One row of a tensor of the batch."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...] = ()
+
+
+def takes(**tensors: Any) -> Callable[[Function], Function]:
+    """Declare an objective's batch: for each tensor its type and the shape of one row, which may be empty.
+
+    @takes(images=(torch.float32, 3, 32, 32), labels=torch.int64, tokens=(torch.int64, "seq_len"))
+    """
+    declared = {name: row if isinstance(row, tuple) else (row,) for name, row in tensors.items()}
+    for name, row in declared.items():
+        are_sizes = all(size == _LENGTH or (isinstance(size, int) and size > 0) for size in row[1:])
+        if not row or not isinstance(row[0], torch.dtype) or not are_sizes:
+            raise InputError(
+                f"takes({name}={tensors[name]}) needs a type and then sizes, as in (torch.float32, 3, 32) or "
+                f'(torch.int64, "{_LENGTH}").'
+            )
+    if not declared or IS_SAMPLE in declared:
+        raise InputError(f"takes() needs the names of some tensors, and {IS_SAMPLE} is taken. Rename it.")
+
+    def declare(function: Function) -> Function:
+        function.batch = declared  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+@dataclass(frozen=True)
+class Objective:
+    function: Callable[[nn.Module, Batch], Any]
+    declared: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # as `takes` has them
+    takes_tokens: bool = True  # beside the declared tensors: tokens, labels and, if packed, positions
+    is_own: bool = False  # the user has written it
+    is_plain: bool = False  # it is the cross entropy alone
+    reads: tuple[str, ...] = ()  # those of the model's further results that it uses
+    teacher: nn.Module | None = None
+
+    def inputs(self, batch: BatchShape) -> dict[str, Row]:
+        names = ("tokens", "labels", *["positions"] * batch.packed) if self.takes_tokens else ()
+        rows = dict.fromkeys(names, Row(torch.int64, (batch.seq_len,)))
+        for name, (dtype, *shape) in self.declared.items():
+            rows[name] = Row(dtype, tuple(batch.seq_len if size == _LENGTH else size for size in shape))
+        return rows if self.is_plain else rows | {IS_SAMPLE: Row(torch.bool)}
+
+    @property
+    def has_sequences(self) -> bool:
+        return self.takes_tokens or any(_LENGTH in row for row in self.declared.values())
+
+    def beside(self, model: nn.Module) -> "Together":
+        return Together(model, self)
+
+
+class Together(nn.Module):
+    """A model with its objective, so that one `functional_call` reaches its state and the teacher's."""
+
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.teacher, self._function = model, objective.teacher, objective.function
+
+    def forward(self, batch: Batch) -> Any:
+        return self._function(self.model, batch)
+
+    def by_prefix(self) -> dict[str, nn.Module]:
+        """The models, by what stands ahead of their own names in a step's."""
+        return {"": self.model} | ({} if self.teacher is None else {TEACHER: self.teacher})
+
+    def named_state(self) -> dict[str, Tensor]:
+        return {
+            name: tensor
+            for prefix, module in self.by_prefix().items()
+            for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix))
+        }
+
+    def call(self, state: Mapping[str, Tensor], batch: Batch) -> Any:
+        """What the objective returns for `state`, which has the names of `named_state`."""
+        paths = {
+            name: name.removeprefix("objective.") if name.startswith(f"{TEACHER}.") else f"model.{name}"
+            for name in state
+        }
+        given = {paths[name]: tensor for name, tensor in state.items()}
+        results = torch.func.functional_call(self, given, (batch,))
+        for name, tensor in state.items():
+            if given[paths[name]] is not tensor:
+                raise InputError(
+                    f"{type(self.model).__name__}.forward assigns to {name}. State that changes in forward "
+                    "would differ from layout to layout. Leave it constant."
+                )
+        return results
+
+
+def count_of(name: str, batch: Batch) -> Tensor:
+    """The count that a term names, over these rows."""
+    counted = batch[name] >= 0 if name == "labels" else batch[name]
+    if IS_SAMPLE not in batch:
+        return counted.sum()
+    return (counted.reshape(len(counted), -1).sum(1) * batch[IS_SAMPLE].to(counted.device)).sum()

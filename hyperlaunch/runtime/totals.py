@@ -1,0 +1,69 @@
+"""The sums that a step gives over the global batch, and the loss that they make."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from hyperlaunch.graph.ir.step import StepGraph, TermSpec
+
+
+@dataclass(frozen=True)
+class Totals:
+    """In float64. The sum without a name is the cross entropy's, and the first count is the tokens'."""
+
+    terms: Mapping[str, TermSpec]
+    sums: Mapping[str, Tensor]
+    counts: Mapping[str, Tensor]
+    has_cross_entropy: bool = True
+
+    @classmethod
+    def of(cls, step: StepGraph, vector: Tensor) -> "Totals":
+        """`vector` is what `as_vector` gives, without its first element."""
+        counts = dict(zip(step.counts, vector[1 : 1 + len(step.counts)].unbind(), strict=True))
+        sums, start = {"": vector[0]}, 1 + len(counts)
+        for name, term in step.terms.items():
+            sums[name] = vector[start : start + math.prod(term.shape)].view(term.shape)
+            start += math.prod(term.shape)
+        return cls(step.terms, sums, counts, step.has_cross_entropy)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        sums = {name: x + other.sums[name] for name, x in self.sums.items()}
+        counts = {name: x + other.counts[name] for name, x in self.counts.items()}
+        return replace(self, sums=sums, counts=counts)
+
+    @property
+    def num_tokens(self) -> Tensor:
+        return next(iter(self.counts.values()))
+
+    def means(self) -> dict[str, Tensor]:
+        """Each term, without its weight. Cross entropy alone is the loss, and has no entry."""
+        means = {name: self._mean(name) for name, term in self.terms.items() if not term.shape}
+        return {"cross_entropy": self._mean(""), **means} if means and self.has_cross_entropy else means
+
+    def loss(self) -> Tensor:
+        weighted = [term.weight * self._mean(name) for name, term in self.terms.items() if term.weight]
+        return sum(weighted, self._mean(""))
+
+    def _mean(self, name: str) -> Tensor:
+        count = self.counts[self.terms[name].count] if name else self.num_tokens
+        return self.sums[name] / count.clamp(min=1)
+
+
+def as_vector(
+    step: StepGraph, squares: Tensor, parts: Mapping[str, Sequence[Tensor]], counts: Sequence[Tensor]
+) -> Tensor:
+    """This rank's share of `TOTALS`. What it has no part of is zero."""
+    zero = squares.new_zeros(1, dtype=torch.float64)
+    unnamed = [part.sum() if part.dim() else part for part in parts.get("", ())]
+    pieces = [
+        squares,
+        torch.stack(unnamed).sum() if unnamed else zero,
+        *(counts or [zero] * len(step.counts)),
+    ]
+    for name, term in step.terms.items():
+        own = list(parts.get(name, ()))
+        pieces.append(torch.stack(own).sum(0) if own else zero.expand(math.prod(term.shape)))
+    return torch.cat([piece.double().view(-1) for piece in pieces])

@@ -1,0 +1,162 @@
+"""What the starting model gives each answer of `objective=dpo`. It is computed once, and kept with the run.
+
+RUN_DIR/reference/KEY.npz   for one model and one set of sequences: [rows, pairs, 2], and NaN where unknown
+reference.json              in each checkpoint: where the run's starting weights came from, and their checksum
+
+A launch computes what its own steps will read and no earlier launch has. It uses the step's own shards, so a
+resume loads the starting weights into them for that time, and no second model takes memory.
+"""
+
+import json
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hyperlaunch.checkpoint.disk import writing
+from hyperlaunch.checkpoint.find import open_together
+from hyperlaunch.config.schema.keys import plain
+from hyperlaunch.config.schema.layout import max_pairs
+from hyperlaunch.data.cache import digest_of
+from hyperlaunch.data.pairs import PairSamples
+from hyperlaunch.data.samples import Samples
+from hyperlaunch.errors import InputError
+from hyperlaunch.launch.ranks.supervisor import Stopped
+from hyperlaunch.runtime.state import Fill
+from hyperlaunch.runtime.step import Step
+from hyperlaunch.train.assemble import Assembly
+from hyperlaunch.train.callbacks.stop_poll import StopPoll
+from hyperlaunch.train.feed import as_tensors
+
+FORMAT = 1
+_RECORD = "reference.json"
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class ReferenceLogprobs:
+    """Its methods are collective. `resumed` is the run's own checkpoint, if the step has its weights."""
+
+    def __init__(self, assembly: Assembly, step: Step, folder: Path, resumed: Path | None) -> None:
+        self._assembly, self._step, self._folder = assembly, step, folder / "reference"
+        self._world, self._is_at_start = assembly.world, resumed is None
+        if resumed is not None and (resumed / _RECORD).exists():
+            self._record = json.loads((resumed / _RECORD).read_bytes())
+            if self._record["format"] > FORMAT:
+                raise InputError(f"A later hyperlaunch wrote {resumed / _RECORD}. Upgrade to go on from it.")
+            return
+        run = assembly.run
+        source = assembly.weights_from if resumed is None else run.checkpoint.init_from
+        self._record = {"format": FORMAT, "init_from": source and str(source), "weights": None}
+        with self._starting_weights():
+            self._record["weights"] = _checksum(step)
+        self._record["settings"] = digest_of(plain(run.model), plain(run.lora), str(step.dtype))
+
+    def write_record(self, checkpoint: Path) -> None:
+        (checkpoint / _RECORD).write_text(json.dumps(self._record) + "\n")
+
+    def supply(self, samples: Samples, fingerprint: str, indices: range, saves: bool = True) -> None:
+        """Give `samples` the values that the batches of these `indices` need."""
+        assert isinstance(samples, PairSamples)
+        key = digest_of(FORMAT, self._record["weights"], self._record["settings"], fingerprint)
+        file = self._folder / f"{key}.npz"
+        table = samples.reference = self._read(file, len(samples))
+        if not np.isnan(table).any():
+            return
+        is_missing = np.zeros(len(table), bool)
+        is_missing[samples.rows_among(indices)] = True
+        if not (missing := np.flatnonzero(is_missing & np.isnan(table[:, 0, 0])).tolist()):
+            return
+        self._assembly.say(
+            f"Computing the starting model's log-probabilities for {len(missing):,} sequences."
+        )
+        with self._starting_weights():
+            self._compute(samples, missing, lambda: self._write(file, table) if saves else None)
+
+    def _compute(self, samples: PairSamples, numbers: list[int], save: Callable[[], None]) -> None:
+        step, supervisor, table = self._step, self._assembly.supervisor, samples.reference
+        assert table is not None
+        size, stop_poll = step.graph.target.batch.global_batch_size, StopPoll(self._world, supervisor)
+        saved_at = time.monotonic()
+        for first in range(0, len(numbers), size):
+            some = numbers[first : first + size]
+            own = [*some, *[None] * (size - len(some))][step.rows.start : step.rows.stop]
+            with supervisor.busy("compiling") if first == 0 else nullcontext():
+                found = step.measure(as_tensors(samples.arrays_of(own), step.inputs)).sums["logprobs"]
+                table[some] = found[: len(some)].cpu().numpy()
+            stop_poll.beat()
+            if stop_poll.signal is not None:
+                save()
+                raise Stopped(stop_poll.signal)
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                save()
+                saved_at = time.monotonic()
+        save()
+        if not np.isfinite(table[numbers]).all():
+            raise InputError("The starting model's log-probabilities are not finite. Check its weights.")
+
+    @contextmanager
+    def _starting_weights(self) -> Iterator[None]:
+        if self._is_at_start:
+            yield
+            return
+        source, run = self._record["init_from"], self._assembly.run
+        needs = "The reference of objective=dpo is the model that this run started from"
+        with self._assembly.supervisor.busy("loading the starting model"):
+            try:
+                self._load(self._assembly.starting_fill(source and open_together(Path(source), self._world)))
+            except InputError as error:
+                raise InputError(f"{needs}, which cannot be read: {error}") from None
+            if self._record["weights"] not in (None, _checksum(self._step)):
+                raise InputError(
+                    f"{needs}, and the weights of {source or run.model.pretrained or 'the model'} are no "
+                    "longer those. Restore them, or start a new run from this one with checkpoint.init_from."
+                )
+        yield
+        with self._assembly.supervisor.busy("loading a checkpoint"):
+            self._load(self._assembly.fill)
+
+    def _load(self, fill: Fill) -> None:
+        for name, shard in self._step.shards.items():
+            if shard.persistent:
+                shard.fill(fill, name, shard.tensor)
+
+    def _read(self, file: Path, num_rows: int) -> np.ndarray:
+        """The first rank reads, so that all agree on what is missing."""
+        table = np.zeros((num_rows, max_pairs(self._assembly.run.train.seq_len), 2))
+        if self._world.rank == 0:
+            table[:] = np.nan
+            try:
+                with np.load(file) as stored:
+                    table[:] = stored["logprobs"]
+            except FileNotFoundError:
+                pass
+            except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
+                self._assembly.say(f"{file} is damaged, so its values are computed again.")
+        self._world.add_up(torch.from_numpy(table))
+        return table
+
+    def _write(self, file: Path, table: np.ndarray) -> None:
+        if self._world.rank == 0:
+            with writing(file):
+                file.parent.mkdir(exist_ok=True)
+                with file.with_suffix(".partial").open("wb") as stream:
+                    np.savez(stream, logprobs=table)
+                file.with_suffix(".partial").replace(file)
+
+
+def _checksum(step: Step) -> str:
+    """Of the weights, on any layout and in either precision."""
+    own = {
+        name: int(shard.tensor.detach().bfloat16().view(torch.int16).sum())
+        for name, shard in step.shards.items()
+        if shard.persistent and shard.owner
+    }
+    sums: dict[str, Any] = {}
+    for part in step.world.gather(own):
+        sums |= {name: sums.get(name, 0) + number for name, number in part.items()}
+    return digest_of(sorted(sums.items()))

@@ -1,0 +1,90 @@
+"""Each objective passes `verify` on every axis, and resumes on another layout."""
+
+import io
+
+import pytest
+
+from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.train.job import train
+from hyperlaunch.verify.compare import verify
+from tests.models.hub_folders import save_random
+from tests.objectives.pair_files import random_pairs, run_of, save
+from tests.ranks import on_ranks
+from tests.train.runs import rows
+
+pytestmark = pytest.mark.ranks
+AXES = ("fsdp.reshard_after_forward=true", "pp.stages=2", "tp.size=2", "cp.size=2")
+OWN = "tests.objectives.own"
+TEXTS, CHUNKS = "data.path={folder}/texts.jsonl", "loss.chunk_mb=0.03"
+DISTILL = f"objective=distill objective.teacher={{folder}}/teacher {TEXTS} {CHUNKS}"
+OBJECTIVES = {
+    "smoothed": f"objective.z_loss=0.01 objective.label_smoothing=0.1 {TEXTS} {CHUNKS}",
+    "dpo": f"objective=dpo objective.cross_entropy_weight=0.2 {CHUNKS}",
+    "distill": f"{DISTILL} objective.temperature=2 objective.cross_entropy_weight=0.3",
+    "own": f"objective._target_={OWN}.ranking model._target_={OWN}.Scorer data._target_={OWN}.Rankings",
+}
+VARIANTS = [
+    "objective=dpo objective.loss=orpo lora.rank=2 cp.size=2 cp.mode=ring train.micro_batch_size=2",
+    "objective=dpo model.pretrained={folder}/teacher cp.size=2 cp.mode=all_to_all recompute.policy=full",
+    f"{DISTILL} objective.divergence=reverse tp.size=2",
+    f"{DISTILL} pp.stages=2 pp.schedule=zero_bubble lora.rank=2 lora.dropout=0.1",
+    f"objective._target_={OWN}.focal {TEXTS} tp.size=2",
+    f"model._target_={OWN}.WithPenalty +objective.aux_losses.1=0.5 {TEXTS} cp.size=2",
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("objectives")
+    save(
+        folder / "texts.jsonl", [{"prompt": x["prompt"], "completion": x["chosen"]} for x in random_pairs(60)]
+    )
+    save_random(folder / "teacher", "mistral", sliding_window=8)
+    return folder
+
+
+def in_turn(world, jobs):
+    """What rank 0 shows of each."""
+    shown = []
+    for entry, run in jobs:
+        supervisor = Supervisor(io.StringIO())
+        entry(run, world, supervisor)
+        shown.append(supervisor.console.getvalue())
+    return shown
+
+
+def assert_verified(folder, layouts):
+    jobs = [(verify, run_of(folder, "unused", keys.format(folder=folder))) for keys in layouts]
+    for said in on_ranks(2, in_turn, jobs)[0]:
+        assert said.endswith("The layout computes what one process would.\n")
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_it_passes_verify_on_every_axis(folder, name):
+    assert_verified(folder, [f"{OBJECTIVES[name]} {axis}" for axis in AXES])
+
+
+def test_variants_pass_verify(folder):
+    assert_verified(folder, VARIANTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"), list(zip(OBJECTIVES, (AXES[3], AXES[1], AXES[2], AXES[1]), strict=True))
+)
+def test_it_resumes_on_another_layout(folder, name, axis):
+    """The last batch of an epoch has padding, and the resume reads sequences that are new to the run."""
+    keys = f"{OBJECTIVES[name].format(folder=folder)} data.eval_fraction=0.2 train.epochs=9 eval.per_epoch=0"
+
+    def job(run, *more):
+        return train, run_of(folder, f"{name}-{run}", keys, "optimizer.lr=0.003", *more)
+
+    on_ranks(
+        2,
+        in_turn,
+        [job("whole", "train.steps=7"), job("parts", "train.steps=2"), job("parts", "train.steps=7", axis)],
+    )
+    for file in ("metrics", "eval"):
+        whole, parts = (rows(folder / f"{name}-{run}", file)[-1] for run in ("whole", "parts"))
+        for field in whole.keys() - {"tokens_per_s", "step_s", "peak_memory_bytes"}:
+            assert parts[field] == pytest.approx(whole[field], rel=1e-4, abs=1e-5), field
+        assert len(whole) > 4
