@@ -10,7 +10,7 @@ from hyperlaunch.cli.completion import candidates
     ("line", "words"),
     [
         ("ex", ["export"]),
-        ("+recipe=llama8b_", ["+recipe=llama8b_lora", "+recipe=llama8b_sft"]),
+        ("+recipe=llama8b_", ["+recipe=llama8b_dpo", "+recipe=llama8b_lora", "+recipe=llama8b_sft"]),
         ("plan +recipe=tiny fsdp.res", ["fsdp.reshard_after_forward="]),
         ("plan hardware=h", ["hardware=h100", "hardware=h200"]),
         ("pp.schedule=z", ["pp.schedule=zero_bubble"]),

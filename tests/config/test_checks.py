@@ -14,6 +14,8 @@ MESHES = {
     "llama1b": [Mesh(), Mesh(fsdp=8)],
     "llama8b": [Mesh(), Mesh(fsdp=8)],
     "llama8b_sft": [Mesh(fsdp=8)],
+    "smollm2_135m_dpo": [Mesh(), Mesh(fsdp=2)],
+    "llama8b_dpo": [Mesh(fsdp=8)],
     "llama8b_lora": [Mesh(), Mesh(fsdp=8)],
     "llama70b": [Mesh(pp=4, fsdp=16), Mesh(pp=4, fsdp=128)],
 }

@@ -14,10 +14,9 @@ def given(tmp_path_factory):
     """Overrides that give a recipe real inputs."""
     folder = tmp_path_factory.mktemp("inputs")
     text, chats = inputs.write_text(folder / "text.txt"), inputs.write_chats(folder / "chats.jsonl")
+    pretrained = f"model.pretrained={inputs.write_pretrained(folder / '8b', 'llama8b')}"
     return {
         "text": [f"data.path={text}", f"data.tokenizer={inputs.TOKENIZER}"],
-        "chats": [
-            f"data.path={chats}",
-            f"model.pretrained={inputs.write_pretrained(folder / '8b', 'llama8b')}",
-        ],
+        "chats": [f"data.path={chats}", pretrained],
+        "pretrained": [pretrained],
     }
