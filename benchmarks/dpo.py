@@ -110,7 +110,11 @@ def with_trl(micro_batch_size: int, folder: Path, num_pairs: int) -> Result:
         gradient_checkpointing=False,
         num_train_epochs=1,
         learning_rate=RATE,
-        use_cpu=True, bf16=False, save_strategy="no", logging_steps=1, disable_tqdm=True,
+        use_cpu=True,
+        bf16=False,
+        save_strategy="no",
+        logging_steps=1,
+        disable_tqdm=True,
     )
     pairs = datasets.Dataset.from_list(
         list(map(json.loads, (folder / "pairs.jsonl").read_text().splitlines()))

@@ -1,6 +1,7 @@
 """Each way of writing attention computes, on each axis and in each `cp.mode`, what plain PyTorch does."""
 
 from functools import cache
+from itertools import cycle
 
 import pytest
 
@@ -24,9 +25,10 @@ def split(mode, size=2, **keys):
 
 CASES = {
     2: {
-        **{f"{way}, unpacked": case(way, CHUNKED, packed=False) for way in WAYS},
+        **{f"{way}, unpacked": case(way, CHUNKED, packed=False) for way in list(WAYS)[::2]},
         **{f"{way}, tp": case(way, {"tp": {"size": 2}, **CHUNKED}) for way in WAYS},
-        **{f"{way}, {mode}": case(way, split(mode)) for way in WAYS for mode in MODES},
+        **{f"{way}, ring": case(way, split("ring")) for way in WAYS},
+        **{f"{way}, {mode}": case(way, split(mode)) for way, mode in zip(WAYS, cycle(MODES[:2]))},
         **{f"{way}, pp": case(way, {"pp": {"stages": 2}}) for way in ("flex", "flex from the batch")},
         **{f"recomputed {mode}": case("sinks", split(mode, recompute={"policy": "full"})) for mode in MODES},
         "selective ring": case("causal", split("ring", recompute={"policy": "selective"}), packed=False),

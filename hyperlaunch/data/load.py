@@ -75,7 +75,7 @@ def load_data(
     """
     config, seq_len, of_pairs = run.data, run.train.seq_len, run.objective.kind == "dpo"
     if config.target is not None:
-        return _own_data(run, config.target)
+        return _own_data(run, config.target, vocab_size)
     train_sources, eval_sources = find_sources(config, training)
     check_tokenizer_keys(config)
     packed = _is_packed(run, [*train_sources, *eval_sources])
@@ -133,11 +133,9 @@ def load_data(
     )
 
 
-def _own_data(run: "Run", target: str) -> Data:
-    dataset, fraction = (
-        OwnDataset(target, run.data.args, run.run.seed, run.search_path),
-        run.data.eval_fraction,
-    )
+def _own_data(run: "Run", target: str, vocab_size: int | None) -> Data:
+    dataset = OwnDataset(target, run.data.args, run.run.seed, run.search_path, vocab_size)
+    fraction = run.data.eval_fraction
     _, drawn = Holdout(fraction, run.run.seed).divide_records(dataset.size)
     if fraction and drawn.num_drawn in (0, dataset.size):
         raise InputError(

@@ -15,11 +15,21 @@ from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.samples import IGNORED, Arrays, Samples
 from hyperlaunch.errors import InputError
 
-_GENERATORS = threading.Lock()  # Training and evaluation each read ahead in a thread.
+GENERATORS = threading.Lock()  # held by whoever seeds the global ones, since samples are read in threads
 
 
 class OwnDataset:
-    def __init__(self, target: str, args: Mapping[str, Any], seed: int, search_path: Sequence[str]) -> None:
+    """`vocab_size` bounds a sample's `tokens`, and the `labels` that have their shape."""
+
+    def __init__(
+        self,
+        target: str,
+        args: Mapping[str, Any],
+        seed: int,
+        search_path: Sequence[str],
+        vocab_size: int | None,
+    ) -> None:
+        self._vocab_size = vocab_size
         self.given, self._seed = f"data._target_={target}", seed
         make = import_target("data._target_", target, search_path)
         with self._as_users_code("", "build"):
@@ -33,9 +43,8 @@ class OwnDataset:
         if not self.size:
             raise InputError(f"{self.given} gave a data set without samples. Check data.args.")
         self.first = self._read(0, "first")
-        ends = [
-            x.tobytes() for item in (self.first, self._read(self.size - 1, "last")) for x in item.values()
-        ]
+        both = [*self.first.values(), *self._read(self.size - 1, "last").values()]
+        ends = [x.tobytes() for x in both if not x.dtype.hasobject]
         self.identity = digest_of(target, dict(args), self.size, zlib.crc32(b"".join(ends)))
 
     def item(self, index: int, occasion: object) -> Arrays:
@@ -46,6 +55,14 @@ class OwnDataset:
                 f"{self.given}: sample {index} has {_shapes(item)}, and sample 0 has {_shapes(self.first)}. "
                 "Give all samples the same tensors, padded to one shape."
             )
+        if self._vocab_size is not None and "tokens" in item:
+            tokens, labels = item["tokens"], item.get("labels", item["tokens"])
+            highest = max(tokens.max(), labels.max() if labels.shape == tokens.shape else 0)
+            if tokens.min() < 0 or highest >= self._vocab_size:
+                raise InputError(
+                    f"{self.given}: sample {index} has the token {tokens.min() if tokens.min() < 0 else highest}, "
+                    f"and the model's run from 0 to {self._vocab_size - 1}. Use the model's tokenizer."
+                )
         return item
 
     def _read(self, index: int, occasion: object) -> Arrays:
@@ -60,7 +77,7 @@ class OwnDataset:
     @contextmanager
     def _as_users_code(self, place: str, occasion: object) -> Iterator[None]:
         seed = zlib.crc32(f"{self._seed} {occasion}".encode())
-        with _GENERATORS:
+        with GENERATORS:
             random.seed(seed)
             np.random.seed(seed)
             if torch := sys.modules.get("torch"):

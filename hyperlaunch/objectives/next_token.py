@@ -42,7 +42,7 @@ def auxiliary_terms(config: ObjectiveConfig, model: nn.Module, output: Any) -> d
                 f"objective.aux_losses names {name}, and {type(model).__name__}.forward returns no such "
                 "tensor. Name an attribute or a key of its result, or a place in its tuple."
             )
-        terms[f"aux_{name}" if name.isdigit() or name == "loss" else name] = Term(values, weight=weight)
+        terms[f"aux_{name}"] = Term(values, weight=weight)
     return terms
 
 

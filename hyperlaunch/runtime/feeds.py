@@ -34,10 +34,11 @@ class Feeds:
         device = next(iter(batch.values())).device
         if IS_SAMPLE in self._inputs and IS_SAMPLE not in batch:
             batch = {**batch, IS_SAMPLE: torch.ones(len(self._rows), dtype=torch.bool, device=device)}
+        batch = {name: batch[name].to(row.dtype) for name, row in self._inputs.items()}
         parts = [
             part
-            for name, row in self._inputs.items()
-            for rows in upload(batch[name].to(row.dtype), device).split(self._batch.micro_batch_size)
+            for x in batch.values()
+            for rows in upload(x, device).split(self._batch.micro_batch_size)
             for part in _aligned(rows.contiguous().view(-1).view(torch.uint8))
         ]
         first_rows = self._rows[:: self._batch.micro_batch_size]

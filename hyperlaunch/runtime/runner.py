@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from hyperlaunch.data.own_dataset import GENERATORS
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.program import TOTALS, exchanges, size_of_totals, tied_sums
@@ -76,7 +77,7 @@ class Runner:
         if not self._draws:
             return self._run(packed, positions)
         # The caller's generators stay as they were: its ranks may be drawing one global batch from them.
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with GENERATORS, torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed_of(self._seed, index, self._world.rank))
             return self._run(packed, positions)
 

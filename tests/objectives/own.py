@@ -33,6 +33,11 @@ def ranking(model, batch):
     return {"ranking": Term(losses, "counts"), "size": Term(scores.square().mean(), weight=0.001)}
 
 
+@takes(tokens=(torch.int64, 2, "seq_len"))
+def lengths(model, batch):
+    return {"length": Term(model(batch["tokens"][:, 0]).square())}
+
+
 class Rankings:
     """It draws anew whenever a sample is read."""
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hyperlaunch import PassConfig, Term, parallelize, takes
+from hyperlaunch import PassConfig, Term, parallelize, takes, token_logprobs
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.step import tensors, value
@@ -15,6 +15,7 @@ from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.estimate import make_plan, target_of
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.train.job import train
+from tests.layouts import Case
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import run_of
 from tests.train.runs import run_here
@@ -41,7 +42,17 @@ EXACT = {
     "picked": lambda y, labels: Term(y.log_softmax(1)[torch.arange(len(y)), labels]),
     "merged": lambda y, labels: Term(y.flatten().exp().view(-1, 4)),
 }
+
+
+def assigned(y, labels):
+    out = torch.zeros_like(y)
+    out[:, :2] = (y - y.mean())[:, :2]
+    return Term(out)
+
+
 DEPENDENT = {
+    "assigned": assigned,
+    "weighted": lambda y, labels: Term(y.square(), weight=1 / len(y)),
     "reduced": lambda y, labels: Term(F.cross_entropy(y, labels)),
     "mean of a mean": lambda y, labels: Term(y.mean(0).square().mean()),
     "centred": lambda y, labels: Term(y - y.mean(0)),
@@ -93,6 +104,29 @@ def test_a_malformed_term_is_refused(term, message):
         step_for(term, 2)
 
 
+def test_a_label_beyond_the_logits_gives_no_finite_loss():
+    _, step = step_for(lambda y, labels: Term(-token_logprobs(y, labels)), 2)
+    for highest, is_finite in ((3, True), (4, False)):
+        labels = torch.arange(6).clamp(max=highest).to(torch.uint16)
+        assert step({"x": torch.randn(6, 5), "labels": labels}).loss.isfinite() == is_finite
+
+
+def test_positions_that_an_objective_reads_or_hands_on_are_those_of_the_batch():
+    def objective(model, batch):
+        logits = model.lm_head(model.model(batch["tokens"], batch["positions"] if hands_on else None))
+        labels = batch["labels"].where(batch["positions"] >= 2, -100)
+        return {"late": Term(-token_logprobs(logits, labels))}
+
+    case = Case(rows=4, packed=True)
+    tokens, labels, positions = case.data()
+    case.data = lambda: (tokens, labels.where(positions >= 2, -100), positions)
+    expected = case.reference()[0] * (case.data()[1] >= 0).sum() / labels.numel()
+    for hands_on in (True, False):  # noqa: B007
+        sizes = {"global_batch_size": 4, "micro_batch_size": 2, "seq_len": 16, "packed": True}
+        step = parallelize(case.model(), case.config, objective=objective, device="cpu", **sizes)
+        assert step(tokens, labels, positions).loss.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -100,6 +134,7 @@ def test_a_malformed_term_is_refused(term, message):
             f"{RANKING} train.seq_len=32",
             r"takes tokens as torch.int64\[2, 32\] .* gives tokens int64\[2, 64\]",
         ),
+        (f"objective._target_={OWN}.lengths data._target_={OWN}.Rankings model.vocab_size=9", "from 0 to 8"),
         (f"{RANKING} +data.args.size=0", "without samples"),
         (f"{RANKING} +data.args.typo=0", "unexpected keyword argument 'typo'"),
         (f"{RANKING} +objective.args.typo=0", "unexpected keyword argument 'typo'"),

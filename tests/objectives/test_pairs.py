@@ -56,6 +56,11 @@ def test_pairs_of_text(tmp_path, record, keys):
     assert spelled(load(tmp_path, [record], keys)) == ["Is it?", " yes", " no"]
 
 
+def test_an_implicit_prompt_needs_no_spaces(tmp_path):
+    row = load(tmp_path, [{"chosen": "你好吗很好", "rejected": "你好吗不好"}]).train.arrays(range(1))
+    assert row["num_chosen_tokens"].tolist() == [len("很好".encode())]
+
+
 def test_an_implicit_prompt_ends_between_words(tmp_path):
     assert spelled(load(tmp_path, [{"chosen": "It is new", "rejected": "It is not"}])) == [
         "It is",
@@ -71,7 +76,7 @@ def test_an_implicit_prompt_ends_between_words(tmp_path):
         {"prompt": [QUESTION], "chosen": "Yes", "rejected": "No"},
         {"prompt": "Hi?", "chosen": YES, "rejected": NO},
         {"chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
-        {"prompt": "Hi?", "chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
+        {"prompt": "Hi?\n", "chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
         {"prompt": [QUESTION], "chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
     ],
 )

@@ -45,10 +45,10 @@ def read_pair(record: Any, fields: FieldsConfig) -> Pair:
     elif not prompt and isinstance(chosen, str) and isinstance(rejected, str) and chosen and rejected:
         # The answers begin with a whole word, and with the space ahead of it.
         same = len(list(takewhile(lambda two: two[0] == two[1], zip(chosen, rejected, strict=False))))
+        start = chosen[:same]
+        words = start.rsplit(None, 1)  # A script without spaces has one, and is cut where the answers part.
         prompt = (
-            "".join(chosen[:same].rsplit(None, 1)[:-1])
-            if chosen[same - 1 : same].strip()
-            else chosen[:same].rstrip()
+            words[0] if len(words) == 2 and not start[-1].isspace() and words[1].isascii() else start.rstrip()
         )
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     if not prompt and chosen and rejected and chosen != rejected:
@@ -90,8 +90,8 @@ def _after_shared_messages(pair: Pair, fields: FieldsConfig) -> Pair:
         return pair
     prompt = pair.prompt
     if isinstance(prompt, str):
-        is_repeated = not prompt or any(prompt == message.get(fields.content) for message in shared)
+        is_repeated = not prompt or any(prompt.strip() == str(x.get(fields.content)).strip() for x in shared)
         prompt = [] if is_repeated else [{fields.role: "user", fields.content: prompt}]
-    elif shared[: len(prompt)] == prompt:
+    elif all(message in shared for message in prompt):
         prompt = []
     return Pair([*prompt, *shared], pair.chosen[len(shared) :], pair.rejected[len(shared) :])

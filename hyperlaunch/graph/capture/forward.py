@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 
 from hyperlaunch.compat import DEPENDS_ON_DATA, has_backward_hooks, intercept_autograd_functions
 from hyperlaunch.errors import HyperlaunchError, InputError
@@ -34,6 +35,7 @@ from hyperlaunch.graph.ir.step import (
     StateSpec,
     StepGraph,
     Target,
+    label,
     tensors,
 )
 from hyperlaunch.logits import call_for_logits
@@ -143,6 +145,8 @@ def _record_once(
             terms = together.call(*_inputs(recorder, with_targets))
         recorder.label = replace(recorder.label, source="")
         findings.summed = [recorder.node(values) for values in record_terms(recorder, terms)]
+    if objective.is_own:  # It may call a part of the model, or a method other than forward.
+        _note_sources(step, [node for node in step.nodes() if label(node).module not in ("", OBJECTIVE)])
     return step, findings
 
 
@@ -180,9 +184,12 @@ def _inputs(recorder: CaptureRecorder, with_targets: bool) -> tuple[dict[str, Te
 
 
 def _note_inputs(recorder: CaptureRecorder, _module: Any, args: Any, kwargs: Any) -> None:
-    given = [recorder.node(x) for x in tensors((args, kwargs))]
-    sources = [node.meta["input"] for node in trace_back(given, lambda node: node.op != "placeholder")[1]]
-    recorder.step.model_inputs |= {source.name for source in sources} & recorder.step.inputs.keys()
+    _note_sources(recorder.step, [recorder.node(x) for x in tensors((args, kwargs))])
+
+
+def _note_sources(step: StepGraph, of_model: list[Node]) -> None:
+    sources = [node.meta["input"] for node in trace_back(of_model, lambda node: node.op != "placeholder")[1]]
+    step.model_inputs |= {source.name for source in sources} & step.inputs.keys()
 
 
 @contextmanager

@@ -37,8 +37,11 @@ def refuse_mixed_rows(step: StepGraph, larger: StepGraph, summed: Sequence[Node]
     for call, other in zip([*calls, None], [*other_calls, None], strict=False):
         if call is not other and (call is None or other is None or call.target != other.target):
             raise _refusal(call or calls[-1], "runs other ops for another number of rows")
+    if changed := [name for name, term in step.terms.items() if term != larger.terms.get(name)]:
+        raise _refusal(summed[0], f"gives a term, and the weight of {changed[0]} uses the number of rows")
     rows = _Rows(step, calls, other_calls)
-    needed = set(trace_back([*summed, *(x for x in nodes if effect(x) is Effect.RESULT)], lambda _: True)[0])
+    writes = [x for x in calls if effect(x) is Effect.BARRIER]  # to a part of a tensor that is read whole
+    needed = set(trace_back([*summed, *writes], lambda _: True)[0])
     last = max(map(nodes.index, summed), default=len(nodes))
     for node in nodes[: last + 1]:
         if node in needed and (fault := rows.follow(node)):
@@ -86,6 +89,8 @@ class _Rows:
                 self._counting.add(node)
         elif not self._of_batch.isdisjoint(inputs):
             self._of_batch.add(node)
+            if effect(node) is Effect.BARRIER:
+                self._of_batch.add(base(inputs[0]))
             return self._fault(node)
         elif not self._drawn.isdisjoint(inputs):
             self._drawn.add(node)

@@ -122,6 +122,8 @@ class _Chunk:
         shifted = {name: y - tops[name] for name, y in logits.items()}
         weights = {name: self._real(y, -math.inf).exp() for name, y in shifted.items()}
         parts = {**weights, "picked": self._real(x.where(self._is_label, 0))}
+        highest = x.shape[1] - 1 if self._columns is None else self._columns.amax()
+        parts["is_known"] = (self._labels <= highest).float()
         if "mean_logprob" in self._scoring.kinds:
             parts |= {"all": self._real(x), "size": self._real(torch.ones_like(x))}
         if divergence:
@@ -130,7 +132,8 @@ class _Chunk:
         sums = self._over_shards({name: y.sum(1, True) for name, y in parts.items()}, "sum")
 
         scores = {name: tops[name] + sums[name].log() for name in logits}
-        scores["logprob"] = sums["picked"] - scores["normalizer"]
+        # A label beyond the vocabulary stops the run, and the device does not have to wait for that check.
+        scores["logprob"] = (sums["picked"] - scores["normalizer"]).where(sums["is_known"] > 0, math.nan)
         if "size" in sums:
             scores |= {
                 "mean_logprob": sums["all"] / sums["size"] - scores["normalizer"],

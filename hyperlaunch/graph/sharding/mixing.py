@@ -103,7 +103,8 @@ class _SequenceFollower(_Follower):
         super().__init__(step, dim=1)
         self._rows, self._num_rows = rows, step.target.batch.micro_batch_size
         self._draws: set[Node] = set()
-        self._drawn: set[Tensor] = set()
+        self._of_positions: set[Node] = set()
+        self._by_place: set[Tensor] = set()  # these have a row for each place, and none for each position
         self._lead: Node | None = None
 
     def visit(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -111,7 +112,11 @@ class _SequenceFollower(_Follower):
         result = super().visit(node, args, kwargs)
         if self._is_draw(node):
             self._draws.add(node)
-            self._drawn.update(tensors(result))
+            self._by_place.update(tensors(result))
+        is_positions = node.meta.get("input") == Input(InputKind.FEED, "positions")
+        if is_positions or not self._of_positions.isdisjoint(node.all_input_nodes):
+            self._of_positions.add(node)
+            self._by_place.update(tensors(result))
         return result
 
     def attend(self, node: Node, args: Any) -> Any:
@@ -162,7 +167,7 @@ class _SequenceFollower(_Follower):
         return self._by_position(x[(None,) * added], shard.dim + added, aligned, lead_shape[rows.dim])
 
     def _is_table(self, x: Any) -> bool:
-        return isinstance(x, Tensor) and not self.step.takes_positions and x not in self._drawn
+        return isinstance(x, Tensor) and not self.step.takes_positions and x not in self._by_place
 
     def _by_position(self, table: Tensor, dim: int, rows: Shard, size: int) -> Tensor:
         """`rows.dim` holds the batch, perhaps merged with other dims, and gets the given `size`."""
