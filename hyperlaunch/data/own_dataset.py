@@ -59,8 +59,9 @@ class OwnDataset:
             tokens, labels = item["tokens"], item.get("labels", item["tokens"])
             highest = max(tokens.max(), labels.max() if labels.shape == tokens.shape else 0)
             if tokens.min() < 0 or highest >= self._vocab_size:
+                token = tokens.min() if tokens.min() < 0 else highest
                 raise InputError(
-                    f"{self.given}: sample {index} has the token {tokens.min() if tokens.min() < 0 else highest}, "
+                    f"{self.given}: sample {index} has the token {token}, "
                     f"and the model's run from 0 to {self._vocab_size - 1}. Use the model's tokenizer."
                 )
         return item

@@ -42,8 +42,7 @@ def refuse_mixed_rows(step: StepGraph, larger: StepGraph, summed: Sequence[Node]
     rows = _Rows(step, calls, other_calls)
     writes = [x for x in calls if effect(x) is Effect.BARRIER]  # to a part of a tensor that is read whole
     needed = set(trace_back([*summed, *writes], lambda _: True)[0])
-    last = max(map(nodes.index, summed), default=len(nodes))
-    for node in nodes[: last + 1]:
+    for node in nodes:
         if node in needed and (fault := rows.follow(node)):
             raise _refusal(node, fault)
     for node in summed:
