@@ -28,7 +28,8 @@ def test_smollm2s_accuracy_on_held_out_pairs_rises(tmp_path):
         *KEYS,
     )
     first, *_, last = rows(tmp_path / "run", "eval")
-    assert rows(tmp_path / "run")[0]["loss"] == pytest.approx(0.693147, rel=1e-5)
+    start = rows(tmp_path / "run")[0]
+    assert (start["loss"], start["accuracy"]) == (pytest.approx(0.693147, rel=1e-5), 0)
     assert (
         last["eval_accuracy"] >= max(first["eval_accuracy"], 0.9) and last["eval_loss"] < first["eval_loss"]
     )
