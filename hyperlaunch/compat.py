@@ -116,6 +116,8 @@ def flex_attention_backward(
     """`arguments` follow the score_mod in a call of FLEX_ATTENTION. Its `learned` buffers get gradients."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
+    if learned and torch.__version__ < "2.14":
+        _broadcast_scatter_indices()
     query, buffers = tensors[0], arguments[3]
     with _disable_current_modes(), fake_mode_of(tensors), TransformGetItemToIndex(), torch.enable_grad():
         score = query.new_zeros((), requires_grad=True)
@@ -123,6 +125,16 @@ def flex_attention_backward(
         likes = [torch.empty_like(x).requires_grad_(index in learned) for index, x in enumerate(buffers)]
         graphs = create_fw_bw_graph(score_mod, (score, *indices), tuple(likes))  # type: ignore[arg-type]
     return flex_backward_op(*tensors, *graphs, *arguments)  # type: ignore[call-arg, arg-type]
+
+
+def _broadcast_scatter_indices() -> None:
+    """Inductor takes an index that a constant has clamped for one number, and its Triton code then fails."""
+    from torch._inductor.select_algorithm import ModificationWrapper
+
+    def broadcast(self: Any, index: Any, shape: str) -> str:
+        return f"(({self._process_indexing(index)}) + tl.zeros({shape}, tl.int32))"
+
+    ModificationWrapper._broadcast_index = broadcast  # type: ignore[method-assign, assignment]
 
 
 def traced(module: torch.fx.GraphModule, likes: Sequence[Tensor]) -> torch.fx.GraphModule:
