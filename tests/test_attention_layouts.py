@@ -52,7 +52,14 @@ def outcomes(size):
     return on_ranks(size, run_cases, CASES[size])[0]
 
 
-@pytest.mark.parametrize(("size", "name"), [(size, name) for size, cases in CASES.items() for name in cases])
+@pytest.mark.parametrize(
+    ("size", "name"),
+    [
+        pytest.param(size, name, marks=[pytest.mark.slow] * (size > 2))
+        for size in CASES
+        for name in CASES[size]
+    ],
+)
 def test_matches_plain_pytorch(size, name):
     assert_matches(outcomes(size)[name], CASES[size][name].reference())
 

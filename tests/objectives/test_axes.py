@@ -1,16 +1,15 @@
 """Each objective passes `verify` on every axis, and resumes on another layout."""
 
-import io
 
 import pytest
 
-from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.job import train
 from hyperlaunch.verify.compare import verify
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save
 from tests.ranks import on_ranks
 from tests.train.runs import rows
+from tests.train.test_layouts import in_turn
 
 pytestmark = pytest.mark.ranks
 AXES = ("fsdp.reshard_after_forward=true", "pp.stages=2", "tp.size=2", "cp.size=2")
@@ -43,16 +42,6 @@ def folder(tmp_path_factory):
     return folder
 
 
-def in_turn(world, jobs):
-    """What rank 0 shows of each."""
-    shown = []
-    for entry, run in jobs:
-        supervisor = Supervisor(io.StringIO())
-        entry(run, world, supervisor)
-        shown.append(supervisor.console.getvalue())
-    return shown
-
-
 def assert_verified(folder, layouts):
     jobs = [(verify, run_of(folder, "unused", keys.format(folder=folder))) for keys in layouts]
     for said in on_ranks(2, in_turn, jobs)[0]:
@@ -64,6 +53,7 @@ def test_it_passes_verify_on_every_axis(folder, name):
     assert_verified(folder, [f"{OBJECTIVES[name]} {axis}" for axis in AXES])
 
 
+@pytest.mark.slow
 def test_variants_pass_verify(folder):
     assert_verified(folder, VARIANTS)
 

@@ -28,9 +28,9 @@ def counted(monkeypatch):
     """The samples whose labels are counted, in the order in which they train."""
     samples, call = [], EagerStep.__call__
 
-    def watched(self, tokens, labels, positions, index):
-        samples.extend(tokens[(labels >= 0).any(dim=1)].tolist())
-        return call(self, tokens, labels, positions, index=index)
+    def watched(self, batch, index):
+        samples.extend(batch["tokens"][(batch["labels"] >= 0).any(dim=1)].tolist())
+        return call(self, batch, index=index)
 
     monkeypatch.setattr(EagerStep, "__call__", watched)
     return samples

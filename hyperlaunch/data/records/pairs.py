@@ -53,7 +53,7 @@ def read_pair(record: Any, fields: FieldsConfig) -> Pair:
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     if not prompt and chosen and rejected and chosen != rejected:
         raise BadRecord(
-            f"the pair has no field {' or '.join(prompt_fields(fields))}, and its answers do not begin "
+            f"the pair has nothing in {' or '.join(prompt_fields(fields))}, and its answers do not begin "
             f"alike. It has {', '.join(given[:12])}. Name the prompt with data.fields.prompt=NAME."
         )
     return Pair(prompt, chosen, rejected)
