@@ -1,6 +1,5 @@
 """Each objective passes `verify` on every axis, and resumes on another layout."""
 
-
 import pytest
 
 from hyperlaunch.train.job import train
