@@ -60,3 +60,7 @@ class WithPenalty(nn.Module):
     def forward(self, tokens):
         hidden = self.inner.model(tokens, None)
         return self.inner.lm_head(hidden), hidden[..., :4].square().mean(-1)
+
+
+def with_remarks():
+    return [{"tokens": torch.arange(4), "remark": {"by": object()}}]

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hyperlaunch import PassConfig, Term, parallelize, takes, token_logprobs
+from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.step import tensors, value
@@ -17,8 +18,8 @@ from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.train.job import train
 from tests.layouts import Case
 from tests.models.hub_folders import save_random
-from tests.objectives.pair_files import run_of
-from tests.train.runs import run_here
+from tests.objectives.pair_files import run_of, save
+from tests.train.runs import rows, run_here
 
 OWN = "tests.objectives.own"
 RANKING = f"objective._target_={OWN}.ranking model._target_={OWN}.Scorer data._target_={OWN}.Rankings"
@@ -177,3 +178,17 @@ def test_a_gpu_holds_neither_all_logits_nor_a_mask_and_plan_costs_every_op(tmp_p
     for x in (x for node in step.nodes() for x in tensors(value(node))):
         assert not (200 in x.shape[:-1] and x.shape[-1] in (129, 192, 200, 257, 320))
     assert any(node.target is FLEX[0] for node in step.nodes()) == ("dpo" in keys)
+
+
+def test_a_field_that_is_no_tensor_leaves_the_fingerprint_alone(tmp_path):
+    run = run_of(tmp_path, "run", f"data._target_={OWN}.with_remarks")
+    first, second = (load_data(run, None, None) for _ in range(2))
+    assert first.fingerprint == second.fingerprint
+
+
+def test_a_loss_that_the_model_returns_is_logged_beside_the_cross_entropy(tmp_path):
+    texts = save(tmp_path / "texts.jsonl", [{"text": "Hello"}])
+    keys = f"model._target_={OWN}.WithPenalty +objective.aux_losses.1=0.5 data.path={texts} train.steps=1"
+    run_here(train, run_of(tmp_path, "run", keys))
+    (row,) = rows(tmp_path / "run")
+    assert row["aux_1"] > 0 and row["loss"] == pytest.approx(row["cross_entropy"] + 0.5 * row["aux_1"])

@@ -116,3 +116,10 @@ def test_a_pair_that_teaches_nothing_or_does_not_fit_is_dropped_with_its_line(tm
 def test_a_record_that_is_no_pair_is_refused(tmp_path, record, message):
     with pytest.raises(InputError, match=f"pairs.jsonl:2: .*{message}"):
         load(tmp_path, [PAIR, record])
+
+
+def test_a_prompt_that_stands_among_the_shared_messages_is_not_doubled(tmp_path):
+    start = [{"role": "system", "content": "Be"}, QUESTION]
+    record = {"prompt": [QUESTION], "chosen": [*start, YES], "rejected": [*start, NO]}
+    data = load(tmp_path, [record], f"data.chat_template={tmp_path / 'chat.jinja'}")
+    assert spelled(data) == ["s:Be;u:Hi?;a:", "Yes;", "No;"]
