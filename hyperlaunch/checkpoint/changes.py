@@ -15,25 +15,28 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub.adapter_config import pin_adapter
 
 # These change what is being trained, or on what.
-_MEANING: tuple[str, ...] = (
+_MEANING = (
     "model.",
     "lora.",
     "run.seed",
     "train.seq_len",
     "train.global_batch_size",
     "optimizer.kind",
+    "objective.kind",
+    "objective._target_",
+    "objective.loss",
+    "objective.teacher",
 )
-_MEANING += ("objective.kind", "objective._target_", "objective.loss", "objective.teacher")
 # These are what people turn on a resume. The data's keys are in neither: its fingerprint speaks for them.
-_TUNING: tuple[str, ...] = (
+_TUNING = (
     "optimizer.",
     "lr_schedule.",
     "train.steps",
     "train.epochs",
     "train.max_grad_norm",
     "precision",
+    "objective.",
 )
-_TUNING += ("objective.",)
 # These leave the steps as they are, but decide which checkpoints stay and where the run ends.
 _SELECTION = ("checkpoint.keep_best", "eval.patience")
 _HELD_OUT_ONLY = ("data.eval_path", "data.eval_split")

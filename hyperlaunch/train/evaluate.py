@@ -22,7 +22,7 @@ from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_setup
 from hyperlaunch.train.assemble import Assembly
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
-from hyperlaunch.train.feed import evaluation_batches
+from hyperlaunch.train.feed import evaluation_batches, num_evaluated
 from hyperlaunch.train.preflight import check_eval_data
 from hyperlaunch.train.reference import ReferenceLogprobs
 
@@ -63,10 +63,6 @@ def eval_data_id(data: Data, config: EvalConfig) -> int | None:
     return zlib.crc32(f"{data.eval_fingerprint} {num_evaluated(data.eval, config)}".encode())
 
 
-def num_evaluated(samples: Samples, config: EvalConfig) -> int:
-    return min(len(samples), config.max_samples or len(samples))
-
-
 def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     """`hyperlaunch eval`, on every rank. It writes nothing: the run may still be training."""
     check_eval_data(run.data)
@@ -83,8 +79,6 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
         display.say(line)
     step = assembly.build(saved)
     if run.objective.has_reference:
-        data, reference = assembly.data, ReferenceLogprobs(assembly, step, Path(run.run.dir), saved.folder)
-        indices = range(num_evaluated(assembly.data.eval, run.eval))
-        reference.supply(assembly.data.eval, f"held out {data.eval_fingerprint}", indices, saves=False)
+        ReferenceLogprobs(assembly, step, Path(run.run.dir), saved.folder).supply_held_out(saves=False)
     row = evaluate(step, assembly.data.eval, run.eval, run.train.global_batch_size, world, supervisor)
     display.say(describe_evaluation(saved.step, row))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
+from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.order import Batching
 from hyperlaunch.data.own_dataset import DatasetSamples
 from hyperlaunch.data.prefetch import prefetch
@@ -32,6 +33,10 @@ def training_batches(
         return number, _read_rows(samples, names, rows, first, batching.position_after(first, 1))
 
     return prefetch(map(read, steps))
+
+
+def num_evaluated(samples: Samples, config: EvalConfig) -> int:
+    return min(len(samples), config.max_samples or len(samples))
 
 
 def evaluation_batches(

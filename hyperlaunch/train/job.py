@@ -40,7 +40,7 @@ from hyperlaunch.train.callbacks.heartbeat import Heartbeat
 from hyperlaunch.train.callbacks.metrics import Metrics, ideal_step_s
 from hyperlaunch.train.callbacks.profiling import Profiling
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
-from hyperlaunch.train.evaluate import eval_data_id, evaluate, num_evaluated
+from hyperlaunch.train.evaluate import eval_data_id, evaluate
 from hyperlaunch.train.feed import training_batches
 from hyperlaunch.train.loop import Callback, fit
 from hyperlaunch.train.reference import ReferenceLogprobs
@@ -110,9 +110,7 @@ class Trainer:
         batching = Batching(self.run.train.global_batch_size, len(data.train) if length.by_epoch else None)
         end = batching.position_after(length.samples_done, len(length.steps_left))
         reference.supply(data.train, data.fingerprint, range(length.samples_done, end))
-        if data.eval is not None:
-            indices = range(num_evaluated(data.eval, self.run.eval))
-            reference.supply(data.eval, f"held out {data.eval_fingerprint}", indices)
+        reference.supply_held_out()
         return reference
 
     def _why_finished(self) -> str | None:

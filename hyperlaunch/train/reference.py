@@ -31,7 +31,7 @@ from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.train.assemble import Assembly
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
-from hyperlaunch.train.feed import as_tensors
+from hyperlaunch.train.feed import as_tensors, num_evaluated
 
 FORMAT = 1
 _RECORD = "reference.json"
@@ -58,6 +58,12 @@ class ReferenceLogprobs:
 
     def write_record(self, checkpoint: Path) -> None:
         (checkpoint / _RECORD).write_text(json.dumps(self._record) + "\n")
+
+    def supply_held_out(self, saves: bool = True) -> None:
+        data = self._assembly.data
+        if data.eval is not None:
+            indices = range(num_evaluated(data.eval, self._assembly.run.eval))
+            self.supply(data.eval, f"held out {data.eval_fingerprint}", indices, saves)
 
     def supply(self, samples: Samples, fingerprint: str, indices: range, saves: bool = True) -> None:
         """Give `samples` the values that the batches of these `indices` need."""

@@ -31,9 +31,9 @@ def prompt_fields(fields: FieldsConfig) -> tuple[str, ...]:
 def read_pair(record: Any, fields: FieldsConfig) -> Pair:
     if not isinstance(record, dict):
         raise BadRecord(f"{shown(record)} is not a record. Write an object with prompt, chosen and rejected.")
-    given = [shown_name(name) for name in record]
     for part, name in (("chosen", fields.chosen), ("rejected", fields.rejected)):
         if name not in record:
+            given = [shown_name(each) for each in record]
             raise BadRecord(
                 f"objective=dpo needs the field {name}, and the record has {', '.join(given[:12]) or 'none'}."
                 f"{did_you_mean(name, given)} Name yours with data.fields.{part}=NAME."
@@ -44,14 +44,14 @@ def read_pair(record: Any, fields: FieldsConfig) -> Pair:
         prompt, chosen, rejected = _after_shared_messages(Pair(prompt, chosen, rejected), fields)
     elif not prompt and isinstance(chosen, str) and isinstance(rejected, str) and chosen and rejected:
         # The answers begin with a whole word, and with the space ahead of it.
-        same = len(list(takewhile(lambda two: two[0] == two[1], zip(chosen, rejected, strict=False))))
-        start = chosen[:same]
+        start = _shared_start(chosen, rejected)
         words = start.rsplit(None, 1)  # A script without spaces has one, and is cut where the answers part.
         prompt = (
             words[0] if len(words) == 2 and not start[-1].isspace() and words[1].isascii() else start.rstrip()
         )
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     if not prompt and chosen and rejected and chosen != rejected:
+        given = [shown_name(each) for each in record]
         raise BadRecord(
             f"the pair has nothing in {' or '.join(prompt_fields(fields))}, and its answers do not begin "
             f"alike. It has {', '.join(given[:12])}. Name the prompt with data.fields.prompt=NAME."
@@ -82,10 +82,15 @@ def _messages(value: Any, fields: FieldsConfig) -> list[dict]:
     return items if all(isinstance(item, dict) and fields.role in item for item in items) else []
 
 
+def _shared_start(first: Any, second: Any) -> Any:
+    """Of two texts, or of two lists."""
+    alike = takewhile(lambda two: two[0] == two[1], zip(first, second, strict=False))
+    return first[: len(list(alike))]
+
+
 def _after_shared_messages(pair: Pair, fields: FieldsConfig) -> Pair:
     """Messages with which both answers begin belong to the prompt. A prompt beside them may repeat them."""
-    both = zip(pair.chosen[:-1], pair.rejected[:-1], strict=False)
-    shared = [message for message, _ in takewhile(lambda two: two[0] == two[1], both)]
+    shared = _shared_start(pair.chosen[:-1], pair.rejected[:-1])
     if not shared:
         return pair
     prompt = pair.prompt

@@ -59,7 +59,7 @@ def _refusal(node: Node, fault: str) -> InputError:
 
 class _Rows:
     def __init__(self, step: StepGraph, calls: list[Node], other_calls: list[Node]) -> None:
-        self._size, self._inputs = step.target.batch.micro_batch_size, step.inputs
+        self._inputs = step.inputs
         self._twins = dict(zip(calls, other_calls, strict=True))
         for call, other in zip(calls, other_calls, strict=True):
             pairs = zip(*(tree_leaves((x.args, x.kwargs)) for x in (call, other)), strict=False)

@@ -209,10 +209,3 @@ class NodeExpander(Recorder):
             self._stand_ins[node] = value(node).detach()
             self._nodes[id(self._stand_ins[node])] = node
         return self._stand_ins[node]
-
-
-def rewrite(step: StepGraph, visit: Callable[[Recorder, Node, Any, Any], Any]) -> None:
-    """Record the forward graph again, with `visit` standing in for each node."""
-    recorder, graph = Recorder(step), step.graph
-    with recorder.recording():
-        recorder.replay(graph, lambda node, args, kwargs: visit(recorder, node, args, kwargs))
