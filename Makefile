@@ -12,7 +12,7 @@ WORKERS ?= 2
 # The tests of a file stay together, since they share runs. tests/conftest.py chooses the order of the files.
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run setup lint bytecode test test-only test-quick test-all gpu-rehearsal gpu-check gpu-check-wheels
+.PHONY: run setup lint bytecode test test-only test-quick test-all gpu-rehearsal stand-in gpu-check gpu-check-wheels
 
 run: $(VENV)/.runs
 	$(BIN)/hyperlaunch +recipe=tiny launch.device=cpu
@@ -47,6 +47,15 @@ bytecode: setup
 gpu-rehearsal: $(CUDA_VENV)/.rehearses
 	$(CUDA_VENV)/bin/python -m compileall -q hyperlaunch
 	$(CUDA_VENV)/bin/pytest tests/gpu -rP $(if $(QUICK),-m quick)
+
+# Runs the shell command RUN on the stand-in GPU. CARD=t4 picks a card.
+# The command travels in a variable, so that make leaves its quotes and its dollar signs alone.
+unexport RUN
+stand-in: export STAND_IN_COMMAND := $(value RUN)
+stand-in: $(CUDA_VENV)/.rehearses
+	@test -n "$$STAND_IN_COMMAND" || { echo "Give a command: make stand-in RUN='hyperlaunch doctor'" >&2; exit 2; }
+	@PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" python -m tests.gpu.stand_in $(if $(CARD),--card "$(CARD)") \
+		$(if $(filter-out 0,$(VALUES)),--values) bash -c "$$STAND_IN_COMMAND"
 
 # This one uses the Python and the torch that the GPU's machine has. PARTS=1 runs one part.
 gpu-check:

@@ -66,8 +66,8 @@ def test_the_8b_recipe_trains_saves_and_resumes_at_a_smaller_size(given, tmp_pat
     command = ["-m", "hyperlaunch", "+recipe=llama8b", "fsdp.reshard_after_forward=true", *given["text"]]
     command += ["model.num_layers=2", "model.dim=512", "model.ffn_dim=1024", "model.vocab_size=49152"]
     command += ["train.seq_len=1024", "checkpoint.every=2", f"run.dir={tmp_path}"]
-    said = python(*command, "train.steps=3", gpus=2, capability=80)
+    said = python(*command, "train.steps=3", gpus=2, card="a100")
     assert "2 x NVIDIA A100" in said and "bf" in said
     assert "regions" in (tmp_path / "logs/rank0.log").read_text().partition("pass compile")[2]
-    assert "Resuming after step 3" in python(*command, "train.steps=4", gpus=2, capability=80)
+    assert "Resuming after step 3" in python(*command, "train.steps=4", gpus=2, card="a100")
     assert [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").open()] == [1, 2, 3, 4]

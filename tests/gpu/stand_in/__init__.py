@@ -4,12 +4,11 @@ Kernels do nothing and device memory reads as zeros. All that happens on the hos
 its arguments, the caching allocator, streams, ProcessGroupNCCL, Inductor, and Triton down to the binaries.
 
     STAND_IN_GPUS=8           how many devices there are
-    STAND_IN_MIB=81000        the memory of each
-    STAND_IN_CAPABILITY=90    90 is an H100, and 80 an A100
+    STAND_IN_MIB=N            the memory of each, if not the card's
     STAND_IN_TRACE=FOLDER     each rank lists its calls in FOLDER/rankN.tsv
     STAND_IN_QUEUE=N          the first gather never ends, and N kernels later the host blocks in a launch
 
-`python -m tests.gpu.stand_in COMMAND...` runs any command on it.
+`python -m tests.gpu.stand_in [--card NAME] COMMAND...` runs any command on it.
 """
 
 import hashlib
@@ -23,6 +22,10 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from filelock import FileLock
+
+from tests.gpu.stand_in.cards import CARDS
+
 SOURCES = Path(__file__).parent
 _PACKAGES = Path(find_spec("torch").origin).parents[1]
 _REPLACED = re.compile(r"__cuda|cuda|cublas|cudnn|nccl")
@@ -30,23 +33,29 @@ _REPLACED = re.compile(r"__cuda|cuda|cublas|cudnn|nccl")
 _KEPT = re.compile(r"GetErrorString|GetErrorName|ncclGetLastError|(nccl|cublasLt|cudnn)Get(Cudart)?Version")
 
 
-def environment(**settings):
+def environment(card="h100", **settings):
     """The variables that put a process on the stand-in. `gpus=1` sets STAND_IN_GPUS, and so on."""
     folder = _built()
+    caches = folder.parent / "cache"
     return {
+        **_variables(CARDS[card]._asdict()),
         **{name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"},
-        **{f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()},
+        **_variables(settings),
         "LD_PRELOAD": str(folder / "libcuda.so.1"),
         "LD_LIBRARY_PATH": str(folder),
         "TRITON_LIBCUDA_PATH": str(folder),
         # Kernels that were tuned here must never reach a real card.
-        "HYPERLAUNCH_CACHE": str(folder / "cache"),
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache/inductor"),
-        "TRITON_CACHE_DIR": str(folder / "cache/triton"),
+        "HYPERLAUNCH_CACHE": str(caches / card),
+        "TORCHINDUCTOR_CACHE_DIR": str(caches / card / "inductor"),
+        "TRITON_CACHE_DIR": str(caches / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
     }
+
+
+def _variables(settings):
+    return {f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}
 
 
 def is_available():
@@ -58,16 +67,16 @@ def _built():
     """The library's folder, inside the virtual environment whose torch it is built for."""
     sources = sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h"), Path(__file__)])
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-    folder = Path(sys.prefix) / f"stand-in-gpu-{version('torch')}"
-    stamp = folder / f"built-{digest[:16]}"
-    if not stamp.exists():
-        folder.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            _compile(Path(scratch)).replace(folder / "libcuda.so.1")
-        for stale in (*folder.glob("built-*"), folder / "libcuda.so"):
-            stale.unlink(missing_ok=True)
-        (folder / "libcuda.so").symlink_to("libcuda.so.1")
-        stamp.touch()
+    # Checkouts that share the environment may differ in their sources.
+    folder = Path(sys.prefix) / f"stand-in-gpu-{version('torch')}" / digest[:16]
+    library = folder / "libcuda.so.1"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not library.exists():
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                (folder / "libcuda.so").unlink(missing_ok=True)
+                (folder / "libcuda.so").symlink_to(library.name)
+                _compile(Path(scratch)).replace(library)
     return folder
 
 

@@ -1,8 +1,19 @@
-"""`python -m tests.gpu.stand_in COMMAND...`"""
+"""Run a command on the stand-in GPU."""
 
+import argparse
 import os
-import sys
 
 from tests.gpu.stand_in import environment
+from tests.gpu.stand_in.cards import CARDS
 
-os.execvpe(sys.argv[1], sys.argv[1:], environment())
+parser = argparse.ArgumentParser(prog="python -m tests.gpu.stand_in", description=__doc__)
+parser.add_argument("--card", choices=CARDS, default="h100")
+parser.add_argument("command", nargs=argparse.REMAINDER)
+options = parser.parse_args()
+if not options.command:
+    parser.error("give a command to run")
+
+try:
+    os.execvpe(options.command[0], options.command, environment(options.card))
+except OSError as error:
+    parser.error(f"cannot run {options.command[0]}: {error.strerror}")

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <utility>
@@ -12,24 +13,27 @@ static thread_local int device = 0;
 static thread_local cudaError_t last_error = cudaSuccess;
 static bool has_context[64];
 
-static bool is_hopper() { return setting("CAPABILITY", 90) == 90; }
+// A figure of the card, from cards.py.
+static int card(const char* figure) { return setting(figure, 0); }
 
 int current_device() { return device; }
-size_t device_bytes() { return size_t(setting("MIB", 81000)) << 20; }
+size_t device_bytes() { return size_t(card("MIB")) << 20; }
 cudaError_t fail(cudaError_t error) { return last_error = error; }
 
 // The runtime and the driver number their attributes alike.
 int device_attribute(int attribute) {
   switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor: return is_hopper() ? 9 : 8;
-    case cudaDevAttrMultiProcessorCount: return is_hopper() ? 132 : 108;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return (is_hopper() ? 227 : 163) << 10;
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return (is_hopper() ? 228 : 164) << 10;
+    case cudaDevAttrComputeCapabilityMajor: return card("CAPABILITY") / 10;
+    case cudaDevAttrComputeCapabilityMinor: return card("CAPABILITY") % 10;
+    case cudaDevAttrMultiProcessorCount: return card("MULTIPROCESSORS");
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return card("SHARED_KIB") << 10;
+    // From the A100 on, the system takes 1 KiB for each block.
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return (card("SHARED_KIB") + (card("CAPABILITY") >= 80)) << 10;
     case cudaDevAttrMaxSharedMemoryPerBlock: return 48 << 10;
     case cudaDevAttrMaxRegistersPerBlock:
     case cudaDevAttrMaxRegistersPerMultiprocessor: return 1 << 16;
     case cudaDevAttrMaxThreadsPerBlock: return 1024;
-    case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
+    case cudaDevAttrMaxThreadsPerMultiProcessor: return card("THREADS");
     case cudaDevAttrWarpSize: return 32;
     case cudaDevAttrMaxGridDimX: return INT32_MAX;
     case cudaDevAttrMaxGridDimY:
@@ -47,13 +51,14 @@ extern "C" {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* gpu, int index) {
   *gpu = {};
-  strcpy(gpu->name, is_hopper() ? "NVIDIA H100 80GB HBM3" : "NVIDIA A100-SXM4-80GB");
+  strncpy(gpu->name, getenv("STAND_IN_NAME"), sizeof gpu->name - 1);
   gpu->pciBusID = index;
   gpu->totalGlobalMem = device_bytes();
   gpu->l2CacheSize = 50 << 20;
   gpu->unifiedAddressing = 1;
   gpu->maxBlocksPerMultiProcessor = 32;
   gpu->major = device_attribute(cudaDevAttrComputeCapabilityMajor);
+  gpu->minor = device_attribute(cudaDevAttrComputeCapabilityMinor);
   gpu->multiProcessorCount = device_attribute(cudaDevAttrMultiProcessorCount);
   gpu->sharedMemPerBlock = device_attribute(cudaDevAttrMaxSharedMemoryPerBlock);
   gpu->sharedMemPerBlockOptin = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);

@@ -83,7 +83,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   attributes->numRegs = 32;
   attributes->maxThreadsPerBlock = device_attribute(cudaDevAttrMaxThreadsPerBlock);
   attributes->maxDynamicSharedSizeBytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  attributes->ptxVersion = attributes->binaryVersion = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor);
+  attributes->ptxVersion = attributes->binaryVersion = setting("CAPABILITY", 0);
   return cudaSuccess;
 }
 
