@@ -11,10 +11,12 @@ from filelock import FileLock, Timeout
 from torch.fx import Graph, GraphModule
 
 from hyperlaunch.compat import compile_to_file, inductor_settings, load_compiled, traced
+from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.folders import cache_folder
 from hyperlaunch.graph.ir.regions import IN_REGIONS, Region
-from hyperlaunch.graph.ir.step import value
+from hyperlaunch.graph.ir.step import label, value
 from hyperlaunch.runtime.device import device_name
+from hyperlaunch.runtime.strides import AS_RESHAPE
 
 
 def compile_regions(
@@ -57,7 +59,17 @@ def compile_regions(
 
 def _compile(region: Region, file: Path) -> Callable[..., Any]:
     draft = file.with_suffix(f".{os.getpid()}")
-    function = compile_to_file(*module_of(region), draft)
+    try:
+        function = compile_to_file(*module_of(region), draft)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A restart would only compile the same region again.
+        place = label(region.graph.output_node().prev).block or "the model"
+        reason = str(error).strip().partition("\n")[0]
+        raise HyperlaunchError(
+            f"Inductor could not compile a part of {place}: {type(error).__name__}: {reason.rstrip('.!')}. "
+            "inductor.mode=none trains without it."
+        ) from error
     if draft.exists():
         draft.replace(file)
     return function
@@ -68,8 +80,9 @@ def module_of(region: Region) -> tuple[GraphModule, list[torch.Tensor]]:
     graph = Graph()
     graph.output(graph.graph_copy(region.graph, {}))
     likes = [value(node) for node in graph.find_nodes(op="placeholder")]
+    replacements = IN_REGIONS | AS_RESHAPE
     for node in graph.nodes:
-        node.meta, node.target = {}, IN_REGIONS.get(node.target, node.target)
+        node.meta, node.target = {}, replacements.get(node.target, node.target)
     module = GraphModule(torch.nn.Module(), graph)
     has_functions = any(node.target in IN_REGIONS for node in region.graph.nodes)
     return (traced(module, likes) if has_functions else module), likes

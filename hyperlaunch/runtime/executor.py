@@ -18,6 +18,7 @@ from hyperlaunch.graph.lowering.products import add_product
 from hyperlaunch.runtime.by_place import BY_PLACE
 from hyperlaunch.runtime.host_link import HostLink
 from hyperlaunch.runtime.state import LocalShard
+from hyperlaunch.runtime.strides import AS_RESHAPE, READS_STRIDES, with_strides_of
 from hyperlaunch.runtime.transport.base import Transport
 
 
@@ -115,7 +116,7 @@ class Executor:
             what, inputs = ops.launched(node)
             likes = [value(x) for x in inputs]
             if target is ops.region:
-                compiled = self._regions[what]
+                compiled = with_strides_of(likes, self._regions[what])
                 return lambda _, inputs: compiled(*inputs)
             if isinstance(what, HostCopy):
                 copy = self._host_link.to_device if what.is_gather else self._host_link.to_host
@@ -130,6 +131,10 @@ class Executor:
             return transport.receiver(mesh, node.args[0], tensors(value(node)))  # type: ignore[arg-type]
         if target in (ops.accumulate, ops.accumulate_product):
             return partial(self._accumulate, node)
+        if target in AS_RESHAPE:
+            return Tensor.reshape
+        if target in READS_STRIDES:
+            return with_strides_of([value(node.args[0])], target)
         if target in BY_PLACE:
             axes = named_arguments(target, node.args, node.kwargs)["axes"]
             return partial(BY_PLACE[target], mesh.index(self._rank, ops.axes_of(axes)))
