@@ -30,6 +30,7 @@ class Collective(ABC):
     arguments: ClassVar[tuple[str, ...]] = ()  # the subclass's own fields, as an op's schema spells them
     moves_rows: ClassVar[bool] = True  # it splits or joins its tensors along dim 0
     is_gather: ClassVar[bool] = False  # it only fetches values, so repeating it repeats no arithmetic
+    is_ring: ClassVar[bool] = True  # else each rank sends straight to the others
     works_in_place: ClassVar[bool] = False  # its result may take the memory of its input
     state_axis: ClassVar[str] = "fsdp"  # the axis that it counts under when it moves parameters
 
@@ -64,6 +65,13 @@ class Collective(ABC):
     def share_sent(self, num_ranks: int) -> float:
         """How much of `num_bytes` each rank sends."""
         return (num_ranks - 1) / num_ranks
+
+    def share_leaving(self, num_ranks: int, num_nodes: int) -> float:
+        """How much of `num_bytes` goes through the busiest network card, if the ranks span several nodes.
+
+        A ring leaves each node once, and spreads that over the cards of all its ranks there.
+        """
+        return self.share_sent(num_ranks) * num_nodes / num_ranks if self.is_ring else 1 - 1 / num_nodes
 
     def latency_factor(self, num_ranks: int) -> float:
         """Its latency, as a multiple of that among 8 ranks. A larger ring has more hops."""
@@ -176,6 +184,7 @@ class AllToAll(Collective):
     """Each rank cuts dim 0 into equal parts. Rank i gets part i of every rank, joined in their order."""
 
     kind = "all_to_all"
+    is_ring = False
 
     def adjoint(self) -> Collective:
         return self
@@ -195,6 +204,7 @@ class RaggedAllToAll(Collective):
     """
 
     kind = "all_to_all"
+    is_ring = False
 
     usual_rows: int  # that travel, for costs
     input_rows: int
@@ -242,6 +252,10 @@ class Permute(Collective):
 
     def share_sent(self, num_ranks: int) -> float:
         return float(num_ranks > 1)
+
+    def share_leaving(self, num_ranks: int, num_nodes: int) -> float:
+        """The rank at a node's edge sends it all through its own card, and the ring waits for that one."""
+        return 1.0
 
     def latency_factor(self, num_ranks: int) -> float:
         """One hop of that ring's seven. In NCCL's model it takes 8.4 + 3.4 of the ring's 32 microseconds."""

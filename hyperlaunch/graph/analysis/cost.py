@@ -106,12 +106,10 @@ def _route(collective: Collective, mesh: Mesh, devices_per_node: int) -> tuple[i
 
 def link_bytes_per_second(members: Sequence[int], target: Target) -> float:
     """What each member can send. A ring over several nodes uses the network cards of all its ranks there."""
-    return _rate(len(members), len({rank // target.hardware.devices_per_node for rank in members}), target)
-
-
-def _rate(num_ranks: int, num_nodes: int, target: Target) -> float:
-    across = target.hardware.network_gb_per_s * num_ranks / num_nodes if num_nodes > 1 else math.inf
-    return 1e9 * target.hardware.link_share * min(target.hardware.link_gb_per_s, across)
+    hardware = target.hardware
+    num_nodes = len({rank // hardware.devices_per_node for rank in members})
+    across = hardware.network_gb_per_s * len(members) / num_nodes if num_nodes > 1 else math.inf
+    return 1e9 * hardware.link_share * min(hardware.link_gb_per_s, across)
 
 
 def collective_seconds(collective: Collective, inputs: Sequence[Tensor], target: Target) -> float:
@@ -120,10 +118,14 @@ def collective_seconds(collective: Collective, inputs: Sequence[Tensor], target:
 
 def exchange_seconds(collective: Collective, size: float, target: Target) -> float:
     """The latency and the time on the wire, for whole tensors of `size` bytes."""
+    hardware = target.hardware
     if isinstance(collective, HostCopy):
-        return 1e-6 * target.hardware.op_us + size / (1e9 * target.hardware.host_gb_per_s)
+        return 1e-6 * hardware.op_us + size / (1e9 * hardware.host_gb_per_s)
     num_ranks, num_nodes = route(collective, target)
     # A core's latency is fixed.
-    factor = max(collective.latency_factor(num_ranks), target.hardware.device == "cpu")
-    latency_s = 1e-6 * target.hardware.latency_us * factor
-    return latency_s + collective.share_sent(num_ranks) * size / _rate(num_ranks, num_nodes, target)
+    factor = max(collective.latency_factor(num_ranks), hardware.device == "cpu")
+    seconds_for_a_gb = collective.share_sent(num_ranks) / hardware.link_gb_per_s
+    if num_nodes > 1:
+        leaving = collective.share_leaving(num_ranks, num_nodes)
+        seconds_for_a_gb = max(seconds_for_a_gb, leaving / hardware.network_gb_per_s)
+    return 1e-6 * hardware.latency_us * factor + seconds_for_a_gb * size / (1e9 * hardware.link_share)
