@@ -31,8 +31,7 @@ def apply_defaults() -> None:
     for variable, value in _NCCL_DEFAULTS.items():
         os.environ.setdefault(variable, value)
     # Several communicators are at work at once, which NCCL allows if their kernels start in the host's order.
-    # An older CUDA would make each wait for the end of the one before, and two stages that both send would
-    # hang.
+    # An older CUDA would make each wait for the end of the one before, and none would overlap another.
     if _cuda_version() >= _FIRST_CUDA_THAT_OVERLAPS_IN_ORDER:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 

@@ -1,11 +1,21 @@
 import random
+from collections import deque
 from dataclasses import replace
 
 import pytest
 
 from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.analysis.deadlock import Event, find_fault
-from hyperlaunch.graph.ir.schedules import Action, most_in_flight, schedule, simulate
+from hyperlaunch.graph.ir import program
+from hyperlaunch.graph.ir.schedules import (
+    Action,
+    Transfer,
+    in_order_of_time,
+    most_in_flight,
+    schedule,
+    simulate,
+)
 from hyperlaunch.passes.rank.audit import Audit
 from tests.layouts import Case
 from tests.zoo import Mixing
@@ -99,12 +109,56 @@ def test_a_send_needs_its_receive():
     )
 
 
-def test_in_launch_order_an_operation_waits_until_the_one_before_has_started():
-    """Rank 0's second send cannot start before its first is received, and holds back what follows it."""
-    sends = exchange(0, "a", waits=False) + exchange(1, "b", waits=False)
+def test_in_launch_order_an_operation_waits_until_the_one_before_has_completed():
+    """Each rank sends before it receives, on a communicator for each direction."""
     programs = {
-        0: sends + exchange(2, "c", "h"),
-        1: exchange(0, "c", "h") + exchange(1, "a") + exchange(2, "b"),
+        0: exchange(0, "a", waits=False) + exchange(1, "b", "h"),
+        1: exchange(0, "b", "h", waits=False) + exchange(1, "a"),
     }
     assert find_fault(programs) is None
     assert find_fault(programs, in_launch_order=True).startswith("Deadlock: nothing answers rank 0's a")
+
+
+def test_the_audit_refuses_neighbours_that_launch_their_links_in_opposite_orders(monkeypatch):
+    step = Case({"pp": {"stages": 2}}).graph(2, "overlap", Hardware(device="cuda"))
+    monkeypatch.setattr(program, "_in_one_order", lambda actions, _: (program._Posts([a]) for a in actions))
+    with pytest.raises(HyperlaunchError, match=r"Deadlock.*rank 0's message forward.*1's message backward"):
+        Audit().run(step)
+
+
+def time_in_launch_order(name, stages, chunks, count):
+    """A step's length if a message moves only when it is the oldest open one on both ranks."""
+    costs = {"forward": 1, "weights": 1, "backward": 1 if name == "zero_bubble" else 2}
+    lists = schedule(name, stages, chunks, count)
+    order = in_order_of_time(lists)
+    messages = dict(event for event in order if isinstance(event, Transfer))
+    work = []  # for each stage: messages, named by their receivers, and actions as 1-tuples
+    for actions in lists:
+        work.append(deque())
+        for action, posts in zip(actions, program._in_one_order(actions, order), strict=True):
+            sent = [messages[action]] if action in messages else []
+            work[-1] += [*posts.at_start, (action,), *posts.before_send, *sent]
+    clocks, link_free, arrived = [0] * stages, [0] * stages, {}
+
+    def compute(stage):
+        while work[stage] and len(work[stage][0]) == 1:
+            (action,) = work[stage].popleft()
+            clocks[stage] = max(clocks[stage], arrived.get(action, 0)) + costs[action.phase]
+
+    for sender, receiver in messages.items():
+        pair = [sender.virtual_stage % stages, receiver.virtual_stage % stages]
+        for stage in pair:
+            compute(stage)
+            assert work[stage].popleft() == receiver
+        arrived[receiver] = max(max(clocks[stage], link_free[stage]) for stage in pair)
+        link_free[pair[0]] = link_free[pair[1]] = arrived[receiver]
+    for stage in range(stages):
+        compute(stage)
+    return max(clocks) / chunks
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_order_of_launches_adds_no_idle_time(name):
+    for draw in draws(name, 50):
+        ideal = 3 * draw[2] * (1 + idle_share(name, *draw))
+        assert time_in_launch_order(name, *draw) == pytest.approx(ideal), draw

@@ -1,8 +1,9 @@
 """Replay the ranks' communication under NCCL's rules.
 
 An operation completes only when it is the oldest open one of its group on every member. So a send blocks
-its group until the receive is posted, and nothing is matched by tag. With an implicit launch order, an
-operation also starts only after the rank's previous one has started, whatever its group.
+its group until the receive is posted, and nothing is matched by tag. NCCL does not promise that
+two groups' kernels run at once. So with `in_launch_order`, an operation also starts only after the rank's
+previous one has completed, whatever its group.
 """
 
 from collections import defaultdict, deque
@@ -26,13 +27,12 @@ def find_fault(programs: Mapping[int, Sequence[Event]], in_launch_order: bool = 
     queues: dict[tuple[str, tuple[int, ...], int], deque[Event]] = defaultdict(deque)
     open_events: dict[int, dict[int, Event]] = {rank: {} for rank in programs}
     done = dict.fromkeys(programs, 0)
-    latest: dict[int, deque[Event]] = {rank: deque() for rank in programs}  # the queue of the last operation
 
     def obstacle(rank: int) -> Event | None:
         event = programs[rank][done[rank]]
         if event.waits:
             return open_events[rank].get(event.number)
-        return latest[rank][0] if in_launch_order and len(latest[rank]) > 1 else None
+        return next(iter(open_events[rank].values()), None) if in_launch_order else None
 
     moved = True
     while moved:
@@ -45,8 +45,7 @@ def find_fault(programs: Mapping[int, Sequence[Event]], in_launch_order: bool = 
                 if event.waits:
                     continue
                 open_events[rank][event.number] = event
-                latest[rank] = queues[event.group, event.members, rank]
-                latest[rank].append(event)
+                queues[event.group, event.members, rank].append(event)
                 lines = {r: queues[event.group, event.members, r] for r in event.members if r in programs}
                 if all(lines.values()):
                     heads = {member: line.popleft() for member, line in lines.items()}

@@ -1,7 +1,7 @@
 """What a rank does in a step, in order. The runtime runs this; `audit` and `plan` read it."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import is_sole_use
 from hyperlaunch.graph.ir.messages import Message
-from hyperlaunch.graph.ir.schedules import Action, actions_of
+from hyperlaunch.graph.ir.schedules import Action, Transfer, actions_of, in_order_of_time
 from hyperlaunch.graph.ir.step import Phase, StepGraph, When, label, value
 
 # In float64: the gradients' sum of squares, the cross entropy, the counts, and the objective's named terms.
@@ -31,15 +31,23 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Turn:
-    """One action: post the receives of `posts`, its own or the next action's, then run the instructions."""
+    """An action, or a part of one: post the receives of `posts`, then run the instructions."""
 
     action: Action
     posts: tuple[tuple[Action, Node], ...]
     instructions: Sequence[Instruction]
 
 
+class _Posts(NamedTuple):
+    """The actions whose receives are posted at an action's start, and those just before its send."""
+
+    at_start: Sequence[Action]
+    before_send: Sequence[Action] = ()
+
+
 def turns(step: StepGraph, stage: int, num_micro_batches: int | None = None) -> Iterator[Turn]:
-    actions = actions_of(step.target, num_micro_batches)[stage]
+    stages = actions_of(step.target, num_micro_batches)
+    actions, on_gpu = stages[stage], step.target.hardware.device == "cuda"
     last = max(action.micro_batch for action in actions)
     listings: dict[tuple[int, bool, bool], dict[Phase, list[Instruction]]] = {}
     receives = {
@@ -47,18 +55,53 @@ def turns(step: StepGraph, stage: int, num_micro_batches: int | None = None) -> 
         for virtual_stage, graph in enumerate(step.graphs)
         for node in graph.find_nodes(op="call_function", target=ops.receive)
     }
-    # On a GPU an open receive blocks all that waits for the whole device, as loading a kernel does. Posted
-    # early, it could hold up the very action whose result the sender is waiting for.
-    ahead = int(step.target.hardware.device == "cpu")
-    for index, action in enumerate(actions):
+
+    def receives_of(coming: Sequence[Action]) -> tuple[tuple[Action, Node], ...]:
+        return tuple(
+            (a, receives[a.virtual_stage, a.phase]) for a in coming if (a.virtual_stage, a.phase) in receives
+        )
+
+    all_posts = _in_one_order(actions, in_order_of_time(stages)) if on_gpu else _one_ahead(actions)
+    for action, posts in zip(actions, all_posts, strict=True):
         key = (action.virtual_stage, action.micro_batch == 0, action.micro_batch == last)
         if key not in listings:
             listings[key] = _listing(step.graphs[action.virtual_stage], *key[1:])
-        coming = actions[index + ahead if index else 0 : index + ahead + 1]
-        posts = tuple(
-            (a, receives[a.virtual_stage, a.phase]) for a in coming if (a.virtual_stage, a.phase) in receives
-        )
-        yield Turn(action, posts, listings[key][action.phase])
+        instructions = listings[key][action.phase]
+        if early := receives_of(posts.before_send):
+            sends = (index for index, each in enumerate(instructions) if each.node.target is ops.send)
+            cut = next(sends, len(instructions))
+            yield Turn(action, receives_of(posts.at_start), instructions[:cut])
+            yield Turn(action, early, instructions[cut:])
+        else:
+            yield Turn(action, receives_of(posts.at_start), instructions)
+
+
+def _one_ahead(actions: Sequence[Action]) -> Iterator[_Posts]:
+    """On CPUs an open receive holds up nothing, so each is posted an action before it is needed."""
+    yield _Posts(actions[:2])
+    for index in range(1, len(actions)):
+        yield _Posts(actions[index + 1 : index + 2])
+
+
+def _in_one_order(actions: Sequence[Action], order: Sequence[Action | Transfer]) -> Iterator[_Posts]:
+    """NCCL needs one order of launches on all devices, over all communicators. Each rank follows `order`.
+
+    A send is launched as soon as its value exists, after the receives that come before it. The earliest open
+    transfer is then the next on both of its ranks, so nothing hangs even if each launch blocks the device.
+    """
+    own, places = set(actions), {event: place for place, event in enumerate(order)}
+    transfers = [event for event in order if isinstance(event, Transfer)]
+    leaving = {each.sender: places[each] for each in transfers}
+    waiting = deque(each for each in transfers if each.receiver in own)
+
+    def before(place: int) -> list[Action]:
+        due = []
+        while waiting and places[waiting[0]] < place:
+            due.append(waiting.popleft().receiver)
+        return due
+
+    for action in actions:
+        yield _Posts(before(places[action]), before(leaving.get(action, 0)))
 
 
 def _listing(graph: Graph, is_first: bool, is_last: bool) -> dict[Phase, list[Instruction]]:

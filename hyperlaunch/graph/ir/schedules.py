@@ -24,6 +24,11 @@ class Action(NamedTuple):
         return f"{self.phase} of micro-batch {self.micro_batch} in virtual stage {self.virtual_stage}"
 
 
+class Transfer(NamedTuple):
+    sender: Action
+    receiver: Action
+
+
 def schedule(name: str, num_stages: int, num_chunks: int, num_micro_batches: int) -> list[list[Action]]:
     """Every virtual stage takes its micro-batches in rising order, in each phase."""
     return [_for_stage(name, stage, num_stages, num_chunks, num_micro_batches) for stage in range(num_stages)]
@@ -101,6 +106,30 @@ def simulate(
                 times[action] = (start, clocks[stage])
                 done[stage] += 1
     return times
+
+
+def in_order_of_time(stages: Sequence[Sequence[Action]]) -> list[Action | Transfer]:
+    """All stages' actions, and the transfers between them, as they start on equally fast stages."""
+    defers_weights = any(action.phase is Phase.WEIGHTS for action in stages[0])
+    times = simulate(stages, lambda a: 2 if a.phase is Phase.BACKWARD and not defers_weights else 1)
+    halfway = {
+        (a.virtual_stage % len(stages), end - 1) for a, (start, end) in times.items() if end - start > 1
+    }
+    last_virtual_stage = max(action.virtual_stage for action in times)
+    moments: dict[Action | Transfer, tuple[float, ...]] = {}
+    for action, (start, _) in times.items():
+        moments[action] = (start, math.inf)
+        sender = _needs(action, last_virtual_stage)
+        if sender is not None and sender.virtual_stage != action.virtual_stage:
+            sent = times[sender][1]
+            # A receive is posted between two actions, so what is sent during a backward moves at its end.
+            moves = sent + 1 if (action.virtual_stage % len(stages), sent) in halfway else sent
+            # Of those that move at one time, the one that has come furthest goes first.
+            furthest = (
+                (0, -sender.virtual_stage) if sender.phase is Phase.FORWARD else (1, sender.virtual_stage)
+            )
+            moments[Transfer(sender, action)] = (moves, sent, *furthest)
+    return sorted(moments, key=moments.__getitem__)
 
 
 def _needs(action: Action, last_virtual_stage: int) -> Action | None:

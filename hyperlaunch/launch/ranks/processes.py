@@ -99,9 +99,6 @@ def _environment(job: Job, local_rank: int) -> dict[str, str]:
         "COLUMNS": get_terminal_size().columns,  # A rank's own streams are no terminal.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
     }
-    if job.run.pass_config.pp.schedule == "interleaved":
-        # Loading a kernel at its first use waits for open sends, and here those form a ring.
-        defaults["CUDA_MODULE_LOADING"] = "EAGER"
     place = {
         "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
         "LOCAL_RANK": local_rank,

@@ -50,7 +50,8 @@ def _compare_ranks(step: StepGraph, digest: str) -> str | None:
         {
             rank: [Event(n, w, g, tuple(m), s, a) for n, w, g, m, s, a in program]
             for rank, program in enumerate(everyone)
-        }
+        },
+        in_launch_order=step.target.hardware.device == "cuda",
     )
 
 
