@@ -173,7 +173,7 @@ def fsdp2(run: Run, world: World, compiled: bool, prefetch: bool = False) -> Tra
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model, materialize = _plain(run, world, compiled)
-    reshard, on_gpu = run.pass_config.fsdp.reshard_after_forward, world.device.type == "cuda"
+    reshard, on_gpu = bool(run.pass_config.fsdp.reshard_after_forward), world.device.type == "cuda"
     options: dict[str, Any] = {"mesh": init_device_mesh(world.device.type, (world.size,))}
     options["mp_policy"] = MixedPrecisionPolicy(
         torch.bfloat16 if on_gpu else None, torch.float32, cast_forward_inputs=False

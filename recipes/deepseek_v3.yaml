@@ -24,5 +24,8 @@ moe:
   aux_loss_weight: 0.006  # 1e-4 for each of 58 layers, since the term is their mean
   bias_rate: 0.001
 
+fsdp:
+  reshard_after_forward: true
+
 recompute:
   policy: full

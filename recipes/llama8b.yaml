@@ -23,7 +23,7 @@ lr_schedule:
   warmup_steps: 100
 
 fsdp:
-  reshard_after_forward: true
+  reshard_after_forward: auto  # frees only those gathered weights for which there is no room
 
 recompute:
-  policy: auto  # as little as the memory allows; it also keeps weights gathered where there is room
+  policy: auto  # as little as the memory allows

@@ -9,6 +9,9 @@ model:
 train:
   seq_len: 2048
 
+fsdp:
+  reshard_after_forward: true
+
 recompute:
   policy: full
   slice_tokens: 16384  # for long sequences

@@ -25,7 +25,7 @@ checkpoint:
   keep: 2
 
 fsdp:
-  reshard_after_forward: true
+  reshard_after_forward: auto
 
 recompute:
   policy: auto

@@ -6,7 +6,7 @@ import re
 from hyperlaunch.cli.commands import COMMANDS, Parser
 from hyperlaunch.config.places import choice_files, recipe_files
 from hyperlaunch.config.schema.table import GROUPS, KEYS
-from hyperlaunch.config.values import without_none
+from hyperlaunch.config.values import SwitchOrAuto, without_none
 
 # With no candidate, `-o default` completes file names. bash breaks words at `=` and zsh does not.
 _COMPLETE = "complete -o nospace -o default -C 'hyperlaunch completion --word {}' hyperlaunch"
@@ -58,4 +58,6 @@ def _values(name: str) -> list[str]:
         return [option for option in names if re.fullmatch(r"[\w.-]+", option)]
     if name not in KEYS:
         return []
+    if KEYS[name].kind == SwitchOrAuto:
+        return ["true", "false", "auto"]
     return ["true", "false"] if without_none(KEYS[name].kind) is bool else list(KEYS[name].choices)

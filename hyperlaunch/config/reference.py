@@ -6,7 +6,7 @@ from hyperlaunch.config.places import choice_files, group_files
 from hyperlaunch.config.schema.keys import Key, Section, keys_of, plain
 from hyperlaunch.config.schema.table import GROUPS, KEYS, is_section, item_kind
 from hyperlaunch.config.settings import VARS
-from hyperlaunch.config.values import shown, without_none
+from hyperlaunch.config.values import SwitchOrAuto, shown, without_none
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _WORDS = {bool: "switch", int: "integer", float: "number", str: "text"}
@@ -19,6 +19,8 @@ def default_text(key: Key) -> str:
 
 def type_text(key: Key) -> str:
     """What the key takes, in a few words."""
+    if key.kind == SwitchOrAuto:
+        return "switch or auto"
     item = item_kind(key.kind)
     word = "path or name" if key.or_name else "path" if key.path else _WORDS.get(item, "value")
     if key.choices:
@@ -90,12 +92,14 @@ def _section(name: str) -> dict[str, Any]:
 
 def _key(key: Key) -> dict[str, Any]:
     forms = [_value(key.kind, key), _DEFERRED]
-    if get_origin(key.kind) or key.default == "":
+    if (get_origin(key.kind) and key.kind != SwitchOrAuto) or key.default == "":
         forms.append({"type": "null"})
     return {"description": key.help, "default": plain(key.default), "anyOf": forms}
 
 
 def _value(kind: Any, key: Key) -> dict[str, Any]:
+    if kind == SwitchOrAuto:
+        return {"enum": [True, False, "auto"]}
     kind = without_none(kind)
     if get_origin(kind):
         item = _value(item_kind(kind), key)

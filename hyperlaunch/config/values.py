@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from hyperlaunch.errors import InputError
 
+SwitchOrAuto = bool | Literal["auto"]
 NULLS = ("", "~", "null", "Null", "NULL")
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
@@ -39,7 +40,9 @@ def guess(text: str) -> bool | int | float | str:
 
 
 def without_none(kind: Any) -> Any:
-    """`X` for `X | None`, and any other type as it is."""
+    """`X` for `X | None`, `bool` for `SwitchOrAuto`, and any other type as it is."""
+    if kind == SwitchOrAuto:
+        return bool
     if get_origin(kind) in (Union, UnionType):
         (kind,) = (member for member in get_args(kind) if member is not NoneType)
     return kind
@@ -60,6 +63,8 @@ def shown(value: Any) -> str:
 
 def coerce(value: Any, kind: Any, name: str) -> Any:
     """`value` as a `kind`, or an error about the key `name`."""
+    if kind == SwitchOrAuto:
+        return _switch_or_auto(value, name)
     inner = without_none(kind)
     if inner is not kind and (value is None or (inner is not str and value in ("None", "none"))):
         return None
@@ -81,9 +86,21 @@ def coerce(value: Any, kind: Any, name: str) -> Any:
     result = _scalar(value, inner)
     if result is None:
         wanted = _WANTED[inner] + (", or null" if inner is not kind else "")
-        hint = " To sweep over values, add -m." if isinstance(value, str) and set(value) & set(",(") else ""
-        raise InputError(f"{name}={shown(value)} has the wrong type. Use {wanted}.{hint}")
+        raise _wrong_type(value, name, wanted)
     return result
+
+
+def _switch_or_auto(value: Any, name: str) -> SwitchOrAuto:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    if (switch := _scalar(value, bool)) is None:
+        raise _wrong_type(value, name, "true, false or auto")
+    return bool(switch)
+
+
+def _wrong_type(value: Any, name: str, wanted: str) -> InputError:
+    hint = " To sweep over values, add -m." if isinstance(value, str) and set(value) & set(",(") else ""
+    return InputError(f"{name}={shown(value)} has the wrong type. Use {wanted}.{hint}")
 
 
 def _anything(value: Any, name: str) -> Any:

@@ -238,7 +238,7 @@ def _memory_spenders(plan: Plan) -> list[list[Changes]]:
     config, target = plan.run.pass_config, plan.target
     weaker = {"full": ["selective", "none"], "selective": ["none"]}.get(config.recompute.policy, [])
     spenders: list[list[Changes]] = [[{"recompute.policy": policy} for policy in weaker]]
-    if config.fsdp.reshard_after_forward:
+    if config.fsdp.reshard_after_forward is True:
         spenders.append([{"fsdp.reshard_after_forward": False}])
     factors = [factor for factor in _GROWTH if target.num_micro_batches % factor == 0]
     spenders.append([{"train.micro_batch_size": target.batch.micro_batch_size * n} for n in factors])

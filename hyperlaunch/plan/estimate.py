@@ -30,8 +30,8 @@ from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.memory import KINDS, memory_over_step, shard_bytes
 from hyperlaunch.plan.timing import RankTimes, time_step
 
-# `recompute.policy=auto` aims for this share of the memory, and accepts a little more. The rest is for what a
-# plan leaves out, such as evaluation.
+# A choice by memory aims for this share of it, and accepts a little more. The rest is for what a plan
+# leaves out, such as evaluation.
 FILLED_SHARE, _SLACK = 0.9, 0.02
 _MOST_TRIES = 3
 _SPREAD = 0.2  # of the speed on GPUs; benchmarks/published.py checks it
@@ -187,7 +187,7 @@ def make_plan(
                 run, machine, step.target, step.num_parameters, step.flops, step_s, own, ranks, *findings
             )
 
-        if target.config.recompute.policy != "auto":
+        if not target.config.chosen_by_memory:
             return finish(step, ())
         plan = _spend_spare_memory(lambda budgets: finish(step.copy(), budgets))
         return finish(step, plan.target.budgets) if dump_dir else plan
@@ -206,7 +206,7 @@ def _spend_spare_memory(plan_with: Callable[[tuple[float, ...]], Plan]) -> Plan:
         pairs = zip(plan.ranks, lean.ranks, strict=True)
         excess = [rank.needed_bytes - max(room + _SLACK * room, least.needed_bytes) for rank, least in pairs]
         if max(excess) <= 0 and plan.fits:
-            return min(lean, plan, key=lambda each: each.step_s)
+            return min(plan, lean, key=lambda each: each.step_s)
         for stage, (size, kept) in enumerate(zip(excess, plan.kept, strict=True)):
             if not plan.fits_the_host:
                 budgets[stage] = kept.num_bytes / 2

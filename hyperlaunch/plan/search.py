@@ -196,6 +196,7 @@ def _layouts(
 ) -> Iterator[dict[str, Any]]:
     size, per_node = machine.world_size, machine.hardware.devices_per_node
     is_auto = run.pass_config.recompute.policy == "auto"  # It covers the other policies.
+    reshard = run.pass_config.fsdp.reshard_after_forward or True  # as auto covers true
 
     def values(name: str, options: Any) -> Any:
         return [read_key(run, name)] if name in fixed else options
@@ -221,7 +222,7 @@ def _layouts(
         shardings = [
             (True, n, *policy)
             for n in replicas or [1]
-            for policy in ((False, None), (False, False), (True, None))
+            for policy in ((False, None), (False, False), (reshard, None))
         ]
         names = (
             "fsdp.enabled",

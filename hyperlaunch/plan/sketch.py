@@ -8,7 +8,7 @@ Narayanan et al. (2021, arXiv:2104.04473) for pipelines and tensor parallelism.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -45,7 +45,7 @@ class Sketch:
     """Totals of one sequence's forward, from a step that was captured with micro-batches of one."""
 
     def __init__(self, step: StepGraph, moment_bytes: float, keeps_copy: bool, room: float) -> None:
-        """`moment_bytes` are the optimizer's for each weight, and `recompute.policy=auto` fills `room`."""
+        """`moment_bytes` are the optimizer's for each weight, and a choice by memory fills `room`."""
         self.moment_bytes, self.keeps_copy, self.room = moment_bytes, keeps_copy, room
         calls = [node for node in step.nodes() if node.op == "call_function"]
         calls = [node for node in calls if effect(node) is not Effect.VIEW]
@@ -93,11 +93,9 @@ class Sketch:
             }
 
     def estimate(self, target: Target) -> RoughEstimate:
-        if target.config.recompute.policy != "auto":
-            return RoughEstimate(self._step_seconds(target), self._peak_bytes(target))
-        leaner = self.estimate(_with_policy(target, "full"))
-        for policy in ("selective", "none") if leaner.peak_bytes < self.room else ():
-            faster = self.estimate(_with_policy(target, policy))
+        estimates = (RoughEstimate(self._step_seconds(x), self._peak_bytes(x)) for x in _choices(target))
+        leaner = next(estimates)
+        for faster in estimates if leaner.peak_bytes < self.room else ():
             if faster.peak_bytes > self.room:
                 share = (self.room - leaner.peak_bytes) / (faster.peak_bytes - leaner.peak_bytes)
                 return RoughEstimate(leaner.step_s + share * (faster.step_s - leaner.step_s), self.room)
@@ -253,9 +251,18 @@ class Sketch:
         )
 
 
-def _with_policy(target: Target, policy: str) -> Target:
+def _choices(target: Target) -> Iterator[Target]:
+    """What a choice by memory may come to, from the leanest to the fastest."""
     config = target.config
-    return replace(target, config=replace(config, recompute=replace(config.recompute, policy=policy)))
+    if config.recompute.policy != "auto":
+        yield target
+    else:
+        for policy in ("full", "selective", "none"):
+            config = replace(config, recompute=replace(config.recompute, policy=policy))
+            yield replace(target, config=config)
+    if config.reshards_by_memory and config.fsdp.enabled:
+        gathered = replace(config.fsdp, reshard_after_forward=False, reduce_once=config.fsdp.reduces_once)
+        yield replace(target, config=replace(config, fsdp=gathered))
 
 
 def _traffic_seconds(

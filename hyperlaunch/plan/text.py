@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.graph.ir.step import ExpertLayers, Kept
 from hyperlaunch.plan.estimate import Plan
 
@@ -46,9 +47,10 @@ def experts_text(layers: ExpertLayers, count: int) -> str:
     )
 
 
-def kept_lines(kept: Sequence[Kept]) -> list[str]:
+def kept_lines(kept: Sequence[Kept], config: PassConfig) -> list[str]:
+    settings = " with ".join(config.chosen_by_memory)
     return [
-        f"recompute.policy=auto keeps {size_text(each.num_bytes)}{f' on stage {stage}' * (len(kept) > 1)}. "
+        f"{settings} keeps {size_text(each.num_bytes)}{f' on stage {stage}' * (len(kept) > 1)}. "
         f"{each.choices or 'The model has no repeated blocks'}."
         for stage, each in enumerate(kept)
     ]
@@ -85,7 +87,7 @@ def show_plan(plan: Plan, console: Console) -> None:
     for layers, count in plan.expert_layers.items():
         _say(console, f"{experts_text(layers, count)}\n")
     if plan.kept:
-        _say(console, "\n".join([*kept_lines(plan.kept), ""]))
+        _say(console, "\n".join([*kept_lines(plan.kept, plan.target.config), ""]))
     memory = [
         [rank.rank, *(size_text(rank.at_peak[kind]) for kind in plan.kinds), size_text(rank.peak_bytes)]
         for rank in plan.ranks

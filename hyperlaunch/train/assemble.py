@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from hyperlaunch.checkpoint.manifest import Base
 from hyperlaunch.checkpoint.provenance import Provenance
 from hyperlaunch.checkpoint.read import Reader
@@ -18,7 +20,7 @@ from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.vocabulary import note_on_added_tokens
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.plan.estimate import make_plan
-from hyperlaunch.plan.machine import machine_of_ranks
+from hyperlaunch.plan.machine import Machine, machine_of_ranks, runtime_bytes
 from hyperlaunch.plan.text import kept_lines
 from hyperlaunch.report.display import log
 from hyperlaunch.report.summary import summary
@@ -38,13 +40,22 @@ def stated_hardware(hardware: Hardware | None, world: World) -> Hardware | None:
     return hardware if hardware is not None and hardware.device == world.device.type else None
 
 
+def _bytes_left(machine: Machine, device: torch.device) -> int:
+    """The memory that other programs leave to this rank. On CPUs, the machine's figure is that already."""
+    if device.type != "cuda":
+        return machine.memory_bytes
+    # A plan counts all that this process holds, so what it has taken by now is still its own.
+    own = torch.cuda.memory_reserved(device) + runtime_bytes(machine.hardware, num_communicators=0)
+    return min(machine.memory_bytes, torch.cuda.mem_get_info(device)[0] + own)
+
+
 def agreed_budgets(run: Run, model: BuiltModel, batch: BatchShape, world: World) -> tuple[float, ...]:
-    """What `recompute.policy=auto` may keep. All plan for the smallest rank, and take one plan."""
-    if run.pass_config.recompute.policy != "auto":
+    """What a choice by memory may keep. All plan for the rank that has the least free, and take one plan."""
+    if not run.pass_config.chosen_by_memory:
         return ()
     named = stated_hardware(run.hardware, world)
     machine = machine_of_ranks(world.device, world.local_size, world.size, named)
-    machine = replace(machine, memory_bytes=min(world.gather(machine.memory_bytes)))
+    machine = replace(machine, memory_bytes=min(world.gather(_bytes_left(machine, world.device))))
     return tuple(world.gather(make_plan(run, model, batch, machine).target.budgets)[0])
 
 
@@ -108,7 +119,7 @@ class Assembly:
                 budgets=budgets,
             )
         self.provenance.note_imports()
-        for line in kept_lines(step.graph.kept):
+        for line in kept_lines(step.graph.kept, run.pass_config):
             self.say(line)
         axes = f" ({step.mesh.describe()})" if self.world.size > 1 else ""
         types = str(step.dtype).removeprefix("torch.") + " and Float8" * (

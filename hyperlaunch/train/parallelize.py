@@ -81,10 +81,10 @@ def parallelize(
             "offload.optimizer and offload.weights need the optimizers of `hyperlaunch train`, and "
             "parallelize leaves the update to yours. Remove them; offload.activations works here."
         )
-    if config.recompute.policy == "auto":
+    if settings := config.chosen_by_memory:
         raise InputError(
-            "recompute.policy=auto needs to know all that a run holds, and parallelize does not see your "
-            "optimizer or your loop. Use recompute.budget_mb."
+            f"{settings[0]} needs to know all that a run holds, and parallelize does not see your optimizer "
+            "or your loop. Use recompute.budget_mb, and true or false for fsdp.reshard_after_forward."
         )
     check_toolchain(config, device)
     world = World.join(device, timeout_s)
@@ -117,7 +117,7 @@ def build_step(
 
     `without` names passes to leave out, also ones that `passes.disable` does not take. A step that is
     not for `training` only evaluates. `warn` is told what the model does that the step does not honour.
-    `budgets` are those of `recompute.policy=auto`, which keeps the least without them.
+    `budgets` are those of a choice by memory, which keeps the least without them.
     """
     kind = world.device.type
     if config.inductor.cuda_graphs and kind != "cuda":

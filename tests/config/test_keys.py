@@ -66,3 +66,13 @@ def test_every_key_has_help_and_a_valid_default():
 def test_a_size_that_no_plan_could_handle_is_refused(override):
     with pytest.raises(InputError, match=rf"{override.partition('=')[0]}=\S+ is too large. Use \d+ or less"):
         compose(["hardware=h100", override])
+
+
+@pytest.mark.parametrize(("given", "taken"), [("Auto", "auto"), ("on", True), ("false", False), (True, True)])
+def test_resharding_is_a_switch_or_auto(given, taken):
+    assert FsdpConfig(reshard_after_forward=given).reshard_after_forward == taken
+
+
+def test_another_word_for_resharding_is_refused():
+    with pytest.raises(InputError, match=r"forward=always has the wrong type. Use true, false or auto"):
+        FsdpConfig(reshard_after_forward="always")

@@ -1,6 +1,8 @@
-"""What `plan` says of `recompute.policy=auto` and of rings."""
+"""What `plan` says of the choices by memory, and of rings."""
 
 from functools import cache
+
+import pytest
 
 from hyperlaunch.plan.estimate import FILLED_SHARE
 from tests.plan.planning import WIDE, plan_of
@@ -36,3 +38,30 @@ def test_rings_hide_the_collectives_along_tp():
 def test_each_block_is_named_once_where_its_weights_are_converted_ahead():
     (kept,) = plan_of(*WIDE, "precision=fp8", "train.global_batch_size=16").to_json()["recompute"]
     assert kept.count("model.layers.0") == 1
+
+
+def gathered_bytes(plan):
+    return plan.ranks[0].clock.traffic["all_gather", "fsdp"][1]
+
+
+@pytest.mark.slow
+def test_true_frees_the_weights_of_the_8b_and_false_keeps_them():
+    freed, kept = (
+        plan_of("+recipe=llama8b", "hardware=h100", f"fsdp.reshard_after_forward={value}")
+        for value in ("true", "false")
+    )
+    assert kept.fullest.peak_bytes - freed.fullest.peak_bytes > 5 * 2**30
+    assert gathered_bytes(freed) > 1.5 * gathered_bytes(kept)
+
+
+def test_auto_frees_only_the_weights_that_find_no_room_and_keeps_the_policy():
+    def planned(value, *keys):
+        small = ("model.num_layers=6", "train.seq_len=2048", "model.vocab_size=1024")
+        return with_policy("full", *small, f"fsdp.reshard_after_forward={value}", *keys)
+
+    freed, kept, roomy = planned("true"), planned("false"), planned("auto")
+    assert gathered_bytes(roomy) == gathered_bytes(kept)
+    assert roomy.ranks[0].clock.compute_s == pytest.approx(kept.ranks[0].clock.compute_s, rel=0.01)
+    middle = 0.3 * freed.fullest.needed_bytes + 0.7 * kept.fullest.needed_bytes
+    tight = planned("auto", f"hardware.memory_gib={middle / FILLED_SHARE / 2**30}")
+    assert gathered_bytes(kept) < gathered_bytes(tight) < gathered_bytes(freed)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from hyperlaunch.collectives import KINDS
 from hyperlaunch.config.schema.keys import Section, key, keys_of
+from hyperlaunch.config.values import SwitchOrAuto
 from hyperlaunch.errors import InputError, did_you_mean
 
 SHARDING_STYLES = ("column", "row", "vocabulary")
@@ -32,14 +33,16 @@ OPTIONAL_PASSES = (
 class FsdpConfig(Section):
     prefix = "fsdp"
     enabled: bool = key(True, "Shard weights, gradients and optimizer state. Off is plain data parallel.")
-    reshard_after_forward: bool = key(
-        False, "Free gathered weights after forward and gather them again in backward."
+    reshard_after_forward: SwitchOrAuto = key(
+        False,
+        "Free gathered weights after forward and gather them again in backward. "
+        "auto: only for as many blocks as the memory requires.",
     )
     replicas: int = key(1, "Copies of the sharded model. Above 1 is hybrid sharding.", minimum=1)
     reduce_once: bool | None = key(
         None,
         "Keep whole gradients between micro-batches and reduce them once a step. "
-        "null: yes, unless reshard_after_forward is on.",
+        "null: yes, unless reshard_after_forward is true or auto.",
     )
     reduce_dtype: str = key(
         "fp32",
@@ -201,8 +204,7 @@ class RecomputeConfig(Section):
     policy: str = key(
         "none",
         "selective keeps only matmul and attention results for backward; full keeps only each block's input; "
-        "auto chooses for each block what to recompute and whether its weights stay gathered, for "
-        "the shortest step that fits.",
+        "auto chooses for each block what to recompute, for the shortest step that fits.",
         choices=("none", "selective", "full", "auto"),
     )
     budget_mb: float | None = key(
@@ -335,8 +337,21 @@ class PassConfig(Section):
 
     @property
     def reshards(self) -> bool:
-        """Whether a block's weights leave the device after each use."""
-        return self.fsdp.reshard_after_forward or self.offload.weights
+        """Whether a block's weights may leave the device after each use."""
+        return bool(self.fsdp.reshard_after_forward) or self.offload.weights
+
+    @property
+    def reshards_by_memory(self) -> bool:
+        return self.fsdp.reshard_after_forward == "auto" and not self.offload.weights
+
+    @property
+    def chosen_by_memory(self) -> list[str]:
+        """The settings under which a plan decides what a rank keeps for backward."""
+        is_auto = {
+            "recompute.policy=auto": self.recompute.policy == "auto",
+            "fsdp.reshard_after_forward=auto": self.reshards_by_memory,
+        }
+        return [setting for setting, is_set in is_auto.items() if is_set]
 
     @property
     def min_world_size(self) -> int:

@@ -3,8 +3,8 @@
     h = f(x); ...; dx = g(h)          h = f(x); ...; dx = g(f(x))
 
 Random ops are pure functions here, so they repeat their numbers. One that draws from torch's generator is
-never repeated. `recompute.policy=auto` gets a budget for each stage from `plan/estimate.py`, and also spends
-it on weights that stay gathered.
+never repeated. Each stage may get a budget from `plan/estimate.py`. `recompute.policy=auto` spends it on
+activations, and `fsdp.reshard_after_forward=auto` on weights that stay gathered.
 
 Keeping only each block's input is from Chen et al. (2016, arXiv:1604.06174), and choosing what to keep by
 its cost is selective recomputation (Korthikanti et al., 2022, arXiv:2205.05198).
@@ -46,18 +46,20 @@ class Recompute(GraphPass):
 
     def run(self, step: StepGraph) -> str:
         target, config = step.target, step.target.config.recompute
-        if config.policy != "none" and not target.budgets:  # Without them, `auto` keeps the least.
+        has_budgets = config.policy == "auto" and bool(target.budgets)  # Without them, it keeps the least.
+        if config.policy != "none" and not has_budgets:
             for node in step.nodes():
                 if is_candidate(node) and (config.policy != "selective" or not _is_worth_keeping(node)):
                     relabel(node, recompute=True)
-        is_limited = target.training and (config.policy == "auto" or config.budget_mb is not None)
+        is_auto = bool(target.config.chosen_by_memory)
+        is_limited = target.training and (is_auto or config.budget_mb is not None)
         for index, actions in enumerate(actions_of(target) if is_limited else ()):
             stage = _Stage(step, index, most_in_flight(actions) / target.config.pp.chunks)
-            if target.budgets:
-                stage.spend(target.budgets[index])
             if config.budget_mb is not None:
                 stage.limit(config.budget_mb)
-            if config.policy == "auto":
+            if target.budgets:
+                stage.spend(target.budgets[index])
+            if is_auto:
                 step.kept.append(Kept(stage.activation_bytes() + stage.gathered_bytes, stage.choices()))
         kept = activation_bytes(saved_values(step.nodes()))
         count = _repeat_in_backward(step)
@@ -85,39 +87,34 @@ class _Stage:
         return activation_bytes(saved_values(itertools.chain(*self._runs))) * self._num_in_flight
 
     def limit(self, budget_mb: float) -> None:
-        if (kept := self._save(self.activation_bytes(), budget_mb * 2**20, ())) > budget_mb * 2**20:
+        kept = _save(self.activation_bytes(), budget_mb * 2**20, self._savings_of_activations())
+        if kept > budget_mb * 2**20:
             raise InputError(
                 f"recompute.budget_mb={budget_mb:g} is less than the {kept / 2**20:.2f} MiB "
                 "that stay when all else is recomputed. Use that much, or a smaller train.micro_batch_size."
             )
 
     def spend(self, budget: float) -> None:
-        """Keep the activations and gathered weights that save the most time."""
+        """Of what the config leaves open, keep the activations and weights that save the most time."""
         target = self._step.target
         weights: list[Saving] = []
         for _, group in itertools.groupby(self._runs, lambda run: label(run[0]).virtual_stage):
-            runs = [] if target.config.offload.weights else list(group)
+            runs = list(group) if target.config.reshards_by_memory else []
             found = (savings.of_weights(run, run is runs[0] or run is runs[-1], target) for run in runs)
             weights += filter(None, found)
         for saving in weights:
             for node in saving.nodes:
                 relabel(node, recompute=False)
         most = self.activation_bytes() + sum(saving.num_bytes for saving in weights)
-        self._save(most, budget, sorted(weights, key=operator.attrgetter("price")))
+        activations = self._savings_of_activations() if target.config.recompute.policy == "auto" else []
+        _save(most, budget, [sorted(weights, key=operator.attrgetter("price")), *activations])
         for saving in weights:
             if not label(saving.nodes[0]).recompute:
                 keep_gathered(self._step, saving.nodes)
                 self.gathered_bytes += saving.num_bytes
 
-    def _save(self, kept: float, budget: float, of_weights: Iterable[Saving]) -> float:
-        """Take the cheapest savings until `kept` is within the budget. Gives what is then kept."""
-        by_block = [savings.of_activations(run, self._num_in_flight, self._step.target) for run in self._runs]
-        cheapest = heapq.merge(of_weights, *by_block, key=operator.attrgetter("price"))
-        while kept > budget and (saving := next(cheapest, None)):
-            for node in saving.nodes:
-                relabel(node, recompute=True)
-            kept -= saving.num_bytes
-        return kept
+    def _savings_of_activations(self) -> list[Iterable[Saving]]:
+        return [savings.of_activations(run, self._num_in_flight, self._step.target) for run in self._runs]
 
     def choices(self) -> str:
         """In words, for each set of blocks that are treated alike."""
@@ -126,6 +123,19 @@ class _Stage:
             if label(run[0]).block:
                 alike[_choice(run)].append(label(run[0]).block)
         return "; ".join(f"{_names(blocks, self._step.blocks)}: {choice}" for choice, blocks in alike.items())
+
+
+def _save(kept: float, budget: float, offers: Sequence[Iterable[Saving]]) -> float:
+    """Take the cheapest savings until `kept` is within the budget. Gives what is then kept.
+
+    Each of `offers` has its cheapest first.
+    """
+    cheapest = heapq.merge(*offers, key=operator.attrgetter("price"))
+    while kept > budget and (saving := next(cheapest, None)):
+        for node in saving.nodes:
+            relabel(node, recompute=True)
+        kept -= saving.num_bytes
+    return kept
 
 
 def _names(blocks: list[str], in_order: Sequence[str]) -> str:
