@@ -237,3 +237,10 @@ def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
             value = args[index] if index < len(args) else kwargs.get(argument.name)
             written += value if isinstance(value, list | tuple) else [value]
     return [value for value in written if isinstance(value, Tensor)]
+
+
+def checkpoint_place(file: str, position: int, length: int) -> Any:
+    """Where a chunk lies, as the `.metadata` of torch.distributed.checkpoint records it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, position, length)

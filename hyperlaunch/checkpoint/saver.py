@@ -5,7 +5,8 @@ import threading
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from hyperlaunch.checkpoint.manifest import MANIFEST, OPTIMIZERS, Base, Checksum
 from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.runtime.device import synchronize
-from hyperlaunch.runtime.world import World
+from hyperlaunch.runtime.world import World, gather_json
 
 
 class Saver:
@@ -72,10 +73,8 @@ class Saver:
 
         def work() -> None:
             try:
-                checksums = write_boxes(source, self.store.partial(progress.step), self._group)
-                self._commit(progress, checksums, dict(records or {}))
-            except (OSError, FloatingPointError) as error:
-                self._failure = self._abandon(progress.step, error)
+                write = partial(write_boxes, source, self.store.partial(progress.step), self.world.rank)
+                self._write_and_commit(write, progress, dict(records or {}))
             except Exception as error:
                 self._failure = error
 
@@ -127,28 +126,39 @@ class Saver:
             self._copies[key] = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
         return replace(box, values=self._copies[key].copy_(values, non_blocking=True))
 
-    def _commit(self, progress: Progress, checksums: dict[str, Checksum], records: dict[str, Any]) -> None:
-        parts = self._gather((checksums, progress.num_updates, records))
-        outcome: list[OSError | None] = [None]
-        if self.world.rank == 0:
+    def _write_and_commit(
+        self,
+        write: Callable[[], tuple[Any, dict[str, Checksum]]],
+        progress: Progress,
+        records: dict[str, Any],
+    ) -> None:
+        """Each rank reports its part to the first, which commits. Raises on all ranks or on none."""
+        part: dict[str, Any] = {"num_updates": progress.num_updates, "records": records}
+        try:
+            part["chunks"], checksums = write()
+            part["files"] = {name: astuple(checksum) for name, checksum in checksums.items()}
+        except OSError as error:
+            part["failure"] = {"disk": error.strerror}
+        except FloatingPointError as error:
+            part["failure"] = {"not_finite": str(error)}
+        parts = gather_json(part, self._group, only_on_first=True)
+        failure = next((each["failure"] for each in parts if "failure" in each), None)
+        if self.world.rank == 0 and failure is None:
             try:
                 self._seal(progress, parts)
             except OSError as error:
-                outcome = [error]
-        if self._group is not None:
-            dist.broadcast_object_list(outcome, 0, self._group)
-        if outcome[0] is not None:
-            raise outcome[0]
+                failure = {"disk": error.strerror}
+        if failure := gather_json(failure, self._group)[0]:
+            raise self._abandon(progress.step, failure)
 
-    def _gather(self, part: Any) -> list[Any]:
-        parts = [part] * self.world.size
-        if self._group is not None:
-            dist.gather_object(part, parts if self.world.rank == 0 else None, 0, self._group)
-        return parts
+    def _seal(self, progress: Progress, parts: list[dict[str, Any]]) -> None:
+        from hyperlaunch.checkpoint.write import Chunk, write_maps
 
-    def _seal(self, progress: Progress, parts: list[Any]) -> None:
         folder = self.store.partial(progress.step)
-        files, num_updates, records = (dict(ChainMap(*each)) for each in zip(*parts, strict=True))
+        write_maps([Chunk(*fields) for part in parts for fields in part["chunks"]], folder)
+        files = {name: Checksum(*fields) for part in parts for name, fields in part["files"].items()}
+        num_updates = dict(ChainMap(*(part["num_updates"] for part in parts)))
+        records = dict(ChainMap(*(part["records"] for part in parts)))
         if records:
             (folder / OPTIMIZERS).write_text(json.dumps(records))
         self._before_commit(folder)
@@ -165,17 +175,17 @@ class Saver:
             self.store.prune(self.keep, self._protected(list(self.store.steps())))
             self._steps_left = list(self.store.steps())
 
-    def _abandon(self, step: int, error: OSError | FloatingPointError) -> HyperlaunchError:
+    def _abandon(self, step: int, failure: dict[str, str]) -> HyperlaunchError:
         if self.world.rank == 0:
             self.store.clear_partials()
         newest = next(iter(self.store.steps()), None)
         left = "There is no earlier one." if newest is None else f"The one of step {newest} is whole."
-        if isinstance(error, FloatingPointError):
+        if tensor := failure.get("not_finite"):
             return Diverged(
-                f"The checkpoint of step {step} is not saved, because {error} is not finite. {left} "
+                f"The checkpoint of step {step} is not saved, because {tensor} is not finite. {left} "
                 "Start again with a lower optimizer.lr."
             )
         return HyperlaunchError(
-            f"Cannot save the checkpoint of step {step} in {self.store.folder}: {error.strerror}. {left} "
+            f"Cannot save the checkpoint of step {step} in {self.store.folder}: {failure['disk']}. {left} "
             "Free some space or fix the disk, and start the same command again."
         )

@@ -1,57 +1,92 @@
-"""Write each rank's boxes through torch.distributed.checkpoint, and checksum them on the way."""
+"""Write a checkpoint in the format of torch.distributed.checkpoint, and checksum its files on the way.
+
+`dcp.save` would send pickles between the ranks. So each rank drives DCP's writer by itself, and the first
+makes the map of the whole checkpoint from what the others report in plain values.
+"""
 
 import contextlib
 import hashlib
 import io
 import json
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 
 from hyperlaunch.checkpoint.box import Box
 from hyperlaunch.checkpoint.manifest import INDEX, Checksum
+from hyperlaunch.compat import checkpoint_place
+
+
+class Chunk(NamedTuple):
+    """One box of the tensor `name`, and the bytes of `file` that hold it."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    file: str = ""
+    position: int = 0
+    length: int = 0
+
+    def write_item(self) -> dcp.WriteItem:
+        box = dcp.ChunkStorageMetadata(torch.Size(self.offsets), torch.Size(self.sizes))
+        data = TensorWriteData(box, TensorProperties(getattr(torch, self.dtype)), torch.Size(self.shape))
+        return dcp.WriteItem(MetadataIndex(self.name, self.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 def write_boxes(
-    boxes: Mapping[str, Sequence[Box]], folder: Path, group: dist.ProcessGroup | None
-) -> dict[str, Checksum]:
-    """Collective on `group`. Returns the checksums of what this rank wrote; raises on all ranks or none."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
-    writer = _Writer(folder)
-    try:
-        dcp.save(
-            {}, storage_writer=writer, planner=_Planner(boxes), process_group=group, no_dist=group is None
+    boxes: Mapping[str, Sequence[Box]], folder: Path, rank: int
+) -> tuple[list[Chunk], dict[str, Checksum]]:
+    """Write this rank's file. Returns what it holds, and its checksum."""
+    planner, writer = _Planner(boxes), _Writer(folder)
+    writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=False)
+    plan = writer.prepare_local_plan(planner.create_local_plan())
+    places = {result.index: result.storage_data for result in writer.write_data(plan, planner).wait()}
+    chunks = []
+    for chunk in planner.chunks:
+        place = places[MetadataIndex(chunk.name, chunk.offsets)]
+        chunks.append(chunk._replace(file=place.relative_path, position=place.offset, length=place.length))
+    return chunks, writer.files.checksums
+
+
+def write_maps(chunks: Sequence[Chunk], folder: Path) -> None:
+    """Write `.metadata` and the index, for the chunks of all ranks. DCP checks that they tile each tensor."""
+    chunks = list({(chunk.name, *chunk.offsets): chunk for chunk in chunks}.values())  # Replicas stand once.
+    plan = dcp.SavePlan([chunk.write_item() for chunk in chunks])
+    _, metadata = dcp.DefaultSavePlanner(flatten_state_dict=False).create_global_plan([plan])
+    results = []
+    index: dict[str, Any] = {}
+    for chunk in chunks:
+        place = chunk.file, chunk.position, chunk.length
+        results.append(
+            WriteResult(MetadataIndex(chunk.name, chunk.offsets), chunk.length, checkpoint_place(*place))
         )
-    except dcp.CheckpointException as error:  # Not an Exception, so callers would miss it.
-        raise next(iter(error.failures.values()))[0] from None
-    return writer.files.checksums
+        entry = index.setdefault(chunk.name, {"shape": chunk.shape, "chunks": []})
+        entry["chunks"].append([chunk.offsets, chunk.sizes, *place])
+    _Writer(folder).finish(metadata, [results])
+    (folder / INDEX).write_text(json.dumps(index, separators=(",", ":")))
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """Plans plain boxes. The inherited global plan checks that the ranks' boxes tile each tensor."""
-
     def __init__(self, boxes: Mapping[str, Sequence[Box]]) -> None:
         super().__init__(flatten_state_dict=False)
         self.boxes = {(name, box.offsets): box for name, own in boxes.items() for box in own}
+        self.chunks = [
+            Chunk(name, str(box.values.dtype).removeprefix("torch."), box.shape, offsets, box.values.shape)
+            for (name, offsets), box in self.boxes.items()
+        ]
 
     def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for (name, _), box in self.boxes.items():
-            chunk = dcp.ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape)
-            data = TensorWriteData(chunk, TensorProperties(box.values.dtype), torch.Size(box.shape))
-            items.append(
-                dcp.WriteItem(MetadataIndex(name, box.offsets), WriteItemType.SHARD, tensor_data=data)
-            )
-        return dcp.SavePlan(items)
+        return dcp.SavePlan([chunk.write_item() for chunk in self.chunks])
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
         name = write_item.index.fqn
@@ -70,24 +105,10 @@ class _Writer(dcp.FileSystemWriter):
     def __init__(self, folder: Path) -> None:
         # Copying ahead would use CUDA from the background thread. The files sync themselves.
         super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
-        self.folder = folder
         self.fs = self.files = _Files()
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta()  # The default records the path of the partial folder.
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
-        super().finish(metadata, results)
-        index, places = {}, {result.index: result.storage_data for rank in results for result in rank}
-        for name, tensor in metadata.state_dict_metadata.items():
-            assert isinstance(tensor, dcp.TensorStorageMetadata)
-            chunks = []
-            for chunk in tensor.chunks:
-                place = places[MetadataIndex(name, chunk.offsets)]
-                chunks.append([chunk.offsets, chunk.sizes, place.relative_path, place.offset, place.length])
-            index[name] = {"shape": tensor.size, "chunks": chunks}
-        with self.files.create_stream(self.folder / INDEX, "wb") as stream:
-            stream.write(json.dumps(index, separators=(",", ":")).encode())
 
 
 class _Files(FileSystem):
@@ -104,10 +125,6 @@ class _Files(FileSystem):
             file.flush()
             os.fsync(file.fileno())
         self.checksums[Path(path).name] = Checksum(stream.size, stream.digest.hexdigest())
-
-    def rename(self, path: str | os.PathLike, new_path: str | os.PathLike) -> None:
-        super().rename(path, new_path)
-        self.checksums[Path(new_path).name] = self.checksums.pop(Path(path).name)
 
 
 class _SummedStream(io.RawIOBase):

@@ -55,17 +55,7 @@ class World:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, sent as JSON. It never waits for a GPU."""
-        text = json.dumps(value).encode()
-        if self.size == 1:
-            return [json.loads(text)]
-        lengths = [int(length) for length in self._gather(torch.tensor([len(text)]))]
-        padded = torch.frombuffer(bytearray(text.ljust(max(lengths))), dtype=torch.uint8)
-        return [json.loads(part.numpy().tobytes()) for part in self._gather(padded)]
-
-    def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, group=self._control)
-        return parts
+        return gather_json(value, self._control)
 
     def add_up(self, tensor: torch.Tensor) -> None:
         """Sum a CPU tensor over all ranks, in place. For rare use: this is the slow way."""
@@ -81,3 +71,23 @@ class World:
             self._transport.close()
         if self._owns_default_group and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def gather_json(value: Any, group: dist.ProcessGroup | None, only_on_first: bool = False) -> list[Any]:
+    """The values of a gloo group of all ranks. With `only_on_first`, the others get an empty list.
+
+    torch's own object collectives unpickle what they receive, which runs the sender's code.
+    """
+    text = json.dumps(value).encode()
+    if group is None:
+        return [json.loads(text)]
+    longest = torch.tensor([len(text)])
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+    padded = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
+    receives = group.rank() == 0 or not only_on_first
+    parts = [torch.empty_like(padded) for _ in range(group.size() if receives else 0)]
+    if only_on_first:
+        dist.gather(padded, parts or None, 0, group)
+    else:
+        dist.all_gather(parts, padded, group)
+    return [json.loads(part.numpy().tobytes()) for part in parts]
