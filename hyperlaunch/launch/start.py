@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.config.schema.run import Run
-from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.cluster.endpoint import Endpoint
 from hyperlaunch.launch.held_folder import HeldFolder, hold_folder, shared_with_ranks
 from hyperlaunch.launch.lock import lock_folder
@@ -20,6 +20,7 @@ from hyperlaunch.launch.notices import restore_terminal, say
 from hyperlaunch.launch.ranks.processes import Job, RankProcesses
 from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
 from hyperlaunch.launch.ranks.supervisor import Stopped
+from hyperlaunch.launch.schedulers import refuse_outer_torchrun, refuse_uncounted_nodes
 from hyperlaunch.launch.signals import StopSignals
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
 
     What fails before the ranks have their work is raised. What fails later is printed.
     """
-    _refuse_outer_torchrun()
+    refuse_outer_torchrun()
+    if own_folder:  # An evaluation gives the same result on any share of the nodes.
+        refuse_uncounted_nodes(run.launch)
     signals = StopSignals()
     try:
         with signals.installed(), ExitStack() as stack:
@@ -61,15 +64,6 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
         result = stopped_by(stopped.signal)
         say(result.message)
     return result.status
-
-
-def _refuse_outer_torchrun() -> None:
-    """Each of torchrun's processes would start all the ranks again, and train by itself."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError(
-            "hyperlaunch starts its own ranks. Run it once on each node without torchrun, and set "
-            "launch.nproc_per_node, launch.nnodes and launch.rdzv_endpoint."
-        )
 
 
 def _supervise(

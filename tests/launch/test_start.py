@@ -11,6 +11,7 @@ import pytest
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import count_cores
+from hyperlaunch.launch.schedulers import refuse_uncounted_nodes
 from hyperlaunch.launch.start import launch
 from tests.launch.launchers import Launcher, all_gone, eventually, job_command, take_note
 
@@ -142,6 +143,45 @@ def test_a_launch_inside_torchrun_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(InputError, match="without torchrun"):
         launch(compose([f"run.dir={tmp_path}/run"]), "tests.launch.jobs:missing")
+
+
+@pytest.mark.parametrize(
+    ("variables", "nnodes"),
+    [
+        ("WORLD_SIZE=2 RANK=1", "1"),
+        ("WORLD_SIZE=16", "1"),
+        ("PET_NNODES=2", "1"),
+        ("PET_NNODES=1:4", "1"),
+        ("PET_NNODES=4", "2"),
+        ("SLURM_NNODES=2", "1"),
+        ("SLURM_STEP_NUM_TASKS=16", "2"),
+        ("OMPI_COMM_WORLD_SIZE=2", "1"),
+        ("SKYPILOT_NUM_NODES=2", "1"),
+        ("NODE_RANK=1", "1"),
+    ],
+)
+def test_one_of_several_copies_does_not_train_alone(tmp_path, monkeypatch, variables, nnodes):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    run = compose([f"run.dir={tmp_path}/run", f"launch.nnodes={nnodes}"])
+    with pytest.raises(InputError, match=f"With {variables}, .*launch.rdzv_endpoint"):
+        launch(run, "tests.launch.jobs:missing")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("variables", "nnodes"),
+    [
+        ("WORLD_SIZE=1 RANK=0 PET_NNODES=1", "1"),
+        ("SLURM_NNODES=1 SLURM_NTASKS=8 SLURM_PROCID=0", "1"),  # A batch script, which runs once.
+        ("WORLD_SIZE=16 RANK=8 PET_NNODES=2 PET_NODE_RANK=1", "2"),
+        ("SLURM_NNODES=3 SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=2", "1:4"),
+    ],
+)
+def test_copies_that_the_run_counts_may_start(monkeypatch, variables, nnodes):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert refuse_uncounted_nodes(compose([f"launch.nnodes={nnodes}"]).launch) is None
 
 
 def test_several_nodes_need_an_endpoint(tmp_path):
