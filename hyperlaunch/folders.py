@@ -1,14 +1,32 @@
-"""Where hyperlaunch keeps what it can rebuild."""
+"""Where hyperlaunch keeps what it can rebuild, and what cannot be a local path."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
 from hyperlaunch.errors import InputError
 
+# One slash is enough, since `Path` drops the second. fsspec chains schemes, as in `simplecache::s3://`.
+_URL = re.compile(r"\s*[A-Za-z][\w+.:-]+:/")
+
+
+def refuse_url(given: str, path: str | os.PathLike[str], or_hub_id: bool = False) -> None:
+    """As a path, `s3://bucket/x` is the local folder `./s3:/bucket/x`. `given` opens the message."""
+    text = os.fspath(path)
+    if not _URL.match(text):
+        return
+    without_credentials = re.sub(r"(?<=/)[^/]*@|\?.*", "", text.strip(), flags=re.DOTALL)
+    hub_id = ", or a hub id such as OWNER/NAME" if or_hub_id else ""
+    raise InputError(
+        f"{given}{ascii(without_credentials)[1:-1]} is a URL, and hyperlaunch reads and writes only local "
+        f"paths. Name a path on a disk or on a mounted bucket{hub_id}."
+    )
+
 
 def cache_folder(purpose: str) -> Path:
     """`$HYPERLAUNCH_CACHE/purpose`, by default under the user's cache folder."""
+    refuse_url("HYPERLAUNCH_CACHE=", os.environ.get("HYPERLAUNCH_CACHE", ""))
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(
         os.path.expanduser(os.environ.get("HYPERLAUNCH_CACHE") or f"{user_cache}/hyperlaunch"), purpose

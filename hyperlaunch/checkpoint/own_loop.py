@@ -24,6 +24,7 @@ from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, state_to_load
 from hyperlaunch.config.stored import CONFIG_FILE
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.folders import refuse_url
 from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.step import Step, StepResult
 
@@ -56,6 +57,7 @@ class SavableStep(Step):
         N counts the calls of the step. The newest `keep` checkpoints stay, and the last from which a healthy
         step was taken. 0 keeps them all.
         """
+        refuse_url("folder=", folder)
         store = CheckpointStore(Path(folder))
         boxes = weight_boxes(self)
         own: Records = {}
@@ -87,6 +89,7 @@ class SavableStep(Step):
 
         Returns the number of its step. With `missing_ok`, a folder that has none yet gives 0.
         """
+        refuse_url("source=", source)
         source = Path(source)
         if missing_ok and self.world.gather(_is_empty(source))[0]:
             return 0

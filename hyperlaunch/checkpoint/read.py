@@ -17,6 +17,7 @@ from hyperlaunch.checkpoint.base import NotTheBase, open_base
 from hyperlaunch.checkpoint.manifest import INDEX, OPTIMIZER, Base, Damaged, Manifest
 from hyperlaunch.checkpoint.store import CheckpointStore, locate
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.folders import refuse_url
 from hyperlaunch.models.hub.tensors import TensorFiles
 from hyperlaunch.runtime.world import World
 
@@ -99,6 +100,7 @@ class Reader:
 
 def open_weights(source: Path | str) -> Reader:
     """Check and open a checkpoint, or the newest one of a run. Needs no process group, and moves nothing."""
+    refuse_url("The checkpoint ", source)
     folder = locate(Path(source))
     try:
         manifest = Manifest.read(folder)

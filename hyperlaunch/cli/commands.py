@@ -3,17 +3,20 @@
 import argparse
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.config.places import yaml_files
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
+from hyperlaunch.folders import refuse_url
 
 CFG_FLAGS = ("--cfg", "-c")
 CONFIG_DIR_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 CONFIG_NAME_FLAGS = ("--config-name", "-cn")
+_PATH_WORDS = ("FILE", "DIR", "FOLDER")
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,12 @@ class Parser(argparse.ArgumentParser):
         if "OVERRIDES" in command.usage:
             self.epilog = "OVERRIDES are +recipe=NAME and key=value. `hyperlaunch --help` lists the keys."
 
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        """An argument that the usage calls a file or a folder is a local path."""
+        if names[0] not in CONFIG_DIR_FLAGS and options.get("metavar", names[0]).endswith(_PATH_WORDS):
+            options.setdefault("type", partial(_local_path, names[0]))
+        return super().add_argument(*names, **options)
+
     def error(self, message: str) -> NoReturn:
         flag = re.match(r"unrecognized arguments: --([\w.-]+)", message)
         hint = suggestion(flag[1].replace("-", "_")) if flag and "OVERRIDES" in str(self.usage) else ""
@@ -106,6 +115,11 @@ class Parser(argparse.ArgumentParser):
         if not names_recipe and "RUN_DIR" not in str(self.usage):
             _refuse_unread_config(given.config_dir)
         return given
+
+
+def _local_path(argument: str, text: str) -> str:
+    refuse_url(f"{argument} ", text)
+    return text
 
 
 def _refuse_unread_config(config_dirs: list[str]) -> None:

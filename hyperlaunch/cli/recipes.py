@@ -17,6 +17,7 @@ from hyperlaunch.config.settings import Setting, texts
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import read_text, short_path
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.folders import refuse_url
 
 
 def list_recipes(args: list[str]) -> int:
@@ -70,6 +71,7 @@ def _translate(source: Path, file: str | None, num_gpus: int | None) -> None:
 
 def _new_file(file: str | None, stem: str, arguments: str) -> Path:
     """The path to write. `stem` names it if `file` does not, and `arguments` are those before FILE."""
+    refuse_url("FILE ", file or "")
     target = Path(absolute(file or f"{stem}.yaml", Path.cwd()))
     if os.path.isdir(target):
         target /= f"{stem}.yaml"

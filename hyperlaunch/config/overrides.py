@@ -18,6 +18,7 @@ from hyperlaunch.config.settings import RUN_DIR_KEYS, VARS, find_key
 from hyperlaunch.config.values import Bare, shown, without_none
 from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from hyperlaunch.errors import InputError
+from hyperlaunch.folders import refuse_url
 
 SEARCH_PATH = "hydra.searchpath"
 
@@ -64,6 +65,7 @@ def config_dirs_of(overrides: Sequence[str]) -> list[Path]:
         value = parse_value(name, text) if name == SEARCH_PATH and text else []
         for item in value if isinstance(value, list) else [value]:
             folder = os.path.expanduser(str(item).removeprefix("file://"))
+            refuse_url("the config folder ", folder)
             if not os.path.isdir(folder):
                 raise InputError(f"the config folder {shown(item)} does not exist. Check --config-dir.")
             folders.append(Path(os.path.abspath(folder)))

@@ -8,6 +8,7 @@ from typing import NoReturn
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.folders import refuse_url
 
 SUFFIXES = (".yaml", ".yml")
 _OTHER_WAYS = {
@@ -62,6 +63,7 @@ def is_group(name: str, config_dirs: Sequence[Path] = ()) -> bool:
 
 def find_recipe(name: str, extended_by: Path | None = None, config_dirs: Sequence[Path] = ()) -> Path:
     """The file of a recipe. A recipe finds its parents beside itself first, and never finds itself."""
+    refuse_url("the recipe ", name)
     folder = extended_by.parent if extended_by else Path.cwd()
     names = recipe_files(config_dirs)
     if _is_path(name):
@@ -80,6 +82,7 @@ def find_recipe(name: str, extended_by: Path | None = None, config_dirs: Sequenc
 
 def find_choice(group: str, name: str, named_in: Path | None, config_dirs: Sequence[Path] = ()) -> Path:
     """The file that `group=name` chooses, by its name or its path. A file never finds itself by name."""
+    refuse_url(f"{group}=", name)
     folder = named_in.parent if named_in else Path.cwd()
     folders, options = _group_folders(group, config_dirs), choice_files(group, config_dirs)
     if name.lower().endswith(SUFFIXES):

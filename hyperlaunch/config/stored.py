@@ -16,6 +16,7 @@ from hyperlaunch.config.settings import Origin, expand, removal
 from hyperlaunch.config.store import Store
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
+from hyperlaunch.folders import refuse_url
 
 
 def to_plain(run: Run) -> dict[str, Any]:
@@ -45,6 +46,7 @@ def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collect
 
     The keys in `forget` take their defaults in place of their stored values.
     """
+    refuse_url("The run folder ", run_dir)
     folder = Path(absolute(str(run_dir), Path.cwd()))
     file = folder / CONFIG_FILE
     if not os.path.isfile(file):

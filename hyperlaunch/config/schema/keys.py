@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, cast, get_type_hints
 from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.folders import refuse_url
 
 
 def key(
@@ -67,6 +68,8 @@ class Key:
         value = coerce(value, self.kind, self.name)
         for item in value if isinstance(value, tuple) else () if value is None else (value,):
             given = f"{self.name}={shown(item)}"
+            if self.path:
+                refuse_url(f"{self.name}=", item, or_hub_id=bool(self.or_name))
             if self.choices and item not in self.choices:
                 hint = did_you_mean(str(item).lower(), self.choices)
                 raise InputError(f"{given} is not one of {', '.join(self.choices)}.{hint}")
