@@ -5,6 +5,7 @@ from huggingface_hub import hf_hub_download
 
 from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
+from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
 from tests.hub_server import NAME, serving_hub
 
 SMALL = {"config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
@@ -74,6 +75,18 @@ def test_without_the_hub_the_cache_serves_and_says_so(hub, push, capsys):
     hub.is_down = True
     assert fetch().name == fetch("main").name == commit
     assert "which the hub did not confirm: 403" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_single_file", [True, False])
+def test_a_single_file_of_weights_outranks_an_index_left_beside_it(hub, push, tmp_path, has_single_file):
+    push("first", extra=["shard.safetensors"])
+    (tmp_path / "repo/model.safetensors.index.json").write_text('{"weight_map": {"w": "shard.safetensors"}}')
+    if not has_single_file:
+        (tmp_path / "repo/model.safetensors").unlink()
+    hub.push(tmp_path / "repo")
+    folder = resolve_pretrained(NAME)
+    expected = [folder / ("model.safetensors" if has_single_file else "shard.safetensors")]
+    assert weight_files(folder) == list(folder.glob("*.safetensors")) == expected
 
 
 def test_a_named_branch_is_looked_up_and_a_commit_stays(push):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.checkpoint.manifest import written_by
 from hyperlaunch.checkpoint.provenance import PROVENANCE
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run, to_plain
@@ -59,8 +60,11 @@ def flat_keys(run: Run) -> dict[str, str]:
     return dict(walk("", to_plain(run)))
 
 
-def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> list[str]:
-    """Refuse a change of meaning that the user has not allowed. Returns the changes, as sentences."""
+def check_changes(run: Run, checkpoint: Path, new_data: Data | None = None) -> list[str]:
+    """Refuse a change of meaning that the user has not allowed. Returns the changes, as sentences.
+
+    `new_data` is given if it is not the data of the checkpoint.
+    """
     changed = _changed_keys(run, checkpoint)
     if run.checkpoint.init_from is not None and "checkpoint.init_from" in changed:
         raise InputError(
@@ -68,11 +72,14 @@ def check_changes(run: Run, checkpoint: Path, data_changed: bool = False) -> lis
             "there. Choose another run.dir, or remove the key to resume."
         )
     meaning = [text for key, text in changed.items() if key.startswith(_MEANING)]
-    if data_changed:
+    if new_data:
         keys = [
             text for key, text in changed.items() if key.startswith("data.") and key not in _HELD_OUT_ONLY
         ]
         cause = ", ".join(keys) or "in its files, its tokenizer or its order"
+        if new_data.corrections and (release := written_by(checkpoint)) in ("0.1.0", "0.2.0"):
+            misread = "; ".join(new_data.corrections)
+            cause = ", and ".join([*keys, f"release {release} read it differently: {misread}"])
         meaning.append(f"the training data differs ({cause})")
     if meaning and not run.checkpoint.allow_changes:
         raise InputError(

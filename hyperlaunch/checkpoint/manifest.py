@@ -114,6 +114,11 @@ class Manifest:
                 raise Damaged(f"{name} does not match its checksum")
 
 
+def written_by(folder: Path) -> str:
+    """The release that wrote a checkpoint whose manifest is known to be whole."""
+    return json.loads((folder / MANIFEST).read_bytes())["written_by"]
+
+
 def _seal(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from hyperlaunch.errors import InputError
 from hyperlaunch.folders import cache_folder
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Raise it when the files of an entry change, or the tokens that the same input gives."""
 
 _CLOCK_TICK_S = 0.02

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from hyperlaunch.data.parts import PairBuilder, Part, PartBuilder
 from hyperlaunch.data.samples import Rows, Samples
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.find import find_sources
+from hyperlaunch.data.sources.hub import check_disjoint
 from hyperlaunch.data.tokenizer_files import check_tokenizer_keys
 from hyperlaunch.errors import InputError
 
@@ -48,6 +49,8 @@ class Data:
 
     Where the first release made that fingerprint of the same files, it says what is rendered differently now.
     """
+    corrections: Sequence[str] = ()
+    """Where release 0.2.0 read the training data differently, as clauses."""
 
 
 def check_sources(data: DataConfig) -> None:
@@ -81,6 +84,9 @@ def load_data(
     packed = _is_packed(run, [*train_sources, *eval_sources])
     train_sources = [source.fetched() for source in train_sources]
     eval_sources = [source.fetched() for source in eval_sources]
+    for trained, evaluated in product(train_sources, eval_sources):
+        if trained.hub and evaluated.hub:
+            check_disjoint(trained.hub, evaluated.hub)
 
     samples = PairSamples if of_pairs else Samples
     builder = (PairBuilder if of_pairs else PartBuilder)(
@@ -130,6 +136,10 @@ def load_data(
             for text, index in part.corpus.counted_specials.items()
         },
         changes_since=changes_since,
+        corrections=[
+            *(f"{source.held_out[0]} was trained on" for source in train_sources if source.held_out),
+            *(text for part in parts if part.corpus for text in part.corpus.corrections()),
+        ],
     )
 
 
@@ -186,6 +196,14 @@ def _notes_on_sources(config: DataConfig, train: Sequence[Source], held_out: Seq
     notes = []
     if train and not config.path:
         notes.append("data.path is not set: training on the text of Python's standard library.")
+    evaluated = {file for source in held_out for file in source.files}
+    for source in train:
+        if unused := [file for file in source.held_out if file not in evaluated]:
+            others = f" and {len(unused) - 1:,} more" if len(unused) > 1 else ""
+            notes.append(
+                f"{source.name}: not training on {unused[0].name}{others}, of another split. "
+                f"data.eval_split evaluates on a split, and data.split=all trains on every file."
+            )
     trained = {file for source in train for file in source.files}
     for source in held_out:
         if shared := trained.intersection(source.files):

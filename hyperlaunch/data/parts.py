@@ -18,7 +18,7 @@ from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
 from hyperlaunch.data.sources.token_files import TokenFile, check_token_file
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
-from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
+from hyperlaunch.data.tokenizer_files import TokenizerFiles, check_reads_bytes, find_tokenizer
 from hyperlaunch.errors import InputError
 
 
@@ -100,12 +100,14 @@ class PartBuilder:
         corpus = prepare(
             files,
             self.config,
+            self.seq_len,
             self.tokenizer_files,
             lambda: self.tokenizer,
             self.show_progress,
             type(self).read,
         )
         if corpus.has_text and self.pretrained_dir and main is None and self.config.tokenizer is None:
+            check_reads_bytes(self.pretrained_dir, self.vocab_size)
             self.notes.append(f"{self.pretrained_dir} has no tokenizer: text is read as bytes.")
         self.notes += corpus.notes()
         if main and not corpus.closed:

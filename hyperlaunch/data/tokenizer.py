@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
+from itertools import accumulate, count, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from hyperlaunch.data.chat.template import Template
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
 
+_FEW_SPANS = 8
 _INSTRUCTION_TEMPLATE = (
     "{% for message in messages %}{% if message.role == 'user' %}### Instruction:\n{{ message.content }}\n\n"
     "{% elif message.role == 'assistant' %}### Response:\n{{ message.content }}{{ eos_token }}\n\n"
@@ -95,22 +96,43 @@ class Tokenizer(ABC):
         return np.array(self.pieces, object), np.array([len(piece) for piece in self.pieces])
 
     def locate(self, text: str, ids: np.ndarray, spans: Sequence[Span]) -> list[Span]:
-        """For each span of characters, the tokens that overlap it. `tokenizers` 1.0 gives no offsets."""
+        """The tokens that overlap each span of characters, in order. `tokenizers` 1.0 has no offsets."""
         pieces, widths = self._spelling
         spelled, raw = b"".join(pieces[ids].tolist()), text.encode()
+        edges = [at for span in spans for at in span]
         if spelled in (raw, b" " + raw):
             ends = widths[ids].cumsum().data
-            shift = len(spelled) - len(raw)
-            edges = [[shift + len(text[:at].encode()) for at in span] for span in spans]
-            return [(bisect_right(ends, a), bisect_left(ends, b) + 1) if a < b else (0, 0) for a, b in edges]
+            sizes = (len(text[a:b].encode()) for a, b in pairwise([0, *edges]))
+            places = list(accumulate(sizes, initial=len(spelled) - len(raw)))[1:]
+            in_bytes = zip(places[::2], places[1::2], strict=True)
+            return [
+                (bisect_right(ends, a), bisect_left(ends, b) + 1) if a < b else (0, 0) for a, b in in_bytes
+            ]
         # The tokenizer rewrites text, so ask it how far the tokens of each prefix agree with the whole's.
-        prefixes = self.encode([text[:at] for span in spans for at in span])
-        located = []
-        for (a, b), before, through in zip(spans, prefixes, prefixes, strict=True):
-            shared = _shared_length(through, ids)
-            stop = min(shared + (shared < len(through)), len(ids))
-            located.append((_shared_length(before, ids), stop) if a < b else (0, 0))
-        return located
+        starts = self._fresh_starts(text, ids, edges) if len(spans) > _FEW_SPANS else [(0, 0)] * len(edges)
+        prefixes = self.encode([text[start:at] for (start, _), at in zip(starts, edges, strict=True)])
+        found = []  # for each edge: the tokens that lie before it, and those that begin before it
+        for (_, num_skipped), prefix in zip(starts, prefixes, strict=True):
+            shared = _shared_length(prefix, ids[num_skipped:])
+            found.append((num_skipped + shared, min(num_skipped + shared + (shared < len(prefix)), len(ids))))
+        return [(found[2 * n][0], found[2 * n + 1][1]) if a < b else (0, 0) for n, (a, b) in enumerate(spans)]
+
+    def _fresh_starts(self, text: str, ids: np.ndarray, edges: list[int]) -> list[tuple[int, int]]:
+        """For each edge, the last added token before it, as its place in `text` and in `ids`.
+
+        Tokenizing starts afresh at such a token, so a prefix need not reach further back.
+        """
+        present = {token: index for token, index in self.specials.items() if token in text}
+        pattern = "|".join(map(re.escape, sorted(present, key=len, reverse=True)))
+        matches = list(re.finditer(pattern, text)) if present else []
+        places = np.flatnonzero(np.isin(ids, list(present.values()))).tolist()
+        alone = [each.tolist() for each in self.encode(list(present))]
+        is_plain = alone == [[index] for index in present.values()]
+        if not is_plain or [present[match[0]] for match in matches] != ids[places].tolist():
+            return [(0, 0)] * len(edges)
+        starts = [(0, 0), *((match.start(), place) for match, place in zip(matches, places, strict=True))]
+        ends = [match.end() for match in matches]
+        return [starts[bisect_right(ends, at)] for at in edges]
 
 
 class ByteTokenizer(Tokenizer):

@@ -21,6 +21,8 @@ _BESIDE = (
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _OLDER_FORMATS = ("tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+_UNREADABLE_FORMATS = ("tekken*.json", "*.tiktoken", "*.model", "*.model.v*", "*.spm", "*.vocab", "vocab.*")
+_MOST_ROWS_FOR_BYTES = 511  # 256, a few special tokens, and padding
 _BYTES_TEMPLATE = (
     r"{% if tools %}{{ 'tools: ' + tools | tojson + '\n\n' }}{% endif %}"
     "{% for message in messages %}{{ message.role + ': ' }}"
@@ -170,6 +172,23 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
             "it with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
     return TokenizerFiles(main, template, config.fields.as_chat, config.add_tokens)
+
+
+def check_reads_bytes(pretrained_dir: Path, vocab_size: int | None) -> None:
+    """Refuse to give bytes to a pretrained model that has learned other tokens."""
+    config_file = pretrained_dir / "config.json"
+    config = TokenizerFiles.read_json(config_file if config_file.is_file() else None)
+    vocab_size = vocab_size or (config.get("text_config") or config).get("vocab_size") or 0
+    if files := sorted(file for pattern in _UNREADABLE_FORMATS for file in pretrained_dir.glob(pattern)):
+        problem = f"has its tokenizer only as {files[0].name}, which cannot be read"
+    elif vocab_size > _MOST_ROWS_FOR_BYTES:
+        problem = f"has a vocabulary of {vocab_size:,} tokens, and no tokenizer"
+    else:
+        return
+    raise InputError(
+        f"model.pretrained: {pretrained_dir} {problem}. Set data.tokenizer to a folder or hub id that has "
+        "the model's tokens in a tokenizer.json. If the model does read bytes, set data.tokenizer=bytes."
+    )
 
 
 def _tokenizer_path(config: DataConfig, pretrained_dir: Path | None) -> Path | None:

@@ -55,7 +55,7 @@ def preflight(run: Run, world_size: int) -> Run:
         folder, done = saved[0], saved[1].progress
         is_new_data = data_corrections(data, folder, done.data_fingerprint) is None
         if is_new_data:
-            check_changes(run, folder, data_changed=True)
+            check_changes(run, folder, new_data=data)
         length = RunLength(run.train, len(data.train), done.step, 0 if is_new_data else done.num_samples)
     length.check_not_past_the_end()
     run.profile.check_within(length.last_step)

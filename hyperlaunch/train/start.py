@@ -36,7 +36,7 @@ def find_start(
     if saved is not None:
         progress = replace(saved.progress, data_fingerprint=data.fingerprint)
         corrections = data_corrections(data, saved.folder, saved.progress.data_fingerprint)
-        changes = check_changes(run, saved.folder, data_changed=corrections is None)
+        changes = check_changes(run, saved.folder, new_data=data if corrections is None else None)
         check_steps(run, saved.step)
         if run.checkpoint.resume_from not in (None, saved.step):
             say(

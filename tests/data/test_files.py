@@ -82,11 +82,10 @@ def test_keys_that_cannot_work_are_refused(tmp_path, keys, message):
         check_sources(make_run(tmp_path / "a.txt", **keys).data)
 
 
-def test_skipped_files_and_files_that_are_not_held_out_are_reported(tmp_path):
+def test_skipped_files_are_reported(tmp_path):
     touch(tmp_path, "a.txt", "eval.txt", "README.md")
     notes = "\n".join(load(tmp_path, eval_path=[tmp_path / "eval.txt"], seq_len=1).notes)
     assert "skipped 1 file with an unknown ending, such as README.md" in notes
-    assert "eval.txt is in data.path and data.eval_path" in notes
 
 
 def test_tables_and_binary_files_beside_other_data_stay_out_of_it(tmp_path):

@@ -63,6 +63,21 @@ def test_subsets_splits_and_slices_and_only_their_files(hub, tmp_path):
     assert marked(load(NAME, subset=("tides",), eval_split=("test",)).eval) == ["-[held]"]
 
 
+def test_slices_that_overlap_are_refused(hub, tmp_path):
+    push(hub, tmp_path / "repo")
+    keys = {"subset": ("tides",), "split": ("train[:75%]",)}
+    assert marked(load(NAME, **keys, eval_split=("train[-1:]",)).eval) == ["-[tide 3]"]
+    with pytest.raises(InputError, match=r"both have rows 3 to 3 of owner/model"):
+        load(NAME, **keys, eval_split=("test+train[-2:]",))
+
+
+def test_mixed_types_on_the_hub(hub, tmp_path):
+    records = [chat("a", 'Say "b"'), chat([{"type": "text", "text": "c"}], "d")]
+    file = write_records(tmp_path / "repo/train.jsonl", records)
+    hub.push(tmp_path / "repo")
+    assert marked(load(NAME).train) == marked(load(file).train)
+
+
 def test_a_resume_reads_its_own_commit_without_the_hub(hub, tmp_path, capsys):
     first = push(hub, tmp_path / "repo")
     run = make_run(NAME, subset=("tides",))

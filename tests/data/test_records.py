@@ -116,7 +116,10 @@ def test_no_block_boundary_changes_a_record_or_its_line(tmp_path_factory, given_
         (b'{"messages": [{"from": "human"}]}', r"message 1 has no role.*data\.fields\.role"),
         (b'{"messages": [{"role": "user"}]}', "message 1 has no content"),
         (b'{"messages": [{"role": "asistant", "content": ""}]}', 'the role "asistant"'),
-        (b'{"messages": [{"role": "user", "content": [{"image": "a"}]}]}', "a part of message 1 .* not text"),
+        (
+            b'{"messages": [{"role": "user", "content": [{"image": "a"}]}]}',
+            "a part of a message holds a picture",
+        ),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -228,7 +228,6 @@ def test_a_loss_flag_keeps_an_answer_out_of_the_loss(render, flag):
             "the field system",
         ),
         ([ASKED, said("assistant", "b", reward=-1)], "the field reward of messages"),
-        ([ASKED, said("assistant", "b", loss_weight=0.5)], "loss_weight is neither 0 nor 1"),
         ([said("user", "a", train=True), said("assistant", "b")], "train asks to count"),
         (chat("a", "b", "c"), "after the last counted answer are not used"),
         (chat("a", ""), "an answer is empty"),
@@ -291,7 +290,7 @@ def test_bytes_write_tools_calls_results_and_reasoning(tmp_path):
     [
         (
             [said("user", [{"type": "image", "text": "cat.png"}]), said("assistant", "b")],
-            "a part of message 1",
+            "a part of a message holds a picture",
         ),
         ([ASKED, said("assistant", "b", reasoning={"steps": 2})], "the reasoning of message 2"),
         ({"instruction": "a", "output": "b"}, "Did you mean data=alpaca"),

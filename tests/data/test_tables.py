@@ -78,7 +78,6 @@ def test_chats_in_a_cell_and_kinds_that_share_a_table(tmp_path):
     rows = [["messages", "text", *HEADER], [json.dumps(messages), "", "", ""], [repr(messages), "", "", ""]]
     data = table(tmp_path, written([*rows, ["", "ab", "", ""], ["", "", "c", "d"]]))
     assert marked(data.train) == [*['user: It\'s "Hi"\n\nassistant: [Ho\n\n]'] * 2, "a[b]", "c[d]"]
-    assert "looks like messages" in table(tmp_path, written([HEADER, [repr(messages), "b"]])).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,24 @@ def test_the_end_token_is_the_models_where_the_tokenizer_names_none(tmp_path):
     assert marked(data.train, folder) == ["a[b<start>]"] and not data.notes
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tekken.json", {}, r"only as tekken\.json"),
+        ("qwen.tiktoken", {}, r"only as qwen\.tiktoken"),
+        ("config.json", {"text_config": {"vocab_size": 49152}}, "49,152 tokens, and no tokenizer"),
+    ],
+)
+def test_a_model_that_learned_other_tokens_gets_no_bytes(tmp_path, name, content, message):
+    (tmp_path / name).write_text(json.dumps(content))
+    file = write_records(tmp_path / "a.jsonl", [{"text": "ab"}])
+    with pytest.raises(InputError, match=rf"{message}.* Set data\.tokenizer"):
+        load_data(make_run(file), tmp_path, None)
+    assert marked(load_data(make_run(file, tokenizer="bytes"), tmp_path, None).train) == ["a[b]"]
+    tokens = write_records(tmp_path / "b.jsonl", [{"input_ids": [97, 98]}])
+    assert marked(load_data(make_run(tokens), tmp_path, None).train) == ["a[b]"]
+
+
 def test_the_default_is_the_pretrained_models_tokenizer_else_bytes(tmp_path, tokenizer):
     file = write_records(tmp_path / "a.jsonl", [{"text": "ab"}])
     assert marked(load_data(make_run(file), tokenizer, None).train, tokenizer) == ["a[b<end>]"]

@@ -46,6 +46,7 @@ def test_the_prompt_stands_once_and_pairs_are_packed(tmp_path):
     [
         (PAIR, ""),
         ({"chosen": "Is it? yes", "rejected": "Is it? no"}, ""),
+        ({"prompt": "Is it?", "chosen": "Is it? yes", "rejected": "Is it? no"}, ""),
         (
             {"q": "Is it?", "a": " yes", "b": " no"},
             "data.fields.prompt=q data.fields.chosen=a data.fields.rejected=b",
@@ -78,6 +79,10 @@ def test_an_implicit_prompt_ends_between_words(tmp_path):
         {"chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
         {"prompt": "Hi?\n", "chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
         {"prompt": [QUESTION], "chosen": [QUESTION, YES], "rejected": [QUESTION, NO]},
+        *(
+            {"prompt": prompt, "chosen": [QUESTION, YES], "rejected": [QUESTION, NO]}
+            for prompt in ("Hi", "A greeting", [QUESTION | {"content": "Hi"}], [QUESTION | {"id": 7}])
+        ),
     ],
 )
 @pytest.mark.parametrize("ending", ["jsonl", "csv"])

@@ -56,6 +56,20 @@ def test_a_run_with_a_stored_reference_experts_and_muon_resumes(tmp_path):
     assert column(sample / "run") == pytest.approx(column(sample), rel=1e-5)
 
 
+def test_a_run_on_data_that_its_release_misread_is_told_so(tmp_path):
+    sample = shutil.copytree(Path(__file__).parent / "0.2.0-dpo", tmp_path / "sample")
+    (tmp_path / "pairs").mkdir()
+    lines = (sample / "pairs.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "pairs/a_train.jsonl").write_text("".join(lines[:3]))
+    (tmp_path / "pairs/b_val.jsonl").write_text("".join(lines[3:]))
+    keys = [f"data.path={tmp_path}/pairs", "train.steps=6", "launch.nproc_per_node=1", "ep.size=1"]
+    with pytest.raises(
+        InputError, match=r"release 0\.2\.0 read it differently: .*b_val\.jsonl was trained on"
+    ):
+        preflight(load_run(sample / "run", keys), 1)
+    preflight(load_run(sample / "run", [*keys, "data.split=all"]), 1)
+
+
 def test_the_current_format_has_a_sample():
     manifests = (file for sample in SAMPLES for file in sample.glob("run/checkpoints/*/manifest.json"))
     assert FORMAT in {json.loads(file.read_text())["format"] for file in manifests}

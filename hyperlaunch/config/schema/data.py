@@ -15,6 +15,7 @@ DROPPABLE = {
     "tool_calls": "tool_calls",
     "tool": "a tool's result",
     "tools": "the list of tools",
+    "media": "a picture, sound or video",
 }
 
 _FILE_ENDING = re.compile(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|arrow|npy|bin|idx|gz|zstd?)$", re.IGNORECASE)
@@ -71,7 +72,8 @@ class DataConfig(Section):
     )
     split: tuple[str, ...] = key(
         (),
-        "The split to train on, for data sets that have splits: one for all, or one for each. Empty: train.",
+        "The split to train on, for data sets and folders that have splits: one for all, or one for each. "
+        "Empty: train.",
     )
     eval_split: tuple[str, ...] = key((), "The split of the same data sets to evaluate on. Empty: none.")
     revision: tuple[str, ...] = key(
@@ -93,7 +95,7 @@ class DataConfig(Section):
     )
     allow_dropped: tuple[str, ...] = key(
         (),
-        "The parts of a chat that the template may leave out. Any other is refused.",
+        "The parts of a chat that the template may leave out, and media for pictures. Any other is refused.",
         choices=tuple(DROPPABLE),
     )
     shuffle: bool = key(True, "Take the sequences in a new order each epoch, drawn from run.seed.")

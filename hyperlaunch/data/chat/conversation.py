@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperlaunch.config.schema.data import FieldsConfig
+from hyperlaunch.data import corrections
+from hyperlaunch.data.chat.stored_text import decoded_call, decoded_content, decoded_tool
 from hyperlaunch.data.chat.template import Message, to_json
 from hyperlaunch.data.records.fields import (
     BadRecord,
@@ -16,10 +18,12 @@ from hyperlaunch.data.records.fields import (
     joined,
     parsed,
     parsed_list,
+    parsed_or_literal,
     shown,
     shown_name,
 )
 from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.records.media import is_media_field, is_media_part
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
 ROLES |= dict.fromkeys(("gpt", "bot", "model", "ai", "chatbot"), "assistant")
@@ -34,6 +38,7 @@ _CALL_ROLES = ("function_call", "tool_call")
 # Each flag, with the value that keeps a message out of the loss.
 _LOSS_FLAGS = dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training"), 0)
 _LOSS_FLAGS["masked"] = 1
+_FLAG_TEXTS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
 
 
 @dataclass
@@ -48,20 +53,33 @@ def read_conversation(record: dict, values: Values, fields: FieldsConfig, findin
     if "messages" in values:
         reader.add_lists(values["messages"], counted=True)
     else:
-        for part, role in (("prompt", "user"), ("completion", "assistant")):
-            if holds_messages(values[part][0], fields) or isinstance(values[part][0], list):
-                reader.add_lists(values[part], counted=part == "completion")
-            else:
-                reader.add({fields.role: role, fields.content: joined(values[part], part)}, counted=True)
+        reader.add_turn(values["prompt"], "prompt", "user")
+        num_asked = len(reader.messages)
+        reader.add_turn(values["completion"], "completion", "assistant")
+        reader.remove_repeated_prompt(num_asked)
     reader.put_first(record.get(fields.system), record.get("history"))
     return Conversation(reader.messages, reader.counted, _variables(record, findings))
 
 
 def holds_messages(value: Any, fields: FieldsConfig) -> bool:
-    """Whether it is a list of messages, or that as JSON text."""
-    value = parsed(value)
+    """Whether it is a list of messages, or that as text."""
+    value = parsed_or_literal(value)
     first = parsed(value[0]) if isinstance(value, list) and value else None
     return isinstance(first, dict) and fields.role in first
+
+
+def ends_in_answer(value: Any, fields: FieldsConfig) -> bool:
+    """Whether it is a list of messages, or that as text, of which the last is the assistant's."""
+    last = parsed(parsed_or_literal(value)[-1]) if holds_messages(value, fields) else None
+    return isinstance(last, dict) and role_of(last.get(fields.role)) == "assistant"
+
+
+def role_of(given: Any) -> str | None:
+    return ROLES.get(str(given).strip().lower())
+
+
+def is_tool_role(given: Any) -> bool:
+    return role_of(given) in TOOL_ROLES
 
 
 def function_of(entry: Any) -> dict[str, Any]:
@@ -84,6 +102,8 @@ def _variables(record: dict, findings: Findings) -> dict[str, Any]:
             variables["tools"] = parsed_list(functions)
         else:
             findings.unused("the field functions")
+    if isinstance(variables.get("tools"), list):
+        variables["tools"] = [decoded_tool(tool, findings) for tool in variables["tools"]]
     return variables
 
 
@@ -103,9 +123,30 @@ class _Reader:
             for raw in given:
                 self.add(raw, counted)
 
+    def add_turn(self, values: list, part: str, role: str) -> None:
+        """A prompt or a completion: messages, or the content of one message."""
+        fields, first = self._fields, values[0]
+        is_parts = (
+            isinstance(first, list) and first and all(isinstance(x, dict) and "type" in x for x in first)
+        )
+        if holds_messages(first, fields) or (isinstance(first, list) and not is_parts):
+            self.add_lists(values, counted=part == "completion")
+        else:
+            content = first if is_parts and len(values) == 1 else joined(values, part)
+            self.add({fields.role: role, fields.content: content}, counted=True)
+
+    def remove_repeated_prompt(self, num_asked: int) -> None:
+        """The messages from `num_asked` on are a completion, which may be the whole conversation."""
+        prompt, completion = self.messages[:num_asked], self.messages[num_asked:]
+        kept = not_repeated(prompt, completion[:-1], FieldsConfig())
+        if len(kept) < len(prompt):
+            self._findings.note(corrections.PROMPT_TWICE)
+            self.messages[:num_asked], self.counted[:num_asked] = kept, [False] * len(kept)
+
     def add(self, raw: dict, counted: bool) -> None:
         role, content = raw.get(self._fields.role), raw.get(self._fields.content)
-        if len(raw) == 2 and type(content) is str and type(role) is str and role in ROLES:
+        is_plain = type(content) is str and not content.lstrip().startswith("[")
+        if len(raw) == 2 and is_plain and type(role) is str and role in ROLES:
             message = {"role": ROLES[role], "content": content}
         else:
             message = self._normal_form(raw)
@@ -142,6 +183,8 @@ class _Reader:
         calls = _calls(message.pop("tool_calls", None)) or _calls(message.pop("function_call", None))
         if role in _CALL_ROLES and content is not None:
             role, calls, content = "assistant", [*_listed(calls, which), *_calls_in(content, which)], ""
+        if isinstance(calls, list):
+            calls = [decoded_call(call, self._findings) for call in calls]
         if calls:
             message["tool_calls"] = calls
         if given_role is None or (content is None and not calls):
@@ -152,9 +195,11 @@ class _Reader:
             )
         if role not in ROLES:
             raise BadRecord(f"{which} has the role {shown(given_role)}. Use system, user, assistant or tool.")
-        if message.get("weight", 1) not in (0, 1):
-            raise BadRecord(f"{which} has the weight {shown(message['weight'])}. Use 0 or 1.")
+        for name in [name for name, value in message.items() if is_media_field(name, value)]:
+            self._findings.dropped_media(f"the field {shown_name(name)} of a message")
+            del message[name]
         message["role"] = ROLES[role]
+        content = decoded_content(content, message["role"] in TOOL_ROLES, self._findings)
         message["content"] = _content("" if content is None else content, message, which, self._findings)
         if given := [message[name] for name in REASONING_FIELDS if name in message]:
             # As in `transformers`: most templates read the first name, and gpt-oss's the second.
@@ -165,14 +210,48 @@ class _Reader:
         return message
 
     def _flags_allow(self, message: Message) -> bool:
+        is_answer, allowed = message["role"] == "assistant", True
         for name, off in _LOSS_FLAGS.items():
-            if message.get(name, off) == off:
+            if (given := message.get(name, "")) == "":
                 continue
-            if message["role"] != "assistant":
+            flag = _FLAG_TEXTS.get(given.strip().lower()) if isinstance(given, str) else given
+            if flag not in (0, 1) and (is_answer or name == "weight"):
+                raise BadRecord(
+                    f"message {len(self.messages) + 1} has the {name} {shown(given)}. Use 0 or 1."
+                )
+            if flag == off:
+                allowed = False
+                if is_answer and isinstance(given, str):
+                    self._findings.note(corrections.FLAG_AS_TEXT)
+            elif not is_answer:
                 self._findings.note(f"{name} asks to count a message that is not the assistant's. It is not.")
-            elif message[name] != 1 - off:
-                self._findings.note(f"a message's {name} is neither 0 nor 1, and is not used.")
-        return all(message.get(name) != off for name, off in _LOSS_FLAGS.items())
+        return allowed
+
+
+def not_repeated(prompt: list[dict], lead: list[dict], fields: FieldsConfig) -> list[dict]:
+    """The messages of `prompt` that must stand before `lead`, which leads to an answer and may repeat them.
+
+    A question counts as repeated where one of its two wordings holds the other.
+    """
+
+    def said(message: dict) -> tuple[str | None, str]:
+        content = message.get(fields.content)
+        texts = map(_text_of, content) if isinstance(content, list) else [content]
+        return role_of(message.get(fields.role)), "".join(map(str, texts)).strip()
+
+    def is_same(first: tuple[str | None, str], second: tuple[str | None, str]) -> bool:
+        is_reworded = first[0] == second[0] == "user" and (first[1] in second[1] or second[1] in first[1])
+        return first == second or is_reworded
+
+    if not lead or role_of(lead[0].get(fields.role)) not in ("system", "developer", "user"):
+        return prompt
+    asked, restated = list(map(said, prompt)), list(map(said, lead))
+    if all(any(is_same(first, second) for second in restated) for first in asked):
+        return []
+    for start in range(max(len(asked) - len(restated), 0), len(asked)):
+        if all(map(is_same, asked[start:], restated)):
+            return prompt[:start]
+    return prompt
 
 
 def other_fields(message: Message) -> list[str]:
@@ -214,6 +293,9 @@ def _listed(calls: Any, which: str) -> list:
 
 def _content(content: Any, message: Message, which: str, findings: Findings) -> Any:
     """Parts that hold reasoning or calls move to their fields of `message`."""
+    if isinstance(content, list) and any(map(is_media_part, content)):
+        findings.dropped_media("a part of a message")
+        content = [part for part in content if not is_media_part(part)]
     if message["role"] in TOOL_ROLES and not isinstance(content, str):
         if not isinstance(content, dict | list):
             return to_json(content)

@@ -32,14 +32,17 @@ def left_out(messages: Sequence[Message], first: int, tools: Any, text: str, sta
 
     The reasoning of earlier turns need not be there: most templates drop it, in generation too.
     """
-    parts = []
+    parts, at = [], 0
     if tools and not _holds(text, _said_in_tools(tools)):
         parts.append(("tools", "the record's tools"))
     for index in range(first, len(messages)):
         message, is_last = messages[index], index == len(messages) - 1
         role, content = message["role"], message["content"]
         within = text[start:] if is_last else text
-        if len(message) == 2 and type(content) is str and content in within:
+        # Going on from the message before keeps the search linear.
+        found = within.find(content, 0 if is_last else at) if type(content) is str else -1
+        at = max(at, found)
+        if len(message) == 2 and found >= 0:
             continue
         reasoning = message.get("reasoning_content")
         if role == "assistant" and content:

@@ -2,25 +2,61 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from hyperlaunch.data import corrections
 from hyperlaunch.data.chat.conversation import TOOL_ROLES, Conversation, function_of, other_fields
 from hyperlaunch.data.chat.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
 from hyperlaunch.data.chat.dialect import Dialect, sample_tool
 from hyperlaunch.data.chat.template import Message, Template, TemplateFailure, Variables
-from hyperlaunch.data.chat.turns import TurnWriter
+from hyperlaunch.data.chat.turns import Turn, TurnWriter
 from hyperlaunch.data.records.fields import parsed, shown_name
 from hyperlaunch.data.records.findings import Findings
 
 Span = tuple[int, int]
 
+_MOST_TURNS_WRITTEN_WHOLE = 16
+_SAMPLES_BETWEEN_CHECKS = 128
 _LIKE_A_TOKEN = re.compile(r"<[^\s<>]+>")
 _NOT_AS_GENERATED = (
     "an answer does not follow the template's generation prompt, as only one of them has reasoning. It is "
     "trained as the template writes it. To match them, add the reasoning, or give the record the template's "
     'switch, as in "chat_template_kwargs": {"enable_thinking": true}.'
 )
+
+
+@dataclass
+class _Prepared:
+    """A record's chat in the template's dialect. `setting` is what its outline needs beside the shapes."""
+
+    messages: list[Message]
+    shapes: list[MessageShape]
+    variables: Variables
+    setting: tuple[tuple[bool, ...], str]
+    fits: Callable[[str], bool]
+
+
+@dataclass
+class _Text:
+    """A sample under way. Its `pieces` reach to the end of its last answer, which is message `last`."""
+
+    pieces: list[str]
+    spans: list[Span]
+    trailer: str
+    last: int
+    is_joined: bool = False  # from turns that were written without their whole past
+
+    def whole(self) -> str:
+        return "".join(self.pieces) + self.trailer
+
+    def extend(self, turn: Turn, known: int, index: int) -> None:
+        """Add a turn, of whose text the first `known` characters stand for what is here already."""
+        shift = self.spans[-1][1] - known
+        self.pieces.append(turn.text[known : turn.end])
+        self.spans.append((turn.start + shift, turn.end + shift))
+        self.trailer, self.last = turn.text[turn.end :], index
 
 
 class Chat:
@@ -34,44 +70,103 @@ class Chat:
         self._missing_in_outline = lru_cache(maxsize=4096)(self._check_outline)
         self._tried_fields: set[tuple[str, str]] = set()  # by role and name
 
-    def texts(self, conversation: Conversation, findings: Findings) -> list[tuple[str, list[Span]]]:
+    def texts(
+        self, conversation: Conversation, findings: Findings, fits: Callable[[str], bool]
+    ) -> list[tuple[str, list[Span]]]:
         """The conversation up to its last counted turn, with the spans of those turns.
 
         Some templates rewrite a turn once another follows, to drop its reasoning. Such a turn gets a text
-        of its own, so that each is trained in the context in which the model will have to write it.
+        of its own, so that each is trained in the context in which the model will have to write it. Each
+        of them repeats the past, so a very long chat is followed only while a prompt `fits` into a sequence.
         """
         if not any(conversation.counted):
             return []
         given, counted, missing = self._without_refused_roles(conversation)
         messages = [self._dialect.message(message) for message in given]
         variables = self._dialect.variables(conversation.variables)
-        tools = variables.get("tools")
-        shapes = tuple(map(shape_of, given))
         options = {name: value for name, value in variables.items() if name != "tools"}
-        setting = (shape_of_tools(tools), json.dumps(options, default=str) if options else "{}")
+        setting = (
+            shape_of_tools(variables.get("tools")),
+            json.dumps(options, default=str) if options else "{}",
+        )
+        chat = _Prepared(messages, list(map(shape_of, given)), variables, setting, fits)
+        answers = [index for index, is_counted in enumerate(counted) if is_counted]
 
-        texts: list[tuple[str, list[Span]]] = []
-        first = 0  # The messages before it stand in a text already.
-        for index in (index for index, is_counted in enumerate(counted) if is_counted):
-            through = messages[: index + 1]
-            turn = self.writer.write(through, variables)
-            lost = self._missing_in_outline(shapes[: index + 1], first, *setting)
-            lost = lost + left_out(through, first, None if first else tools, turn.text, turn.start)
-            missing += lost
-            if not self._has_answer(messages[index], lost, findings):
+        texts, lost = self._write(chat, answers, findings, join=len(answers) > _MOST_TURNS_WRITTEN_WHOLE)
+        if not all(self._is_as_written_whole(text, chat) for text in texts if text.is_joined):
+            texts, lost = self._write(chat, answers, findings, join=False)
+        if missing or lost:
+            findings.dropped(missing + lost)
+        if texts:
+            self._report(messages, texts[-1].last + 1, variables, findings)
+        return [(text.whole(), text.spans) for text in texts]
+
+    def _write(
+        self, chat: _Prepared, answers: list[int], findings: Findings, join: bool
+    ) -> tuple[list[_Text], list[Part]]:
+        """The samples, and what the template leaves out of them.
+
+        Writing each answer with its whole past takes time that grows as the square of the turns. With `join`,
+        an answer is written after the chat's opening and the answer before it, and added to the text so far.
+        """
+        texts: list[_Text] = []
+        missing: dict[str, str] = {}
+        opening = next(index for index, shape in enumerate(chat.shapes) if shape[0] == "assistant")
+        for index in answers:
+            text, turn, known = texts[-1] if texts else None, None, 0
+            if join and text:
+                places = [*range(opening), *range(text.last, index + 1)]
+                turn, lost, known = self._continuation(chat, places, opening + 1)
+                # A refusal must number the message as the whole chat does.
+                turn = turn if all(kind in missing for kind, _ in lost) else None
+            is_joined = turn is not None
+            if turn is None:
+                turn, lost = self._turn(chat, range(index + 1), text.last + 1 if text else 0)
+                missing |= lost
+                known = text.spans[-1][1] if text and turn.text.startswith("".join(text.pieces)) else 0
+            if not self._has_answer(chat.messages[index], lost, findings):
                 continue
+            is_due = text and not known and len(texts) % _SAMPLES_BETWEEN_CHECKS == 0
+            if is_due and not chat.fits(turn.text[: turn.start]):
+                findings.note(
+                    "the later answers of a long chat are dropped, as they lie beyond train.seq_len."
+                )
+                findings.note(corrections.LATE_ANSWERS)
+                break
             if not turn.as_generated:
                 findings.note(_NOT_AS_GENERATED)
-            spans = []
-            if texts and turn.text.startswith(texts[-1][0][: texts[-1][1][-1][1]]):
-                spans = texts.pop()[1]
-            texts.append((turn.text, [*spans, (turn.start, turn.end)]))
-            first = index + 1
-        if missing:
-            findings.dropped(missing)
-        if texts:
-            self._report(messages, first, variables, findings)
-        return texts
+            if text and known:
+                text.extend(turn, known, index)
+                text.is_joined = is_joined
+            else:
+                texts.append(
+                    _Text([turn.text[: turn.end]], [(turn.start, turn.end)], turn.text[turn.end :], index)
+                )
+        return texts, list(missing.items())
+
+    def _turn(self, chat: _Prepared, places: Sequence[int], first: int) -> tuple[Turn, list[Part]]:
+        """The messages at `places` as text, and what it lacks of them from the `first` of those on."""
+        messages = [chat.messages[at] for at in places]
+        turn = self.writer.write(messages, chat.variables)
+        lost = self._missing_in_outline(tuple(chat.shapes[at] for at in places), first, *chat.setting)
+        tools = None if first else chat.variables.get("tools")
+        return turn, lost + left_out(messages, first, tools, turn.text, turn.start)
+
+    def _continuation(
+        self, chat: _Prepared, places: list[int], first: int
+    ) -> tuple[Turn | None, list[Part], int]:
+        """As `_turn`, and the length of the text before `first`. No turn, if that text is rewritten."""
+        try:
+            before = self.writer.write([chat.messages[at] for at in places[:first]], chat.variables)
+            turn, lost = self._turn(chat, places, first)
+        except TemplateFailure:  # It may need the messages that were left out.
+            return None, [], 0
+        return turn if turn.text.startswith(before.text[: before.end]) else None, lost, before.end
+
+    def _is_as_written_whole(self, text: _Text, chat: _Prepared) -> bool:
+        """False for a template that looks further back, as one that numbers the turns does."""
+        turn = self.writer.write(chat.messages[: text.last + 1], chat.variables)
+        return (turn.text, (turn.start, turn.end)) == (text.whole(), text.spans[-1])
 
     def _without_refused_roles(
         self, conversation: Conversation

@@ -10,7 +10,7 @@ from hyperlaunch.data.corpus.passages import Passage, RecordReader
 from hyperlaunch.data.records.fields import BadRecord, is_empty
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.pairs import is_blank, prompt_fields, read_pair
-from hyperlaunch.data.sources.columnar import without_padding
+from hyperlaunch.data.records.table_rows import TableRows
 from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.data.sources.text import Advance
@@ -26,11 +26,12 @@ def read_pairs(
     )
     own = [*prompt_fields(fields), fields.chosen, fields.rejected]
     wanted = [*own, *(name for name in reader.wanted if name not in ("prompt", "completion"))]
+    rows = TableRows(fields, findings) if format_of(file) in COLUMNAR else None
     for line, record in read_records(file, wanted, advance, findings.note_line):
         findings.start_record(line)
         try:
-            record = without_padding(record) if format_of(file) in COLUMNAR else record
-            pair = read_pair(record, fields)
+            record = rows.record(record) if rows else record
+            pair = read_pair(record, fields, findings)
             findings.unseen.difference_update(record)
             if is_blank(pair.chosen, fields) or is_blank(pair.rejected, fields):
                 findings.note("a pair is dropped, as one of its answers is empty.")

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data.chat.conversation import CHAT_FIELDS, holds_messages, read_conversation
+from hyperlaunch.data import corrections
+from hyperlaunch.data.chat.conversation import CHAT_FIELDS, ends_in_answer, holds_messages, read_conversation
 from hyperlaunch.data.chat.render import Span
 from hyperlaunch.data.records.fields import (
     BadRecord,
@@ -16,12 +17,15 @@ from hyperlaunch.data.records.fields import (
     Values,
     is_empty,
     joined,
+    parsed,
+    parsed_list,
     shown_name,
     whole_characters,
 )
-from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.records.findings import Findings, NeedsSeqLen
+from hyperlaunch.data.records.media import MEDIA_FIELDS, is_media_field
+from hyperlaunch.data.records.table_rows import TableRows
 from hyperlaunch.data.records.token_ids import MASK_FIELDS, PADDING_FIELD, read_token_ids
-from hyperlaunch.data.sources.columnar import without_padding
 from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.data.sources.text import Advance, read_text
@@ -41,6 +45,8 @@ _BOOKKEEPING = re.compile(
     r"|category|dataset|split|topic|tags?|__index_level_\d+__",
     re.IGNORECASE,
 )
+# Unpaired preferences, as TRL and LLaMA-Factory spell them: the field that is false for a bad answer.
+_VERDICTS = {"label": ("completion", "chat of prompt"), "kto_tag": ("chat",)}
 
 
 class Passage(NamedTuple):
@@ -63,11 +69,11 @@ def read_passages(
         return
     findings = findings or Findings()
     reader = RecordReader(fields, tokenizer, findings)
-    is_table = format_of(file) in COLUMNAR
+    rows = TableRows(fields, findings) if format_of(file) in COLUMNAR else None
     for line, record in read_records(file, reader.wanted, advance, findings.note_line):
         findings.start_record(line)
         try:
-            yield from reader.passages(line, without_padding(record) if is_table else record)
+            yield from reader.passages(line, rows.record(record) if rows else record)
         except BadRecord as error:
             raise InputError(f"{place(file, line)}: {error}") from None
 
@@ -80,7 +86,7 @@ class RecordReader:
             self._names.of.get(part, ()) for part in ("text", "prompt", "completion", "messages", "input_ids")
         )
         beside_ids = (fields.labels, PADDING_FIELD, *MASK_FIELDS) if ids else ()
-        self.wanted = [*self._names.all, fields.system, *CHAT_FIELDS, *beside_ids]
+        self.wanted = [*self._names.all, fields.system, *CHAT_FIELDS, *beside_ids, *MEDIA_FIELDS, *_VERDICTS]
         # For each kind of record, the fields that need no report.
         self._settled = {
             "text": {*text},
@@ -96,7 +102,8 @@ class RecordReader:
         if self._findings.unseen:
             self._findings.unseen.difference_update(record)
         if not self._settled[kind].issuperset(record):
-            self._report_unused(record, self._settled[kind])
+            self._report_unused(record, kind)
+        self._check_verdict(record, kind)
         if kind == "text":
             return split_text(line, [joined(values["text"], "text")], self._tokenizer)
         if kind == "tokens":
@@ -106,12 +113,17 @@ class RecordReader:
             return in_parts([self._completion(line, values)], self._tokenizer)
         conversation = read_conversation(record, values, self._fields, self._findings)
         chat = self._tokenizer.chat(with_tools="tools" in conversation.variables)
-        texts = chat.texts(conversation, self._findings) or [("", [])]
+        texts = chat.texts(conversation, self._findings, self._fits) or [("", [])]
         whole = [
             Passage(line, whole_characters(text), spans, framed=False, continues_record=at > 0)
             for at, (text, spans) in enumerate(texts)
         ]
         return in_parts(whole, self._tokenizer)
+
+    def _fits(self, prompt: str) -> bool:
+        if self._findings.seq_len is None:
+            raise NeedsSeqLen
+        return len(next(self._tokenizer.encode([whole_characters(prompt)]))) <= self._findings.seq_len + 1
 
     def _kind(self, values: Values) -> str:
         if "messages" in values:
@@ -119,8 +131,20 @@ class RecordReader:
         if "prompt" not in values:
             return "text" if "text" in values else "tokens"
         prompt = values["prompt"][0]
-        is_chat = self._fields.as_chat or isinstance(prompt, list) or holds_messages(prompt, self._fields)
-        return "chat of prompt" if is_chat else "completion"
+        is_chat = isinstance(prompt, list) or holds_messages(prompt, self._fields)
+        answers = not is_chat and ends_in_answer(values["completion"][0], self._fields)
+        if (is_chat and isinstance(parsed(prompt), str)) or (answers and not self._fields.as_chat):
+            self._findings.note(corrections.MESSAGES_AS_TEXT)
+        return "chat of prompt" if self._fields.as_chat or is_chat or answers else "completion"
+
+    def _check_verdict(self, record: dict, kind: str) -> None:
+        for name, kinds in _VERDICTS.items():
+            is_bad = kind in kinds and name in record and str(record[name]).lower() == "false"
+            if is_bad and not self._fields.completion and not self._fields.messages:
+                raise BadRecord(
+                    f"{name} is false, which marks a bad answer, and training would teach it. Keep only the "
+                    "good records, or remove the field if it means something else."
+                )
 
     def _completion(self, line: int, values: Values) -> Passage:
         prompt, completion = joined(values["prompt"], "prompt"), joined(values["completion"], "completion")
@@ -133,15 +157,19 @@ class RecordReader:
         if prompt and not completion and self._tokenizer.closing:
             self._findings.note("a completion is empty, which teaches the model to say nothing.")
         if _LIKE_MESSAGES.match(prompt):
-            self._findings.note(
-                "the prompt looks like messages but is not valid JSON, so it is trained as text."
-            )
+            parsed_list(prompt)  # It refuses messages that are broken.
         text = prompt + completion
         return Passage(line, text, [(len(prompt), len(text))], framed=bool(text))
 
-    def _report_unused(self, record: dict, settled: set[str]) -> None:
+    def _report_unused(self, record: dict, kind: str) -> None:
+        settled = self._settled[kind]
         for name, value in record.items():
-            if name not in settled and not is_empty(value):
+            if name in settled or is_empty(value):
+                continue
+            is_link_beside_text = kind == "text" and "_url" in name  # as in a crawl of the web
+            if is_media_field(name, value) and not is_link_beside_text:
+                self._findings.dropped_media(f"the field {shown_name(name)}")
+            else:
                 settled.add(name)
                 if name == "input_ids" and name in self._names.of:
                     self._findings.note(

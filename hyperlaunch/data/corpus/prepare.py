@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
 from hyperlaunch.data.corpus.documents import DOCUMENT, TokenTooWide, write_documents
 from hyperlaunch.data.corpus.passages import Passage, read_passages
+from hyperlaunch.data.corrections import CORRECTIONS
 from hyperlaunch.data.prefetch import prefetch
 from hyperlaunch.data.progress import progress
-from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.records.findings import Findings, NeedsSeqLen
 from hyperlaunch.data.sources.formats import format_of, place
 from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.data.tokenizer import Tokenizer
@@ -67,7 +68,13 @@ class Corpus:
         return int(self.open("documents")["start"].searchsorted(token, "right")) - 1
 
     def notes(self) -> Iterator[str]:
-        for text, count, file, line in self.findings:
+        return self._said([found for found in self.findings if found[0] not in CORRECTIONS])
+
+    def corrections(self) -> Iterator[str]:
+        return self._said([found for found in self.findings if found[0] in CORRECTIONS])
+
+    def _said(self, findings: list[list[Any]]) -> Iterator[str]:
+        for text, count, file, line in findings:
             others = f" and {count - 1:,} more" if count > 1 else ""
             yield f"{place(self.files[file], line)}{others}: {text}"
 
@@ -75,6 +82,7 @@ class Corpus:
 def prepare(
     files: Sequence[Path],
     config: DataConfig,
+    seq_len: int,
     tokenizer_files: TokenizerFiles,
     tokenizer: Callable[[], Tokenizer],
     show_progress: bool,
@@ -97,16 +105,21 @@ def prepare(
         with progress("Reading", num_bytes, show_progress) as advance:
             return unchanged({"content": digest_of([(format_of(f), _hash(f, advance)) for f in files])})
 
-    def tokenize(folder: Path) -> dict[str, Any]:
+    def tokenize(seq_len: int | None, folder: Path) -> dict[str, Any]:
         try:
-            return write(folder, tokenizer().dtype)
-        except TokenTooWide:
-            return write(folder, "<u4")
+            try:
+                return write(folder, tokenizer().dtype, seq_len)
+            except TokenTooWide:
+                return write(folder, "<u4", seq_len)
+        except NeedsSeqLen:
+            for file in folder.iterdir():
+                file.unlink()
+            return {}
 
-    def write(folder: Path, dtype: str) -> dict[str, Any]:
+    def write(folder: Path, dtype: str, seq_len: int | None) -> dict[str, Any]:
         loaded = tokenizer()
         groups = [set(names) for names in astuple(fields) if isinstance(names, tuple) and len(names) > 1]
-        findings = Findings(config.allow_dropped)
+        findings = Findings(config.allow_dropped, seq_len)
         unseen = findings.unseen = {name for group in groups for name in group}
         with progress("Tokenizing", num_bytes, show_progress) as advance:
             # Reading, tokenizing and writing each have a thread, so that the tokenizer never waits.
@@ -127,7 +140,9 @@ def prepare(
         sorted(config.allow_dropped),
         read and read.__name__,
     ]
-    folder, facts = cached("tokens", key, tokenize)
+    folder, facts = cached("tokens", key, partial(tokenize, None))
+    if not facts:
+        folder, facts = cached("tokens", [*key, seq_len], partial(tokenize, seq_len))
     return Corpus(files, folder, **facts)
 
 

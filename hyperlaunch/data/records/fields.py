@@ -95,12 +95,18 @@ def parsed(value: Any) -> Any:
     return value
 
 
+def parsed_or_literal(value: Any) -> Any:
+    """As `parsed`, and also Python's spelling, in which pandas writes lists and objects into a CSV file."""
+    value = parsed(value)
+    if isinstance(value, str) and value.startswith(("[{'", "{'")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
+    return value
+
+
 def parsed_list(value: Any) -> Any:
     """A list whose items, too, may be JSON text."""
-    value = parsed(value)
-    if isinstance(value, str) and value.startswith("[{'"):  # as pandas writes a list into a CSV file
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = ast.literal_eval(value)
+    value = parsed_or_literal(value)
     if isinstance(value, str):
         raise BadRecord(f"{shown(value)} is text where a list belongs. Write it as a list in valid JSON.")
     return [parsed(item) for item in value] if isinstance(value, list) else value

@@ -9,11 +9,15 @@ from hyperlaunch.data.records.fields import BadRecord
 _MOST_UNUSED = 32
 
 
+class NeedsSeqLen(Exception):
+    """What a record gives depends on `train.seq_len`, unlike nearly all that is cached."""
+
+
 class Findings:
     """`allowed` is `data.allow_dropped`. `file` and `line` are those of the record being read."""
 
-    def __init__(self, allowed: Collection[str] = ()) -> None:
-        self._allowed = allowed
+    def __init__(self, allowed: Collection[str] = (), seq_len: int | None = None) -> None:
+        self._allowed, self.seq_len = allowed, seq_len
         self.file = self.line = 0
         self.unseen: set[str] = set()
         """Names from `data.fields` that no record has had so far."""
@@ -51,6 +55,16 @@ class Findings:
             )
         for kind in found:
             self.note(f"the chat template leaves out {DROPPABLE[kind]}, as data.allow_dropped accepts.")
+
+    def dropped_media(self, what: str) -> None:
+        """Refuse the record, unless the loss of its pictures is accepted."""
+        if "media" not in self._allowed:
+            accepted = ",".join(kind for kind in DROPPABLE if kind == "media" or kind in self._allowed)
+            raise BadRecord(
+                f"{what} holds {DROPPABLE['media']}, and only text can be trained. Remove such records, or "
+                f"train on their text alone: data.allow_dropped=[{accepted}]."
+            )
+        self.note(f"{what} is left out, as data.allow_dropped accepts.")
 
     def to_plain(self) -> list[list[Any]]:
         """Each note's text, its number of records (0: not counted), and the first one's file and line."""

@@ -4,15 +4,18 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from hyperlaunch.config.schema.data import FieldsConfig
+from hyperlaunch.data import corrections
+from hyperlaunch.data.chat.conversation import not_repeated, role_of
 from hyperlaunch.data.records.fields import (
     BadRecord,
     is_empty,
     joined,
     parsed,
-    parsed_list,
+    parsed_or_literal,
     shown,
     shown_name,
 )
+from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.errors import did_you_mean
 
 
@@ -28,7 +31,7 @@ def prompt_fields(fields: FieldsConfig) -> tuple[str, ...]:
     return fields.prompt or ("prompt",)
 
 
-def read_pair(record: Any, fields: FieldsConfig) -> Pair:
+def read_pair(record: Any, fields: FieldsConfig, findings: Findings) -> Pair:
     if not isinstance(record, dict):
         raise BadRecord(f"{shown(record)} is not a record. Write an object with prompt, chosen and rejected.")
     for part, name in (("chosen", fields.chosen), ("rejected", fields.rejected)):
@@ -41,7 +44,10 @@ def read_pair(record: Any, fields: FieldsConfig) -> Pair:
     chosen, rejected = (_part([record[name]], name, fields) for name in (fields.chosen, fields.rejected))
     prompt = _part([record.get(name) for name in prompt_fields(fields)], "prompt", fields)
     if isinstance(chosen, list) and isinstance(rejected, list):
-        prompt, chosen, rejected = _after_shared_messages(Pair(prompt, chosen, rejected), fields)
+        prompt, chosen, rejected = _after_shared_messages(Pair(prompt, chosen, rejected), fields, findings)
+    elif not fields.as_chat and _begins_with(chosen, prompt) and _begins_with(rejected, prompt):
+        findings.note(corrections.PROMPT_TWICE)
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     elif not prompt and isinstance(chosen, str) and isinstance(rejected, str) and chosen and rejected:
         # The answers begin with a whole word, and with the space ahead of it.
         start = _shared_start(chosen, rejected)
@@ -76,8 +82,7 @@ def _part(values: list[Any], what: str, fields: FieldsConfig) -> Any:
 
 def _messages(value: Any, fields: FieldsConfig) -> list[dict]:
     """Empty for anything else. One message may stand without a list."""
-    is_from_pandas = isinstance(value, str) and value.startswith(f"[{{'{fields.role}'")
-    value = parsed_list(value) if is_from_pandas else parsed(value)
+    value = parsed_or_literal(value)
     items = [parsed(item) for item in value] if isinstance(value, list) else [value]
     return items if all(isinstance(item, dict) and fields.role in item for item in items) else []
 
@@ -88,15 +93,40 @@ def _shared_start(first: Any, second: Any) -> Any:
     return first[: len(list(alike))]
 
 
-def _after_shared_messages(pair: Pair, fields: FieldsConfig) -> Pair:
+def _begins_with(answer: Any, prompt: Any) -> bool:
+    """Whether a text repeats the whole prompt, and not only as the beginning of a longer word."""
+    if not (isinstance(answer, str) and isinstance(prompt, str) and prompt and answer.startswith(prompt)):
+        return False
+    border = answer[len(prompt) - 1 : len(prompt) + 1]
+    return len(answer) > len(prompt) and not (border.isascii() and border.isalnum())
+
+
+def _after_shared_messages(pair: Pair, fields: FieldsConfig, findings: Findings) -> Pair:
     """Messages with which both answers begin belong to the prompt. A prompt beside them may repeat them."""
     shared = _shared_start(pair.chosen[:-1], pair.rejected[:-1])
+    chosen, rejected = pair.chosen[len(shared) :], pair.rejected[len(shared) :]
+    roles = [role_of(message[fields.role]) for message in shared]
+    if "user" not in roles and any(role_of(each[0][fields.role]) == "user" for each in (chosen, rejected)):
+        raise BadRecord(
+            f"{fields.chosen} and {fields.rejected} begin with different questions. Give both the same one, "
+            "or remove the record."
+        )
     if not shared:
         return pair
-    prompt = pair.prompt
-    if isinstance(prompt, str):
-        is_repeated = not prompt or any(prompt.strip() == str(x.get(fields.content)).strip() for x in shared)
-        prompt = [] if is_repeated else [{fields.role: "user", fields.content: prompt}]
-    elif all(message in shared for message in prompt):
-        prompt = []
-    return Pair([*prompt, *shared], pair.chosen[len(shared) :], pair.rejected[len(shared) :])
+    if isinstance(pair.prompt, list):
+        prompt = not_repeated(pair.prompt, shared, fields)
+        if len(prompt) < len(pair.prompt) and not all(message in shared for message in pair.prompt):
+            findings.note(corrections.PROMPT_TWICE)
+        return Pair([*prompt, *shared], chosen, rejected)
+    texts = [str(message.get(fields.content)).strip() for message in shared]
+    if not pair.prompt or pair.prompt.strip() in texts:
+        return Pair(shared, chosen, rejected)
+    if "user" not in roles:
+        at = int(roles[0] in ("system", "developer"))
+        question = {fields.role: "user", fields.content: pair.prompt}
+        return Pair([*shared[:at], question, *shared[at:]], chosen, rejected)
+    # The answers are whole conversations. As in TRL, a text beside them only says what they are about.
+    findings.note(corrections.PROMPT_TWICE)
+    if not any(pair.prompt.strip() in text for text in texts):
+        findings.unused(f"the field {shown_name(prompt_fields(fields)[0])}")
+    return Pair(shared, chosen, rejected)

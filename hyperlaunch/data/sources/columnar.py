@@ -5,11 +5,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from hyperlaunch.data.records.media import FILE_FIELDS
 from hyperlaunch.data.sources.formats import format_of
 from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.errors import InputError
 
 _BATCH_ROWS = 256
+
+
+class JsonCell(str):
+    """A value of Arrow's JSON type, not yet decoded."""
 
 
 def read_columnar(file: Path, names: Collection[str], advance: Advance) -> Iterator[tuple[int, Any]]:
@@ -25,6 +30,9 @@ def read_columnar(file: Path, names: Collection[str], advance: Advance) -> Itera
             row = 0
             for batch, all_names in read_batches(raw, names, advance):
                 rows = batch.to_pylist()
+                for column in filter(_holds_json, batch.schema):
+                    for values in rows:
+                        values[column.name] = _marked(values[column.name], column)
                 if rows and not row:
                     # The first row names the columns that are not read, so that they can be reported.
                     rows[0] |= {name: ... for name in all_names if name not in rows[0]}
@@ -40,10 +48,10 @@ def _parquet_batches(
     import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-    all_names, size = table.schema_arrow.names, os.fstat(raw.fileno()).st_size
-    for batch in table.iter_batches(_BATCH_ROWS, columns=_to_read(all_names, names), use_threads=False):
+    schema, size = table.schema_arrow, os.fstat(raw.fileno()).st_size
+    for batch in table.iter_batches(_BATCH_ROWS, columns=_to_read(schema, names), use_threads=False):
         advance(size * batch.num_rows // max(table.metadata.num_rows, 1))
-        yield batch, all_names
+        yield batch, schema.names
 
 
 def _arrow_batches(
@@ -59,28 +67,49 @@ def _arrow_batches(
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         reader = batches = pyarrow.ipc.open_stream(raw)
-    all_names, told = reader.schema.names, 0
+    columns, told = _to_read(reader.schema, names), 0
     for batch in batches:
         advance(raw.tell() - told)
         told = raw.tell()
         for start in range(0, batch.num_rows, _BATCH_ROWS):
-            yield batch.slice(start, _BATCH_ROWS).select(_to_read(all_names, names)), all_names
+            yield batch.slice(start, _BATCH_ROWS).select(columns), reader.schema.names
 
 
-def _to_read(all_names: list[str], names: Collection[str]) -> list[str]:
+def _to_read(schema: Any, names: Collection[str]) -> list[str]:
     """With no wanted column all are read, so that the refusal can list them."""
-    return [name for name in all_names if name in names] or all_names
+    if not any(name in names for name in schema.names):
+        return schema.names
+    return [column.name for column in schema if column.name in names or _holds_files(column)]
 
 
-def without_padding(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each nested object the fields of all the others, as nulls. They were never written."""
-    return {name: _unpadded(value) for name, value in row.items()}
+def _children(field: Any) -> list[Any]:
+    """The fields of a struct, or the one field that stands for a list's items."""
+    return [field.type.field(index) for index in range(field.type.num_fields)]
 
 
-def _unpadded(value: Any) -> Any:
-    if type(value) is list and value and type(value[0]) is not int:  # Lists of tokens are long.
-        is_map = type(value[0]) is tuple
-        return _unpadded(dict(value)) if is_map else [_unpadded(item) for item in value]
-    if type(value) is dict:
-        return {name: _unpadded(item) for name, item in value.items() if item is not None}
-    return value
+def _holds_files(field: Any) -> bool:
+    children = _children(field)
+    return {child.name for child in children} == FILE_FIELDS or any(map(_holds_files, children))
+
+
+def _is_json(field: Any) -> bool:
+    """A pyarrow that does not know the type leaves its name in the metadata."""
+    in_metadata = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    return getattr(field.type, "extension_name", in_metadata) == "arrow.json"
+
+
+def _holds_json(field: Any) -> bool:
+    return _is_json(field) or any(map(_holds_json, _children(field)))
+
+
+def _marked(value: Any, field: Any) -> Any:
+    """The value of `field`, with a `JsonCell` wherever its type says JSON."""
+    if isinstance(value, str):
+        return JsonCell(value) if _is_json(field) else value
+    if not isinstance(value, list | tuple | dict) or not (children := _children(field)):
+        return value
+    if isinstance(value, list):
+        return [_marked(item, children[0]) for item in value]
+    if isinstance(value, tuple):  # an entry of a map
+        return tuple(map(_marked, value, children))
+    return {child.name: _marked(value[child.name], child) for child in children}

@@ -11,6 +11,7 @@ from hyperlaunch.config.schema.data import looks_like_hub_id
 from hyperlaunch.data.sources.formats import ENDINGS, RECORDS, format_of
 from hyperlaunch.data.sources.hub import HubSplit, download_split
 from hyperlaunch.data.sources.saved import without_metadata
+from hyperlaunch.data.sources.split_names import TRAIN, by_split
 from hyperlaunch.errors import InputError, did_you_mean
 
 # Beside files of other formats, these are more often an index, a list of labels or weights than data.
@@ -26,6 +27,8 @@ class Source:
     files: tuple[Path, ...] = ()
     skipped: tuple[Path, ...] = ()
     hub: HubSplit | None = None
+    held_out: tuple[Path, ...] = ()
+    """The entry's files that are not trained on, since they belong to another split or to data.eval_path."""
 
     @property
     def has_records(self) -> bool:
@@ -35,7 +38,7 @@ class Source:
         return tuple(file for file in self.files if format_of(file) in formats)
 
     def fetched(self) -> "Source":
-        return replace(self, files=(download_split(self.hub),)) if self.hub else self
+        return replace(self, files=(download_split(self.hub).file,)) if self.hub else self
 
 
 def default_source() -> Source:
@@ -56,6 +59,9 @@ def find_source(key: str, entry: str) -> Source:
     found = without_metadata(key, found)
     known = [file for file in found if format_of(file) is not None and file.suffix.lower() != ".py"]
     files = tuple(file for file in known if format_of(file) not in _SIDE_FORMATS) or tuple(known)
+    beside = sorted({*known} - {*files})
+    if TRAIN in by_split(beside) and not by_split(files):  # as in nanoGPT's folders, beside input.txt
+        files = tuple(known)
     if not files:
         problem = "has an unknown ending" if found == [Path(entry)] else "holds no data file"
         raise InputError(f"{key}: {entry} {problem}. Use files that end in {ENDINGS}.")

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig, looks_like_hub_id
 from hyperlaunch.data.sources.files import Source, default_source, find_source
 from hyperlaunch.data.sources.hub import HubSplit, check_installed
 from hyperlaunch.data.sources.saved import has_splits, split_folder
-from hyperlaunch.errors import InputError
+from hyperlaunch.data.sources.split_names import ALL, TRAIN, UNNAMED, by_split, split_named
+from hyperlaunch.errors import InputError, did_you_mean
 
 
 def find_sources(config: DataConfig, training: bool = True) -> tuple[list[Source], list[Source]]:
@@ -18,13 +21,14 @@ def find_sources(config: DataConfig, training: bool = True) -> tuple[list[Source
     """
     train: list[Source] = []
     held_out: list[Source] = []
-    if (training or config.eval_fraction) and config.target is None:
-        splits = _splits(config, "data.split", config.split)
-        train = [splits.get(at) or find_source("data.path", entry) for at, entry in enumerate(config.path)]
-        train = train or [default_source()]
+    is_needed = (training or config.eval_fraction) and config.target is None
+    local = _local_sources(config, must_exist=bool(is_needed)) if is_needed or config.eval_split else {}
     if config.eval_split:
-        held_out += _splits(config, "data.eval_split", config.eval_split).values()
-    held_out += [find_source("data.eval_path", entry) for entry in config.eval_path]
+        held_out += _splits(config, local, "data.eval_split", config.eval_split).values()
+    held_out += map(_eval_source, config.eval_path)
+    if is_needed:
+        found = local | _splits(config, local, "data.split", config.split)
+        train = [_without(found[at], held_out) for at in sorted(found)] or [default_source()]
     has_records = any(source.has_records for source in (*train, *held_out))
     if training and config.fields != FieldsConfig() and not has_records:
         raise InputError(
@@ -39,11 +43,27 @@ def hub_revisions(config: DataConfig) -> dict[int, str | None]:
     return _one_for_each("data.revision", config.revision, _hub_ids(config), "hub id")
 
 
-def _splits(config: DataConfig, key: str, names: Sequence[str]) -> dict[int, Source]:
+def _local_sources(config: DataConfig, must_exist: bool) -> dict[int, Source]:
+    """The entries that are files, plain folders or globs, by their place in `data.path`."""
+    hub_ids, sources = _hub_ids(config), {}
+    for at, entry in enumerate(config.path):
+        if at not in hub_ids and not has_splits(Path(entry)):
+            with nullcontext() if must_exist else suppress(InputError):
+                sources[at] = find_source("data.path", entry)
+    return sources
+
+
+def _splits(
+    config: DataConfig, local: dict[int, Source], key: str, names: Sequence[str]
+) -> dict[int, Source]:
     """The named split of each data set that has splits, by its place in `data.path`."""
     revisions = hub_revisions(config)
     subsets = _one_for_each("data.subset", config.subset, _hub_ids(config), "hub id")
-    divided = [at for at, entry in enumerate(config.path) if at in revisions or has_splits(Path(entry))]
+    divided = [
+        at
+        for at, entry in enumerate(config.path)
+        if at in revisions or has_splits(Path(entry)) or (at in local and by_split(local[at].files))
+    ]
     sources = {}
     for at, name in _one_for_each(key, names, divided, "data set with splits").items():
         entry, split = config.path[at], name or "train"
@@ -52,9 +72,67 @@ def _splits(config: DataConfig, key: str, names: Sequence[str]) -> dict[int, Sou
             subset = None if subsets[at] == "default" else subsets[at]
             wanted = HubSplit(entry, subset, revisions[at], split, key)
             sources[at] = Source(key, f"{entry} ({split})", hub=wanted)
+        elif at in local:
+            sources[at] = _named_files(local[at], key, split, config)
         else:
             sources[at] = find_source(key, str(split_folder(Path(entry), key, split)))
     return sources
+
+
+def _named_files(source: Source, key: str, wanted: str, config: DataConfig) -> Source:
+    """The files of a folder or a glob whose names put them in the split. `wanted` may be a sum."""
+    if wanted == ALL:
+        return replace(source, key=key)
+    splits = by_split(source.files)
+    if UNNAMED in splits:
+        # Such a file may be the training data, or the whole from which the others were cut.
+        other = next(files[0] for name, files in splits.items() if name not in (TRAIN, UNNAMED))
+        if TRAIN in splits or not (config.eval_split or config.eval_path):
+            raise InputError(
+                f"data.path: {source.name} holds {other}, which looks like held-out data, and "
+                f"{splits[UNNAMED][0]}, whose name tells no split. Name the files to train on in data.path, "
+                f"or train on all of them with data.split={ALL}."
+            )
+        splits[TRAIN] = splits.pop(UNNAMED)
+    chosen = set()
+    for name in map(str.strip, wanted.split("+")):
+        if (split := split_named(name, splits)) is None:
+            raise InputError(
+                f"{key}: {source.name} has no split {name}.{did_you_mean(name, splits)} "
+                f"Set {key} to one of {', '.join(splits)}."
+            )
+        chosen.update(splits[split])
+    others = tuple(file for file in source.files if file not in chosen) if key == "data.split" else ()
+    return replace(source, key=key, files=tuple(sorted(chosen)), held_out=others)
+
+
+def _eval_source(entry: str) -> Source:
+    source = find_source("data.eval_path", entry)
+    if train := by_split(source.files).get(TRAIN):
+        raise InputError(
+            f"data.eval_path: {entry} also holds {train[0]}, which looks like training data. Name only the "
+            "files to evaluate on."
+        )
+    return source
+
+
+def _without(source: Source, held_out: Sequence[Source]) -> Source:
+    """An entry that is wholly in `data.eval_path` stays: some people evaluate on what they train on."""
+    if not held_out:
+        return source
+    real = {file: os.path.realpath(file) for file in source.files}
+    for other in held_out:
+        evaluated = set(map(os.path.realpath, other.files))
+        shared = [file for file in source.files if real[file] in evaluated]
+        if shared and other.key == "data.eval_split":
+            raise InputError(
+                f"{shared[0]} is in data.split and in data.eval_split, so it is not held out. Name another "
+                "split in one of them."
+            )
+        if 0 < len(shared) < len(source.files):
+            kept = tuple(file for file in source.files if real[file] not in evaluated)
+            source = replace(source, files=kept, held_out=(*source.held_out, *shared))
+    return source
 
 
 def _hub_ids(config: DataConfig) -> list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,14 @@ class HubSplit:
     revision: str | None
     split: str
     split_key: str
+
+
+@dataclass(frozen=True)
+class Downloaded:
+    """`rows` has, for each slice, the name of its split, its first row and the row after its last."""
+
+    file: Path
+    rows: list[tuple[str, int, int]]
 
 
 def check_installed(name: str) -> None:
@@ -64,23 +73,47 @@ def dataset_commit(name: str, revision: str | None) -> str:
     return commit
 
 
-def download_split(wanted: HubSplit) -> Path:
+def download_split(wanted: HubSplit) -> Downloaded:
     """An Arrow file with the split's records, named so that a message about one of them can be understood."""
     commit = dataset_commit(wanted.name, wanted.revision)
     file_name = f"{wanted.name.replace('/', '--')}.{wanted.split.partition('[')[0]}.arrow"
 
     def build(folder: Path) -> dict[str, Any]:
         try:
-            _write_arrow(_load(wanted, commit, folder / "work"), folder / file_name)
+            dataset = _load(wanted, commit, folder / "work")
+            _write_arrow(dataset, folder / file_name)
+            rows = _rows_of(wanted.split, dataset)
         except InputError:
             raise
         except Exception as error:  # The library passes on the errors of every reader and client under it.
             raise _refusal(wanted.name, wanted.revision, error) from error
         shutil.rmtree(folder / "work")
-        return {}
+        return {"rows": rows}
 
-    folder, _ = cached("hub", [wanted.name, commit, wanted.subset, wanted.split], build)
-    return folder / file_name
+    folder, facts = cached("hub", [wanted.name, commit, wanted.subset, wanted.split], build)
+    return Downloaded(folder / file_name, facts["rows"])
+
+
+def check_disjoint(train: HubSplit, held_out: HubSplit) -> None:
+    """Refuse two splits of one data set that share rows."""
+    if (train.name, train.subset) != (held_out.name, held_out.subset):
+        return
+    for first, second in product(download_split(train).rows, download_split(held_out).rows):
+        start, stop = max(first[1], second[1]), min(first[2], second[2])
+        if first[0] == second[0] and start < stop:
+            raise InputError(
+                f"data.split={train.split} and data.eval_split={held_out.split} both have rows {start + 1:,} "
+                f"to {stop:,} of {train.name}, so those are not held out. Use slices that do not overlap, as "
+                f"in data.split={first[0]}[:90%] data.eval_split={first[0]}[90%:]."
+            )
+
+
+def _rows_of(split: str, dataset: Any) -> list[tuple[str, int, int]]:
+    import datasets
+
+    sizes = {name: info.num_examples for name, info in dataset.info.splits.items()}
+    slices = datasets.ReadInstruction.from_spec(split).to_absolute(sizes)
+    return [(each.splitname, each.from_, each.to) for each in slices]
 
 
 def _load(wanted: HubSplit, commit: str, work: Path) -> Any:

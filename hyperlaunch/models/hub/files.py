@@ -24,6 +24,8 @@ def resolve_pretrained(name_or_folder: str | Path, weights: bool = True, revisio
     name = str(name_or_folder)
     folder = download("model.pretrained", name, revision)
     if weights:
+        # A single file outranks an index, which may be left over from older shards. So it is fetched first.
+        download("model.pretrained", name, folder.name, [WEIGHTS])
         download("model.pretrained", name, folder.name, [glob.escape(file) for file in _weight_names(folder)])
     return folder
 

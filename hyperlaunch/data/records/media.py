@@ -1,0 +1,32 @@
+"""Where a record holds pictures, sound or video. Only text is trained, so none may go unnoticed."""
+
+import mimetypes
+from typing import Any
+
+MEDIA_FIELDS = (
+    *("image", "images", "img", "picture", "pictures", "photo", "photos", "pixel_values"),
+    *("image_path", "image_paths", "image_file", "image_url", "image_urls", "image_1"),
+    *("video", "videos", "video_path", "video_url", "audio", "audios", "audio_path", "audio_url"),
+)
+FILE_FIELDS = {"bytes", "path"}
+"""How `datasets` stores a picture or a sound, whatever its column is called."""
+
+_PART_TYPES = (*MEDIA_FIELDS, "input_image", "input_audio", "input_video")
+
+
+def is_media_field(name: str, value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict) and first.keys() <= FILE_FIELDS:
+        kind = mimetypes.guess_type(str(first.get("path")))[0] or ""
+        if isinstance(first.get("bytes"), bytes) or kind.startswith(("image/", "audio/", "video/")):
+            return True
+    return name.lower() in MEDIA_FIELDS and bool(value) and not isinstance(value, int | float)
+
+
+def is_media_part(part: Any) -> bool:
+    """Qwen's parts have no type: they are {"image": ...} or {"text": ...}."""
+    if not isinstance(part, dict):
+        return False
+    if part.get("type") is None:
+        return len(part) == 1 and is_media_field(*next(iter(part.items())))
+    return part["type"] in _PART_TYPES
