@@ -12,6 +12,7 @@ x-node: &node
   environment:
     OMP_NUM_THREADS: ${THREADS:-1}  # Otherwise each node takes every core.
     # These take the caller's values, if there are any.
+    HYPERLAUNCH_SECRET:
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:

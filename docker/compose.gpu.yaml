@@ -13,6 +13,7 @@ services:
       hyperlaunch train +recipe=${RECIPE:-llama8b} run.dir=/runs/${RECIPE:-llama8b} launch.device=cuda
       launch.nnodes=${NNODES:-1} launch.rdzv_endpoint=${ENDPOINT:-null} ${OVERRIDES:-}
     environment:  # Each takes the caller's value, if there is one. Add any other that you need.
+      HYPERLAUNCH_SECRET:
       HF_TOKEN:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:

@@ -3,7 +3,6 @@
 `cluster/many_nodes.py` has their form on several.
 """
 
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -24,9 +23,8 @@ class RoundSetup:
     own_address: str
     num_working: int
     """The nodes that run ranks. The others stand by."""
-    store_address: str
-    """With `store_port`, where the ranks find each other."""
     store_port: int
+    """The port on loopback through which the ranks find each other."""
 
 
 class RoundMissed(Exception):
@@ -36,10 +34,11 @@ class RoundMissed(Exception):
         self.result = result
 
 
-def serve_store(listener: socket.socket, address: str, timeout_s: float) -> TCPStore:
-    """A store that takes over `listener`, and so listens nowhere else."""
+def serve_store(timeout_s: float) -> TCPStore:
+    """A store that listens on a free port of loopback, and nowhere else."""
+    listener = listen(LOOPBACK)
     return TCPStore(
-        address,
+        LOOPBACK,
         listener.getsockname()[1],
         is_master=True,
         timeout=timedelta(seconds=timeout_s),
@@ -56,7 +55,7 @@ class Nodes:
         self.timeout_s = timeout_s
 
     def next_rendezvous(self) -> RendezvousHandler:
-        self._ranks_store = serve_store(listen(LOOPBACK), LOOPBACK, 60)
+        self._ranks_store = serve_store(60)
         return StaticTCPRendezvous(LOOPBACK, self._ranks_store.port, 0, 1, "hyperlaunch", 60)
 
     def meet(self, join: Callable[[], None]) -> None:
@@ -65,7 +64,7 @@ class Nodes:
 
     def start_round(self, index: int, num_nodes: int) -> RoundSetup:
         """`index` is the number that the rendezvous gave this node."""
-        return RoundSetup(LOOPBACK, 1, LOOPBACK, self._ranks_store.port)
+        return RoundSetup(LOOPBACK, 1, self._ranks_store.port)
 
     def watch(self, ranks: RankProcesses, stop_signal: int | None) -> RoundResult | None:
         """Watch the ranks for a moment. None while the round goes on."""

@@ -95,7 +95,8 @@ def test_a_range_goes_on_without_a_node_that_was_killed(start, tmp_path):
 def test_the_endpoints_node_may_die_too_and_a_signal_to_one_node_stops_all(start, tmp_path):
     guest, host = (start(index, job_command("count")) for index in (0, 1))
     facts = host.until(lambda: take_note(tmp_path))
-    assert {address for rank in facts for address in rank["listening"]} == {"10.77.0.1", "10.77.0.2"}
+    listening = {address for rank in facts for address in rank["listening"]}
+    assert listening == {"127.0.0.1", "10.77.0.1", "10.77.0.2"}
     host.process.kill()
     eventually(lambda: all_gone(facts))
     host = start(1, job_command("count"))

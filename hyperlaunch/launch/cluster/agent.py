@@ -18,7 +18,7 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
-from hyperlaunch.launch.network import interfaces
+from hyperlaunch.launch.network import LOOPBACK, interfaces
 from hyperlaunch.launch.nodes import Nodes
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.ranks.processes import RankProcesses
@@ -56,11 +56,13 @@ class Agent(SimpleElasticAgent):
             "WORLD_SIZE": setup.num_working * ranks.job.num_local_ranks,
             "GROUP_RANK": index,
             "GROUP_WORLD_SIZE": setup.num_working,
-            "MASTER_ADDR": setup.store_address,
+            "MASTER_ADDR": LOOPBACK,
             "MASTER_PORT": setup.store_port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": self.num_restarts,
             "TORCHELASTIC_RUN_ID": worker_group.spec.rdzv_handler.get_run_id(),
+            # gloo then reads the ranks' addresses in batches, and not with a round trip for each pair.
+            "GLOO_ENABLE_STORE_V2_API": os.environ.get("GLOO_ENABLE_STORE_V2_API", 1),
             "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", interface),
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", f"={interface}"),
         }

@@ -6,18 +6,24 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch import network
+from hyperlaunch.launch.cluster.gate import Gate, Tunnel, shared_secret
+from hyperlaunch.launch.cluster.secret import NotAMember, Secret, find_secret, given_key, new_secret, refusal
 from hyperlaunch.launch.notices import say
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
 T = TypeVar("T")
+_NEW_FILE_S = 20.0  # A network file system may be slow to show the secret.
 
 
 class StoreLost(Exception):
@@ -47,14 +53,19 @@ def within(seconds: float, call: Callable[[], T]) -> T:
 class Endpoint:
     """Whether this node hosts the store is known at once, without torch; `connect` comes later."""
 
+    # From `connect` on:
     store: "TCPStore"
+    secret: Secret
 
     def __init__(self, launch: LaunchConfig) -> None:
         self._host, self._port = launch.endpoint
         self._text, self._timeout_s = launch.rdzv_endpoint, launch.timeout_s
         self.answer_timeout_s = min(max(launch.timeout_s, 5.0), 60.0)
         """For an answer that is due at once."""
+        self._has_given_key = given_key() is not None
         self._server: TCPStore | None = None
+        self._tunnel: Tunnel | None = None
+        self._hosted = ExitStack()
         self._address = self._retry(lambda: network.resolve(self._host))
         self._listener = network.claim_endpoint(self._host, self._address, self._port)
         self.is_here = self._listener is not None
@@ -62,14 +73,19 @@ class Endpoint:
     def __str__(self) -> str:
         return str(self._text)
 
-    def connect(self, own_launch: dict[str, Any]) -> dict[str, Any]:
+    def connect(self, own_launch: dict[str, Any], secret_folder: Path) -> dict[str, Any]:
         """Open the store. Returns what the node that hosts it gave as `own_launch`."""
         from hyperlaunch.launch.nodes import serve_store
 
         if self._listener is not None and self._server is None:
-            self._server = serve_store(self._listener, self._address, self.answer_timeout_s)
+            self.secret = self._hosted.enter_context(new_secret(secret_folder))
+            self._server = serve_store(self.answer_timeout_s)
             self._server.set("launch", json.dumps(own_launch))
-        self.store, hosts_launch = self._retry(self._open)
+            self._hosted.callback(Gate(self._listener, self._server.port, self.secret).close)
+        try:
+            self.store, hosts_launch = self._retry(partial(self._open, secret_folder))
+        except NotAMember:
+            raise refusal(str(self), secret_folder) from None
         self.own_address = network.address_towards(self._address)
         self.own_name = f"{socket.gethostname()} ({self.own_address})"
         return hosts_launch
@@ -78,25 +94,46 @@ class Endpoint:
         store = self.store
         return within(self.answer_timeout_s, lambda: call(store))
 
-    def _open(self) -> tuple["TCPStore", dict[str, Any]]:
+    def close(self) -> None:
+        self._hosted.close()
+        if self._tunnel is not None:
+            self._tunnel.close()
+
+    def _open(self, secret_folder: Path) -> tuple["TCPStore", dict[str, Any]]:
         from torch.distributed import TCPStore
 
         if not self.is_here:  # A container that starts again may have a new address.
             self._address = network.resolve(self._host)
         # torch's client retries in silence, and does not say why it gave up.
-        socket.create_connection((self._address, self._port), min(self._timeout_s, 3)).close()
+        connection = socket.create_connection((self._address, self._port), min(self._timeout_s, 3))
+        find = (lambda _: self.secret) if self.is_here else partial(find_secret, secret_folder)
+        try:
+            self.secret = shared_secret(connection, find, self.answer_timeout_s)
+        except (EOFError, OSError) as error:
+            raise StoreLost from error
+        if self._tunnel is not None:
+            self._tunnel.close()
+        self._tunnel = Tunnel(self._address, self._port, self.secret)
+        port, timeout = self._tunnel.port, timedelta(seconds=self.answer_timeout_s)
 
         def open_store() -> tuple[TCPStore, dict[str, Any]]:
-            store = TCPStore(self._address, self._port, timeout=timedelta(seconds=self.answer_timeout_s))
+            store = TCPStore(network.LOOPBACK, port, timeout=timeout)
             return store, json.loads(store.get("launch"))
 
         return within(self.answer_timeout_s, open_store)
 
     def _retry(self, attempt: Callable[[], T]) -> T:
         started, told = time.monotonic(), False
+        refused_at = None
         while True:
             try:
                 return attempt()
+            except NotAMember:
+                refused_at = refused_at or time.monotonic()
+                if self._has_given_key or time.monotonic() > refused_at + min(_NEW_FILE_S, self._timeout_s):
+                    raise
+                time.sleep(0.5)
+                continue
             except (OSError, StoreLost) as error:
                 problem = _explain(error)
             waited_s = time.monotonic() - started

@@ -11,6 +11,7 @@ which each round has its own keys. It takes four steps:
 
 The result says whether another round follows. A node that comes late waits for that, and may ask for it.
 The rendezvous decides which node is node 0. It need not be the endpoint's node, which hosts the store.
+Both stores lie behind a `gate`, which lets only the nodes of this launch through.
 """
 
 import logging
@@ -18,7 +19,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHandler
@@ -26,10 +27,12 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHand
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch import network
 from hyperlaunch.launch.cluster.endpoint import Endpoint, StoreLost, within
+from hyperlaunch.launch.cluster.gate import Gate, Tunnel
 from hyperlaunch.launch.cluster.handshake import check_same_launch, describe_launch
 from hyperlaunch.launch.cluster.node_monitor import NodeMonitor, NodeStatus
 from hyperlaunch.launch.cluster.rendezvous import Rendezvous
 from hyperlaunch.launch.cluster.round_store import RoundStart, RoundStore
+from hyperlaunch.launch.cluster.secret import secret_folder
 from hyperlaunch.launch.nodes import Nodes, RoundMissed, RoundSetup, serve_store
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.ranks.processes import Job, RankProcesses
@@ -52,6 +55,7 @@ class ManyNodes(Nodes):
         super().__init__(job.run.launch.timeout_s)
         self._job, self._endpoint = job, endpoint
         self._connected = False
+        self._round_relays = ExitStack()
         # Without it, the rendezvous opens a store for the ranks on every interface.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -94,18 +98,24 @@ class ManyNodes(Nodes):
         answer_s = self._endpoint.answer_timeout_s
         self._index, self._status_written_at = index, 0.0
         self._watched = range(1, num_nodes) if index == 0 else [0]
+        secret = self._endpoint.secret
+        self._round_relays.close()
         with self._ending_round_if_lost():
             address = self._address_for_ranks()
             self._store.write_status(index, self._status(None, []))
             if index == 0:
-                self._ranks_store = serve_store(network.listen(address), address, answer_s)
-                self._store.announce_start(RoundStart(address, self._ranks_store.port, num_nodes))
+                self._ranks_store = serve_store(answer_s)
+                gate = Gate(network.listen(address), self._ranks_store.port, secret)
+                self._round_relays.callback(gate.close)
+                self._store.announce_start(RoundStart(address, gate.port, num_nodes))
             start = self._store.wait_for_start()
             statuses = self._store.read_statuses(self._watched)
         fewest_nodes = self._job.node_counts[0]
         self._monitor = NodeMonitor(statuses, num_working, fewest_nodes, self.timeout_s, answer_s)
         say(f"This is node {index + 1} of {num_nodes}. {_describe_role(index, num_working, start)}")
-        return RoundSetup(address, num_working, start.address, start.port)
+        tunnel = Tunnel(start.address, start.port, secret)
+        self._round_relays.callback(tunnel.close)
+        return RoundSetup(address, num_working, tunnel.port)
 
     def watch(self, ranks: RankProcesses, stop_signal: int | None) -> RoundResult | None:
         own = self._status(stop_signal, ranks.watch())
@@ -148,11 +158,13 @@ class ManyNodes(Nodes):
         if self._connected:
             with suppress(StoreLost, RendezvousError):
                 within(_LEAVING_S, tell_the_others)
+        self._round_relays.close()
+        self._endpoint.close()
 
     def _connect(self) -> None:
         job = self._job
         own = describe_launch(job)
-        hosts = self._endpoint.connect(own)
+        hosts = self._endpoint.connect(own, secret_folder(job.run, has_run_folder=job.scratch is None))
         self._store, self._connected = RoundStore(self._endpoint), True
         check_same_launch(own, hosts, self._endpoint)
         if job.run.dir_is_generated:

@@ -7,27 +7,59 @@ the nodes have met, and a node that finds it closed waits for the next round.
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousGracefulExitError,
+    RendezvousStateError,
     RendezvousTimeoutError,
 )
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
+    RendezvousBackend,
     RendezvousTimeout,
 )
 
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.cluster.endpoint import Endpoint, within
 from hyperlaunch.launch.cluster.round_store import RoundStore
+from hyperlaunch.launch.cluster.secret import SIGNATURE_BYTES, Secret
 from hyperlaunch.launch.nodes import RoundMissed
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.ranks.round_result import RoundResult
 
 _LAST_CALL_S = 15.0
 """How long a range of nodes waits for more, once the fewest are there."""
+
+
+class SignedBackend(RendezvousBackend):
+    """torch unpickles the state of a rendezvous, so it gets none that a member has not signed.
+
+    The gate alone would not do: any user of the endpoint's machine can reach the store on loopback.
+    """
+
+    def __init__(self, backend: RendezvousBackend, secret: Secret, purpose: str) -> None:
+        self._backend, self._secret, self._purpose = backend, secret, purpose
+
+    @property
+    def name(self) -> str:
+        return self._backend.name
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        found = self._backend.get_state()
+        return None if found is None else (self._checked(found[0]), found[1])
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        found = self._backend.set_state(self._secret.sign(self._purpose, state) + state, token)
+        return None if found is None else (self._checked(found[0]), found[1], found[2])
+
+    def _checked(self, signed: bytes) -> bytes:
+        signature, state = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
+        if not self._secret.has_signed(self._purpose, state, signature):
+            raise RendezvousStateError("No node of this launch has signed the state of the rendezvous.")
+        return state
 
 
 class Rendezvous:
@@ -43,7 +75,7 @@ class Rendezvous:
             lambda tcp_store: DynamicRendezvousHandler.from_backend(
                 name,
                 tcp_store,
-                C10dRendezvousBackend(tcp_store, name),
+                SignedBackend(C10dRendezvousBackend(tcp_store, name), endpoint.secret, name),
                 self._fewest,
                 self._most,
                 endpoint.own_address,

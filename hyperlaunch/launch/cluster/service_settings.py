@@ -6,6 +6,7 @@ from pathlib import Path
 
 # Compose has no wildcard. These are named in every file, so that they may also be set after it is written.
 USUAL = (
+    "HYPERLAUNCH_SECRET",
     *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
     *("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"),
     *("NCCL_DEBUG", "NCCL_IB_DISABLE", "NCCL_IB_GID_INDEX", "NCCL_IB_HCA", "NCCL_P2P_DISABLE"),

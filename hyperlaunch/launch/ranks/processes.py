@@ -1,12 +1,12 @@
 """The ranks of this node."""
 
 import os
-import select
 import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 from shutil import get_terminal_size
 
@@ -72,8 +72,8 @@ class RankProcesses:
 
     def watch(self) -> list[RankState]:
         """The ranks' states, as soon as one of them has news."""
-        channels = [process.channel for process in self.processes if process.channel.is_open]
-        select.select(channels, [], [], 0.05)
+        channels = [process.channel.fileno() for process in self.processes if process.channel.is_open]
+        wait(channels, 0.05)  # Unlike `select`, it takes descriptors beyond 1,023.
         elapsed_s = self._clock.lap()
         return [process.poll(elapsed_s) for process in self.processes]
 
