@@ -3,12 +3,15 @@
 Kernels do nothing and device memory reads as zeros. All that happens on the host is real: torch's checks of
 its arguments, the caching allocator, streams, ProcessGroupNCCL, Inductor, and Triton down to the binaries.
 
+With `values` it computes instead. `python/stand_in_values` does the kernels' work on the CPU, `transfer.cpp`
+moves NCCL's bytes, and `order.cpp` and `races.cpp` keep track of what waits for what.
+
     STAND_IN_GPUS=8           how many devices there are
     STAND_IN_MIB=N            the memory of each, if not the card's
     STAND_IN_TRACE=FOLDER     each rank lists its calls in FOLDER/rankN.tsv
     STAND_IN_QUEUE=N          the first gather never ends, and N kernels later the host blocks in a launch
 
-`python -m tests.gpu.stand_in [--card NAME] COMMAND...` runs any command on it.
+`python -m tests.gpu.stand_in [--card NAME] [--values] COMMAND...` runs any command on it.
 """
 
 import hashlib
@@ -33,10 +36,10 @@ _REPLACED = re.compile(r"__cuda|cuda|cublas|cudnn|nccl")
 _KEPT = re.compile(r"GetErrorString|GetErrorName|ncclGetLastError|(nccl|cublasLt|cudnn)Get(Cudart)?Version")
 
 
-def environment(card="h100", **settings):
+def environment(card="h100", values=False, **settings):
     """The variables that put a process on the stand-in. `gpus=1` sets STAND_IN_GPUS, and so on."""
     folder = _built()
-    caches = folder.parent / "cache"
+    caches = folder.parent / ("cache-of-values" if values else "cache")
     return {
         **_variables(CARDS[card]._asdict()),
         **{name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"},
@@ -51,7 +54,14 @@ def environment(card="h100", **settings):
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
+        **(_for_values() if values else {}),
     }
+
+
+def _for_values():
+    """Each Python process finds `python/sitecustomize.py` on this path, and runs it as it starts."""
+    path = os.pathsep.join(filter(None, [str(SOURCES / "python"), os.environ.get("PYTHONPATH")]))
+    return {"STAND_IN_VALUES": "1", "TRITON_INTERPRET": "1", "PYTHONPATH": path}
 
 
 def _variables(settings):

@@ -20,6 +20,7 @@ static cublasStatus_t multiply(int64_t m, int64_t n, int64_t k, const void* a, M
                                const void* c, Matrix of_c) {
   bool aligned = is_aligned(a, of_a) && is_aligned(b, of_b) && is_aligned(c, of_c);
   trace("matmul\t%ld\t%ld\t%ld\t%s", m, n, k, aligned ? "aligned" : "unaligned");
+  check_is_computed("cuBLAS");
   return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -33,6 +33,7 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAtt
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t, cudnnBackendDescriptor_t) {
   trace("kernel\t0\tcudnn");
+  check_is_computed("cuDNN");
   return CUDNN_STATUS_SUCCESS;
 }
 }

@@ -27,7 +27,9 @@ static void launch(const void* kernel, dim3 grid) {
   block_if_queue_is_full();
   auto held = lock();
   auto found = names().find(kernel);
-  trace("kernel\t%zu\t%s", size_t(grid.x) * grid.y * grid.z, found == names().end() ? "?" : found->second);
+  const char* name = found == names().end() ? "?" : found->second;
+  trace("kernel\t%zu\t%s", size_t(grid.x) * grid.y * grid.z, name);
+  check_is_computed(name);
 }
 
 // What stands between <<< and >>>, on its way from the caller to the kernel's stub.

@@ -1,11 +1,8 @@
-// Device memory is address space that nothing writes, so a rank of any size takes no RAM.
+// Device memory is address space of the host. Without values nothing writes it, so a rank of any size takes no RAM.
 #include <cuda.h>
 #include <sys/mman.h>
 
-#include <cstring>
-#include <map>
-
-#include "stand_in.h"
+#include "order.h"
 
 struct Range {
   size_t size;
@@ -26,6 +23,8 @@ static Range range_of(const void* pointer) {
   return {0, cudaMemoryTypeUnregistered, 0};
 }
 
+bool is_pinned(const void* pointer) { return range_of(pointer).type != cudaMemoryTypeUnregistered; }
+
 static void* map(size_t size, cudaMemoryType type) {
   auto held = lock();
   void* start = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -34,7 +33,9 @@ static void* map(size_t size, cudaMemoryType type) {
   return start;
 }
 
+// As on a card, memory goes back only once the device has ended its work.
 static void unmap(void* start) {
+  host_waits_for(clock_of_device());
   auto held = lock();
   munmap(start, range_of(start).size + 1);
   ranges.erase(static_cast<char*>(start));
@@ -86,6 +87,7 @@ cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
 }
 
 cudaError_t cudaHostUnregister(void* pointer) {
+  host_waits_for(clock_of_device());
   auto held = lock();
   ranges.erase(static_cast<char*>(pointer));
   return cudaSuccess;
@@ -103,17 +105,6 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   attributes->type = range.type;
   attributes->device = range.device;
   attributes->devicePointer = attributes->hostPointer = const_cast<void*>(pointer);
-  return cudaSuccess;
-}
-
-// What comes back is zeros. A lone byte is 1, so that checks such as `isfinite().all()` pass.
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
-  if (kind != cudaMemcpyDeviceToDevice) {
-    const void* on_host = kind == cudaMemcpyDeviceToHost ? to : from;
-    if (range_of(on_host).type == cudaMemoryTypeUnregistered) note_host_wait("copy of pageable memory", stream);
-  }
-  if (kind == cudaMemcpyDeviceToHost) memset(to, size == 1, size);
-  trace("copy\t%zu", size);
   return cudaSuccess;
 }
 

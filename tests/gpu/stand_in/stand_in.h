@@ -24,8 +24,12 @@ Handle new_handle() {
 int current_device();
 size_t device_bytes();
 int device_attribute(int attribute);
+bool is_pinned(const void* pointer);
 
 // Remember an error for cudaGetLastError, and return it.
 cudaError_t fail(cudaError_t error);
+
+// With values, Python computes each kernel. One that is launched without its knowledge is a fault.
+void check_is_computed(const char* kernel);
 
 void note_host_wait(const char* what, cudaStream_t stream);

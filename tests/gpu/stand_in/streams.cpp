@@ -1,23 +1,25 @@
-// Streams, events and graphs. Work is done the moment that it is queued, but each wait of the host is noted,
-// and so is whatever a real capture would refuse.
-#include <map>
-#include <set>
+// Streams and events. Each wait of the host is noted, and so is whatever a real capture would refuse.
+#include <memory>
 
-#include "stand_in.h"
+#include "order.h"
 
 struct Event {
   bool is_timed;
   long num_timed_before = 0;  // when it was last recorded
   bool is_captured = false;
+  std::shared_ptr<Clock> clock = std::make_shared<Clock>();  // a new one for each record, since a graph keeps it
 };
 
 static auto& events = *new std::map<cudaEvent_t, Event>;
-static auto& capturing = *new std::set<cudaStream_t>;
-static long num_captures = 0, num_timed = 0;
+static long num_timed = 0;
+
+static Event copy_of(cudaEvent_t event) {
+  auto held = lock();
+  return events[event];
+}
 
 void note_host_wait(const char* what, cudaStream_t stream) {
-  auto held = lock();
-  trace("%s\t%s", capturing.count(stream) ? "illegal_in_capture" : "host_wait", what);
+  trace("%s\t%s", is_capturing(stream) ? "illegal_in_capture" : "host_wait", what);
 }
 
 extern "C" {
@@ -43,13 +45,16 @@ cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   note_host_wait("stream", stream);
-  return cudaSuccess;
+  host_waits_for(clock_of(stream));
+  return take_fault();
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return has_ended(clock_of(stream)) ? cudaSuccess : cudaErrorNotReady; }
+
 cudaError_t cudaDeviceSynchronize() {
-  auto held = lock();
-  note_host_wait("device", capturing.empty() ? nullptr : *capturing.begin());
-  return cudaSuccess;
+  trace("%s\tdevice", is_any_capturing() ? "illegal_in_capture" : "host_wait");
+  host_waits_for(clock_of_device());
+  return take_fault();
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -69,8 +74,10 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream) {
   auto held = lock();
   Event& event = events[handle];
-  event.is_captured = capturing.count(stream);
+  event.is_captured = is_capturing(stream);
   event.num_timed_before = num_timed += event.is_timed;
+  event.clock = std::make_shared<Clock>();
+  enqueue(stream, [stream, clock = event.clock] { *clock = clock_of(stream); });
   return cudaSuccess;
 }
 
@@ -79,16 +86,17 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 // The trainer ends each step with a timed event. A wait for an earlier one leaves the device a step to work on.
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  auto held = lock();
-  if (!events[event].is_timed || events[event].num_timed_before == num_timed) note_host_wait("event", nullptr);
-  return cudaSuccess;
+cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
+  Event event = copy_of(handle);
+  if (!event.is_timed || event.num_timed_before == num_timed) note_host_wait("event", nullptr);
+  host_waits_for(*event.clock);
+  return take_fault();
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) {
-  auto held = lock();
-  if (events[event].is_captured && !capturing.empty()) trace("illegal_in_capture\tquery of a captured event");
-  return cudaSuccess;
+cudaError_t cudaEventQuery(cudaEvent_t handle) {
+  Event event = copy_of(handle);
+  if (event.is_captured && is_any_capturing()) trace("illegal_in_capture\tquery of a captured event");
+  return has_ended(*event.clock) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
@@ -96,58 +104,14 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) 
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  auto held = lock();
-  if (events[event].is_captured && !capturing.empty()) {
-    capturing.insert(stream);
-  } else if (capturing.count(stream)) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle, unsigned) {
+  Event event = copy_of(handle);
+  if (event.is_captured && is_any_capturing()) {
+    join_capture(stream);
+  } else if (is_capturing(stream)) {
     trace("illegal_in_capture\twait for an event from outside");
   }
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
-  auto held = lock();
-  capturing.insert(stream);
-  num_captures++;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
-  auto held = lock();
-  capturing.clear();
-  *graph = new_handle<cudaGraph_t>();
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  auto held = lock();
-  *status = capturing.count(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
-                                     cudaGraph_t* graph, const cudaGraphNode_t**, const cudaGraphEdgeData**,
-                                     size_t* num_dependencies) {
-  static cudaGraph_t only = new_handle<cudaGraph_t>();
-  if (id) *id = num_captures;
-  if (graph) *graph = only;
-  if (num_dependencies) *num_dependencies = 0;
-  return cudaStreamIsCapturing(stream, status);
-}
-
-cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t*, size_t* count) {
-  *count = 1;
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* runnable, cudaGraph_t, unsigned long long) {
-  *runnable = new_handle<cudaGraphExec_t>();
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
-  trace("graph_launch");
+  enqueue(stream, [stream, clock = event.clock] { stream_waits_for(stream, *clock); });
   return cudaSuccess;
 }
 }

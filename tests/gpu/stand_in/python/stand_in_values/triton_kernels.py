@@ -1,0 +1,127 @@
+"""Launch Triton's kernels in its interpreter, on the stand-in's memory and streams.
+
+Each load and store is checked against the bounds of the kernel's tensors, and goes to the race check.
+"""
+
+import inspect
+import itertools
+from functools import cache, wraps
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+
+from stand_in_values import device
+from stand_in_values.device import Access, StandInError
+
+
+class _Memory:
+    """The storages that a launch was given, and what it has touched of each."""
+
+    current = None
+
+    def __init__(self, name, tensors):
+        storages = [x.untyped_storage() for x in tensors]
+        self._name = name
+        self._bounds = sorted({(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages})
+        self._touched = {}
+
+    def touch(self, pointers, mask, is_write):
+        used = pointers.data if mask.data.all() else pointers.data[mask.data.astype(bool)]
+        if not used.size:
+            return
+        width = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+        start, stop = int(used.min()), int(used.max()) + width
+        storage = next((first for first, last in self._bounds if first <= start and stop <= last), None)
+        if storage is None:
+            raise StandInError(f"{self._name} to {'write' if is_write else 'read'} outside its tensors.")
+        lowest, highest = self._touched.get((storage, is_write), (start, stop))
+        self._touched[storage, is_write] = min(lowest, start), max(highest, stop)
+
+    def take_accesses(self):
+        touched, self._touched = self._touched, {}
+        return [Access(*span, is_write) for (_, is_write), span in touched.items()]
+
+
+def install(interpreter):
+    from stand_in_values import triton_numbers
+
+    triton_numbers.install(interpreter)
+    builder = interpreter.InterpreterBuilder
+    _watch(builder, "create_masked_load", "ptrs", is_write=False)
+    _watch(builder, "create_masked_store", "ptrs", is_write=True)
+    _watch(builder, "create_atomic_rmw", "ptr", is_write=True)
+
+    @cache
+    def interpreted(function):
+        """Nothing is compiled in this process, so the language may stay as the interpreter needs it."""
+        if not patched.issuperset(languages := _languages_of(function.fn)):
+            patched.update(languages)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()
+
+    def run(function, *args, grid, warmup, **kwargs):
+        if not warmup and not device.is_dry_run():
+            _launch(interpreter, interpreted(function), args, kwargs, grid)
+
+    patched = set()
+    interpreter.InterpretedFunction.run = run
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: interpreted(self)(
+        *args, **kwargs
+    )
+
+
+def _languages_of(function):
+    return {value for value in function.__globals__.values() if value is tl or value is tl.core}
+
+
+def _watch(builder, method, name_of_pointers, is_write):
+    plain = getattr(builder, method)
+    names = list(inspect.signature(plain).parameters)
+    pointers, mask = names.index(name_of_pointers), names.index("mask")
+
+    @wraps(plain)
+    def watched(*args):
+        _Memory.current.touch(args[pointers], args[mask], is_write)
+        return plain(*args)
+
+    setattr(builder, method, watched)
+
+
+def _launch(interpreter, function, args, kwargs, grid):
+    signature = inspect.signature(function)
+    bound = signature.bind(*args, **{name: x for name, x in kwargs.items() if name in signature.parameters})
+    bound.apply_defaults()
+    given = bound.arguments
+    sizes = [*(grid(given) if callable(grid) else grid), 1, 1][:3]
+    if max(sizes[1:]) > 65535:
+        raise StandInError(f"a grid of {sizes} for {function.__name__}, which no card launches.")
+    tensors = [getattr(x, "base", x) for x in given.values()]  # A descriptor has its tensor as its base.
+    tensors = [x for x in tensors if isinstance(x, Tensor)]
+    if any(x.numel() and not (x.is_cuda or x.is_pinned()) for x in tensors):
+        raise StandInError(f"a CPU tensor among the arguments of {function.__name__}.")
+    memory = _Memory(function.__name__, tensors)
+    arguments = {
+        name: _as_argument(interpreter, x, str(signature.parameters[name].annotation))
+        for name, x in given.items()
+    }
+
+    def kernel():
+        _Memory.current = memory
+        interpreter.interpreter_builder.set_grid_dim(*sizes)
+        with np.errstate(all="ignore"):
+            for program in itertools.product(*map(range, sizes)):
+                interpreter.interpreter_builder.set_grid_idx(*program)
+                function(**arguments)
+        return memory.take_accesses()
+
+    device.launch(function.__name__, kernel)
+
+
+def _as_argument(interpreter, x, annotation):
+    if "constexpr" in annotation:
+        return x
+    if isinstance(x, float):  # The interpreter would keep all 64 bits, and let it take its partner's type.
+        dtype, of_numpy = (tl.float64, np.float64) if "64" in annotation else (tl.float32, np.float32)
+        return tl.tensor(interpreter.TensorHandle(np.array([x], of_numpy), dtype), dtype)
+    return interpreter._implicit_cvt(x)
