@@ -60,8 +60,12 @@ def check_versions() -> Finding:
 def check_devices() -> Finding:
     import torch
 
+    from hyperlaunch.card import why_no_kernels
+
     host = f"{machine.count_cores()} cores and {psutil.virtual_memory().total / 2**30:.0f} GiB"
     if count := machine.count_gpus():
+        if reason := next(filter(None, map(why_no_kernels, range(count))), None):
+            return "problem", reason
         gpus = map(torch.cuda.get_device_properties, range(count))
         names = sorted({f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus})
         return "ok", f"{count} x {' or '.join(names)}, beside {host}"

@@ -48,7 +48,7 @@ def as_overrides(changes: Changes) -> list[str]:
 
 def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
     plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
-    target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"), has_bf16=machine.has_bf16)
+    target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"))
     step = capture(model.module, target, model.objective)
     moment_bytes = bytes_for_a_weight(run.optimizer, run.search_path)
     room = FILLED_SHARE * machine.memory_bytes - runtime_bytes(machine.hardware, USUAL_COMMUNICATORS)

@@ -245,13 +245,9 @@ def target_of(run: Run, batch: BatchShape, machine: Machine) -> Target:
     """Tensors claim to be on the CPU, since fake CUDA ones need a CUDA build. `hardware` picks kernels."""
     check_layout(run, machine.world_size)
     config, hardware = run.pass_config, machine.hardware
-    if config.precision == "bf16" and hardware.device == "cuda" and not machine.has_bf16:
-        raise InputError(f"precision=bf16 needs a GPU that has it, and {hardware.name} does not. Use fp32.")
     if config.inductor.cuda_graphs and hardware.device != "cuda":
         raise InputError("inductor.cuda_graphs=true needs GPUs, and this plan is for CPUs. Use false.")
-    return Target.of(
-        config, batch, machine.world_size, hardware, torch.device("cpu"), has_bf16=machine.has_bf16
-    )
+    return Target.of(config, batch, machine.world_size, hardware, torch.device("cpu"))
 
 
 def keeps_copy(run: Run, hardware: Hardware) -> bool:

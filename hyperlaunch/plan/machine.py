@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from hyperlaunch.card import abilities
 from hyperlaunch.config.schema.hardware import Hardware, assumed_hardware
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks, count_cores, count_gpus
-from hyperlaunch.runtime.device import available_memory_bytes, compute_capability, device_name, has_bf16
+from hyperlaunch.runtime.device import available_memory_bytes, device_name
 
 # On CPUs the rest is left to what is no tensor. A GPU's plan counts that, and leaves room for workspaces
 # alone.
@@ -20,7 +21,6 @@ class Machine:
     hardware: Hardware  # as the passes of a real run would see it
     world_size: int
     memory_bytes: int  # for each rank
-    has_bf16: bool
     slowdown: float = 1.0  # ranks on CPUs share a node's cores, however many ranks there are
     is_here: bool = False
 
@@ -61,9 +61,7 @@ def machine_for(run: Run) -> Machine:
     crowding = 1.0 if is_gpu else local_size / hardware.devices_per_node
     memory_bytes = int(hardware.memory_gib * 2**30 / crowding)
     hardware = replace(hardware, devices_per_node=local_size)
-    return Machine(
-        hardware, num_nodes * local_size, memory_bytes, is_gpu and hardware.compute_capability >= 8, crowding
-    )
+    return Machine(hardware, num_nodes * local_size, memory_bytes, crowding)
 
 
 def this_machine(run: Run, world_size: int, named: Hardware | None) -> Machine:
@@ -84,8 +82,6 @@ def machine_of_ranks(
         memory_bytes = min(memory_bytes, int(named.memory_gib * 2**30 * share))
     else:
         hardware = assumed_hardware(kind, name)
-    if kind == "cuda":
-        hardware = replace(hardware, compute_capability=compute_capability(device))
     slowdown = 1.0 if kind == "cuda" else local_size / count_cores()
-    hardware = replace(hardware, devices_per_node=local_size)
-    return Machine(hardware, world_size, memory_bytes, has_bf16(device), slowdown, is_here=True)
+    hardware = replace(hardware, devices_per_node=local_size, **abilities(device))
+    return Machine(hardware, world_size, memory_bytes, slowdown, is_here=True)

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import map_arg
 
+from hyperlaunch.card import abilities
 from hyperlaunch.collectives import AllGather, ReduceScatter
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.config.schema.keys import plain
@@ -30,9 +31,7 @@ from hyperlaunch.launch.machine import count_cores, count_gpus
 from hyperlaunch.launch.start import launch
 from hyperlaunch.runtime.device import (
     available_memory_bytes,
-    compute_capability,
     device_name,
-    has_bf16,
     synchronize,
 )
 from hyperlaunch.runtime.world import World
@@ -72,7 +71,8 @@ def measure(world: World) -> Hardware:
     op_s = timer.median(_small_ops(device)) / 3
     bandwidth = _bandwidth(timer)
     fp32, bf16 = (_matmul_rate(timer, dtype, bandwidth) for dtype in (torch.float32, torch.bfloat16))
-    in_bf16 = has_bf16(device)
+    card = replace(listed or Hardware(), name=name, device=device.type, **abilities(device))
+    in_bf16 = card.has("bf16")
     # MFU is reported against the data sheet's rate, where there is one.
     peak = 1e12 * listed.bf16_tflops if listed else bf16 if in_bf16 else fp32
     share = bf16 / peak if listed else 1.0
@@ -85,8 +85,6 @@ def measure(world: World) -> Hardware:
         "op_us": 1e6 * op_s,
         "memory_gb_per_s": bandwidth / 1e9,
     }
-    if on_gpu:
-        figures["compute_capability"] = compute_capability(device)
     if world.size > 1:
         size = 2**28 if on_gpu else 2**22
         latency_s, large_s = _exchange_seconds(timer, 0), _exchange_seconds(timer, size)
@@ -97,9 +95,7 @@ def measure(world: World) -> Hardware:
             "link_share": 1.0,  # That rate is a collective's already.
         }
     rounded: dict[str, Any] = {key: float(f"{value:.4g}") for key, value in figures.items()}
-    return replace(
-        listed or Hardware(), name=name, device=device.type, devices_per_node=world.size, **rounded
-    )
+    return replace(card, devices_per_node=world.size, **rounded)
 
 
 class _Timer:

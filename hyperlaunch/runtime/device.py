@@ -12,6 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from hyperlaunch.card import why_no_kernels
+from hyperlaunch.errors import InputError
 from hyperlaunch.folders import cache_folder
 from hyperlaunch.runtime import cuda_settings
 
@@ -22,6 +24,8 @@ def claim(kind: str, local_rank: int) -> torch.device:
     """This rank's device, set up for training."""
     if kind == "cuda":
         cuda_settings.apply_defaults()
+        if reason := why_no_kernels(local_rank):
+            raise InputError(reason)
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))  # Else it lies in /tmp.
@@ -35,15 +39,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
             libc.mallopt(setting, value)
-
-
-def has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def compute_capability(device: torch.device) -> float:
-    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    return major + minor / 10
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from hyperlaunch.boxes import copy_box
+from hyperlaunch.card import abilities
 from hyperlaunch.checkpoint.own_loop import SavableStep
-from hyperlaunch.config.schema.hardware import Hardware, assumed_hardware
+from hyperlaunch.config.schema.hardware import FEATURES, Hardware, assumed_hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
@@ -27,7 +28,7 @@ from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Objective
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
-from hyperlaunch.runtime.device import compute_capability, device_name, has_bf16
+from hyperlaunch.runtime.device import device_name
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.toolchain import check_toolchain
 from hyperlaunch.runtime.world import World
@@ -94,6 +95,19 @@ def parallelize(
     return build_step(model, config, batch, world, fill=fill, objective=chosen, parallel_plan=plan, seed=seed)
 
 
+def hardware_of(world: World, named: Hardware | None = None) -> Hardware:
+    """What all ranks build for, since they must build the same graph even where their GPUs differ."""
+    kind = world.device.type
+    name, local_size = world.gather([device_name(world.device), world.local_size])[0]
+    hardware = replace(named or assumed_hardware(kind, name), device=kind, devices_per_node=local_size)
+    if kind != "cuda":
+        return hardware
+    cards = world.gather(abilities(world.device))
+    features = tuple(name for name in FEATURES if all(name in card["features"] for card in cards))
+    least_kib = min(card["shared_memory_kib"] for card in cards)
+    return replace(hardware, features=features, shared_memory_kib=least_kib)
+
+
 def build_step(
     model: nn.Module,
     config: PassConfig,
@@ -122,18 +136,7 @@ def build_step(
     kind = world.device.type
     if config.inductor.cuda_graphs and kind != "cuda":
         raise InputError("inductor.cuda_graphs=true needs GPUs, and this run is on CPUs. Use false.")
-    if config.precision == "bf16" and kind == "cuda" and not has_bf16(world.device):
-        raise InputError(
-            f"precision=bf16 needs a GPU that has it, and {device_name(world.device)} does not. Use fp32."
-        )
-    # Every rank must build the same graph, even where their GPUs differ.
-    name, bf16, local_size = world.gather(
-        [device_name(world.device), has_bf16(world.device), world.local_size]
-    )[0]
-    hardware = replace(hardware or assumed_hardware(kind, name), device=kind, devices_per_node=local_size)
-    if kind == "cuda":
-        hardware = replace(hardware, compute_capability=min(world.gather(compute_capability(world.device))))
-    target = Target.of(config, batch, world.size, hardware, world.device, has_bf16=bf16)
+    target = Target.of(config, batch, world.size, hardware_of(world, hardware), world.device)
     target = replace(target, budgets=budgets)
     report = on_pass or (lambda _: None)
 

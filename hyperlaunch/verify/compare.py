@@ -24,12 +24,11 @@ from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.optim.groups import assign_groups
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.report.display import Display
-from hyperlaunch.runtime.device import has_bf16
 from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import agreed_budgets, stated_hardware
 from hyperlaunch.train.feed import as_tensors, check_inputs
-from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.parallelize import build_step, hardware_of
 from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, num_rows, random_batch
 from hyperlaunch.verify.perturb import perturbed
 from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients, PlainStep
@@ -98,7 +97,7 @@ class Verification:
 
     def _capture(self, training: bool) -> tuple[StepGraph, CaptureFindings]:
         config, shape = self._run.pass_config, self._run.batch_shape(self._is_packed)
-        target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"), has_bf16=False)
+        target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"))
         model = self._model
         return capture_with_findings(model.module, replace(target, training=training), model.objective)
 
@@ -112,7 +111,7 @@ class Verification:
         uses_bf16 = (
             config.precision in ("bf16", "fp8")
             or config.fsdp.reduce_dtype == "bf16"
-            or (config.precision == "auto" and world.gather(has_bf16(world.device))[0])
+            or (config.precision == "auto" and hardware_of(world).has("bf16"))
         )
         in_fp32 = replace(config, precision="fp32", fsdp=replace(config.fsdp, reduce_dtype="fp32"))
         if uses_bf16 and has_experts:  # Only their kernel for bf16 can be replayed.

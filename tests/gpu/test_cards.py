@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from hyperlaunch.card import features_of, shared_memory_bytes, why_no_kernels
 from hyperlaunch.config.places import group_files
-from hyperlaunch.config.schema.hardware import known_hardware
-from hyperlaunch.runtime.device import compute_capability
+from hyperlaunch.config.schema.hardware import FEATURES, known_hardware
 from tests.gpu.running import call
 from tests.gpu.stand_in.cards import CARDS
 
@@ -15,10 +15,12 @@ pytestmark = pytest.mark.rehearsal
 def look_at_the_card(name):
     from triton.runtime import driver
 
-    card, seen = CARDS[name], torch.cuda.get_device_properties(0)
+    card, device, seen = CARDS[name], torch.device("cuda", 0), torch.cuda.get_device_properties(0)
     hardware = known_hardware(seen.name)
     assert hardware.name == name
-    assert hardware.compute_capability == compute_capability(torch.device("cuda"))
+    assert why_no_kernels(0) is None
+    assert features_of(device) == tuple(filter(hardware.has, FEATURES))
+    assert shared_memory_bytes(device) == hardware.shared_bytes
     assert 0.97 <= seen.total_memory / 2**30 / hardware.memory_gib <= 1
     assert seen.multi_processor_count == card.multiprocessors
     assert driver.active.get_current_target().arch == card.capability

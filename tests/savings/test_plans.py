@@ -81,8 +81,8 @@ def test_copies_hide_behind_compute():
             "nothing to",
         ),
         ("optimizer=muon model.freeze=[model.layers]", "finds no matrix"),
-        ("precision=fp8 hardware=a100 hardware.devices_per_node=1", "compute capability 8.9"),
-        ("precision=bf16 hardware=t4", "Use fp32"),
+        ("precision=fp8 hardware=a100 hardware.devices_per_node=1", "a100 does not"),
+        ("precision=bf16 hardware=t4", "Use precision=auto"),
     ],
 )
 def test_what_cannot_work_is_refused(keys, message):

@@ -1,5 +1,6 @@
 """What a device and its links can do. The defaults describe one core of a server CPU."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,16 @@ _DEVICE_NAMES = {
     "rtx4090": r"GeForce RTX 4090",
     "rtx5090": r"GeForce RTX 5090",
 }
+# What a card can do, and the compute capabilities from and below which NVIDIA's cards can.
+FEATURES = {
+    "bf16": (8.0, math.inf),
+    "fp8": (8.9, math.inf),
+    "flash_attention": (8.0, math.inf),
+    "cudnn_attention": (9.0, 11.0),
+    "grouped_matmul": (9.0, 11.0),
+}
+# From these capabilities up, the shared memory that one block of a kernel can have.
+_SHARED_KIB = {12.0: 99, 9.0: 227, 8.6: 99, 8.0: 163, 0.0: 64}
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,16 @@ class Hardware(Section):
     name: str = key("cpu", "The name in reports.")
     device: str = key("cpu", "The kind of device.", choices=("cpu", "cuda"))
     compute_capability: float = key(
-        9.0, "A GPU's generation, which decides its kernels: 8.0 for an A100, 9.0 for an H100.", minimum=0
+        9.0, "An NVIDIA card's generation: 8.0 for an A100, 9.0 for an H100.", minimum=0
+    )
+    features: tuple[str, ...] | None = key(
+        None,
+        "What the GPU can do, which decides its kernels. null: what NVIDIA's cards of that compute "
+        "capability can. A real card is always asked.",
+        choices=tuple(FEATURES),
+    )
+    shared_memory_kib: int | None = key(
+        None, "What one block of a GPU's kernel can have. null: by compute capability, likewise.", minimum=1
     )
     devices_per_node: int = key(2, "Ranks on one machine.", minimum=1)
     memory_gib: float = key(8.0, "Memory for each rank.", above=0, maximum=2**20)
@@ -57,6 +77,19 @@ class Hardware(Section):
         above=0,
     )
     latency_us: float = key(100.0, "The fixed cost of a collective.", minimum=0)
+
+    @property
+    def shared_bytes(self) -> int:
+        usual = next(kib for first, kib in _SHARED_KIB.items() if self.compute_capability >= first)
+        return 1024 * (self.shared_memory_kib or usual)
+
+    def has(self, feature: str) -> bool:
+        if self.device != "cuda":
+            return False
+        if self.features is not None:
+            return feature in self.features
+        first, limit = FEATURES[feature]
+        return first <= self.compute_capability < limit
 
 
 def known_hardware(device_name: str) -> Hardware | None:

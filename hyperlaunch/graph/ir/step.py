@@ -204,17 +204,19 @@ class Target:
         world_size: int,
         hardware: Hardware,
         device: torch.device,
-        *,
-        has_bf16: bool,
     ) -> "Target":
         mesh = Mesh.of(config, world_size)
         check_batch(batch, config, mesh)
-        if config.precision == "fp8" and hardware.device == "cuda" and hardware.compute_capability < 8.9:
+        if (
+            config.precision in ("bf16", "fp8")
+            and hardware.device == "cuda"
+            and not hardware.has(config.precision)
+        ):
             raise InputError(
-                f"precision=fp8 needs a GPU of compute capability 8.9 or more, such as an L4 or an H100, and "
-                f"this one has {hardware.compute_capability:g}. Use precision=auto."
+                f"precision={config.precision} needs a GPU that has it, such as an L4 or an H100, and "
+                f"{hardware.name} does not. Use precision=auto."
             )
-        is_bf16 = config.precision in ("bf16", "fp8") or (config.precision == "auto" and has_bf16)
+        is_bf16 = config.precision in ("bf16", "fp8") or (config.precision == "auto" and hardware.has("bf16"))
         return cls(config, mesh, batch, hardware, torch.bfloat16 if is_bf16 else torch.float32, device)
 
     @property

@@ -22,7 +22,6 @@ _SPARE_SHARE = 0.25  # of the usual rows, that are kept beyond them
 _WINDOW_BYTES = {"cpu": 2**20, "cuda": 2**31}  # of a window's rows and features: within a core's cache
 _LEAST_WINDOW = 256  # rows, below which a matmul is bound by reading its weight
 _ALIGNMENT = 8  # elements of bf16 in 16 bytes
-_GROUPED_CAPABILITIES = (9, 10)  # elsewhere torch's grouped matmul is itself a loop on the host
 _MOST_GROUPS = 1023
 _EXCHANGES = 5  # of a layer's tokens: out and back in forward and in backward, and out again for backward
 _OPS_FOR_A_WINDOW, _OPS_FOR_AN_EXPERT, _OPS_FOR_A_WAIT = 25, 12, 30  # that the host starts
@@ -91,10 +90,7 @@ class Layer:
     def why_not_grouped(self) -> str | None:
         target, experts = self.target, self.experts
         sizes = {size for weight in (*experts.gate_up, *experts.down) for size in weight.shape[1:]}
-        if (
-            target.hardware.device != "cuda"
-            or int(target.hardware.compute_capability) not in _GROUPED_CAPABILITIES
-        ):
+        if not target.hardware.has("grouped_matmul"):
             return "torch has a grouped matmul only for GPUs such as the H100 and the B200"
         if target.dtype != torch.bfloat16 or not target.config.has_regions:
             return "grouped matmuls need precision=bf16 and an inductor.mode that compiles"
