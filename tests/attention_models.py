@@ -70,7 +70,7 @@ def sinks(block, q, k, v):
 
 
 def narrow_values(block, q, k, v):
-    mixed = F.scaled_dot_product_attention(q, k, v[..., :4], is_causal=True, enable_gqa=True)
+    mixed = F.scaled_dot_product_attention(q, k, v[..., : v.shape[-1] // 2], is_causal=True, enable_gqa=True)
     return torch.cat([mixed, -mixed], -1)
 
 

@@ -81,8 +81,7 @@ class Case:
     def graph(self, world_size=1, until=None, hardware=None, training=True):
         """The step after the pass `until`, or after all, with no process and no memory."""
         hardware = hardware or Hardware()
-        config = replace(self.config, precision="fp32") if self.config.precision == "auto" else self.config
-        target = Target.of(config, self.batch, world_size, hardware, torch.device("cpu"))
+        target = Target.of(self.config, self.batch, world_size, hardware, torch.device("cpu"))
         with torch.device("meta"):
             model = self.make(**self.shape)
         step = capture(model, replace(target, training=training))

@@ -19,6 +19,7 @@ from hyperlaunch.graph.ir.effects import Effect, base, effect, op_name
 from hyperlaunch.graph.ir.op_table import Kernel, is_attention, is_compute_bound, is_pointwise, rule_of
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import Target, named_arguments, num_bytes, tensors, value
+from hyperlaunch.graph.lowering.attention import cudnn
 from hyperlaunch.graph.lowering.attention.flash import packed_attention_backward
 from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX, merge_pieces
 from hyperlaunch.graph.lowering.experts import kernel_ops as experts
@@ -113,7 +114,10 @@ class Kernels:
         segments = call.get("cum_seq_q", call.get("calls"))
         num_spare = 0 if segments is None else _SPARE_ROWS * len(segments) * math.prod(queries.shape[heads:])
         blocks = [4 * (queries.numel() + num_spare), *[keys.nbytes * group_size] * 2 * (group_size > 1)]
-        if node.target is packed_attention_backward and Attention.named(call["attention"]).is_split:
+        has_tiles = self._target.hardware.has("cudnn_attention") and queries.shape[1] >= cudnn.LEAST_TILE
+        if node.target is packed_attention_backward and (
+            has_tiles or Attention.named(call["attention"]).is_split
+        ):
             blocks += [queries.nbytes, keys.nbytes, keys.nbytes]  # a call's results, which are then added up
         return blocks
 

@@ -5,15 +5,14 @@ them, but uncompiled.
 """
 
 import itertools
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.schema.hardware import Hardware
-from hyperlaunch.graph.lowering.attention import flash, replayed
+from hyperlaunch.graph.lowering.attention import cudnn, flash, replayed
 from hyperlaunch.graph.lowering.attention.choose import KernelChooser
 from hyperlaunch.runtime import runner
 from hyperlaunch.runtime.compiled import module_of
@@ -95,7 +94,6 @@ def _differentiate(ctx, gradient, _):
 
 
 _forward_op.register_autograd(_differentiate, setup_context=_keep)
-_choose = KernelChooser.choose
 
 
 def _as_a_node(*args, scale, window_size_left=2**30, window_size_right=0):
@@ -103,8 +101,27 @@ def _as_a_node(*args, scale, window_size_left=2**30, window_size_right=0):
     return _forward_op(*args[:9], scale, window_size_left)
 
 
-def _choose_as_for_bf16(self, local):
-    return _choose(self, replace(local, query=SimpleNamespace(dtype=torch.bfloat16, shape=local.query.shape)))
+def _as_one_segment(q, k, is_causal):
+    """cuDNN aligns its causal mask at the start, where flash attention aligns it at the end."""
+    assert q.shape[2] == k.shape[2] or not is_causal
+    ends = (torch.tensor([0, x.shape[2]], dtype=torch.int32) for x in (q, k))
+    return *ends, q.shape[2], k.shape[2], 0.0, is_causal
+
+
+def _plain_cudnn(q, k, v, bias, needs_sums, dropout, is_causal, needs_mask, scale):
+    assert bias is None and needs_sums and not dropout
+    wide = F.pad(v, (0, k.shape[3] - v.shape[3]))
+    rows = (x[0].transpose(0, 1) for x in (q, k, wide))
+    output, sums = plain_kernel(*rows, *_as_one_segment(q, k, is_causal), scale=scale)
+    return output[None, ..., : v.shape[3]].transpose(1, 2), sums[None, ..., None]
+
+
+def _plain_cudnn_backward(gradient, q, k, v, output, sums, *rest, scale):
+    *_, num_queries, num_keys, dropout, is_causal = rest
+    assert (num_queries, num_keys, dropout) == (q.shape[2], k.shape[2], 0) and sums.is_contiguous()
+    rows = (x[0].transpose(0, 1) for x in (gradient, q, k, v, output))
+    found = plain_backward(*rows, sums[0, ..., 0], *_as_one_segment(q, k, is_causal), scale=scale)
+    return [x[None].transpose(1, 2) for x in found]
 
 
 def _flex_backward(learned, *args):
@@ -124,12 +141,15 @@ def _uncompiled(regions, device):
     return modules, 0
 
 
-def with_a_gpus_graph(world, cases):
+def with_a_gpus_graph(world, cases, least_tile=cudnn.LEAST_TILE):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flash, "FLASH_ATTENTION", plain_kernel)
         patch.setattr(flash, "FLASH_ATTENTION_BACKWARD", plain_backward)
         patch.setattr(replayed, "FLASH_ATTENTION", _as_a_node)
-        patch.setattr(KernelChooser, "choose", _choose_as_for_bf16)
+        patch.setattr(cudnn, "CUDNN_ATTENTION", _plain_cudnn)
+        patch.setattr(cudnn, "CUDNN_ATTENTION_BACKWARD", _plain_cudnn_backward)
+        patch.setattr(cudnn, "LEAST_TILE", least_tile)
+        patch.setattr(KernelChooser, "_has_flash", lambda self, local: True)  # in fp32 too
         patch.setattr(runner, "compile_regions", _uncompiled)
         return [_run(world, case) for case in cases]
 

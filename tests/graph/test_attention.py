@@ -1,17 +1,19 @@
 """The attention that a GPU gets, run on CPUs, and what each kernel is given."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from hyperlaunch.compat import FLASH_ATTENTION
-from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.op_table import is_attention, is_matmul
 from hyperlaunch.graph.ir.step import tensors, value
-from hyperlaunch.graph.lowering.attention import flash, flex
+from hyperlaunch.graph.lowering.attention import cudnn, flash, flex
 from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX
 from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
 from hyperlaunch.runtime.world import World
@@ -27,8 +29,8 @@ REPLAYED = {"inductor": {"mode": "none", "cuda_graphs": True}}
 FOR_FLASH = ("causal", "full", "window", "chunks", "by hand", "sinks", "narrow values")
 
 
-def case_of(way, keys, packed=True, length=16):
-    shape = {"way": way, "num_layers": 1, "max_len": length}
+def case_of(way, keys, packed=True, length=16, **sizes):
+    shape = {"way": way, "num_layers": 1, "max_len": length, **sizes}
     return Case(keys, Transformer, shape, plan={}, rows=4, length=length, packed=packed)
 
 
@@ -70,6 +72,36 @@ def test_flash_attention_gets_the_right_segments(monkeypatch, way, grid):
     assert_matches(with_a_gpus_graph(World.join("cpu", 60), [case])[0], case.reference())
 
 
+@pytest.mark.parametrize("way", FOR_FLASH)
+def test_cudnn_takes_tiles_of_long_segments_and_flash_attention_their_edges(monkeypatch, way):
+    monkeypatch.setattr(cudnn, "backward", spy := Mock(wraps=cudnn.backward))
+    case = case_of(way, {}, length=32)
+    assert_matches(with_a_gpus_graph(World.join("cpu", 60), [case], least_tile=4)[0], case.reference())
+    assert spy.called
+
+
+def test_cudnn_builds_few_kernels_whatever_the_documents():
+    lengths, shapes = (8192, 8192), set()
+    for count in range(1, 8193):
+        tiles = cudnn.tiles_of(range(count), range(count), True, None, lengths)
+        shapes |= {(len(tile.queries), len(tile.keys)) for tile in tiles if tile.on_cudnn}
+        assert count < 2048 or count - len(tiles[0].queries) < 1024
+    assert len(shapes) == 7
+
+
+@pytest.mark.parametrize(("features", "width"), [(None, 8), (["bf16", "flash_attention"], 16)])
+def test_narrow_values_are_padded_only_for_a_card_without_cudnn(features, width):
+    case = case_of("narrow values", {"precision": "bf16"}, packed=False, length=2048, width=16)
+    step = case.graph(hardware=Hardware(device="cuda", features=features))
+    assert value(next(filter(is_attention, step.nodes())).args[2]).shape[3] == width
+
+
+@pytest.mark.parametrize(("width", "kernel"), [(128, FLEX[0]), (256, BANDED[0])])
+def test_a_t4_takes_bands_where_flex_has_no_room(width, kernel):
+    step = case_of("causal", REGIONS, width=width).graph(hardware=known_hardware("T4"), until="overlap")
+    assert {node.target for node in step.nodes()} & {flash.packed_attention, FLEX[0], BANDED[0]} == {kernel}
+
+
 @pytest.mark.parametrize(("way", "packed"), [("causal", True), ("window", True), ("window", False)])
 def test_so_it_does_in_a_cuda_graph(way, packed):
     case = case_of(way, REPLAYED, packed)
@@ -84,7 +116,8 @@ def test_a_flex_region_computes_what_bands_do(way):
 
 
 @pytest.mark.ranks
-def test_each_micro_batch_and_rank_gets_its_own_documents():
+@pytest.mark.parametrize("least_tile", [cudnn.LEAST_TILE, 2], ids=["flash", "with cuDNN"])
+def test_each_micro_batch_and_rank_gets_its_own_documents(least_tile):
     def split(mode, **keys):
         return {"cp": {"size": 2, "mode": mode}, **keys}
 
@@ -92,9 +125,12 @@ def test_each_micro_batch_and_rank_gets_its_own_documents():
     cases = [Case({"recompute": {"policy": "full"}, **keys}, packed=True) for keys in layouts]
     cases += [case_of(way, split("ring")) for way in ("full", "window", "chunks", "sinks")]
     cases += [case_of("causal", split(mode), packed=False) for mode in ("ring", "all_gather")]
-    cases += [case_of("causal", split(mode, **REPLAYED)) for mode in ("all_gather", "all_to_all")]
-    cases += [case_of(way, split("ring", **REGIONS)) for way in ("flex", "flex_table")]
-    for case, outcome in zip(cases, on_ranks(2, with_a_gpus_graph, cases)[0], strict=True):
+    if least_tile == cudnn.LEAST_TILE:
+        cases += [case_of("causal", split(mode, **REPLAYED)) for mode in ("all_gather", "all_to_all")]
+        cases += [case_of(way, split("ring", **REGIONS)) for way in ("flex", "flex_table")]
+    else:
+        cases += [case_of("narrow values", split(mode), length=64) for mode in ("ring", "all_gather")]
+    for case, outcome in zip(cases, on_ranks(2, with_a_gpus_graph, cases, least_tile)[0], strict=True):
         assert_matches(outcome, case.reference())
 
 

@@ -3,9 +3,9 @@
 | kernel | serves |
 |---|---|
 | sdpa | plain full or causal attention; on a GPU torch takes cuDNN, flash or its memory-efficient kernel |
-| flash | on a GPU in bf16: documents, windows, chunks, sinks and the pieces of context parallelism |
+| flash | on a GPU that has it, in 16 bits: documents, windows, chunks, sinks and the pieces of `cp` |
 | flex | on a GPU, all the rest: formulas, fp32, and results' log-sum-exps that the model reads |
-| banded | all the rest on a CPU, and on a GPU whose regions are not compiled |
+| banded | all the rest on a CPU, and on a GPU whose regions are not compiled or that has no room for Flex |
 """
 
 from collections import Counter
@@ -14,14 +14,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.recorder import NodeExpander
-from hyperlaunch.graph.lowering.attention import flash, flex, replayed
+from hyperlaunch.graph.lowering.attention import cudnn, flash, flex, replayed
 from hyperlaunch.graph.lowering.attention.banded import band_size
+from hyperlaunch.graph.lowering.attention.flex_blocks import block_options
 from hyperlaunch.graph.lowering.attention.formula_ops import empty_results, visible_blocks
 from hyperlaunch.graph.lowering.attention.pieces import PieceKernel, attend_in_pieces
 from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
@@ -54,7 +54,7 @@ class KernelChooser:
 
     def __init__(self, expander: NodeExpander) -> None:
         target, self._expander = expander.step.target, expander
-        self._on_gpu = target.hardware.device == "cuda"
+        self._hardware, self._on_gpu = target.hardware, target.hardware.device == "cuda"
         self._is_replayed = target.config.inductor.cuda_graphs and target.training
         self._has_regions = target.config.has_regions
         self._shared: dict[tuple[Any, ...], Any] = {}
@@ -64,7 +64,7 @@ class KernelChooser:
         kernel, width = self.choose(local), local.value.shape[3]
         self.counts[kernel] += 1
         if self._on_gpu:
-            local = _padded(local, kernel)
+            local = _padded(local, kernel, self._has_cudnn(local))
         if kernel == "sdpa":
             output, sums = self._sdpa(local), None
         elif kernel == "flash" and self._is_replayed:
@@ -78,7 +78,9 @@ class KernelChooser:
         has_structure_alone = not (attention.has_formulas or local.needs_sums)
         has_one_range = not (attention.window or attention.chunk or local.positions is not None)
         # For values of another width than the keys, torch's fused kernels need padding, or write scores out.
-        has_one_width = self._on_gpu or query.shape[3] == local.value.shape[3]
+        has_one_width = query.shape[3] == local.value.shape[3] or (
+            self._on_gpu and not self._has_cudnn(local)
+        )
         if (
             has_structure_alone
             and has_one_range
@@ -92,16 +94,28 @@ class KernelChooser:
                 return "sdpa"
         if not self._on_gpu:
             return "banded"
-        fits = query.dtype == torch.bfloat16 and max(query.shape[3], local.value.shape[3]) <= flash.MOST_WIDTH
-        is_self_attention = attention.is_split or query.shape[1] == attention.length
-        if has_structure_alone and fits and is_self_attention and (not self._is_replayed or _num_runs(local)):
+        can_be_called = _is_self_attention(local) and (not self._is_replayed or _num_runs(local))
+        if has_structure_alone and self._has_flash(local) and can_be_called:
             return "flash"
-        return "flex" if self._has_regions else "banded"
+        hardware = self._hardware
+        blocks = block_options(_width(local), query.dtype, hardware.shared_bytes, hardware.has("bf16"))
+        return "flex" if self._has_regions and blocks is not None else "banded"
+
+    def _has_flash(self, local: LocalAttention) -> bool:
+        fits = local.query.dtype.itemsize == 2 and _width(local) <= flash.MOST_WIDTH
+        return fits and self._hardware.has("flash_attention")
+
+    def _has_cudnn(self, local: LocalAttention) -> bool:
+        """Whether the flash kernel's calls may hand tiles to cuDNN."""
+        is_listed = self._has_flash(local) and _is_self_attention(local) and not self._is_replayed
+        fits = cudnn.takes_widths(local.query.shape[3], local.value.shape[3])
+        is_long = local.query.shape[1] >= cudnn.LEAST_TILE
+        return is_listed and fits and is_long and self._hardware.has("cudnn_attention")
 
     def _sdpa(self, local: LocalAttention) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (local.query, local.key, local.value))
-        has_flash = q.dtype == torch.bfloat16 and q.shape[3] == v.shape[3] <= flash.MOST_WIDTH
-        if self._on_gpu and not has_flash and q.shape[1] != k.shape[1]:  # the other kernel has no groups
+        if self._on_gpu and not self._has_flash(local) and q.shape[1] != k.shape[1]:
+            # The memory-efficient kernel has no groups.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         attention, is_grouped = local.attention, q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(
@@ -123,7 +137,15 @@ class KernelChooser:
             operands.append(_cut(attention, of_queries, 3, keys if stretches else None))
             if kind == "flash":
                 is_causal = attention.causal and not number
-                shared = local.positions, structure, queries, keys, _sizes(local), is_causal
+                shared = (
+                    local.positions,
+                    structure,
+                    queries,
+                    keys,
+                    _sizes(local),
+                    is_causal,
+                    self._has_cudnn(local),
+                )
                 tables.append(list(self._share(self._kernel_calls, *shared)))
                 continue
             ranges = self._share(visible_ranges, structure, local.positions, queries, keys)
@@ -156,12 +178,15 @@ class KernelChooser:
         keys: Rows,
         sizes: Any,
         is_causal: bool,
+        has_cudnn: bool,
     ) -> Any:
         on_host = self._expander.on_host
         stretches = [on_host(queries.stretches), on_host(keys.stretches)]
         positions = None if positions is None else on_host(positions)
         device = queries.stretches.device
-        return flash.kernel_calls(positions, structure.name, stretches, list(sizes), is_causal, device)
+        return flash.kernel_calls(
+            positions, structure.name, stretches, list(sizes), is_causal, has_cudnn, device
+        )
 
     def _rows(self, stretches: Stretches | None, x: Tensor) -> Rows:
         return self._share(self._new_rows, stretches, x.shape[1])
@@ -188,6 +213,14 @@ def _sizes(local: LocalAttention) -> tuple[int, int, int]:
     return len(local.query), local.query.shape[1], local.key.shape[1]
 
 
+def _width(local: LocalAttention) -> int:
+    return max(local.query.shape[3], local.value.shape[3])
+
+
+def _is_self_attention(local: LocalAttention) -> bool:
+    return local.attention.is_split or local.query.shape[1] == local.attention.length
+
+
 def _num_runs(local: LocalAttention) -> int:
     """The queries' runs of one length, if flash attention in a CUDA graph can take them, and else 0."""
     attention, length = local.attention, local.query.shape[1]
@@ -208,10 +241,12 @@ def _cut(attention: Attention, operands: list[Tensor], dim: int, rows: Rows | No
     return cut
 
 
-def _padded(local: LocalAttention, kernel: str) -> LocalAttention:
+def _padded(local: LocalAttention, kernel: str, has_cudnn: bool) -> LocalAttention:
     """With zeros added to the heads, up to the widths that a GPU's kernel takes."""
     widths = [-(-x.shape[3] // _ALIGNMENT) * _ALIGNMENT for x in (local.query, local.key, local.value)]
     least = {"flash": max(widths), "sdpa": max(widths), "flex": flex.LEAST_WIDTH}.get(kernel, 0)
+    if kernel == "flash" and has_cudnn and widths[2] < widths[0]:  # cuDNN takes narrower values as they are
+        least = 0
     query, key, value = (
         F.pad(x, (0, extra)) if (extra := max(width, least) - x.shape[3]) else x
         for x, width in zip((local.query, local.key, local.value), widths, strict=True)

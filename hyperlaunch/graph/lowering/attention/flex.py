@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from hyperlaunch.card import features_of, shared_memory_bytes
 from hyperlaunch.compat import FLEX_ATTENTION, flex_attention_backward
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention.banded import finite
+from hyperlaunch.graph.lowering.attention.flex_blocks import block_options
 
 BLOCK = 128  # queries, and keys, that the kernel skips or takes as a whole
 LEAST_WIDTH = 16
@@ -64,7 +66,7 @@ def forward(
     blocks: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
     """As `banded.forward`."""
-    mods = _Mods(attention, operands, ranges, blocks, (query.shape[1], key.shape[1]))
+    mods = _Mods(attention, operands, ranges, blocks, (query, key, value))
     inputs = [x.transpose(1, 2) for x in (query, key, value)]
 
     def attend(score_mod: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
@@ -90,7 +92,7 @@ def backward(
     blocks: list[Tensor],
 ) -> list[Tensor]:
     """As `banded.backward`."""
-    mods = _Mods(attention, operands, ranges, blocks, (inputs[0].shape[1], inputs[1].shape[1]))
+    mods = _Mods(attention, operands, ranges, blocks, inputs)
     q, k, v, output, of_output = (x.transpose(1, 2) for x in (*inputs, results[0], gradient))
     sums = results[1] / _LN_2
     of_sums = torch.zeros_like(sums) if sums_gradient is None else sums_gradient
@@ -124,14 +126,16 @@ class _Mods:
         operands: list[Tensor],
         ranges: Tensor,
         blocks: list[Tensor],
-        lengths: tuple[int, int],
+        inputs: Sequence[Tensor],
     ) -> None:
         self._attention, self._shapes = attention, [x.shape for x in operands]
         self._has_rows = ranges.shape[1] > 1
         buffers = [x if index in attention.tables else _squeezed(x) for index, x in enumerate(operands)]
+        lengths = inputs[0].shape[1], inputs[1].shape[1]
         block_mask = BlockMask(lengths, *blocks, (BLOCK, BLOCK), self.mask).as_tuple()  # type: ignore[call-arg, arg-type]
         # All that follows the score_mod in a call of torch's op.
-        self.arguments = (block_mask, attention.scale, _OPTIONS, tuple(buffers), (*ranges.int(), *buffers))
+        options = _OPTIONS | _block_options(inputs)
+        self.arguments = (block_mask, attention.scale, options, tuple(buffers), (*ranges.int(), *buffers))
 
     def mask(self, *args: Tensor) -> Tensor:
         b, _, q, k, first, stop, *buffers = args
@@ -170,6 +174,18 @@ class _Elements:
             picked = tuple(i for i, size in zip(self._indices, self._shapes[index], strict=True) if size > 1)
             self._loaded[index] = self._buffers[index][picked or (torch.zeros_like(self._indices[0]),)]
         return self._loaded[index]
+
+
+def _block_options(inputs: Sequence[Tensor]) -> dict[str, int]:
+    """A CPU gets here only where a test runs a GPU's program."""
+    device, width = inputs[0].device, max(x.shape[3] for x in inputs)
+    if device.type != "cuda":
+        return {}
+    options = block_options(
+        width, inputs[0].dtype, shared_memory_bytes(device), "bf16" in features_of(device)
+    )
+    assert options is not None, "lower_attention takes bands where no blocks fit"
+    return options
 
 
 def _squeezed(operand: Tensor) -> Tensor:
