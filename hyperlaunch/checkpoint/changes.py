@@ -9,8 +9,11 @@ from typing import Any
 
 from hyperlaunch.checkpoint.manifest import written_by
 from hyperlaunch.checkpoint.provenance import PROVENANCE
+from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.run import Run
-from hyperlaunch.config.stored import load_run, to_plain
+from hyperlaunch.config.settings import VARS
+from hyperlaunch.config.stored import load_run
+from hyperlaunch.config.values import shown
 from hyperlaunch.data.load import Data
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.hub.adapter_config import pin_adapter
@@ -48,7 +51,7 @@ _REVISIONS = {"model.revision": "model.pretrained", "data.tokenizer_revision": "
 
 
 def flat_keys(run: Run) -> dict[str, str]:
-    """Every key, with its value as an override would spell it."""
+    """Every key, with its value as an override would spell it, or its reference to the environment."""
 
     def walk(prefix: str, tree: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for name, value in tree.items():
@@ -57,7 +60,7 @@ def flat_keys(run: Run) -> dict[str, str]:
             else:
                 yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value)
 
-    return dict(walk("", to_plain(run)))
+    return dict(walk("", written_tree(run) | {VARS: {}}))
 
 
 def check_changes(run: Run, checkpoint: Path, new_data: Data | None = None) -> list[str]:
@@ -98,7 +101,7 @@ def data_corrections(data: Data, checkpoint: Path, fingerprint: str) -> list[str
     Only release 0.1.0, which wrote no provenance, rendered differently. A later checkpoint may match that
     rendering too, once the user has added a field that the release ignored, and that is a change of data.
     """
-    if fingerprint == data.fingerprint:
+    if fingerprint in (data.fingerprint, data.fingerprint_with_values):
         return []
     return None if (checkpoint / PROVENANCE).exists() else data.changes_since(fingerprint)
 
@@ -135,12 +138,24 @@ def model_changes(run: Run, checkpoint: Path) -> list[str]:
 
 
 def _changed_keys(run: Run, checkpoint: Path) -> dict[str, str]:
-    old, new = flat_keys(load_run(checkpoint)), flat_keys(run)
-    return {
-        key: f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
-        for key in {**old, **new}
-        if old.get(key) != new.get(key) and not (key in _REVISIONS and old[key] == "null")
-    }
+    """Both runs read today's environment, so a variable that has a new value is no change."""
+    earlier = load_run(checkpoint)
+    old, new = (flat_keys(replace(each, references=())) for each in (earlier, run))
+    changes = {}
+    for key in {**old, **new}:
+        if old.get(key) == new.get(key) or (key in _REVISIONS and old[key] == "null"):
+            continue
+        was, is_now = _reference_for(key, earlier), _reference_for(key, run)
+        # Release 0.2.0 stored the value of a reference.
+        was = was or ("another value" if is_now and key in old else old.get(key, "unset"))
+        changes[key] = f"{key} was {was} and is {is_now or new.get(key, 'unset')}"
+    return changes
+
+
+def _reference_for(key: str, run: Run) -> str | None:
+    """What was written for `key`, or for the mapping that holds it, if that refers to the environment."""
+    covering = (each for each in run.references if f"{key}.".startswith(f"{each.name}."))
+    return next((shown(each.written) for each in covering), None)
 
 
 def _unknown_commits(run: Run, checkpoint: Path) -> list[str]:

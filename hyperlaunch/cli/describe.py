@@ -7,6 +7,7 @@ from hyperlaunch.cli.commands import CFG_FLAGS, COMMANDS, Parser
 from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, combinations
 from hyperlaunch.config.compose import compose, compose_sweep
+from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.places import choice_files, recipe_files
 from hyperlaunch.config.reference import default_text
 from hyperlaunch.config.schema.model import SHAPE_KEYS
@@ -28,7 +29,9 @@ def overview(with_keys: bool) -> str:
         *(_row(f"{name} {command.usage}", command.help) for name, command in COMMANDS.items()),
         "",
         "flags:",
-        _row("--cfg [job] [--resolve]", "Print the config as YAML, with its references resolved, and stop."),
+        _row(
+            "--cfg [job] [--resolve]", "Print the config as YAML. --resolve also shows text from ${oc.env}."
+        ),
         _row("--config-dir DIR", "Look for recipes and choices in DIR first. ./configs is always searched."),
         _row("--config-name NAME", "Start from the recipe NAME, as +recipe=NAME does."),
         _row("-m, --multirun", "Train once for each combination of values: -m optimizer.lr=1e-3,3e-3"),
@@ -63,7 +66,7 @@ def print_config(command: str, args: list[str]) -> int:
         runs = list(compose_sweep(combinations(given.overrides)))
     else:
         runs = [compose(given.overrides)]
-    print("---\n".join(map(_as_recipe, runs)), end="")
+    print("---\n".join(_as_recipe(run, "--resolve" in args) for run in runs), end="")
     return 0
 
 
@@ -81,8 +84,8 @@ def _without_cfg_flags(args: list[str]) -> list[str]:
     return kept
 
 
-def _as_recipe(run: Run) -> str:
-    tree = run_to_tree(run)
+def _as_recipe(run: Run, with_secrets: bool) -> str:
+    tree = run_to_tree(run) if with_secrets else written_tree(run, paths_too=False)
     if run.dir_is_generated:
         tree["run"]["dir"] = None
     if not run.model.is_builtin:

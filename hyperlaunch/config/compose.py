@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hyperlaunch.config.from_environment import require_variables
 from hyperlaunch.config.overrides import SEARCH_PATH, config_dirs_of, parse_value, split_override
 from hyperlaunch.config.places import find_recipe, group_files, is_group
 from hyperlaunch.config.replaced import without_replaced_keys
@@ -25,14 +26,20 @@ if TYPE_CHECKING:
 
 def compose(overrides: Sequence[str]) -> Run:
     """The run that `hyperlaunch OVERRIDES` describes."""
-    return compose_over(Store(config_dirs_of(overrides)), [], overrides)
+    return _complete(compose_over(Store(config_dirs_of(overrides)), [], overrides))
 
 
 def compose_sweep(combinations: Iterable[Sequence[str]]) -> Iterator[Run]:
     """The runs of a sweep, one at a time. They take `hydra.sweep.dir`, and all see the same time."""
     cache: dict[str, Any] = {}
     for overrides in combinations:
-        yield compose_over(Store(config_dirs_of(overrides), is_sweep=True), [], overrides, cache)
+        yield _complete(compose_over(Store(config_dirs_of(overrides), is_sweep=True), [], overrides, cache))
+
+
+def _complete(run: Run) -> Run:
+    """A run folder's config, as a recipe, needs the variables that the first recipe needed."""
+    require_variables(run, "")
+    return run
 
 
 def compose_over(
@@ -48,7 +55,9 @@ def compose_over(
     folders = [*store.search_path, *map(str, store.config_dirs), str(Path.cwd())]
     try:
         run = run_from_tree(
-            tree if hardware else tree | {"hardware": None}, search_path=tuple(dict.fromkeys(folders))
+            tree if hardware else tree | {"hardware": None},
+            search_path=tuple(dict.fromkeys(folders)),
+            references=tuple(interpolation.references),
         )
     except InputError as error:
         raise _origin_of(str(error), settings).error(error) from None

@@ -5,6 +5,7 @@ absolute from that key's own file. So each text is resolved once and replaced by
 stands in the config as a call of the resolver `hyperlaunch.wait`, which tells us that it is needed first.
 """
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from hyperlaunch.config.from_environment import is_withheld
 from hyperlaunch.config.schema.keys import plain
+from hyperlaunch.config.schema.run import Reference
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.config.settings import REQUIRED, VARS, Setting, escaped, nested, texts
 from hyperlaunch.config.values import shown
@@ -43,9 +46,12 @@ class Interpolation:
 
     def __init__(self, settings: Sequence[Setting], cache: dict[str, Any]) -> None:
         self.environment_variables: set[str] = set()
+        self.references = [setting.unset for setting in settings if setting.unset]
         self._settings, self._cache = settings, cache
         self._waiting: dict[int, _Text] = {}
         self._stack: list[int] = []
+        self._settled: list[Setting] = []  # each after those that it refers to
+        self._variables_read: set[str] = set()
         self._num_values = 0
 
     def tree(self) -> dict[str, Any]:
@@ -78,8 +84,37 @@ class Interpolation:
                 # Items first: a list that is put into text shows its items as they stand.
                 self._stack = self._stack or [max(self._waiting, key=lambda n: len(self._waiting[n].path))]
                 self._resolve(config, self._stack[-1])
-        self._cache |= OmegaConf.get_cache(config)
-        return OmegaConf.to_container(config, resolve=True)
+            tree = OmegaConf.to_container(config, resolve=True)
+            self._cache |= OmegaConf.get_cache(config)
+            if self._variables_read:
+                self._find_references(config, tree)
+        return tree
+
+    def _find_references(self, config: Any, tree: Any) -> None:
+        """Resolve each setting again, to see which variables it reads.
+
+        One that is withheld stays as it was written, so those that refer to it read its variables too.
+        """
+        all_variables, found = self._variables_read, {}
+        for setting in self._settled:
+            value = _get(tree, setting.path)
+            self._variables_read = set()
+            _put(config, setting.path, setting.value)
+            try:
+                _get(config, setting.path)
+            except (OmegaConfBaseException, RecursionError):  # It needs another key in its finished form.
+                self._variables_read = set(all_variables)
+            if self._variables_read and is_withheld(setting, value, tree):
+                folder = str(setting.origin.folder) if setting.key.path else None
+                variables = tuple(sorted(self._variables_read))
+                found[setting.path] = Reference(".".join(setting.path), setting.value, variables, folder)
+            else:
+                _put(config, setting.path, escaped(value))
+        of_keys = [reference for path, reference in found.items() if path[0] != VARS]
+        self.references += of_keys
+        if any(VARS in text for reference in of_keys for text in texts(reference.written)):
+            for path in (setting.path for setting in self._settings if setting.path[0] == VARS):
+                self.references.append(found.get(path) or Reference(".".join(path), _get(tree, path), ()))
 
     def _resolve(self, config: Any, number: int) -> None:
         """Finish the text on top of the stack, or leave a text that it needs on top of it."""
@@ -104,6 +139,7 @@ class Interpolation:
         if not any(other.setting is setting for other in self._waiting.values()):
             whole = value if text.path == setting.path else _get(config, setting.path)
             _put(config, setting.path, escaped(setting.settle(whole)))
+            self._settled.append(setting)
 
     def _explain(self, error: Exception) -> str:
         problem = str(error).strip().partition("\n")[0].split("resolving interpolation: ")[-1].strip('"')
@@ -129,6 +165,8 @@ class Interpolation:
 
         def env(name: str, *default: Any) -> str | None:
             self.environment_variables.add(name)
+            if name in os.environ:
+                self._variables_read.add(name)
             return oc.env(name, *default)
 
         OmegaConf.register_new_resolver(_WAIT, wait, replace=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.config.from_environment import pop_references
 from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS
 from hyperlaunch.config.settings import Entry, Origin, Setting, expand
 from hyperlaunch.config.values import coerce, shown
@@ -34,8 +35,11 @@ def read_recipe(file: Path, tree: dict[Name, Any] | None = None) -> ConfigFile:
     tree = read_yaml(file) if tree is None else tree
     if "format_version" not in tree:
         return _config_file(file, tree, search_path=(str(file.parent),))
-    # A run folder's config is a recipe too. Its text is final, and it names its own folders.
-    recipe = _config_file(file, tree, search_path=pop_stored_keys(tree, short_path(file)), literal=True)
+    # A run folder's config is a recipe too. It names its own folders and references. All other text is final.
+    search_path = pop_stored_keys(tree, short_path(file))
+    references = pop_references(tree, file)
+    recipe = _config_file(file, tree, search_path=search_path, literal=True)
+    recipe.entries.extend(references)
     if file.name == CONFIG_FILE and os.path.isdir(file.parent / "checkpoints"):
         # The folder may have been moved or copied since. Its config never trains on in the old one.
         recipe.entries.extend(expand("run.dir", str(file.parent), Origin(literal=True)))

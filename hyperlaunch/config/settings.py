@@ -10,6 +10,7 @@ from typing import Any, get_origin
 
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.schema.keys import Key, plain, unknown_key
+from hyperlaunch.config.schema.run import Reference
 from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS, item_kind
 from hyperlaunch.config.values import coerce, shown, without_none
 from hyperlaunch.config.yaml_file import short_path
@@ -27,10 +28,12 @@ class Origin:
     file: Path | None = None
     line: int = 0
     literal: bool = False
+    written_in: Path | None = None
+    """For a stored reference, the folder of the recipe that it was copied from."""
 
     @property
     def folder(self) -> Path:
-        return self.file.parent if self.file else Path.cwd()
+        return self.written_in or (self.file.parent if self.file else Path.cwd())
 
     def error(self, message: object) -> InputError:
         """The message on one line, behind its place."""
@@ -80,6 +83,8 @@ class Setting(_Change):
     value: Any
     origin: Origin
     pending: bool = False
+    unset: Reference | None = None
+    """A stored reference that lacks a variable. `value` only holds its place."""
 
     def settle(self, value: Any) -> Any:
         """`value` in the key's type, with its paths made absolute."""

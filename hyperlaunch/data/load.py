@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.corpus.holdout import Holdout
@@ -51,6 +52,8 @@ class Data:
     """
     corrections: Sequence[str] = ()
     """Where release 0.2.0 read the training data differently, as clauses."""
+    fingerprint_with_values: str | None = None
+    """That of a run which stored the values of `data.args` where this one has references."""
 
 
 def check_sources(data: DataConfig) -> None:
@@ -154,20 +157,24 @@ def _own_data(run: "Run", target: str, vocab_size: int | None) -> Data:
         )
     is_held_out, by_labels = drawn.mask(dataset.size), run.objective.target is None
     held_out = DatasetSamples(dataset, np.flatnonzero(is_held_out), False, None, by_labels)
-    fingerprint = digest_of(dataset.identity, drawn.num_drawn, run.run.seed, run.data.shuffle)
+    # An argument from the environment counts by its reference, so that a key may be rotated.
+    identity = dataset.identity(written_tree(run)["data"]["args"])
+    order = drawn.num_drawn, run.run.seed, run.data.shuffle
+    fingerprint = digest_of(identity, *order)
     return Data(
         train=DatasetSamples(dataset, np.flatnonzero(~is_held_out), True, _shuffle_seed(run), by_labels),
         eval=held_out if fraction else None,
         packed=False,
         notes=[],
         fingerprint=fingerprint,
-        eval_fingerprint=digest_of(dataset.identity, drawn.num_drawn, run.run.seed),
+        eval_fingerprint=digest_of(identity, drawn.num_drawn, run.run.seed),
         tokenizer_name=None,
         tokenizer_size=None,
         num_documents=dataset.size,
         num_tokens=0,
         counted_specials={},
         changes_since=lambda stored: [] if stored == fingerprint else None,
+        fingerprint_with_values=digest_of(dataset.identity(run.data.args), *order),
     )
 
 

@@ -45,7 +45,11 @@ class OwnDataset:
         self.first = self._read(0, "first")
         both = [*self.first.values(), *self._read(self.size - 1, "last").values()]
         ends = [x.tobytes() for x in both if not x.dtype.hasobject]
-        self.identity = digest_of(target, dict(args), self.size, zlib.crc32(b"".join(ends)))
+        self._target, self._checksum_of_ends = target, zlib.crc32(b"".join(ends))
+
+    def identity(self, args: Any) -> str:
+        """What a resume knows the data set by, given its arguments."""
+        return digest_of(self._target, args, self.size, self._checksum_of_ends)
 
     def item(self, index: int, occasion: object) -> Arrays:
         """What it draws at random depends on the seed and the `occasion`, and not on the layout."""

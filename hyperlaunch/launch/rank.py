@@ -125,7 +125,7 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
     with supervisor.busy("starting"):
         try:
             gc.disable()  # Imports make many objects, which each collection would walk in vain.
-            from hyperlaunch.config.stored import from_plain
+            from hyperlaunch.config.stored import from_launcher
             from hyperlaunch.runtime.world import World
 
             entry = pkgutil.resolve_name(entry_name)
@@ -142,7 +142,7 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
             supervisor.console = io.TextIOWrapper(
                 terminal, sys.stdout.encoding, "replace", line_buffering=True
             )
-        run = from_plain(assignment["run"])
+        run = from_launcher(assignment)
         world = World.join(assignment["device"], max(_LEAST_COLLECTIVE_TIMEOUT_S, 3 * run.launch.timeout_s))
     status = 0
     try:

@@ -9,8 +9,9 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.run import Run
-from hyperlaunch.config.schema.table import KEYS, run_to_tree
+from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.config.values import shown
 from hyperlaunch.report.charts import Chart
 from hyperlaunch.report.results import RunResults
@@ -85,7 +86,7 @@ def _formatted(value: Any, form: str) -> str:
 
 def _differences(configs: dict[int, Run]) -> Table:
     """Empty if no key differs. The runs are the columns, unless there are many of them and few keys."""
-    trees = [run_to_tree(run) for run in configs.values()]
+    trees = [written_tree(run) for run in configs.values()]
     table = [["key", *(f"run {number}" for number in configs)]]
     for key in KEYS:
         # `hardware` is None as a whole where none is chosen.

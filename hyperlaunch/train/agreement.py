@@ -20,7 +20,7 @@ from hyperlaunch.version import __version__
 
 # Nodes may reach the same things by different paths. The data and the run folder are compared by content.
 _OWN_TO_A_NODE = (
-    *("launch.", "search_path", "run.dir"),
+    *("launch.", "run.dir"),
     *("data.path", "data.eval_path", "data.tokenizer", "data.chat_template"),
 )
 _PATIENCE_S = 20.0  # A network file system may be slow to show a new file.

@@ -15,6 +15,7 @@ from hyperlaunch.checkpoint.provenance import PROVENANCE
 from hyperlaunch.checkpoint.resume_point import newest_checkpoint, step_to_go_back_to
 from hyperlaunch.checkpoint.revisions import pin_revisions
 from hyperlaunch.checkpoint.store import CheckpointStore, locate
+from hyperlaunch.config.from_environment import require_variables
 from hyperlaunch.config.schema.checks import check_training
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.model import ModelConfig
@@ -64,6 +65,8 @@ def preflight(run: Run, world_size: int) -> Run:
 
 def preflight_eval(run: Run, world_size: int) -> Run:
     check_eval_data(run.data)
+    held_out = "data.eval_path" if run.data.eval_path else "data."
+    require_variables(run, "model.", "objective.", held_out)
     run = pin_revisions(run, _with_whole_config(locate(Path(run.run.dir))))
     run = with_safe_packing(run, say, training=False)
     _prepare(run, world_size, training=False)

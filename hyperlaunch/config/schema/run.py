@@ -1,6 +1,8 @@
 """Everything that one launch needs to know, resolved and frozen."""
 
+import os
 from dataclasses import dataclass, field
+from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.hardware import Hardware
@@ -34,6 +36,21 @@ class RunConfig(Section):
 
 
 @dataclass(frozen=True)
+class Reference:
+    """What was written for the key `name`, whose value comes from environment variables."""
+
+    name: str
+    written: Any
+    variables: tuple[str, ...]
+    folder: str | None = None
+    """For a path, what it is relative to."""
+
+    @property
+    def unset(self) -> list[str]:
+        return [name for name in self.variables if name not in os.environ]
+
+
+@dataclass(frozen=True)
 class Run:
     """The sections of a recipe. Paths are absolute. The keys of `pass_config` stand at the top level."""
 
@@ -56,6 +73,8 @@ class Run:
     search_path: tuple[str, ...] = ()
     # No one named run.dir, so the same command would pick another folder.
     dir_is_generated: bool = field(default=False, compare=False)
+    # These stand in for their keys' values wherever the run is stored or shown.
+    references: tuple[Reference, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         fields, objective = self.data.fields, self.objective

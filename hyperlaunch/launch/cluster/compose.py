@@ -11,13 +11,14 @@ from typing import Any
 import yaml
 
 from hyperlaunch.config.compose import environment_variables
+from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import SUFFIXES, absolute, shipped
 from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.launch import DEFAULT_PORT, LaunchConfig
 from hyperlaunch.config.schema.run import Run
-from hyperlaunch.config.stored import to_plain
+from hyperlaunch.config.schema.table import run_to_tree
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
 from hyperlaunch.launch.cluster.service_settings import service_settings
 from hyperlaunch.launch.machine import count_cores, has_gpu_driver
@@ -104,7 +105,10 @@ def _literal(text: str) -> str:
 
 def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -> list[dict[str, Any]]:
     """The run folder and the hub's cache to write, and all else that the run names to read."""
-    plain = {name: value for name, value in to_plain(run).items() if name != "run"}
+    keys = {name: value for name, value in written_tree(run, paths_too=False).items() if name != "vars"}
+    # Text from the environment may be a secret that only looks like a path.
+    existing = [path for path in _paths_in(run_to_tree(run) | {"run": None}) if os.path.exists(path)]
+    plain = [keys | {"run": None}, existing, run.search_path]
     typed = (split_override(override)[1].strip("'\"") for override in overrides)
     named = {*_paths_in(plain), *(absolute(t, Path.cwd()) for t in typed if t.lower().endswith(SUFFIXES))}
     inputs = {Path.cwd(), *of_settings, *(_existing_part(Path(path)) for path in named)} - {

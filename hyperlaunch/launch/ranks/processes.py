@@ -11,7 +11,7 @@ from pathlib import Path
 from shutil import get_terminal_size
 
 from hyperlaunch.config.schema.run import Run
-from hyperlaunch.config.stored import to_plain
+from hyperlaunch.config.stored import to_ranks
 from hyperlaunch.launch.machine import count_cores
 from hyperlaunch.launch.ranks.process import RankProcess
 from hyperlaunch.launch.ranks.round_result import RankState
@@ -66,7 +66,7 @@ class RankProcesses:
         job = self.job
         for rank, process in enumerate(self.processes, first_rank):
             own = {**environment, "RANK": str(rank)}
-            assignment = {"environment": own, "device": job.device, "run": to_plain(job.run)}
+            assignment = {"environment": own, "device": job.device, **to_ranks(job.run)}
             process.assign(rank, job.logs / f"rank{rank}.log", job.scratch is None, assignment)
         self._clock.lap()
 
