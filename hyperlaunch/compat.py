@@ -153,6 +153,11 @@ def traced(module: torch.fx.GraphModule, likes: Sequence[Tensor]) -> torch.fx.Gr
     return result
 
 
+def divide_each(tensors: Sequence[Tensor], divisor: Tensor) -> None:
+    """In place."""
+    torch._foreach_mul_(list(tensors), divisor.reciprocal())
+
+
 def copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(destinations), list(sources))
 

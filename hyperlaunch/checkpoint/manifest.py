@@ -42,6 +42,7 @@ class Progress:
     data_fingerprint: str
     num_updates: dict[str, int]  # AdamW's count, by parameter
     precision: str = "fp32"  # What precision=auto came to; an export takes it
+    loss_scale: dict[str, float] | None = None  # In fp16
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, state
 from hyperlaunch.config.stored import CONFIG_FILE
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.folders import refuse_url
+from hyperlaunch.graph.ir.step import PRECISIONS
 from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.step import Step, StepResult
 
@@ -69,8 +70,9 @@ class SavableStep(Step):
                 boxes, own = boxes | state, own | described
             if self.world.rank == 0:
                 self._make_room(store)
-        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
-        progress, health = Progress(self.index, 0, "", {}, precision), self._read_health()
+        scale = self.loss_scale.to_plain() if self.loss_scale else None
+        progress = Progress(self.index, 0, "", {}, PRECISIONS[self.dtype], loss_scale=scale)
+        health = self._read_health()
         saver = Saver(store, keep, self.world, protected=health.protected, group=self._saving_group)
         try:
             saver.save(boxes, progress, background=False, records=own)
@@ -106,6 +108,8 @@ class SavableStep(Step):
         for name, shard in self.shards.items():
             if shard.persistent:
                 shard.fill(saved.fill, name, shard.tensor)
+        if self.loss_scale is not None:
+            self.loss_scale.restore(saved.progress.loss_scale)
         self.index = saved.step
         self._health, self._unread = Health([saved.step]), []
         return saved.step

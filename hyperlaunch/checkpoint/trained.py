@@ -31,6 +31,8 @@ def collect(step: Step, optimizer: AnyOptimizer, left_out: Collection[str] = ())
 
 def restore_optimizer(step: Step, optimizer: AnyOptimizer, saved: Reader) -> None:
     """The user's own starts anew if the checkpoint has another's state. The recipe keeps its settings."""
+    if step.loss_scale is not None:
+        step.loss_scale.restore(saved.progress.loss_scale)
     if not isinstance(optimizer, OwnOptimizer):
         return restore_moments(step, optimizer, saved)
     file, own = saved.folder / OPTIMIZERS, optimizer.torch

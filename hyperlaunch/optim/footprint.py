@@ -9,7 +9,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.optim import formats
 from hyperlaunch.optim.chunks import Chunk, Weights, chunks_of
-from hyperlaunch.optim.muon_rounds import Round, rounds_of, takes_muon
+from hyperlaunch.optim.muon_rounds import Round, rounds_of, takes_muon, working_dtype
 from hyperlaunch.optim.own import state_bytes_for_a_weight
 
 _PASSES = {"fp32": 0, "bf16": 6, "int8": 28}  # over a moment in fp32, to decode and encode it
@@ -70,7 +70,7 @@ def footprint(
     scratch = 3 * max(copies, default=0) + max(map(_decoded_bytes, chunks), default=0)
     for each in rounds:
         count = max(target.mesh.size(each.replica_axes) + 1, 6) * target.mesh.size(each.shard_axes)
-        scratch = max(scratch, count * each.size * target.dtype.itemsize)
+        scratch = max(scratch, count * each.size * working_dtype(target).itemsize)
     # The kernel reads the gradient, and reads and writes the weight and each moment.
     traffic = sum(4 * x.size * (3 + len(x.moments) * (2 + _PASSES[x.state_dtype])) for x in chunks)
     return Footprint(

@@ -13,7 +13,7 @@ from torch import Tensor
 from hyperlaunch.boxes import slices
 from hyperlaunch.collectives import Collective
 from hyperlaunch.graph.ir.step import StateSpec
-from hyperlaunch.optim.muon_rounds import NUM_ITERATIONS, Round, as_worked_on, rounds_of
+from hyperlaunch.optim.muon_rounds import NUM_ITERATIONS, Round, as_worked_on, rounds_of, working_dtype
 from hyperlaunch.runtime.state import pieces_of
 from hyperlaunch.runtime.step import Step
 
@@ -35,11 +35,10 @@ def orthogonalize(whole: Tensor, spec: StateSpec) -> None:
 
 
 class Orthogonalizer:
-    """It iterates in the step's type of compute."""
-
     def __init__(self, step: Step) -> None:
         graph, mesh = step.graph, step.mesh
         self._step, self._mesh, self._rank = step, mesh, step.world.rank
+        self._dtype = working_dtype(graph.target)
         by_stage = [rounds_of(graph, stage) for stage in range(mesh.pp)]
         collectives = [x for rounds in by_stage for each in rounds for x in each.collectives(mesh) if x]
         step.world.transport.connect(mesh, list(dict.fromkeys(collectives)), [])
@@ -50,7 +49,7 @@ class Orthogonalizer:
         for each in self._rounds:
             count, (exchange, tell) = self._mesh.size(each.shard_axes), each.collectives(self._mesh)
             first = count * self._mesh.index(self._rank, each.replica_axes)
-            shards = torch.zeros((count, each.size), dtype=self._step.dtype, device=self._step.world.device)
+            shards = torch.zeros((count, each.size), dtype=self._dtype, device=self._step.world.device)
             for row, slot in zip(shards, each.slots[first : first + count], strict=True):
                 for name, place in slot:
                     if name in updates:

@@ -9,12 +9,19 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+import torch
+
 from hyperlaunch.collectives import AllGather, AllToAll, Collective
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import AXES
-from hyperlaunch.graph.ir.step import StateSpec, StepGraph
+from hyperlaunch.graph.ir.step import StateSpec, StepGraph, Target
 
 NUM_ITERATIONS = 5
+
+
+def working_dtype(target: Target) -> torch.dtype:
+    """The type of compute, unless that is fp16, in which a momentum would vanish."""
+    return torch.float32 if target.dtype == torch.float16 else target.dtype
 
 
 def takes_muon(step: StepGraph, name: str) -> bool:

@@ -14,7 +14,7 @@ from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.analysis.cost import uncosted_ops
+from hyperlaunch.graph.analysis.cost import peak_flops, uncosted_ops
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.program import Turn, num_communicators, turns
@@ -141,9 +141,8 @@ class Plan:
 
     @property
     def mfu(self) -> float:
-        hardware = self.machine.hardware
-        tflops = hardware.bf16_tflops if self.target.dtype == torch.bfloat16 else hardware.fp32_tflops
-        return self.flops * self.machine.slowdown / (self.step_s * self.machine.world_size * 1e12 * tflops)
+        peak = self.machine.world_size * peak_flops(self.machine.hardware, self.target.dtype)
+        return self.flops * self.machine.slowdown / (self.step_s * peak)
 
     def to_json(self) -> dict[str, Any]:
         return {

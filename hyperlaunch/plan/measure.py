@@ -24,9 +24,11 @@ from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.config.schema.run import Run, RunConfig
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.graph.ir.step import compute_dtype
 from hyperlaunch.launch.machine import count_cores, count_gpus
 from hyperlaunch.launch.start import launch
 from hyperlaunch.runtime.device import (
@@ -70,18 +72,19 @@ def measure(world: World) -> Hardware:
     on_gpu, listed, timer = device.type == "cuda", known_hardware(name), _Timer(world)
     op_s = timer.median(_small_ops(device)) / 3
     bandwidth = _bandwidth(timer)
-    fp32, bf16 = (_matmul_rate(timer, dtype, bandwidth) for dtype in (torch.float32, torch.bfloat16))
     card = replace(listed or Hardware(), name=name, device=device.type, **abilities(device))
-    in_bf16 = card.has("bf16")
+    usual = compute_dtype(PassConfig(), card)
+    narrow = usual if on_gpu else torch.bfloat16
+    fp32, bf16 = (_matmul_rate(timer, dtype, bandwidth) for dtype in (torch.float32, narrow))
     # MFU is reported against the data sheet's rate, where there is one.
-    peak = 1e12 * listed.bf16_tflops if listed else bf16 if in_bf16 else fp32
+    peak = 1e12 * listed.bf16_tflops if listed else bf16 if on_gpu else fp32
     share = bf16 / peak if listed else 1.0
     figures = {
         "memory_gib": available_memory_bytes(device, world.size) / 2**30,
         "bf16_tflops": bf16 / share / 1e12,
         "fp32_tflops": fp32 / share / 1e12,
         "matmul_share": share,
-        "attention_share": _attention_rate(timer, torch.bfloat16 if in_bf16 else torch.float32) / peak,
+        "attention_share": _attention_rate(timer, usual) / peak,
         "op_us": 1e6 * op_s,
         "memory_gb_per_s": bandwidth / 1e9,
     }

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.graph.ir.step import ExpertLayers, Kept
+from hyperlaunch.graph.ir.step import PRECISIONS, ExpertLayers, Kept
 from hyperlaunch.plan.estimate import Plan
 
 
@@ -23,7 +23,7 @@ def time_text(seconds: float) -> str:
 
 
 def headline(plan: Plan) -> str:
-    machine, precision = plan.machine, "bf16" if plan.target.dtype.itemsize == 2 else "fp32"
+    machine, precision = plan.machine, PRECISIONS[plan.target.dtype]
     precision = "bf16 and Float8" if plan.target.config.precision == "fp8" else precision
     where = f"{machine.world_size} x {machine.hardware.name}{' (this machine)' if machine.is_here else ''}"
     return f"{plan.num_parameters:,} parameters in {precision} on {where}"

@@ -28,7 +28,7 @@ from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.graph.ir.program import TOTALS, Turn, size_of_totals, tied_sums
 from hyperlaunch.graph.ir.step import StepGraph, num_bytes, value
 from hyperlaunch.optim.footprint import Footprint
-from hyperlaunch.optim.muon_rounds import as_worked_on, flops_of
+from hyperlaunch.optim.muon_rounds import as_worked_on, flops_of, working_dtype
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.memory import shard_bytes
 
@@ -102,7 +102,8 @@ def time_step(
     for stage, rank in enumerate(ranks):
         size = sum(shard_bytes(step, x) for x in step.state.values() if x.trainable and stage in x.stages)
         rank.clock.starts.append(rank.clock.now)
-        rank.clock.spend(slowdown * kernels.seconds(0, size, 30 + len(step.state)), "update")  # the norm
+        traffic = 3 * size if step.target.scales_loss else size  # for the norm, and to take the scale out
+        rank.clock.spend(slowdown * kernels.seconds(0, traffic, 30 + len(step.state)), "update")
     if step.target.mesh.world_size > 1:
         _meet(ranks, TOTALS, [torch.empty(size_of_totals(step), dtype=torch.float64)])
     for rank, update in zip(ranks, updates, strict=True):
@@ -157,7 +158,7 @@ class _Rank:
 
     def update(self, update: Footprint, step: StepGraph) -> None:
         """Chunks come from the host and go back while others are updated. Muon's rounds follow each other."""
-        mesh, dtype = self.target.mesh, self.target.dtype
+        mesh, dtype = self.target.mesh, working_dtype(self.target)
         copies = [
             self.launch(kind, size, exchange_seconds(kind, size, self.target))
             for size in update.copies

@@ -1,6 +1,7 @@
 """What the user sees: plain lines, and under them a live bar where there is a terminal."""
 
 import contextlib
+import math
 import statistics
 import threading
 from collections import deque
@@ -54,6 +55,9 @@ class Display:
         self._recent.append(row)
         if first and self.console is not None and self.console.isatty():
             self._start_bar(self.console, step, length.last_step)
+        if math.isinf(row["grad_norm"]):  # In any other case, the run has stopped.
+            scale = row["loss_scale"] / 2
+            self.say(f"Step {step} overflowed fp16 and was skipped. The loss scale falls to {scale:,.0f}.")
         prints = first or step % self.every == 0 or step == length.last_step
         if not prints and self._bar is None:
             return

@@ -44,7 +44,7 @@ def _watch_optimizers() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _num_checked_groups.get(optimizer) == len(optimizer.param_groups):
         return
-    held = [_is_split[x] for x in _parameters(optimizer) if x in _is_split]
+    held = [_is_split[x] for x in parameters_of(optimizer) if x in _is_split]
     # These two are known, and a trial would make the host wait for the device.
     if held and type(optimizer) not in (torch.optim.AdamW, torch.optim.SGD):
         takes_closure = any(map(callable, (*args[1:], *kwargs.values())))
@@ -94,7 +94,7 @@ def _trial(
 ) -> list[Tensor]:
     """How a small copy of the optimizer moves the elements that stand for this rank's."""
     small = _small_copy(optimizer, size)
-    parameters, generator = _parameters(small), torch.Generator().manual_seed(0)
+    parameters, generator = parameters_of(small), torch.Generator().manual_seed(0)
     # Where parameters are whole, every second one stands for another stage's.
     own = [_corner(x, _OWN_SIZE) for x in parameters] if is_split else parameters[::2]
 
@@ -132,7 +132,7 @@ def _small_copy(optimizer: Optimizer, size: int) -> Optimizer:
     # An optimizer's own way to be copied leaves out the attributes of its subclass.
     small = object.__new__(type(optimizer))
     # An nn.Parameter copies itself whole, past any mode.
-    copies = {id(x): _shrunk(x, size) for x in _parameters(optimizer)}
+    copies = {id(x): _shrunk(x, size) for x in parameters_of(optimizer)}
     with _Shrinking(size):
         vars(small).update(copy.deepcopy(vars(optimizer), {id(optimizer): small, **copies}))
     for group in small.param_groups:
@@ -162,7 +162,7 @@ def _corner(x: Tensor, size: int) -> Tensor:
     return x.detach()[(slice(size),) * x.dim()]
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [x for group in optimizer.param_groups for x in group["params"]]
 
 

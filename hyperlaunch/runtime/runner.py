@@ -6,18 +6,20 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from hyperlaunch.compat import divide_each
 from hyperlaunch.data.own_dataset import GENERATORS
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.program import TOTALS, exchanges, size_of_totals, tied_sums
 from hyperlaunch.graph.ir.regions import regions_of
-from hyperlaunch.graph.ir.step import StepGraph, where
+from hyperlaunch.graph.ir.step import LOSS_SCALE, StepGraph, where
 from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.compiled import compile_regions
 from hyperlaunch.runtime.cuda_graph import CudaGraphed
 from hyperlaunch.runtime.device import sum_of_squares, upload
 from hyperlaunch.runtime.executor import Executor
 from hyperlaunch.runtime.feeds import Feeds, seed_of
+from hyperlaunch.runtime.loss_scale import LossScale
 from hyperlaunch.runtime.state import LocalShard
 from hyperlaunch.runtime.totals import as_vector
 from hyperlaunch.runtime.world import World
@@ -32,6 +34,7 @@ class Runner:
         stage = mesh.index(world.rank, ["pp"])
         random = [node for node in step.nodes() if effect(node) is Effect.RANDOM]
         self._draws = bool(random)
+        self.loss_scale = LossScale(world.device) if step.target.scales_loss else None
         self._graphed: CudaGraphed[TotalsAndGradients] | None = None
         if step.target.config.inductor.cuda_graphs and step.target.training:
             if random:
@@ -85,6 +88,8 @@ class Runner:
 
     def _step(self, packed: Tensor, on_host: Batch | None = None) -> TotalsAndGradients:
         feeds = self._feeds.unpack(packed, on_host)
+        if self.loss_scale is not None:
+            feeds = [feed | {LOSS_SCALE: self.loss_scale.value} for feed in feeds]
         losses, gradients = self._executor.run(feeds)
         for names, start in self._tied:
             own = [
@@ -94,6 +99,8 @@ class Runner:
                 for name in names
             ]
             gradients.update(zip(names, start(own)(), strict=True))
+        if self.loss_scale is not None and gradients and not self.graph.target.unscales_in_the_graph:
+            divide_each(list(gradients.values()), self.loss_scale.value)
         owned = [gradient for name, gradient in gradients.items() if self._shards[name].owner]
         counts = [feeds[0][f"count of {name}"] for name in self.graph.counts if self._counts_tokens]
         totals = as_vector(self.graph, sum_of_squares(owned, packed.device), losses, counts)

@@ -1,7 +1,8 @@
 """A compiled, sharded training step, as a loop uses it."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -14,6 +15,7 @@ from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.runtime.balance import update_biases
 from hyperlaunch.runtime.device import synchronize
 from hyperlaunch.runtime.optimizer_guard import guard
+from hyperlaunch.runtime.overflow_guard import OverflowGuard
 from hyperlaunch.runtime.runner import Runner
 from hyperlaunch.runtime.state import Fill, allocate
 from hyperlaunch.runtime.totals import Totals
@@ -28,6 +30,7 @@ class StepResult:
     grad_norm: Tensor
     num_tokens: Tensor
     terms: Mapping[str, Tensor] = field(default_factory=dict)  # the objective's, each without its weight
+    loss_scale: Tensor | None = None  # in fp16, the one that this step ran with
 
 
 class Step:
@@ -42,6 +45,8 @@ class Step:
         self.num_parameters = graph.num_parameters
         self.shards = allocate(graph, world.rank, fill)
         self.runner = Runner(graph, self.shards, world, seed)
+        self.loss_scale = self.runner.loss_scale
+        self._overflow_guard: OverflowGuard | None = None
         self._apart: dict[str, Tensor] = {}
         self.index = 0  # of the last call
         self._eval_graph, self._seed = eval_graph, seed
@@ -81,7 +86,21 @@ class Step:
         loss, norm = totals.loss().float(), vector[0].sqrt().float()
         if self.graph.loads and self.graph.target.config.moe.bias_rate:
             update_biases(self.graph, self.shards, totals, (loss + norm).isfinite())
-        return StepResult(loss, norm, totals.num_tokens.long(), totals.means())
+        result = StepResult(loss, norm, totals.num_tokens.long(), totals.means())
+        if self.loss_scale is None:
+            return result
+        # Clipping by a norm of NaN would spoil even gradients of zero.
+        norm, scale = norm.nan_to_num(math.inf, math.inf), self.loss_scale.value.clone()
+        self.loss_scale.update(loss, norm)
+        if self._overflow_guard is not None:
+            self._overflow_guard.after_step(self.index, torch.stack([loss, norm, scale]), gradients.values())
+        return replace(result, grad_norm=norm, loss_scale=scale)
+
+    def guard_against_overflow(self) -> None:
+        """For a loop that updates the weights without asking whether the step was finite."""
+        if self.loss_scale is not None:
+            trainable = [shard.tensor for shard in self.shards.values() if shard.trainable]
+            self._overflow_guard = OverflowGuard(trainable, self.world.device)
 
     def set_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         """A weight on the host cannot have a `.grad` on the device, so those are kept apart."""

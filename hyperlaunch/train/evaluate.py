@@ -6,6 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hyperlaunch.checkpoint.changes import model_changes
 from hyperlaunch.checkpoint.find import open_together
 from hyperlaunch.checkpoint.provenance import code_changes
@@ -17,6 +19,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.report.display import Display, describe_evaluation
 from hyperlaunch.report.step_log import Row
+from hyperlaunch.runtime.loss_scale import WAY_OUT
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.agreement import check_same_setup
@@ -81,4 +84,6 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     if run.objective.has_reference:
         ReferenceLogprobs(assembly, step, Path(run.run.dir), saved.folder).supply_held_out(saves=False)
     row = evaluate(step, assembly.data.eval, run.eval, run.train.global_batch_size, world, supervisor)
+    if step.dtype == torch.float16 and not math.isfinite(row["eval_loss"]):
+        raise InputError(f"The evaluation's loss is {row['eval_loss']}. {WAY_OUT}")
     display.say(describe_evaluation(saved.step, row))

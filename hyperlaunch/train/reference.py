@@ -27,7 +27,8 @@ from hyperlaunch.data.pairs import PairSamples
 from hyperlaunch.data.samples import Samples
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped
-from hyperlaunch.runtime.state import Fill
+from hyperlaunch.runtime.loss_scale import WAY_OUT
+from hyperlaunch.runtime.state import Fill, LocalShard
 from hyperlaunch.runtime.step import Step
 from hyperlaunch.train.assemble import Assembly
 from hyperlaunch.train.callbacks.stop_poll import StopPoll
@@ -52,8 +53,8 @@ class ReferenceLogprobs:
         run = assembly.run
         source = assembly.weights_from if resumed is None else run.checkpoint.init_from
         self._record = {"format": FORMAT, "init_from": source and str(source), "weights": None}
-        with self._starting_weights():
-            self._record["weights"] = _checksum(step)
+        with self._starting_weights() as fill:
+            self._record["weights"] = _checksum(step, fill)
         self._record["settings"] = digest_of(plain(run.model), plain(run.lora), str(step.dtype))
 
     def write_record(self, checkpoint: Path) -> None:
@@ -95,7 +96,8 @@ class ReferenceLogprobs:
                 found = step.measure(as_tensors(samples.arrays_of(own), step.inputs)).sums["logprobs"]
                 table[some] = found[: len(some)].cpu().numpy()
             if not np.isfinite(table[some]).all():
-                raise InputError("The starting model's log-probabilities are not finite. Check its weights.")
+                fix = WAY_OUT if step.dtype == torch.float16 else "Check its weights."
+                raise InputError(f"The starting model's log-probabilities are not finite. {fix}")
             stop_poll.beat()
             if stop_poll.signal is not None:
                 save()
@@ -106,23 +108,25 @@ class ReferenceLogprobs:
         save()
 
     @contextmanager
-    def _starting_weights(self) -> Iterator[None]:
+    def _starting_weights(self) -> Iterator[Fill]:
+        """The step has them meanwhile. Gives what they were read from."""
         if self._is_at_start:
-            yield
+            yield self._assembly.fill
             return
         source, run = self._record["init_from"], self._assembly.run
         needs = "The reference of objective=dpo is the model that this run started from"
         with self._assembly.supervisor.busy("loading the starting model"):
             try:
-                self._load(self._assembly.starting_fill(source and open_together(Path(source), self._world)))
+                fill = self._assembly.starting_fill(source and open_together(Path(source), self._world))
+                self._load(fill)
             except InputError as error:
                 raise InputError(f"{needs}, which cannot be read: {error}") from None
-            if self._record["weights"] not in (None, _checksum(self._step)):
+            if self._record["weights"] and self._record["weights"] != _checksum(self._step, fill):
                 raise InputError(
                     f"{needs}, and the weights of {source or run.model.pretrained or 'the model'} are no "
                     "longer those. Restore them, or start a new run from this one with checkpoint.init_from."
                 )
-        yield
+        yield fill
         with self._assembly.supervisor.busy("loading a checkpoint"):
             self._load(self._assembly.fill)
 
@@ -155,10 +159,19 @@ class ReferenceLogprobs:
                 file.with_suffix(".partial").replace(file)
 
 
-def _checksum(step: Step) -> str:
-    """Of the weights, on any layout and in either precision."""
+def _checksum(step: Step, fill: Fill) -> str:
+    """Of the weights, on any layout and in any precision."""
+
+    def unrounded(shard: LocalShard) -> torch.Tensor:
+        """What is held in fp16 would round to other values of bf16, so it is read again."""
+        if shard.tensor.dtype != torch.float16:
+            return shard.tensor
+        wide = torch.empty(shard.tensor.shape)
+        shard.fill(fill, shard.name, wide)
+        return wide
+
     own = {
-        name: sum(int(box.bfloat16().view(torch.int16).sum()) for _, box in shard.boxes(shard.tensor))
+        name: sum(int(box.bfloat16().view(torch.int16).sum()) for _, box in shard.boxes(unrounded(shard)))
         for name, shard in step.shards.items()
         if shard.persistent and shard.owner
     }

@@ -3,6 +3,7 @@
 Only rank 0 touches the files. The others hear from it, so that all ranks decide alike.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +27,8 @@ def read_health(folder: Path, until: int, world: World) -> Health:
         for row in read_rows(folder / METRICS_FILE):
             with suppress(KeyError, TypeError, ValueError):  # A row that someone else has put there.
                 if row["step"] <= until:
-                    health.record(int(row["step"]), row["loss"], row["grad_norm"])
+                    is_skipped = row["grad_norm"] is None  # Its loss still tells of the weights.
+                    health.record(int(row["step"]), row["loss"], math.inf if is_skipped else row["grad_norm"])
     return Health.from_plain(world.gather(health.to_plain())[0])
 
 

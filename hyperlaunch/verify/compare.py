@@ -16,7 +16,7 @@ from hyperlaunch.data.load import is_packed, load_data
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.capture.findings import CaptureFindings, generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
-from hyperlaunch.graph.ir.step import StepGraph, Target
+from hyperlaunch.graph.ir.step import PRECISIONS, StepGraph, Target, compute_dtype
 from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.models.build import BuiltModel, build_model
@@ -24,6 +24,7 @@ from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.optim.groups import assign_groups
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.report.display import Display
+from hyperlaunch.runtime.loss_scale import is_scaled_too_far
 from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import agreed_budgets, stated_hardware
@@ -108,17 +109,15 @@ class Verification:
         config, world = self._run.pass_config, self._world
         if not trial.is_perturbed:
             say("The model gives NaN at perturbed weights, so its own are used.")
-        uses_bf16 = (
-            config.precision in ("bf16", "fp8")
-            or config.fsdp.reduce_dtype == "bf16"
-            or (config.precision == "auto" and hardware_of(world).has("bf16"))
-        )
+        narrow = PRECISIONS[compute_dtype(config, hardware_of(world))]
+        if narrow == "fp32" and config.fsdp.reduce_dtype == "bf16":
+            narrow = "bf16"
         in_fp32 = replace(config, precision="fp32", fsdp=replace(config.fsdp, reduce_dtype="fp32"))
-        if uses_bf16 and has_experts:  # Only their kernel for bf16 can be replayed.
+        if narrow != "fp32" and has_experts:  # Only their kernel for 16 bits can be replayed.
             in_fp32 = replace(in_fp32, inductor=replace(config.inductor, cuda_graphs=False))
         trial.check(in_fp32, say)
-        if uses_bf16:
-            trial.check(replace(config, precision="bf16"), say)
+        if narrow != "fp32":
+            trial.check(replace(config, precision=narrow), say)
         if config.precision == "fp8":
             trial.check(config, say)
 
@@ -154,10 +153,12 @@ class _Trial:
         if config.inductor.cuda_graphs:
             say("That is a replay of a CUDA graph that was captured on another batch.")
         untested, loose = self._on_first_rank(
-            lambda: [*map(self._reference.untested, ("fp32", config.precision))]
+            lambda: [*map(self._reference.untested, ("fp32", _roughest(config)))]
         )
         if rough := [name for name in loose if name not in untested]:
-            say(f"Tested only roughly, as rounding to {config.precision} moves them far: {', '.join(rough)}.")
+            say(
+                f"Tested only roughly, as rounding to {_roughest(config)} moves them far: {', '.join(rough)}."
+            )
         if untested:
             say(f"Not tested, as their gradients are zero or mere rounding noise: {', '.join(untested)}.")
         if config.precision == "fp32":
@@ -242,8 +243,10 @@ class _Trial:
             for bias in filter(None, step.graph.loads.values()):  # those steps may have moved it
                 step.shards[bias].fill(self._fill, bias, step.shards[bias].tensor)
         result = _call(step, batch, STEP_INDEX)
+        while _is_skipped(result):
+            result = _call(step, batch, STEP_INDEX)
         outcome = LossAndGradients(result.loss.item(), step.gradients())
-        found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, config.precision)))
+        found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, _roughest(config))))
         return Distance(*found), step, result
 
     def _on_first_rank(self, function: Callable[[], Any]) -> Any:
@@ -257,6 +260,17 @@ class _Trial:
         if refusal:
             raise InputError(refusal)
         return result
+
+
+def _roughest(config: PassConfig) -> str:
+    """The precision whose rounding decides the limits."""
+    return "bf16" if (config.precision, config.fsdp.reduce_dtype) == ("fp16", "bf16") else config.precision
+
+
+def _is_skipped(result: StepResult) -> bool:
+    """Whether it overflowed fp16, so that the next call has a lower loss scale."""
+    scale = result.loss_scale
+    return scale is not None and is_scaled_too_far(result.loss.item(), result.grad_norm.item(), scale.item())
 
 
 def _refuse_layout_dependent(messages: list[str]) -> None:

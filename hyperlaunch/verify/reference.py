@@ -6,11 +6,12 @@ import torch
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.source import raised_at
+from hyperlaunch.runtime.loss_scale import WAY_OUT
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.verify.float8_noise import RoundingToFloat8
 from hyperlaunch.verify.perturb import jittered, perturbed
 from hyperlaunch.verify.plain_step import LossAndGradients, PlainStep
-from hyperlaunch.verify.tolerance import Distance, Limits, bf16_limits, distance, fp32_limits
+from hyperlaunch.verify.tolerance import Distance, Limits, distance, fp32_limits, rounding_limits
 
 
 class Reference:
@@ -48,8 +49,10 @@ class Reference:
             limits = fp32_limits(self._outcome, self._run(jittered(self._module, self._fill, self._seed)))
         else:
             with RoundingToFloat8() if precision == "fp8" else nullcontext():
-                rounded = self._run(self._fill, torch.bfloat16)
-            limits = bf16_limits(self._outcome, rounded, self.limits("fp32"))
+                rounded = self._run(self._fill, torch.float16 if precision == "fp16" else torch.bfloat16)
+            if precision == "fp16" and (result := rounded.not_finite()):
+                raise InputError(f"In fp16, {result} is NaN or infinite in plain PyTorch too. {WAY_OUT}")
+            limits = rounding_limits(self._outcome, rounded, self.limits("fp32"))
         if not limits.gradients:
             raise InputError(
                 f"Nothing can be verified in {precision}: in plain PyTorch, each of the model's gradients is "

@@ -12,9 +12,9 @@ from hyperlaunch.verify.plain_step import LossAndGradients
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
 _NOISE_FACTOR = 10  # of the change in a gradient when the weights change in their last bit
 _LOOSEST = 5e-3  # a gradient that needs more than this in fp32 counts as not tested
-_BF16_FACTOR = 3  # of the error that plain PyTorch itself makes in bf16
-_BF16_LOSS_FLOOR = 1e-3  # rounding errors in a loss may cancel by luck
-_BF16_LOOSEST = 0.5  # so a gradient of zeros, which is off by 1, never passes
+_NARROW_FACTOR = 3  # of the error that plain PyTorch itself makes in that precision
+_NARROW_LOSS_FLOOR = 1e-3  # rounding errors in a loss may cancel by luck
+_NARROW_LOOSEST = 0.5  # so a gradient of zeros, which is off by 1, never passes
 _ROUGHEST = 0.9  # nor does it where a gradient is tested only roughly
 
 
@@ -61,19 +61,19 @@ def fp32_limits(reference: LossAndGradients, jittered: LossAndGradients) -> Limi
     return Limits(LOSS_TOLERANCE, gradients, noise)
 
 
-def bf16_limits(reference: LossAndGradients, in_bf16: LossAndGradients, fp32: Limits) -> Limits:
+def rounding_limits(reference: LossAndGradients, rounded: LossAndGradients, fp32: Limits) -> Limits:
     """One limit serves all gradients, since the error of a single small one may be low by luck."""
     errors, noise = {}, {}
     for name, expected in reference.gradients.items():
-        norm, error = _norm(expected), _norm(in_bf16.gradients[name] - expected)
-        if name in fp32.gradients and _BF16_FACTOR * error < _BF16_LOOSEST * norm:
+        norm, error = _norm(expected), _norm(rounded.gradients[name] - expected)
+        if name in fp32.gradients and _NARROW_FACTOR * error < _NARROW_LOOSEST * norm:
             errors[name] = error / norm
         elif name in fp32.gradients:  # as when rounding sends some tokens to other experts
             noise[name] = max(_ROUGHEST * norm, 2 * error)
         else:
             noise[name] = max(_NOISE_FACTOR * error, 2**16 * fp32.noise.get(name, 0.0))
-    limit = max(_BF16_FACTOR * max(errors.values(), default=0.0), GRADIENT_TOLERANCE)
-    loss = max(_BF16_FACTOR * _loss_error(in_bf16, reference), _BF16_LOSS_FLOOR)
+    limit = max(_NARROW_FACTOR * max(errors.values(), default=0.0), GRADIENT_TOLERANCE)
+    loss = max(_NARROW_FACTOR * _loss_error(rounded, reference), _NARROW_LOSS_FLOOR)
     return Limits(loss, dict.fromkeys(errors, limit), noise)
 
 

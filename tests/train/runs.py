@@ -61,7 +61,7 @@ def column(folder, key="loss"):
 class WholeShards:
     """What an optimizer needs of a step, for whole tensors in one process."""
 
-    mesh, dtype, index = Mesh(), torch.float32, 0
+    mesh, dtype, index, loss_scale = Mesh(), torch.float32, 0, None
 
     def hold(self, tensors, config, saved=()):
         self.shards, state = {}, {}
@@ -112,6 +112,7 @@ class EagerStep(WholeShards):
         (loss_sum / count).backward()
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self.parameters()])
         result = SimpleNamespace(loss=loss_sum.detach() / count, grad_norm=norm, num_tokens=count, terms={})
+        result.loss_scale = None
         self.on_step(index, tokens, result)
         return result
 

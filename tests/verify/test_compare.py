@@ -15,7 +15,7 @@ from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
 from hyperlaunch.verify import scale_down
 from hyperlaunch.verify.compare import verify_on_random_tokens
 from hyperlaunch.verify.plain_step import LossAndGradients
-from hyperlaunch.verify.tolerance import Limits, bf16_limits, distance
+from hyperlaunch.verify.tolerance import Limits, distance, rounding_limits
 from tests.ranks import on_ranks
 
 SMALL = ("model.num_layers=2", "model.dim=32", "train.seq_len=16", "train.global_batch_size=4")
@@ -124,5 +124,5 @@ def test_a_step_that_would_take_the_cpu_too_long_is_scaled_down(monkeypatch):
 
 def test_zeros_never_pass_for_a_gradient_that_bf16_moves_far():
     exact, rounded, zeros = (LossAndGradients(1.0, {"w": torch.full([4], x)}) for x in (1.0, 1.3, 0.0))
-    limits = bf16_limits(exact, rounded, Limits(gradients={"w": 1e-4}))
+    limits = rounding_limits(exact, rounded, Limits(gradients={"w": 1e-4}))
     assert distance(zeros, exact, limits).is_off

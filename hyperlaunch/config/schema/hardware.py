@@ -56,7 +56,7 @@ class Hardware(Section):
     communicator_gib: float = key(
         1.2, "On a GPU, the memory that each NCCL communicator's buffers take.", minimum=0, maximum=2**20
     )
-    bf16_tflops: float = key(0.02, "Peak dense matmul rate in bf16.", above=0)
+    bf16_tflops: float = key(0.02, "Peak dense matmul rate in bf16 and fp16.", above=0)
     fp32_tflops: float = key(0.07, "Peak dense matmul rate in fp32.", above=0)
     matmul_share: float = key(
         1.0, "The share of the peak rate that a matmul of the best shape reaches.", above=0

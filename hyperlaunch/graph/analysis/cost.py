@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from hyperlaunch.collectives import Collective, HostCopy
+from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
@@ -71,16 +72,21 @@ def arithmetic_seconds(node: Node, target: Target) -> float:
         return product_seconds(
             count / (2 if target.hardware.device == "cuda" else 1), torch.bfloat16, False, target
         )
-    is_bf16 = torch.bfloat16 in dtypes
-    return product_seconds(count, torch.bfloat16 if is_bf16 else torch.float32, is_attention(node), target)
+    narrow = dtypes & {torch.bfloat16, torch.float16}
+    if op_name(node).startswith("flex_attention") and not target.hardware.has("bf16"):
+        narrow.clear()  # Triton does not use the tensor cores of such a card.
+    return product_seconds(count, narrow.pop() if narrow else torch.float32, is_attention(node), target)
+
+
+def peak_flops(hardware: Hardware, dtype: torch.dtype) -> float:
+    """In a second. fp16 has the rate of bf16."""
+    return 1e12 * (hardware.bf16_tflops if dtype.itemsize == 2 else hardware.fp32_tflops)
 
 
 def product_seconds(num_flops: float, dtype: torch.dtype, of_attention: bool, target: Target) -> float:
     hardware = target.hardware
     share = hardware.sustained_share * (hardware.attention_share if of_attention else hardware.matmul_share)
-    return num_flops / (
-        1e12 * share * (hardware.bf16_tflops if dtype == torch.bfloat16 else hardware.fp32_tflops)
-    )
+    return num_flops / (share * peak_flops(hardware, dtype))
 
 
 def compute_seconds(node: Node, target: Target) -> float:

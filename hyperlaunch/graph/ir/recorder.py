@@ -16,7 +16,9 @@ from torch.fx.node import map_aggregate
 
 from hyperlaunch.compat import FakeTensor, OpOverload, TorchDispatchMode, below_autograd, real_tensors
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.fp16_range import within_fp16
 from hyperlaunch.graph.ir.step import (
+    LOSS_SCALE,
     Constant,
     Input,
     InputKind,
@@ -63,7 +65,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused or getattr(func, "namespace", None) == "prim":
             return func(*args, **kwargs)
-        return self.handle(func, args, kwargs)
+        return self.handle(func, within_fp16(func, args, kwargs), kwargs)
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
@@ -115,6 +117,9 @@ class Recorder(TorchDispatchMode):
         row = self.step.inputs.get(name)
         shape = (self.step.target.batch.micro_batch_size, *row.shape) if row else ()
         return self.input(Input(InputKind.FEED, name), shape, row.dtype if row else torch.int64)
+
+    def loss_scale(self) -> Tensor:
+        return self.input(Input(InputKind.FEED, LOSS_SCALE), (), torch.float32)
 
     def constant(self, values: Any, axes: tuple[str, ...] = (), device: torch.device | None = None) -> Tensor:
         """A real tensor or array as an input. With `axes`, each rank gets its own entry of dim 0."""

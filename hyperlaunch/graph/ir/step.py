@@ -22,6 +22,8 @@ from hyperlaunch.objectives.terms import IS_SAMPLE, Objective, Row
 from hyperlaunch.quantized import Packing
 
 OBJECTIVE = "the objective"  # in a label, in place of a module
+LOSS_SCALE = "the loss scale"  # the name of its feed
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class _Word(StrEnum):
@@ -176,10 +178,18 @@ class ExpertLayers(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What a stage holds from forward to backward, where `recompute.policy=auto` has chosen that."""
+    """What a stage holds from forward to backward, where that is chosen by memory."""
 
     num_bytes: float
     choices: str
+
+
+def compute_dtype(config: PassConfig, hardware: Hardware) -> torch.dtype:
+    if config.precision != "auto":
+        return {"fp32": torch.float32, "fp16": torch.float16}.get(config.precision, torch.bfloat16)
+    if hardware.device != "cuda":
+        return torch.float32
+    return torch.bfloat16 if hardware.has("bf16") else torch.float32
 
 
 @dataclass(frozen=True)
@@ -194,7 +204,7 @@ class Target:
     device: torch.device
     training: bool = True
     cuts: tuple[int, ...] = ()  # those of the training step, which evaluation has to keep
-    budgets: tuple[float, ...] = ()  # the bytes that `recompute.policy=auto` may keep on each stage
+    budgets: tuple[float, ...] = ()  # the bytes that a choice by memory may keep on each stage
 
     @classmethod
     def of(
@@ -216,8 +226,16 @@ class Target:
                 f"precision={config.precision} needs a GPU that has it, such as an L4 or an H100, and "
                 f"{hardware.name} does not. Use precision=auto."
             )
-        is_bf16 = config.precision in ("bf16", "fp8") or (config.precision == "auto" and hardware.has("bf16"))
-        return cls(config, mesh, batch, hardware, torch.bfloat16 if is_bf16 else torch.float32, device)
+        return cls(config, mesh, batch, hardware, compute_dtype(config, hardware), device)
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.training and self.dtype == torch.float16
+
+    @property
+    def unscales_in_the_graph(self) -> bool:
+        """A user's pass counts on true gradients. Without one, the runtime unscales once, after the step."""
+        return self.scales_loss and bool(self.config.passes.extra)
 
     @property
     def num_micro_batches(self) -> int:
@@ -245,7 +263,7 @@ class StepGraph:
     shards_with_weight: dict[str, dict[str, int]] = field(default_factory=dict)
     blocks: tuple[str, ...] = ()
     joined: list[tuple[str, ...]] = field(default_factory=list)  # parameters that one placeholder reads
-    kept: list[Kept] = field(default_factory=list)  # on each stage, under `recompute.policy=auto`
+    kept: list[Kept] = field(default_factory=list)  # on each stage, where that is chosen by memory
     cuts: tuple[int, ...] = ()  # how many blocks have run where each later virtual stage begins
     parallel_plan: dict[str, str] = field(default_factory=dict)  # the one that tensor parallelism has used
     cp_modes: str = ""  # how many attention ops run in each mode of context parallelism

@@ -5,6 +5,7 @@
 The forward graph is run again on fake tensors under autograd, and all that both directions do is recorded.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -73,6 +74,9 @@ class _Tracer:
         is_elsewhere = label(source).virtual_stage != used_at.virtual_stage
         recorder.label = replace(used_at, phase=Phase.BACKWARD) if is_elsewhere else label(source)
         with recorder.graph.inserting_before(source.next):
+            if self.target.unscales_in_the_graph:
+                # An overflow becomes NaN, which a pass that clamps the gradient cannot hide.
+                gradient = (gradient.float() / recorder.loss_scale()).nan_to_num(math.nan, math.nan, math.nan)
             parts = gradient.split_with_sizes(self.step.rows_of(names)) if names[1:] else [gradient]
             for name, part in zip(names, parts, strict=True):
                 ops.set_gradient(part, name)

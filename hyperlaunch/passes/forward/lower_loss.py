@@ -6,6 +6,7 @@
 A term is a sum over the global batch, divided by the count that it names, or else by the counted tokens. A
 cross entropy is computed together with its gradient, in backward, so forward keeps neither that nor the
 logits. Where the output layer is part of the loss, its matmuls leave out the tokens that are not counted.
+In fp16, every gradient is multiplied by the loss scale before it is first rounded.
 """
 
 from dataclasses import replace
@@ -55,15 +56,15 @@ class _LossLowering:
     def __init__(self, step: StepGraph) -> None:
         self.step, self.target = step, step.target
         self.expander = NodeExpander(step)
-        self._early_counts: dict[str, Tensor] = {}
+        self._early_divisors: dict[str, Tensor] = {}
 
     def whole_term(self, node: Node, *args: Any) -> None:
         """A cross entropy that is only added to the loss."""
-        count = None
+        divisor = None
         if self.target.training:
             self.expander.label = replace(self.expander.label, phase=Phase.BACKWARD)
-            count = self._count(self.step.counts[0])
-        total, gradients = self._cross_entropy(node, args, count)
+            divisor = self._divisor(self.step.counts[0])
+        total, gradients = self._cross_entropy(node, args, divisor)
         ops.add_loss(total)
         for x, gradient in zip(args, gradients, strict=False):
             ops.backward_from(x, gradient)
@@ -93,8 +94,8 @@ class _LossLowering:
         term = x if name else x.float().sum()
         ops.add_loss(term.detach(), name)
         if self.target.training and spec.weight and self._learns(x):
-            count = self._early_count if label(self.expander.node(x)).block else self._count
-            mean = (term / count(spec.count)).float()
+            divisor = self._early_divisor if label(self.expander.node(x)).block else self._divisor
+            mean = (term / divisor(spec.count)).float()
             ops.backward_from(mean, self.expander.constant(np.float32(spec.weight / spec.num_layers)))
 
     def _cross_entropy(self, node: Node, args: Any, divisor: Tensor | None) -> tuple[Tensor, list[Tensor]]:
@@ -126,22 +127,23 @@ class _LossLowering:
             return None
         return count_labels(*(x and self.expander.on_host(self.expander.tensor(x)) for x in (node, places)))
 
-    def _early_count(self, name: str) -> Tensor:
+    def _early_divisor(self, name: str) -> Tensor:
         """One that the blocks share, so that each stays the same region."""
-        if name not in self._early_counts:
+        if name not in self._early_divisors:
             with self.expander.at_the_start():
-                self._early_counts[name] = self._count(name)
-        return self._early_counts[name]
+                self._early_divisors[name] = self._divisor(name)
+        return self._early_divisors[name]
 
-    def _count(self, name: str) -> Tensor:
-        """That of the global batch, and at least 1."""
+    def _divisor(self, name: str) -> Tensor:
+        """For gradients: the count of the global batch, which is at least 1, over any loss scale."""
         mesh, before = self.target.mesh, self.expander.label
         self.expander.label = replace(before, when=self.target.once(When.FIRST))
         count = ops.all_reduce(
             self.expander.feed(f"count of {name}"), *ops.group(mesh, mesh.batch_axes), "sum"
         )
         self.expander.label = before
-        return count.clamp(min=1)
+        count = count.clamp(min=1)
+        return count / self.expander.loss_scale() if self.target.scales_loss else count
 
     def _learns(self, x: Tensor) -> bool:
         sources, _ = trace_back([self.expander.node(x)], lambda _: True)

@@ -40,7 +40,7 @@ def _widens_a_product(cast: Node) -> bool:
     product = first_input(cast)
     if is_forward(product) or product.target not in (torch.ops.aten.mm.default, ops.add_product):
         return False
-    is_widening = (value(product).dtype, value(cast).dtype) == (torch.bfloat16, torch.float32)
+    is_widening = value(product).itemsize == 2 and value(cast).dtype == torch.float32
     return is_widening and value(cast).is_contiguous() and len(product.users) == 1
 
 

@@ -7,6 +7,7 @@ from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.checkpoint.trained import collect
 from hyperlaunch.config.schema.training import CheckpointConfig
 from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.graph.ir.step import PRECISIONS
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.optim.choose import AnyOptimizer
 from hyperlaunch.runtime.step import Step, StepResult
@@ -64,7 +65,8 @@ class Checkpointing(Callback):
                     step=self.current_step,
                     num_samples=self.length.samples_after(self.current_step),
                     num_updates=num_updates,
-                    precision="bf16" if self.step.dtype.itemsize == 2 else "fp32",
+                    precision=PRECISIONS[self.step.dtype],
+                    loss_scale=self.step.loss_scale.to_plain() if self.step.loss_scale else None,
                 )
                 self.saver.save(boxes, progress, background, records)
                 self.saved_step = self.current_step

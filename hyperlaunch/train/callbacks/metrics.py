@@ -11,7 +11,9 @@ import torch
 
 from hyperlaunch.checkpoint.health import Diverged
 from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.graph.analysis.cost import peak_flops
 from hyperlaunch.report.step_log import Row
+from hyperlaunch.runtime.loss_scale import WAY_OUT, is_scaled_too_far
 from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.train.loop import Callback
 
@@ -22,8 +24,7 @@ def ideal_step_s(step: Step, hardware: Hardware | None, world_size: int) -> floa
     """The step time at which MFU would be 1."""
     if hardware is None:
         return None
-    tflops = hardware.bf16_tflops if step.dtype == torch.bfloat16 else hardware.fp32_tflops
-    return step.flops / (tflops * 1e12 * world_size)
+    return step.flops / (peak_flops(hardware, step.dtype) * world_size)
 
 
 class _Moment:
@@ -48,7 +49,7 @@ class _Moment:
 class _Pending:
     number: int
     lr: float
-    terms: tuple[str, ...]
+    names: tuple[str, ...]  # of the values after the first three
     values: torch.Tensor  # on the host, and valid once `end` has passed
     start: _Moment
     end: _Moment
@@ -71,9 +72,12 @@ class Metrics(Callback):
         self._start = _Moment(device)
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
-        figures = result.loss, result.grad_norm, result.num_tokens, *result.terms.values()
+        others = dict(result.terms)
+        if result.loss_scale is not None:
+            others["loss_scale"] = result.loss_scale
+        figures = result.loss, result.grad_norm, result.num_tokens, *others.values()
         values = torch.stack([x.double() for x in figures]).to("cpu", non_blocking=True)
-        latest = _Pending(number, lr, tuple(result.terms), values, self._start, _Moment(self.device))
+        latest = _Pending(number, lr, tuple(others), values, self._start, _Moment(self.device))
         self._start = latest.end
         self.flush()
         self._pending = latest
@@ -85,23 +89,26 @@ class Metrics(Callback):
             return
         step, self._pending = self._pending, None
         seconds = step.end.wait_since(step.start)
-        loss, grad_norm, num_tokens, *terms = step.values.tolist()
-        if not math.isfinite(loss + grad_norm):
+        loss, grad_norm, num_tokens, *rest = step.values.tolist()
+        others = dict(zip(step.names, rest, strict=True))
+        scale = others.get("loss_scale")
+        if not math.isfinite(loss + grad_norm) and not (scale and is_scaled_too_far(loss, grad_norm, scale)):
+            in_fp16 = f"{WAY_OUT} Otherwise start" if scale else "Start"
             raise Diverged(
                 f"Step {step.number} has loss {loss:.4g} and gradient norm {grad_norm:.4g}. "
-                "It changed no weight and no checkpoint. Start again with a lower optimizer.lr or a longer "
-                "warm-up in lr_schedule."
+                f"It changed no weight and no checkpoint. {in_fp16} again with a lower optimizer.lr or a "
+                "longer warm-up in lr_schedule."
             )
         row: Row = {"step": step.number, "loss": loss, "grad_norm": grad_norm, "lr": step.lr}
         row |= {"tokens_per_s": self.tokens_per_step / seconds, "step_s": seconds}
         row |= {"peak_memory_bytes": self._peak_memory(), "counted_tokens": int(num_tokens)}
         if self.ideal_step_s is not None:
             row["mfu"] = self.ideal_step_s / seconds
-        self._emit(row | dict(zip(step.terms, terms, strict=True)))
+        self._emit(row | others)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside, every step so far is recorded and known to be finite, and time counts toward no step."""
+        """Inside, every step so far is recorded and has not diverged, and time counts toward no step."""
         self.flush()
         yield
         self._start = _Moment(self.device)
