@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,6 +21,8 @@ _DYING_S = 3.0
 """The ranks of a killed launcher hold the lock until they are gone too."""
 _LEASE_S = 120.0
 """An NFS server keeps the locks of a dead host until their lease ends, which takes 90 s by default."""
+_ABANDONED_S = 60.0
+"""Where there are no locks, a holder shows that it lives by touching the file more often than this."""
 
 
 @contextmanager
@@ -37,6 +40,7 @@ def lock_folder(name: Path) -> Iterator[tuple[HeldFolder, int]]:
         except OSError as error:
             raise unwritable(name, error) from None
         stack.callback(os.close, descriptor)
+        stack.enter_context(_touching(descriptor))
         folder = stack.enter_context(hold_folder(name))
         try:
             yield folder, descriptor
@@ -53,12 +57,9 @@ def _acquire(folder: Path) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         # The last holder may have removed the file between our opening and our locking it.
-        if _try_lock(descriptor, folder) and _is_same_file(descriptor, file):
-            holder = f"process {os.getpid()} on {socket.gethostname()}\n"
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, holder.encode())
+        if _take(descriptor) and _is_same_file(descriptor, file):
             return descriptor
-        holder = os.read(descriptor, 200).decode(errors="replace").strip()
+        holder = _holder(descriptor)
         os.close(descriptor)
         waited_s = time.monotonic() - started
         if waited_s > (_DYING_S if _is_alive_here(holder) else _LEASE_S):
@@ -70,7 +71,7 @@ def _acquire(folder: Path) -> int:
             is_announced = True
             say(
                 f"run.dir={folder} is locked by {holder}. Waiting up to {_LEASE_S:g} s, in case that host "
-                "has died and the file server still keeps its lock."
+                "has died and left its lock behind."
             )
         time.sleep(0.1)
 
@@ -86,14 +87,50 @@ def _remove_empty(folders: list[Path]) -> None:
             folder.rmdir()
 
 
-def _try_lock(descriptor: int, folder: Path) -> bool:
+def _take(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
-    except OSError as error:  # Lustre mounted without `flock`, for one.
-        say(f"The file system of {folder} has no locks ({error.strerror}). Start no second launch in it.")
+    except OSError:  # Lustre mounted without `flock`, for one.
+        return _take_without_lock(descriptor)
+    _sign(descriptor)
     return True
+
+
+def _take_without_lock(descriptor: int) -> bool:
+    if _holder(descriptor) and time.time() - os.fstat(descriptor).st_mtime < _ABANDONED_S:
+        return False
+    signed = _sign(descriptor)
+    time.sleep(0.5)  # Of two launches that start together, the one that wrote last goes on.
+    return _holder(descriptor) == signed
+
+
+def _sign(descriptor: int) -> str:
+    holder = f"process {os.getpid()} on {socket.gethostname()}"
+    os.ftruncate(descriptor, 0)
+    os.pwrite(descriptor, f"{holder}\n".encode(), 0)
+    return holder
+
+
+def _holder(descriptor: int) -> str:
+    return os.pread(descriptor, 200, 0).decode(errors="replace").strip()
+
+
+@contextmanager
+def _touching(descriptor: int) -> Iterator[None]:
+    done = threading.Event()
+
+    def touch() -> None:
+        while not done.wait(_ABANDONED_S / 6):
+            with suppress(OSError):
+                os.utime(descriptor)
+
+    threading.Thread(target=touch, name="lock", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _is_same_file(descriptor: int, file: Path) -> bool:

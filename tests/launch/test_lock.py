@@ -10,6 +10,7 @@ import pytest
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch import lock
 from hyperlaunch.launch.lock import lock_folder
+from tests.launch.launchers import eventually
 
 
 def test_a_folder_is_locked_under_any_of_its_names_until_it_is_released(tmp_path, monkeypatch):
@@ -77,10 +78,22 @@ def test_a_lock_is_awaited_for_as_long_as_nfs_keeps_it(
     assert capsys.readouterr().err.count("Waiting up to 120 s") == (waited_s > 3)
 
 
-def test_a_file_system_without_locks_is_pointed_out(tmp_path, monkeypatch, capsys):
+def test_a_file_system_without_locks_holds_one_launch_too(tmp_path, monkeypatch):
     def no_locks(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(lock, "_DYING_S", 0)
+    file = tmp_path / ".lock"
+    file.write_text("process 7 on dead-host")
+    os.utime(file, (0, 0))
+    with lock_folder(tmp_path), pytest.raises(InputError, match=f"in use .*process {os.getpid()} "):
+        lock_folder(tmp_path).__enter__()
+    assert not file.exists()
+
+
+def test_a_holder_keeps_its_file_fresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_ABANDONED_S", 0.06)
     with lock_folder(tmp_path):
-        assert "has no locks" in capsys.readouterr().err
+        os.utime(tmp_path / ".lock", (0, 0))
+        assert eventually(lambda: (tmp_path / ".lock").stat().st_mtime > 0)
