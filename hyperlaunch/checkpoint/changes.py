@@ -11,6 +11,7 @@ from hyperlaunch.checkpoint.manifest import written_by
 from hyperlaunch.checkpoint.provenance import PROVENANCE
 from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.training import CheckpointConfig
 from hyperlaunch.config.settings import VARS
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.values import shown
@@ -75,6 +76,7 @@ def check_changes(run: Run, checkpoint: Path, new_data: Data | None = None) -> l
             "there. Choose another run.dir, or remove the key to resume."
         )
     meaning = [text for key, text in changed.items() if key.startswith(_MEANING)]
+    meaning += _would_remove(run.checkpoint, load_run(checkpoint).checkpoint)
     if new_data:
         keys = [
             text for key, text in changed.items() if key.startswith("data.") and key not in _HELD_OUT_ONLY
@@ -90,9 +92,19 @@ def check_changes(run: Run, checkpoint: Path, new_data: Data | None = None) -> l
             "choose another run.dir for a new run, or add checkpoint.allow_changes=true to resume anyway."
         )
     named = (*_TUNING, *_SELECTION)
-    tuning = [text for key, text in changed.items() if key.startswith(named) and text not in meaning]
+    tuning = [text for key, text in changed.items() if key.startswith(named) and text not in "".join(meaning)]
     changes = [f"Changed since the checkpoint: {text}." for text in meaning + tuning]
     return changes + _unknown_commits(run, checkpoint)
+
+
+def _would_remove(new: CheckpointConfig, old: CheckpointConfig) -> list[str]:
+    """A key that is left out of a resume takes its default, which must not cost checkpoints."""
+    losses = []
+    if new.keep == CheckpointConfig().keep and (old.keep == 0 or old.keep > new.keep):
+        losses.append(f"checkpoint.keep was {old.keep} and is {new.keep}, which removes older checkpoints")
+    if old.keep_best and not new.keep_best and new.keep:
+        losses.append("checkpoint.keep_best was true and is false, which removes the best checkpoint")
+    return losses
 
 
 def data_corrections(data: Data, checkpoint: Path, fingerprint: str) -> list[str] | None:

@@ -100,3 +100,14 @@ def test_a_step_that_cannot_be_had_is_refused(tmp_path, run):
     (tmp_path / "run/eval.jsonl").write_text('[]\n{"step": 3}\n{"step": 4, "eval_lo')
     with pytest.raises(InputError, match="has no evaluation loss"):
         chosen(tmp_path, "best")
+
+
+@pytest.mark.parametrize(("key", "kept"), [("keep_best=true", [1, 3, 4, 5]), ("keep=0", [1, 2, 3, 4, 5])])
+def test_a_resume_that_forgets_a_key_removes_no_checkpoint(tmp_path, run, key, kept):
+    losses = [1, 2, 3, 4, 5, 6]
+    run(losses[:5], f"checkpoint.{key}", "checkpoint.every=1")
+    with pytest.raises(InputError, match=f"checkpoint.{key.replace('=', ' was ')} .* removes"):
+        run(losses)
+    assert steps(tmp_path) == kept
+    run(losses, "checkpoint.allow_changes=true")
+    assert steps(tmp_path) == [4, 5, 6]
