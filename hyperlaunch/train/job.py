@@ -64,9 +64,9 @@ class Trainer:
         run, world, data = assembly.run, assembly.world, assembly.data
         self.assembly, self.folder, self.display = assembly, folder, display
         self.run, self.world, self.data, self.supervisor = run, world, data, assembly.supervisor
-        self.groups = assign_groups(assembly.model.module, run.optimizer)
         if run.optimizer.groups:
-            display.say("\n".join(describe_groups(self.groups, run.optimizer.lr)))
+            groups = assign_groups(assembly.model.module, run.optimizer)
+            display.say("\n".join(describe_groups(groups, run.optimizer.lr)))
         with self.supervisor.busy("checking a checkpoint"):
             self.start = find_start(run, folder, data, assembly.model.pretrained_dir, world, display.say)
             done = self.start.progress
@@ -87,7 +87,7 @@ class Trainer:
         dump_dir = self.folder / "graphs" if run.pass_config.passes.dump else None
         step = self.assembly.build(self.start.weights, dump_dir)
         self.reference = self._supply_reference(step) if run.objective.has_reference else None
-        optimizer = optimizer_of(step, run, self.groups)
+        optimizer = optimizer_of(step, run, assign_groups(self.assembly.model.module, run.optimizer))
         if self.start.resumes and self.start.weights is not None:
             with self.supervisor.busy("loading a checkpoint"):
                 restore_optimizer(step, optimizer, self.start.weights)

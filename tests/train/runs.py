@@ -103,6 +103,7 @@ class EagerStep(WholeShards):
     def measure(self, batch):
         tensors, labels = {name: shard.tensor for name, shard in self.shards.items()}, batch["labels"]
         logits = torch.func.functional_call(self.model, tensors, (batch["tokens"],))
+        logits = getattr(logits, "logits", logits)
         total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
         return Totals({}, {"": total.double()}, {"labels": (labels >= 0).sum()})
 
