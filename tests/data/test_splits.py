@@ -22,6 +22,7 @@ def names_in(samples):
         (["train.jsonl"], "test.jsonl", "test"),
         (["Train.JSONL"], "Dev.json", "validation"),
         (["data/train-00000-of-00002.json", "data/train-00001-of-00002.json"], "data/val-0.json", "val"),
+        (["TrainData.jsonl"], "testset.jsonl", "test"),
         (["chats_train.jsonl"], "chats.valid.jsonl", "val"),
         (["training/a.jsonl", "training/test_b.jsonl"], "eval/c.jsonl", "eval"),
     ],

@@ -9,10 +9,15 @@ from pathlib import Path
 TRAIN, UNNAMED, ALL = "train", "", "all"
 
 _TRAIN_WORDS = ("train", "training")
-_HELD_OUT_WORDS = (("validation", "valid", "val", "dev"), ("test", "testing"), ("eval", "evaluation"))
+_HELD_OUT_WORDS = (
+    ("validation", "valid", "val", "dev"),
+    ("test", "testing"),
+    ("eval", "evaluation", "holdout", "heldout"),
+)
 _SPLIT_OF_WORD = {word: word for synonyms in _HELD_OUT_WORDS for word in synonyms}
 _SPLIT_OF_WORD |= dict.fromkeys(_TRAIN_WORDS, TRAIN)
 _WORD = re.compile(r"[^\W\d_]+")
+_FILLER = re.compile(r"^of$|(dataset|data|set|split)$")
 
 
 def by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
@@ -45,7 +50,8 @@ def _read_name(path: Path) -> tuple[str, tuple[str, ...]]:
     """The split of the outermost part that names one, and the other words of that part."""
     stem = re.sub(r"\.\w+(\.(gz|zstd?))?$", "", path.name, flags=re.IGNORECASE)
     for part in (*path.parts[:-1], stem):
-        words = [word for word in _WORD.findall(part.lower()) if word != "of"]  # as in 00000-of-00004
+        # The filler in 00000-of-00004, testset and TrainData says nothing.
+        words = [bare for word in _WORD.findall(part.lower()) if (bare := _FILLER.sub("", word))]
         named = {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}
         if len(named) == 1:
             return named.pop(), tuple(word for word in words if word not in _SPLIT_OF_WORD)
