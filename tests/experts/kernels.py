@@ -38,12 +38,14 @@ def spoiling(grouped_mm):
         result = grouped_mm(left, right, offs=offs)
         if result.dim() == 2:
             result[offs[-1] :] = torch.nan
+        else:
+            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
         return result
 
     return spoiled
 
 
-def check(form, routing, is_grouped, in_triton, dtype=torch.float32):
+def check(form, routing, is_grouped, in_triton, dtype=torch.float32, by_torch=False, host_reads=False):
     torch.manual_seed(0)
     activation, has_lora, is_like_oss = FORMS[form]
 
@@ -63,8 +65,9 @@ def check(form, routing, is_grouped, in_triton, dtype=torch.float32):
 
     order = indices.clamp(max=LOCAL).flatten().argsort(stable=True)
     ends = torch.bincount(indices.flatten(), minlength=LOCAL)[:LOCAL].cumsum(0).int()
-    rows = order // CHOICES, order.argsort().view(TOKENS, CHOICES), ends, None if is_grouped else ends.cpu()
-    schedule = Schedule(12, 14, TOKENS * CHOICES, 6, is_grouped, in_triton)
+    host_ends = ends.cpu() if host_reads or not is_grouped else None
+    rows = order // CHOICES, order.argsort().view(TOKENS, CHOICES), ends, host_ends
+    schedule = Schedule(12, 14, TOKENS * CHOICES, 6, is_grouped, in_triton, by_torch)
     torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new tensors with NaN
     try:
         with patch.object(F, "grouped_mm", spoiling(F.grouped_mm)):
@@ -85,5 +88,29 @@ def check_in_triton():
     """It needs a build of torch that has Triton, and TRITON_INTERPRET=1."""
     for form in FORMS:
         for routing in ROUTINGS:
-            check(form, routing, is_grouped=True, in_triton=True)
+            check(form, routing, is_grouped=True, in_triton=True, host_reads=routing == "even")
+        check(form, "one idle", is_grouped=True, in_triton=True, by_torch=True)
         check(form, "all here", is_grouped=False, in_triton=True)
+    check_grouped_matmuls(torch.float32)
+
+
+def check_grouped_matmuls(dtype):
+    """At sizes that need several tiles, and fill none."""
+    from hyperlaunch.graph.lowering.experts import triton_matmuls
+
+    torch.manual_seed(0)
+    counts = [0, 150, 1, 0, 300]
+    ends, used = torch.tensor(counts).cumsum(0).int(), sum(counts)
+    rows, gradient = torch.randn(500, 70).to(dtype), torch.randn(500, 300).to(dtype)
+    rows[used:], gradient[used:], weight = torch.nan, torch.nan, torch.randn(5, 300, 70).to(dtype)
+    xs, gradients = (x[:used].float().split(counts) for x in (rows, gradient))
+    outputs = torch.cat([x @ w.float().T for x, w in zip(xs, weight, strict=True)])
+    of_rows = torch.cat([g @ w.float() for g, w in zip(gradients, weight, strict=True)])
+    of_weight = torch.stack([g.T @ x for g, x in zip(gradients, xs, strict=True)])
+    for found, expected in (
+        (triton_matmuls.linear(rows, weight, ends)[:used], outputs),
+        (triton_matmuls.linear(gradient, weight.mT, ends)[:used], of_rows),
+        (triton_matmuls.add_outer(None, gradient, rows, ends), of_weight),
+        (triton_matmuls.add_outer(weight.clone(), gradient, rows, ends), of_weight + weight),
+    ):
+        assert (found - expected).norm() <= max(torch.finfo(dtype).eps, 1e-6) * expected.norm()

@@ -4,7 +4,7 @@ import torch
 import hyperlaunch
 from hyperlaunch.errors import InputError
 from hyperlaunch.experts.routed import Experts
-from tests.experts.kernels import FORMS, ROUTINGS, check
+from tests.experts.kernels import FORMS, ROUTINGS, check, check_grouped_matmuls
 from tests.experts.mixtures import dense_formula
 
 
@@ -14,14 +14,26 @@ def test_the_loop_gives_the_formula(form, routing):
     check(form, routing, is_grouped=False, in_triton=False)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("form", FORMS)
-def test_the_devices_kernel_gives_the_formula_in_bf16(form, device):
-    with torch.device(device):
+def test_so_it_does_in_bf16(form):
+    for routing in ROUTINGS:
+        check(form, routing, is_grouped=False, in_triton=False, dtype=torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_torch", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_gpus_kernels_give_the_formula_in_bf16(form, by_torch):
+    with torch.device("cuda"):
         for routing in ROUTINGS:
-            check(
-                form, routing, is_grouped=device == "cuda", in_triton=device == "cuda", dtype=torch.bfloat16
-            )
+            check(form, routing, is_grouped=True, in_triton=True, dtype=torch.bfloat16, by_torch=by_torch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_tritons_grouped_matmuls_round_once(dtype):
+    with torch.device("cuda"):
+        check_grouped_matmuls(dtype)
 
 
 def operands():

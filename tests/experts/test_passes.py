@@ -1,7 +1,5 @@
 """What the passes make of a mixture, for CPUs and for GPUs."""
 
-from dataclasses import replace
-
 import pytest
 
 from hyperlaunch.config.compose import compose
@@ -26,19 +24,18 @@ def calls(step, name):
 
 
 @pytest.mark.parametrize(
-    ("keys", "hardware", "kernel"),
+    ("keys", "hardware", "kernel", "waits"),
     [
-        (ep(), H100, "grouped"),
-        (ep(), replace(H100, compute_capability=8.0), "looped"),
-        (ep("all_to_all"), H100, "looped"),
+        (ep(), H100, "grouped", False),
+        (ep(), known_hardware("GeForce RTX 4090"), "grouped", False),
+        (ep(precision="fp32"), known_hardware("T4"), "looped", True),
+        (ep("all_to_all"), H100, "grouped", True),
     ],
 )
-def test_only_the_loop_makes_the_host_wait_and_only_in_forward(keys, hardware, kernel):
-    step = built_in(keys | FOR_A_GPU | {"recompute": {"policy": "full"}}).graph(2, hardware=hardware)
+def test_only_the_loop_and_all_to_all_make_the_host_wait_and_only_in_forward(keys, hardware, kernel, waits):
+    step = built_in(FOR_A_GPU | keys | {"recompute": {"policy": "full"}}).graph(2, hardware=hardware)
     assert [layers.kernel for layers in step.expert_layers] == [kernel]
-    assert [label(node).phase for node in calls(step, "read_on_host")] == ["forward"] * 2 * (
-        kernel == "looped"
-    )
+    assert [label(node).phase for node in calls(step, "read_on_host")] == ["forward"] * 2 * waits
 
 
 def test_a_cuda_graph_refuses_the_loop():

@@ -43,6 +43,6 @@ def plan_of(*overrides):
 
 def reads_on_host(plan):
     """How often a rank may read from its device in a step: for an own optimizer, or the experts' loads."""
-    if not any(layers.kernel == "looped" for layers in plan.expert_layers):
+    if not any(layers.kernel == "looped" or layers.mode == "all_to_all" for layers in plan.expert_layers):
         return int(plan.run.optimizer.target is not None)
     return math.ceil(plan.run.model.num_layers / plan.target.mesh.pp) * plan.target.num_micro_batches

@@ -2,8 +2,8 @@
 
 | kernel | serves | the host |
 |---|---|---|
-| grouped | bf16 on the GPUs for which torch has a grouped matmul | never waits |
-| looped | CPUs, other GPUs, and `ep.mode=all_to_all` | reads the experts' loads once in each layer |
+| grouped | compiled steps on GPUs, by torch's grouped matmul or Triton's | waits only for `all_to_all` |
+| looped | CPUs, uncompiled steps, and cards as old as the T4 | reads the experts' loads once in each layer |
 """
 
 import math
@@ -66,11 +66,12 @@ class Layer:
             most = usual
         on_gpu, row_bytes = target.hardware.device == "cuda", (width + 3 * hidden) * target.dtype.itemsize
         window = max(_WINDOW_BYTES[target.hardware.device] // row_bytes, _LEAST_WINDOW)
-        is_grouped = mode != "all_to_all" and self.why_not_grouped() is None
+        is_grouped = self.why_not_grouped() is None
         kept = min(math.ceil(usual * (1 + _SPARE_SHARE)), most)
         # A loop sizes each window by its rows. Equal windows keep the allocator's blocks alike.
         window = window if is_grouped else min(window, math.ceil(kept / math.ceil(kept / window)))
-        return Schedule(usual, kept, most, window, is_grouped, on_gpu and target.config.has_regions)
+        in_triton = on_gpu and target.config.has_regions
+        return Schedule(usual, kept, most, window, is_grouped, in_triton, self._suits_grouped_mm())
 
     def most_bytes(self, mode: str) -> int:
         schedule, size, (_, width, hidden) = (
@@ -88,18 +89,18 @@ class Layer:
         return elements * self.target.dtype.itemsize
 
     def why_not_grouped(self) -> str | None:
-        target, experts = self.target, self.experts
-        sizes = {size for weight in (*experts.gate_up, *experts.down) for size in weight.shape[1:]}
-        if not target.hardware.has("grouped_matmul"):
-            return "torch has a grouped matmul only for GPUs such as the H100 and the B200"
-        if target.dtype != torch.bfloat16 or not target.config.has_regions:
-            return "grouped matmuls need precision=bf16 and an inductor.mode that compiles"
-        if any(size % _ALIGNMENT for size in sizes) or self.num_local > _MOST_GROUPS:
-            return (
-                f"grouped matmuls need widths and a lora.rank that divide by {_ALIGNMENT}, and at most "
-                f"{_MOST_GROUPS} experts on a rank"
-            )
+        # On older cards Triton leaves the tensor cores unused, so a loop over cuBLAS is faster.
+        if not self.target.hardware.has("bf16"):
+            return "grouped matmuls need a GPU that has bf16"
+        if not self.target.config.has_regions:
+            return "grouped matmuls need an inductor.mode that compiles"
         return None
+
+    def _suits_grouped_mm(self) -> bool:
+        """On other cards, and in other types, torch's grouped matmul is itself a loop on the host."""
+        sizes = {size for weight in (*self.experts.gate_up, *self.experts.down) for size in weight.shape[1:]}
+        fits = self.num_local <= _MOST_GROUPS and not any(size % _ALIGNMENT for size in sizes)
+        return fits and self.target.dtype == torch.bfloat16 and self.target.hardware.has("grouped_matmul")
 
     def refuse_waits_in_a_cuda_graph(self, mode: str) -> None:
         reason = (
@@ -122,8 +123,10 @@ class Layer:
             sent = self.usual_copies * token_bytes
             seconds, traffic = exchange_seconds(AllToAll(("ep",)), sent, target), 3 * sent + 0.4 * whole
         seconds = _EXCHANGES * (seconds + traffic / (1e9 * hardware.memory_gb_per_s))
-        num_windows = len(schedule.windows(schedule.most if schedule.is_grouped else schedule.usual))
-        num_ops = _OPS_FOR_A_WINDOW * num_windows
+        waits = mode == "all_to_all" or not schedule.is_grouped
+        num_ops = _OPS_FOR_A_WINDOW * len(schedule.windows(schedule.usual if waits else schedule.most))
+        if waits:
+            num_ops += _OPS_FOR_A_WAIT
         if not schedule.is_grouped:
-            num_ops += _OPS_FOR_AN_EXPERT * self.num_local + _OPS_FOR_A_WAIT
+            num_ops += _OPS_FOR_AN_EXPERT * self.num_local
         return seconds + 1e-6 * hardware.op_us * num_ops

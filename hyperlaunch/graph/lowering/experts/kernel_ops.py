@@ -119,10 +119,7 @@ def scratch_bytes(target: Any, call: dict[str, Any]) -> list[int]:
             *[2 * hidden] * has_more,
             *[hidden] * 3 * (not schedule.in_triton),
         ]
-    blocks = [num_rows * each * itemsize for each in widths]
-    if target is experts_backward and schedule.is_grouped and has_more and call["learns"][0]:
-        blocks.append(call["gate_up"][0].nbytes)  # a later window's part of the gradient
-    return blocks
+    return [num_rows * each * itemsize for each in widths]
 
 
 def traffic_and_calls(target: Any, call: dict[str, Any]) -> tuple[int, int]:
@@ -134,7 +131,7 @@ def traffic_and_calls(target: Any, call: dict[str, Any]) -> tuple[int, int]:
         experts_backward: (5 * width + 6 * hidden, 4),
     }[target]
     traffic = schedule.usual * widths * x.itemsize + x.nbytes * (target is not experts_features)
-    num_windows = len(schedule.windows(schedule.most if schedule.is_grouped else schedule.usual))
+    num_windows = len(schedule.windows(schedule.most if call["host_ends"] is None else schedule.usual))
     if not schedule.in_triton:  # torch's ops pass over the rows several times, and a core waits for weights
         traffic = 2 * traffic + num_products * call["gate_up"][0].nbytes * 3 // 4
     return traffic, num_products * (3 * num_windows + 2 * num_experts * (not schedule.is_grouped))

@@ -34,6 +34,7 @@ class Schedule:
     window: int  # the most at one time, beyond those that grouped matmuls keep
     is_grouped: bool  # else the host reads the experts' ends, and loops
     in_triton: bool
+    has_grouped_mm: bool  # torch's, for the first window. The others are mostly empty, which suits Triton's.
 
     def windows(self, count: int) -> list[tuple[int, int]]:
         """For `count` rows. There is one even for none, since it clears the results."""
@@ -46,7 +47,7 @@ class Sorted(NamedTuple):
     sources: Tensor  # [most]: the token that each row reads
     places: Tensor  # [tokens, choices]: the row of each choice. It is past the last end if that is not here.
     ends: Tensor  # [experts], int32: where each expert's rows end
-    host_ends: Tensor | None  # the same, for a loop
+    host_ends: Tensor | None  # the same, where the host has read them
 
 
 class ExpertsMlp:
@@ -127,15 +128,16 @@ class ExpertsMlp:
 
     def _windows(self) -> Iterator[tuple[Window, Products]]:
         sources, places, ends, host_ends = self._order
-        known = None if host_ends is None else host_ends.tolist()
-        for start, stop in self._schedule.windows(self._schedule.most if known is None else known[-1]):
+        schedule, known = self._schedule, [] if host_ends is None else host_ends.tolist()
+        for start, stop in schedule.windows(schedule.most if schedule.is_grouped else known[-1]):
             window = Window(start, stop, sources, places, ends[-1:])
-            if known is not None:
+            if not schedule.is_grouped:
                 yield window, LoopedProducts(known, start, stop)
-            elif stop - start == self._schedule.most:
-                yield window, GroupedProducts(ends)
+            elif start and known and start >= known[-1]:
+                return
             else:
-                yield window, GroupedProducts((ends - start).clamp_(0, stop - start))
+                own_ends = ends if stop - start == schedule.most else (ends - start).clamp_(0, stop - start)
+                yield window, GroupedProducts(own_ends, by_torch=schedule.has_grouped_mm and not start)
 
     def _recall(self, window: Window, products: Products, kept: Tensor) -> Tensor:
         return (

@@ -1,6 +1,7 @@
 """Multiply a window's rows by the matrices of their experts."""
 
 import itertools
+from importlib import import_module
 from typing import Protocol
 
 import torch
@@ -19,19 +20,24 @@ class Products(Protocol):
 class GroupedProducts:
     """One kernel for all experts. `ends` stays on the device, and rows past its last are left unwritten."""
 
-    def __init__(self, ends: Tensor) -> None:
-        self._ends = ends
+    def __init__(self, ends: Tensor, by_torch: bool) -> None:
+        self._ends, self._by_torch = ends, by_torch
+        self._triton = import_module(f"{__package__}.triton_matmuls")  # CPU builds of torch have no Triton
 
     def linear(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         assert out is None
-        return F.grouped_mm(rows, weight.mT, offs=self._ends)
+        if self._by_torch:
+            return F.grouped_mm(rows, weight.mT, offs=self._ends)
+        return self._triton.linear(rows, weight, self._ends)
 
     def add_outer(self, total: Tensor | None, left: Tensor, right: Tensor, is_transposed: bool) -> Tensor:
         if is_transposed:
-            term = F.grouped_mm(right.T, left, offs=self._ends).mT
-        else:
-            term = F.grouped_mm(left.T, right, offs=self._ends)
-        return term if total is None else total.add_(term)
+            return self.add_outer(None if total is None else total.mT, right, left, False).mT
+        if total is not None or not self._by_torch:
+            return self._triton.add_outer(total, left, right, self._ends)
+        total = F.grouped_mm(left.T, right, offs=self._ends)
+        self._triton.clear_idle(total, self._ends)  # On a B200 it can leave garbage there (pytorch#172439).
+        return total
 
 
 class LoopedProducts:
