@@ -3,17 +3,28 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hyperlaunch.config.schema.training import OptimizerConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.optim import formats
 from hyperlaunch.optim.chunks import Chunk, Weights, chunks_of
+from hyperlaunch.optim.moments import compiles_formats
 from hyperlaunch.optim.muon_rounds import Round, rounds_of, takes_muon, working_dtype
 from hyperlaunch.optim.own import state_bytes_for_a_weight
 
-_PASSES = {"fp32": 0, "bf16": 6, "int8": 28}  # over a moment in fp32, to decode and encode it
-_CALLS = {"fp32": 0, "bf16": 4, "int8": 22}
+
+class _Coding(NamedTuple):
+    """What it takes to decode and encode a chunk's moment."""
+
+    num_passes: float  # over it in fp32
+    num_calls: int
+    num_temporaries: float  # of its size, beside the decoded moments
+
+
+_EAGER = {"fp32": _Coding(0, 0, 0), "bf16": _Coding(6, 4, 0), "int8": _Coding(28, 22, 1.2)}
+_COMPILED = {"fp32": _Coding(0, 0, 0), "bf16": _Coding(3, 2, 0), "int8": _Coding(2.6, 2, 0)}
 
 
 @dataclass(frozen=True)
@@ -63,28 +74,33 @@ def footprint(
         scratch = 4 * (sum(sizes) if target.hardware.device == "cuda" else 2 * max(sizes, default=0))
         return Footprint(state, 0, state, scratch, 24 * sum(sizes) + 4 * state, 10 * len(sizes))
     chunks = chunks_of(weights, config, offload, target.hardware.device)
+    codings = _COMPILED if compiles_formats(target) else _EAGER
     state = sum(chunk.state_bytes for chunk in chunks)
     copies = [chunk.state_bytes * offload.optimizer + 4 * chunk.size * offload.weights for chunk in chunks]
     rounds = rounds_of(step, stage) if config.kind == "muon" else []
     # One chunk arrives, one is worked on, and one leaves. A matrix is held four times over as it iterates.
-    scratch = 3 * max(copies, default=0) + max(map(_decoded_bytes, chunks), default=0)
+    scratch = 3 * max(copies, default=0) + max(
+        (_decoded_bytes(x, codings[x.state_dtype]) for x in chunks), default=0
+    )
     for each in rounds:
         count = max(target.mesh.size(each.replica_axes) + 1, 6) * target.mesh.size(each.shard_axes)
         scratch = max(scratch, count * each.size * working_dtype(target).itemsize)
     # The kernel reads the gradient, and reads and writes the weight and each moment.
-    traffic = sum(4 * x.size * (3 + len(x.moments) * (2 + _PASSES[x.state_dtype])) for x in chunks)
+    traffic = sum(4 * x.size * (3 + len(x.moments) * (2 + codings[x.state_dtype].num_passes)) for x in chunks)
     return Footprint(
         device=0 if offload.optimizer else state,
         host=state if offload.optimizer else 0,
         saved=sum(4 * chunk.size * len(chunk.moments) for chunk in chunks),
         scratch=scratch,
-        traffic=traffic,
-        num_calls=30 + len(step.state) + sum(len(x.moments) * _CALLS[x.state_dtype] for x in chunks),
+        traffic=int(traffic),
+        num_calls=30
+        + len(step.state)
+        + sum(len(x.moments) * codings[x.state_dtype].num_calls for x in chunks),
         copies=[size for size in copies if size],
         rounds=rounds,
     )
 
 
-def _decoded_bytes(chunk: Chunk) -> int:
-    count = {"fp32": 0, "bf16": len(chunk.moments), "int8": len(chunk.moments) + 1.2}[chunk.state_dtype]
+def _decoded_bytes(chunk: Chunk, coding: _Coding) -> int:
+    count = 0 if chunk.state_dtype == "fp32" else len(chunk.moments) + coding.num_temporaries
     return int(4 * chunk.size * count)

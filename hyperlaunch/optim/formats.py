@@ -6,6 +6,9 @@ from another `threshold`. Those are spread evenly over the steps, and are the sa
 Storing what was read back changes nothing, so checkpoints hold plain fp32 values.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -35,7 +38,7 @@ def decode(parts: list[Tensor]) -> Tensor:
     return shares.mul_(scales[:, None]).view(-1)
 
 
-def encode(values: Tensor, parts: list[Tensor], threshold: float) -> None:
+def encode(values: Tensor, parts: list[Tensor], threshold: Tensor) -> None:
     """It uses up `values`. A code is the root of a value's share of its scale: of a square, the fourth."""
     if len(parts) == 1:
         if parts[0].dtype == torch.bfloat16:
@@ -54,7 +57,17 @@ def encode(values: Tensor, parts: list[Tensor], threshold: float) -> None:
     scales.copy_(_to_bf16(highest, threshold).view(-1))
 
 
-def _to_bf16(values: Tensor, threshold: float) -> Tensor:
+@cache
+def compiled() -> tuple[Callable[..., Tensor], Callable[..., None]]:
+    """`decode` and `encode` as one kernel each. Run eagerly, they pass over a moment in int8 28 times."""
+
+    def encode_a_copy(values: Tensor, parts: list[Tensor], threshold: Tensor) -> None:
+        encode(values.clone(), parts, threshold)  # The copy is fused away, and nothing is written back.
+
+    return torch.compile(decode, dynamic=False), torch.compile(encode_a_copy, dynamic=False)
+
+
+def _to_bf16(values: Tensor, threshold: Tensor) -> Tensor:
     """In place, and still in fp32."""
-    values.view(torch.int32).add_(int(threshold * 2**16)).bitwise_and_(-(2**16))
+    values.view(torch.int32).add_((threshold * 2**16).int()).bitwise_and_(-(2**16))
     return values

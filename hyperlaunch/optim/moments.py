@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hyperlaunch.config.schema.pass_config import OffloadConfig
+from hyperlaunch.graph.ir.step import Target
 from hyperlaunch.optim import formats
 from hyperlaunch.optim.chunks import SQUARES, Chunk, Segment
 from hyperlaunch.runtime.device import synchronize
@@ -19,12 +19,17 @@ def part_of(shard: Tensor, segment: Segment) -> Tensor:
     return shard.view(-1)[segment.start : segment.stop]
 
 
+def compiles_formats(target: Target) -> bool:
+    """On a CPU a chunk fits the cache, so passing over it often costs little."""
+    return target.hardware.device == "cuda" and target.config.has_regions
+
+
 class Moments:
     """They exist from the start, since a checkpoint is loaded into them before the first step."""
 
-    def __init__(
-        self, chunks: list[Chunk], shards: Mapping[str, Tensor], offload: OffloadConfig, device: torch.device
-    ) -> None:
+    def __init__(self, chunks: list[Chunk], shards: Mapping[str, Tensor], target: Target) -> None:
+        offload, device = target.config.offload, target.device
+        self._compiles = compiles_formats(target)
         self._chunks, self._shards, self._offload, self._device = chunks, shards, offload, device
         self.link = HostLink(device) if offload.optimizer or offload.weights else None
         self._stored = [{name: self._zeros(chunk, name) for name in chunk.moments} for chunk in chunks]
@@ -39,7 +44,10 @@ class Moments:
         Meanwhile the next chunk comes from the host, and the last one goes back.
         """
         arriving, leaving = self._fetch(0), None
+        threshold = torch.full((), formats.threshold_of(step), dtype=torch.float64, device=self._device)
         for index, chunk in enumerate(self._chunks):
+            is_compiled = self._compiles and chunk.state_dtype != "fp32"
+            decode, encode = formats.compiled() if is_compiled else (formats.decode, formats.encode)
             on_host, fetched = self._on_host(index), list(arriving())
             arriving, rest = self._fetch(index + 1), iter(fetched)
             weights, stored = [part_of(self._shards[x.name], x) for x in chunk.segments], self._stored[index]
@@ -47,10 +55,10 @@ class Moments:
                 weights = [next(rest) for _ in weights]
             if self._offload.optimizer:
                 stored = {name: [next(rest) for _ in parts] for name, parts in stored.items()}
-            moments = {name: formats.decode(parts) for name, parts in stored.items()}
+            moments = {name: decode(parts) for name, parts in stored.items()}
             yield chunk, weights, moments
             for name, parts in stored.items():
-                formats.encode(moments.pop(name), parts, formats.threshold_of(step))
+                encode(moments.pop(name), parts, threshold)
             if leaving:
                 leaving()
             leaving = self.link and self.link.to_host(fetched, on_host)
@@ -80,7 +88,9 @@ class Moments:
         for stored, segment in self._places[name]:
             for kind, moment in moments.items():
                 parts = _cut(stored[kind], segment)
-                formats.encode(part_of(moment, segment).to(parts[0].device), parts, formats.NEAREST)
+                formats.encode(
+                    part_of(moment, segment).to(parts[0].device), parts, torch.tensor(formats.NEAREST)
+                )
 
     def on_device(self) -> list[Tensor]:
         return (

@@ -44,7 +44,7 @@ class Optimizer:
         self._settings = {name: (groups or {}).get(name, default) for name in self._shards}
         weights = weights_of(step.graph, self._shards, config)
         chunks = chunks_of(weights, config, target.config.offload, target.device.type)
-        self.moments = Moments(chunks, self._shards, target.config.offload, target.device)
+        self.moments = Moments(chunks, self._shards, target)
         counted = [x for chunk in chunks if chunk.rule == "adamw" for x in chunk.segments]
         self._counters = dict(
             zip(counted, torch.zeros(len(counted), device=target.device).unbind(), strict=True)

@@ -33,7 +33,7 @@ class WithCallback(torch.optim.SGD):
 
 def stored(values, kind, is_square, threshold):
     parts = [torch.zeros(size, dtype=dtype) for size, dtype in formats.parts_of(kind, len(values), is_square)]
-    formats.encode(values.clone(), parts, threshold)
+    formats.encode(values.clone(), parts, torch.tensor(threshold, dtype=torch.float64))
     return formats.decode(parts)
 
 
