@@ -1,0 +1,69 @@
+"""`verify` on the stand-in that computes: each axis, schedule and kernel, and three planted faults."""
+
+import math
+
+import pytest
+
+from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK, Layout
+from tests.gpu.running import python
+
+pytestmark = pytest.mark.rehearsal
+LAYOUTS = ON_ONE_RANK | ON_EACH_AXIS
+# Most of a run's time goes into compiling, so layouts whose keys agree share one. Their ranks multiply.
+COMBINED = [
+    "fsdp+compiled+packed+replayed",
+    "fsdp_offload+offload",
+    "fsdp_fp8+fp8",
+    "tp+1f1b",
+    "tp_rings+gpipe",
+    "cp_ring+interleaved",
+    "cp_all_to_all+zero_bubble",
+    "replicas+qlora",
+    "eager+own_optimizer",
+]
+ALONE = [name for name in LAYOUTS if not any(name in each.split("+") for each in COMBINED)]
+QUICK = "fsdp_offload+offload"
+# Triton's interpreter is slow. A vocabulary that was unaligned stays so.
+SMALLER = {
+    "model.dim=256": "model.dim=128",
+    "model.vocab_size=50257": "model.vocab_size=1001",
+    "train.seq_len=256": "train.seq_len=128",
+    "loss.chunk_mb=16": "loss.chunk_mb=1",
+}
+
+
+def verify(names, fault="none", status=0):
+    parts = [LAYOUTS[name] for name in names.split("+")]
+    keys = " ".join(dict.fromkeys(key for part in parts for key in part.keys.split()))
+    assert len({key.partition("=")[0] for key in keys.split()}) == len(keys.split()), f"{keys} disagree"
+    layout = Layout(math.prod(part.num_ranks for part in parts), keys)
+    smaller = SMALLER if "pp.chunks" in keys else SMALLER | {"model.num_layers=4": "model.num_layers=2"}
+    overrides = [smaller.get(key, key) for key in layout.overrides]
+    overrides += [f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0"]
+    said = python("-m", "tests.gpu.verifying", fault, *overrides, status=status, values=True)
+    print(said)
+    return said
+
+
+@pytest.mark.parametrize(
+    "names", [pytest.param(names, marks=[pytest.mark.quick] * (names == QUICK)) for names in COMBINED + ALONE]
+)
+def test_a_layout_computes_what_one_process_would(names):
+    said = verify(names)
+    assert "In bf16" in said and "computes what one process would" in said
+
+
+def test_a_wrong_argument_of_a_kernel_is_found():
+    said = verify("fsdp_bf16", "wrong_argument", status=1)
+    assert "differs from one plain process. In bf16" in said
+
+
+def test_a_missing_wait_is_found():
+    said = verify(QUICK, "missing_wait", status=1)
+    assert "found a race" in said and "that NCCL's" in said
+
+
+@pytest.mark.quick
+def test_an_early_free_is_found():
+    said = verify(QUICK, "early_free", status=1)
+    assert "found a race" in said and "writes memory that a copy to the host reads" in said

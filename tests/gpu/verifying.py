@@ -1,0 +1,59 @@
+"""`python -m tests.gpu.verifying FAULT OVERRIDES...` is `hyperlaunch verify`, with a planted fault or `none`.
+
+To save time, all ranks use the first GPU, so that they share their compiled regions, and a difference is not
+traced to its pass.
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+from hyperlaunch.config.compose import compose
+from hyperlaunch.launch.start import launch
+from hyperlaunch.runtime.device import claim
+from hyperlaunch.runtime.host_link import HostLink
+from hyperlaunch.runtime.transport import nccl
+from hyperlaunch.verify import compare
+
+
+def none(run, world, supervisor):
+    world.device = claim("cuda", 0)
+    compare._Trial._blame = lambda *_: ""
+    compare.verify(run, world, supervisor)
+
+
+def wrong_argument(*job):
+    """The matmul that adds a micro-batch's weight gradient to the sum overwrites the sum instead."""
+    plain = torch.addmm
+
+    def addmm(*args, **kwargs):
+        return (partial(plain, beta=0) if "out_dtype" in kwargs else plain)(*args, **kwargs)
+
+    torch.addmm = addmm
+    none(*job)
+
+
+def missing_wait(*job):
+    """Compute goes on without waiting for NCCL."""
+    plain = nccl._wait_for
+    nccl._wait_for = lambda works, *tensors: plain([], *tensors)
+    none(*job)
+
+
+def early_free(*job):
+    """A copy to the host does not hold its source, so the allocator hands that on too early."""
+    plain = HostLink.to_host
+    HostLink.to_host = lambda link, tensors, *into: plain(link, list(map(_not_held, tensors)), *into)
+    none(*job)
+
+
+def _not_held(x):
+    storage = x.untyped_storage()
+    same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), x.device, storage.nbytes())
+    return x.new_empty(0).set_(same, x.storage_offset(), x.shape, x.stride())
+
+
+if __name__ == "__main__":
+    fault, *overrides = sys.argv[1:]
+    sys.exit(launch(compose(overrides), f"tests.gpu.verifying:{fault}", own_folder=False))
