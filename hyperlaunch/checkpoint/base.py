@@ -31,7 +31,7 @@ def describe_base(config: ModelConfig, model: BuiltModel, names: Collection[str]
         name: BaseTensor(stored_as[name], list(files.shapes[stored_as[name]]), checksums[stored_as[name]])
         for name in names
     }
-    base = Base("", None, _config_checksum(model.pretrained_dir), tensors)
+    base = Base("", None, config_checksum(model.pretrained_dir), tensors)
     return located_at(base, config, model.pretrained_dir)
 
 
@@ -52,7 +52,7 @@ def open_base(base: Base, world: World | None, check_config: bool = True) -> tup
     try:
         folder = resolve_pretrained(base.name, revision=base.revision)
         files = TensorFiles("model.pretrained", weight_files(folder))
-        config_sha256 = _config_checksum(folder)
+        config_sha256 = config_checksum(folder)
         if check_config and config_sha256 != base.config_sha256:
             problem = f"its {CONFIG} has changed"
         for tensor in base.tensors.values():
@@ -82,6 +82,13 @@ def joint_checksum(base: Base | None, names: Iterable[str]) -> str | None:
     return hashlib.sha256("".join(base.tensors[name].sha256 for name in names).encode()).hexdigest()
 
 
+def model_checksum(folder: Path, world: World) -> str:
+    """Of the config and all weights, however they are split into files. Collective."""
+    files = TensorFiles("model.pretrained", weight_files(folder))
+    weights = sorted(_checksums(files, files.stored_names, world).items())
+    return hashlib.sha256(json.dumps([config_checksum(folder), weights]).encode()).hexdigest()
+
+
 def _checksums(files: TensorFiles, names: list[str], world: World | None) -> dict[str, str]:
     if world is None:
         return {name: files.sha256(name) for name in names}
@@ -91,7 +98,7 @@ def _checksums(files: TensorFiles, names: list[str], world: World | None) -> dic
     return {name: checksum for part in world.gather(own) for name, checksum in part.items()}
 
 
-def _config_checksum(folder: Path) -> str | None:
+def config_checksum(folder: Path) -> str | None:
     """Of the fields, however they are spaced. The folder of the user's own model need not have a config."""
     if not (folder / CONFIG).exists():
         return None

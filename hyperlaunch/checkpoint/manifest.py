@@ -43,6 +43,7 @@ class Progress:
     num_updates: dict[str, int]  # AdamW's count, by parameter
     precision: str = "fp32"  # What precision=auto came to; an export takes it
     loss_scale: dict[str, float] | None = None  # In fp16
+    pretrained_sha256: dict[str, str] | None = None  # Of the model's config and of a teacher, by their keys
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,11 @@ def locate(source: Path) -> Path:
     raise InputError(f"{source} {problem}. Name a run folder, or a folder in its checkpoints/.")
 
 
+def run_folder_of(checkpoint: Path) -> Path:
+    """The checkpoint itself, if it has been copied out of its run."""
+    return next((above.parent for above in checkpoint.parents[:2] if above.name == "checkpoints"), checkpoint)
+
+
 def nearest_steps(steps: Iterable[int], wanted: int) -> str:
     """A few of `steps`, for a message that offers them in place of `wanted`."""
     nearest = sorted(steps, key=lambda step: abs(step - wanted))[:5]

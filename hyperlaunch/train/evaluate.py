@@ -10,7 +10,9 @@ import torch
 
 from hyperlaunch.checkpoint.changes import model_changes
 from hyperlaunch.checkpoint.find import open_together
+from hyperlaunch.checkpoint.pretrained import check_pretrained, pretrained_checksums
 from hyperlaunch.checkpoint.provenance import code_changes
+from hyperlaunch.checkpoint.store import run_folder_of
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.load import Data
@@ -75,14 +77,17 @@ def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
     assert assembly.data.eval is not None
     with supervisor.busy("checking a checkpoint"):
         saved = open_together(Path(run.run.dir), world)
+        pretrained = pretrained_checksums(run, assembly.model.pretrained_dir, world)
     # The run folder's config may be that of a later launch that saved nothing.
     for change in model_changes(run, saved.folder):
         display.say(f"Changed since the checkpoint: {change}.")
-    for line in code_changes(run, saved.folder):
+    for line in (*check_pretrained(run, saved, pretrained), *code_changes(run, saved.folder)):
         display.say(line)
     step = assembly.build(saved)
     if run.objective.has_reference:
-        ReferenceLogprobs(assembly, step, Path(run.run.dir), saved.folder).supply_held_out(saves=False)
+        ReferenceLogprobs(assembly, step, run_folder_of(saved.folder), saved.folder).supply_held_out(
+            saves=False
+        )
     row = evaluate(step, assembly.data.eval, run.eval, run.train.global_batch_size, world, supervisor)
     if step.dtype == torch.float16 and not math.isfinite(row["eval_loss"]):
         raise InputError(f"The evaluation's loss is {row['eval_loss']}. {WAY_OUT}")

@@ -1,7 +1,8 @@
 """What the starting model gives each answer of `objective=dpo`. It is computed once, and kept with the run.
 
-RUN_DIR/reference/KEY.npz   for one model and one set of sequences: [rows, pairs, 2], and NaN where unknown
-reference.json              in each checkpoint: where the run's starting weights came from, and their checksum
+RUN_DIR/reference/KEY.npz    for one model and one set of sequences: [rows, pairs, 2], and NaN where unknown
+RUN_DIR/reference/start-ID   the starting weights, if they came from a checkpoint or an adapter, which may go
+reference.json               in each checkpoint: where the starting weights came from, and their checksum
 
 A launch computes what its own steps will read and no earlier launch has. It uses the step's own shards, so a
 resume loads the starting weights into them for that time, and no second model takes memory.
@@ -20,8 +21,14 @@ import torch
 
 from hyperlaunch.checkpoint.disk import writing
 from hyperlaunch.checkpoint.find import open_together
+from hyperlaunch.checkpoint.manifest import Progress
+from hyperlaunch.checkpoint.saver import Saver
+from hyperlaunch.checkpoint.state import weight_boxes
+from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.schema.layout import max_pairs
+from hyperlaunch.config.stored import CONFIG_FILE, save_run
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.pairs import PairSamples
 from hyperlaunch.data.samples import Samples
@@ -44,18 +51,26 @@ class ReferenceLogprobs:
 
     def __init__(self, assembly: Assembly, step: Step, folder: Path, resumed: Path | None) -> None:
         self._assembly, self._step, self._folder = assembly, step, folder / "reference"
-        self._world, self._is_at_start = assembly.world, resumed is None
+        self._world, self._is_at_start = assembly.world, False
         if resumed is not None and (resumed / _RECORD).exists():
             self._record = json.loads((resumed / _RECORD).read_bytes())
             if self._record["format"] > FORMAT:
                 raise InputError(f"A later hyperlaunch wrote {resumed / _RECORD}. Upgrade to go on from it.")
             return
         run = assembly.run
-        source = assembly.weights_from if resumed is None else run.checkpoint.init_from
+        source: Path | str | None
+        if resumed is None:
+            source, self._is_at_start = assembly.weights_from, True
+        elif assembly.training:  # The run has had another objective until now.
+            source, self._is_at_start = CheckpointStore(Path(run.run.dir)).folder / resumed.name, True
+            assembly.say(f"The reference of objective=dpo is the model of {resumed.name}.")
+        else:
+            source = run.checkpoint.init_from
         self._record = {"format": FORMAT, "init_from": source and str(source), "weights": None}
         with self._starting_weights() as fill:
             self._record["weights"] = _checksum(step, fill)
-        self._record["settings"] = digest_of(plain(run.model), plain(run.lora), str(step.dtype))
+            self._keep_starting_weights()
+        self._record["settings"] = digest_of(written_tree(run)["model"], plain(run.lora), str(step.dtype))
 
     def write_record(self, checkpoint: Path) -> None:
         (checkpoint / _RECORD).write_text(json.dumps(self._record) + "\n")
@@ -113,22 +128,53 @@ class ReferenceLogprobs:
         if self._is_at_start:
             yield self._assembly.fill
             return
-        source, run = self._record["init_from"], self._assembly.run
-        needs = "The reference of objective=dpo is the model that this run started from"
         with self._assembly.supervisor.busy("loading the starting model"):
-            try:
-                fill = self._assembly.starting_fill(source and open_together(Path(source), self._world))
+            if self._has_copy():
+                fill = self._assembly.starting_fill(open_together(self._copy.run_dir, self._world))
                 self._load(fill)
-            except InputError as error:
-                raise InputError(f"{needs}, which cannot be read: {error}") from None
-            if self._record["weights"] and self._record["weights"] != _checksum(self._step, fill):
-                raise InputError(
-                    f"{needs}, and the weights of {source or run.model.pretrained or 'the model'} are no "
-                    "longer those. Restore them, or start a new run from this one with checkpoint.init_from."
-                )
+            else:
+                fill = self._load_from_source()
+                self._keep_starting_weights()
         yield fill
         with self._assembly.supervisor.busy("loading a checkpoint"):
             self._load(self._assembly.fill)
+
+    def _load_from_source(self) -> Fill:
+        source, run = self._record["init_from"], self._assembly.run
+        needs = "The reference of objective=dpo is the model that this run started from"
+        try:
+            fill = self._assembly.starting_fill(source and open_together(Path(source), self._world))
+            self._load(fill)
+        except InputError as error:
+            raise InputError(f"{needs}, which cannot be read: {error}") from None
+        if self._record["weights"] and self._record["weights"] != _checksum(self._step, fill):
+            raise InputError(
+                f"{needs}, and the weights of {source or run.model.pretrained or 'the model'} are no "
+                "longer those. Restore them, or start a new run from this one with checkpoint.init_from."
+            )
+        return fill
+
+    @property
+    def _copy(self) -> CheckpointStore:
+        return CheckpointStore(self._folder / f"start-{self._record['weights']}")
+
+    def _has_copy(self) -> bool:
+        return self._world.gather(bool(self._copy.steps()))[0]
+
+    def _keep_starting_weights(self) -> None:
+        """Call it while the step has them. A run prunes its checkpoints, and an adapter is soon replaced."""
+        assembly, run = self._assembly, self._assembly.run
+        may_go = self._record["init_from"] or run.lora.init_from
+        if not assembly.training or not may_go or self._has_copy():
+            return
+        with assembly.supervisor.busy("saving"):
+            if self._world.rank == 0:
+                self._copy.clear_partials()
+            self._world.gather(None)
+            saver = Saver(
+                self._copy, 0, self._world, lambda at: save_run(run, at / CONFIG_FILE), base=assembly.base
+            )
+            saver.save(weight_boxes(self._step, saver.left_out), Progress(0, 0, "", {}), background=False)
 
     def _load(self, fill: Fill) -> None:
         for name, shard in self._step.shards.items():

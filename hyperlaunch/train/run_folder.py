@@ -46,8 +46,8 @@ def abandon_after(step: int, folder: Path, say: Callable[[str], None]) -> None:
 
 
 def record_launch(run: Run, provenance: Provenance, folder: Path) -> None:
-    # A later launch from this file must not go back again.
-    stored = replace(run, checkpoint=replace(run.checkpoint, resume_from=None))
+    # A later launch from this file must not go back again, nor accept further changes.
+    stored = replace(run, checkpoint=replace(run.checkpoint, resume_from=None, allow_changes=False))
     with writing(folder / CONFIG_FILE):
         save_run(stored, folder / CONFIG_FILE)
     with writing(folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 from hyperlaunch.checkpoint.changes import check_changes, check_steps, data_corrections, model_changes
 from hyperlaunch.checkpoint.find import open_newest, open_step, open_together
 from hyperlaunch.checkpoint.manifest import Progress
+from hyperlaunch.checkpoint.pretrained import check_pretrained, pretrained_checksums
 from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.checkpoint.resume_point import step_to_go_back_to
@@ -33,10 +34,12 @@ def find_start(
     store = CheckpointStore(folder)
     chosen = step_to_go_back_to(run, store, data.fingerprint)
     saved = open_newest(store, world, say) if chosen is None else open_step(store, chosen, world)
+    pretrained = pretrained_checksums(run, pretrained_dir, world)
     if saved is not None:
-        progress = replace(saved.progress, data_fingerprint=data.fingerprint)
+        progress = replace(saved.progress, data_fingerprint=data.fingerprint, pretrained_sha256=pretrained)
         corrections = data_corrections(data, saved.folder, saved.progress.data_fingerprint)
         changes = check_changes(run, saved.folder, new_data=data if corrections is None else None)
+        changes += check_pretrained(run, saved, pretrained)
         check_steps(run, saved.step)
         if run.checkpoint.resume_from not in (None, saved.step):
             say(
@@ -58,7 +61,9 @@ def find_start(
         return Start(progress, saved, resumes=True, goes_back=goes_back)
     if (folder / "metrics.jsonl").exists():
         say(f"The run in {folder} ended before its first checkpoint, and starts again from step 1.")
-    fresh = Progress(step=0, num_samples=0, data_fingerprint=data.fingerprint, num_updates={})
+    fresh = Progress(
+        step=0, num_samples=0, data_fingerprint=data.fingerprint, num_updates={}, pretrained_sha256=pretrained
+    )
     if run.checkpoint.init_from is None:
         for note in check_tokens_of_adapter(run, pretrained_dir) if run.lora.init_from else ():
             say(note)

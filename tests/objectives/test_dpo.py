@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from benchmarks.tiny_families import save_tiny
+from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.train.evaluate import evaluate_run
@@ -89,18 +90,12 @@ def test_with_lora_the_first_loss_is_ln_2_and_held_out_accuracy_rises(tmp_path):
 
 
 def test_a_resume_never_takes_the_trained_weights_for_the_reference(tmp_path):
-    save(tmp_path / "texts.jsonl", [{"text": pair["prompt"]} for pair in random_pairs(30)])
-
-    def pretrain(steps):
-        keys = f"data.path={tmp_path / 'texts.jsonl'} optimizer.lr=0.01 train.steps={steps} checkpoint.keep=0"
-        run_here(train, run_of(tmp_path, "start", keys))
-
-    pretrain(1)
+    pretrain(tmp_path, "start", "train.steps=1")
     keys, start = "optimizer.lr=0.01 data.eval_fraction=0.2", f"checkpoint.init_from={tmp_path / 'start'}"
     tune(tmp_path, "whole", keys, start, "train.steps=7")
     tune(tmp_path, "parts", keys, start, "train.steps=1")
-    pretrain(2)  # the newest checkpoint of that run is another one now
-    (file, _) = (tmp_path / "parts/reference").iterdir()
+    pretrain(tmp_path, "start", "train.steps=2")  # the newest checkpoint of that run is another one now
+    (file, _) = (tmp_path / "parts/reference").glob("*.npz")
     file.write_bytes(file.read_bytes()[:-40])
     said = tune(tmp_path, "parts", keys, "train.steps=6")
     assert "is damaged" in said and "Computing the starting model's" in said
@@ -111,6 +106,41 @@ def test_a_resume_never_takes_the_trained_weights_for_the_reference(tmp_path):
     said = run_here(evaluate_run, run_of(tmp_path, "parts", "objective=dpo", keys))
     assert f"eval loss {rows(tmp_path / 'whole', 'eval')[-1]['eval_loss']:.6f}" in said
     assert not (tmp_path / "parts/reference").exists()
+
+
+def pretrain(folder, name, *keys):
+    texts = save(folder / "texts.jsonl", [{"text": pair["prompt"]} for pair in random_pairs(30)])
+    run_here(train, run_of(folder, name, f"data.path={texts} optimizer.lr=0.02", *keys))
+
+
+def test_after_another_objective_in_one_folder_the_reference_is_what_that_trained(tmp_path):
+    keys = "optimizer=sgd optimizer.lr=0.1 data.pack=false checkpoint.keep=1 checkpoint.every=1"
+    pretrain(tmp_path, "run", keys, "train.steps=2")
+    tune(tmp_path, "apart", keys, f"checkpoint.init_from={tmp_path / 'run'} train.steps=5")
+    tune(tmp_path, "run", keys, "checkpoint.allow_changes=true train.steps=5")
+    assert column(tmp_path / "run")[2] == pytest.approx(math.log(2), rel=1e-6)
+    assert not (tmp_path / "run/checkpoints/step-00000002").exists()
+    assert not load_run(tmp_path / "run").checkpoint.allow_changes
+    assert "Computing the starting model's" in tune(tmp_path, "run", keys, "train.steps=7")
+    assert column(tmp_path / "run")[2:] == column(tmp_path / "apart")
+
+
+def test_a_run_outlives_the_checkpoint_that_it_started_from(tmp_path):
+    save_random(tmp_path / "base")
+    keys = f"model.pretrained={tmp_path / 'base'} lora.rank=2 optimizer.lr=0.02 data.pack=false"
+    pretrain(tmp_path, "start", keys, "train.steps=2")
+    keys += f" checkpoint.init_from={tmp_path / 'start'}"
+    tune(tmp_path, "whole", keys, "train.steps=3")
+    tune(tmp_path, "parts", keys, "train.steps=1")
+    shutil.rmtree(tmp_path / "start")
+    assert "Computing the starting model's" in tune(tmp_path, "parts", keys, "train.steps=3")
+    assert column(tmp_path / "parts") == column(tmp_path / "whole")
+
+    held_out = save(tmp_path / "held_out.jsonl", random_pairs(4, seed=1))
+    one = run_of(
+        tmp_path, "parts/checkpoints/step-00000001", "objective=dpo", keys, f"data.eval_path={held_out}"
+    )
+    assert "eval loss" in run_here(evaluate_run, one)
 
 
 def test_a_starting_model_that_has_changed_is_refused(tmp_path):

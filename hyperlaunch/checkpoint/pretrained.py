@@ -1,0 +1,50 @@
+"""What a run reads from pretrained folders at every launch: the model's config, and all of a teacher.
+
+A checkpoint holds neither, so it records a checksum of each, under the key that names the folder.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from hyperlaunch.checkpoint.base import config_checksum, model_checksum
+from hyperlaunch.checkpoint.changes import flat_keys
+from hyperlaunch.checkpoint.read import Reader
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import load_run
+from hyperlaunch.errors import InputError
+from hyperlaunch.models.hub.files import CONFIG, resolve_pretrained, speaking_of_teacher
+from hyperlaunch.runtime.world import World
+
+_MODEL, _TEACHER = "model.pretrained", "objective.teacher"
+_PARTS = {_MODEL: f"the {CONFIG}", _TEACHER: f"a weight or the {CONFIG}"}
+
+
+def pretrained_checksums(run: Run, pretrained_dir: Path | None, world: World) -> dict[str, str]:
+    """Collective. The first rank's hold for all."""
+    checksums = {}
+    if pretrained_dir is not None and (checksum := config_checksum(pretrained_dir)):
+        checksums[_MODEL] = checksum
+    if run.objective.teacher is not None:
+        with speaking_of_teacher():
+            folder = resolve_pretrained(run.objective.teacher, revision=run.objective.teacher_revision)
+            checksums[_TEACHER] = model_checksum(folder, world)
+    return world.gather(checksums)[0]
+
+
+def check_pretrained(run: Run, saved: Reader, checksums: Mapping[str, str]) -> list[str]:
+    """Refuse a folder whose content has changed under its name. Returns the allowed changes, as sentences."""
+    recorded = dict(saved.progress.pretrained_sha256 or {})
+    if saved.base is not None:
+        recorded.pop(_MODEL, None)  # The base is checked as a whole.
+    old, new = flat_keys(load_run(saved.folder)), flat_keys(run)
+    changes = [
+        f"{_PARTS[key]} of {key}={new[key]} has changed"
+        for key, checksum in checksums.items()
+        if recorded.get(key, checksum) != checksum and old[key] == new[key]
+    ]
+    if changes and not run.checkpoint.allow_changes:
+        raise InputError(
+            f"Since {saved.folder} was saved, {' and '.join(changes)}. Restore that, or add "
+            "checkpoint.allow_changes=true to go on with what is there now."
+        )
+    return [f"Since the checkpoint, {change}." for change in changes]
