@@ -41,7 +41,9 @@ def compare(runs: Sequence[RunResults]) -> Comparison:
     names = {number: shown(run.folder.relative_to(parent)) for number, run in numbered.items()}
     notes = [f"Run {number}: {problem}" for number, run in numbered.items() for problem in run.problems]
     if len({run.eval_data_id for run in runs} - {None}) > 1:
-        notes.append("The runs were evaluated on different data, so their evaluation losses do not compare.")
+        notes.append(
+            "The runs were evaluated on different data or objectives, so those losses do not compare."
+        )
     configs = {number: run.run for number, run in numbered.items() if run.run is not None}
     return Comparison(
         names,

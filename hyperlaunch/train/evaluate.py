@@ -1,5 +1,6 @@
 """Loss and perplexity on held-out data, during training and of a checkpoint."""
 
+import json
 import math
 import zlib
 from contextlib import nullcontext
@@ -10,9 +11,13 @@ import torch
 
 from hyperlaunch.checkpoint.changes import model_changes
 from hyperlaunch.checkpoint.find import open_together
+from hyperlaunch.checkpoint.manifest import Progress
 from hyperlaunch.checkpoint.pretrained import check_pretrained, pretrained_checksums
 from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.checkpoint.store import run_folder_of
+from hyperlaunch.config.from_environment import written_tree
+from hyperlaunch.config.schema.keys import plain
+from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.load import Data
@@ -61,11 +66,17 @@ def evaluate(
     return row | {f"eval_{name}": figure for name, figure in found.items()}
 
 
-def eval_data_id(data: Data, config: EvalConfig) -> int | None:
-    """A number that stands for the sequences which an evaluation reads."""
+def eval_data_id(data: Data, run: Run, progress: Progress) -> int | None:
+    """A number that stands for the sequences which an evaluation reads, and for the loss that it takes."""
     if data.eval is None:
         return None
-    return zlib.crc32(f"{data.eval_fingerprint} {num_evaluated(data.eval, config)}".encode())
+    text = f"{data.eval_fingerprint} {num_evaluated(data.eval, run.eval)}"
+    teacher = (progress.pretrained_sha256 or {}).get("objective.teacher")
+    keys = written_tree(run)["objective"] | {"teacher": teacher, "teacher_revision": None}
+    defaults = plain(ObjectiveConfig())
+    if objective := {name: value for name, value in keys.items() if value != defaults[name]}:
+        text += json.dumps(objective, sort_keys=True)
+    return zlib.crc32(text.encode())
 
 
 def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:

@@ -74,13 +74,16 @@ class Trainer:
             self.length.check_not_past_the_end()
             self.health = run_folder.read_health(folder, done.step, world)
             self.history = run_folder.read_eval_history(
-                folder, done.step, eval_data_id(data, run.eval), world
+                folder, done.step, eval_data_id(data, run, done), world
             )
 
     def train(self) -> None:
         run, say = self.run, self.display.say
         if (run.checkpoint.keep_best or run.eval.patience) and self.history.has_other_data:
-            say("Earlier evaluations may have been on other data, so later ones are not compared with them.")
+            say(
+                "Earlier evaluations may have been on other data or of another loss, so later ones are not "
+                "compared with them."
+            )
         if why := self._why_finished():
             say(why)
             return

@@ -111,3 +111,10 @@ def test_a_resume_that_forgets_a_key_removes_no_checkpoint(tmp_path, run, key, k
     assert steps(tmp_path) == kept
     run(losses, "checkpoint.allow_changes=true")
     assert steps(tmp_path) == [4, 5, 6]
+
+
+def test_losses_of_another_objective_are_not_compared(tmp_path, run):
+    losses = [1, 5, 4]
+    run(losses[:1], *BEST)
+    assert "not compared" in run(losses, *BEST, "objective.label_smoothing=0.5")
+    assert chosen(tmp_path, "best") == 3 and 1 in steps(tmp_path)
