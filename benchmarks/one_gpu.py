@@ -83,7 +83,7 @@ def row(name: str, figures: Figures) -> str:
 
 
 def main() -> None:
-    keys = ("+recipe=llama8b", "recompute.policy=selective", *sys.argv[1:])
+    keys = ("+recipe=llama8b", "recompute.policy=selective", "fsdp.reshard_after_forward=true", *sys.argv[1:])
     contenders = [
         Contender("hyperlaunch", "ours", keys, {"always_update": True}),
         Contender("FSDP2, compiled", "fsdp2", keys, {"compiled": True}),

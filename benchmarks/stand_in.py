@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tests.gpu.running import python
 from tests.gpu.trace import Trace
 
-RECIPE = ("+recipe=llama8b", "recompute.policy=selective")
+RECIPE = ("+recipe=llama8b", "recompute.policy=selective", "fsdp.reshard_after_forward=true")
 MOST = (0.7, 0.65, 1.0)  # of compiled FSDP2's other kernels, matmuls and allocated memory
 NUM_STEPS = 3
 
@@ -54,7 +54,7 @@ def rivals() -> bool:
 def passes() -> bool:
     """With 8 layers, 2 micro-batches, one reduction and no recomputation."""
     keys = "+recipe=llama8b model.num_layers=8 train.global_batch_size=16"
-    keys += " recompute.policy=none fsdp.reduce_once=true"
+    keys += " recompute.policy=none fsdp.reshard_after_forward=true fsdp.reduce_once=true"
     count("all passes", "ours", *keys.split())
     for name in (
         "fuse_projections",

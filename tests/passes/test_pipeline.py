@@ -6,7 +6,9 @@ from hyperlaunch.graph.ir.op_table import is_matmul
 from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.step import label
 from hyperlaunch.passes.rank.audit import Audit
-from tests.layouts import Case
+from tests.graph.gpu_on_cpu import with_a_gpus_graph
+from tests.layouts import Case, assert_matches
+from tests.ranks import on_ranks
 
 
 def staged(until=None, shape=None, **pp):
@@ -92,3 +94,11 @@ def test_more_layers_compile_no_more_regions(keys):
 
 def test_full_mode_does_not_cut_between_blocks():
     assert len(digests(1, keys={"inductor": {"mode": "full"}}, rows=2)) <= 2
+
+
+@pytest.mark.ranks
+def test_the_order_of_launches_for_gpus_gives_the_same_result():
+    schedules = [{"schedule": "zero_bubble"}, {"schedule": "interleaved", "chunks": 2}]
+    cases = [Case({"pp": {"stages": 2, **pp}}, shape={"num_layers": 4}) for pp in schedules]
+    for case, outcome in zip(cases, on_ranks(2, with_a_gpus_graph, cases)[0], strict=True):
+        assert_matches(outcome, case.reference())

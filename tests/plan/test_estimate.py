@@ -30,7 +30,7 @@ def test_a_gpu_plan_gathers_in_bf16_and_keeps_its_state_in_fp32():
 
 
 def test_overlap_hides_communication_on_gpus_at_the_cost_of_memory():
-    keys = (*WIDE, "recompute.policy=selective")
+    keys = (*WIDE, "recompute.policy=selective", "fsdp.reshard_after_forward=true")
     early, plain = (plan_of(*keys, f"overlap.enabled={on}").ranks[0] for on in ("true", "false"))
     wire_s = sum(span.end - span.start for span in plain.clock.transfers)
     assert plain.clock.exposed_s == pytest.approx(wire_s)

@@ -28,7 +28,7 @@ def test_with_less_room_auto_lies_between_the_policies_and_fits():
 
 
 def test_rings_hide_the_collectives_along_tp():
-    keys = (*WIDE, "tp.size=8", "recompute.policy=none")
+    keys = (*WIDE, "tp.size=8", "recompute.policy=none", "fsdp.reshard_after_forward=true")
     rings, plain = plan_of(*keys), plan_of(*keys, "tp.rings=false")
     assert ("permute", "tp") in rings.ranks[0].clock.traffic.keys() - plain.ranks[0].clock.traffic.keys()
     assert rings.ranks[0].clock.exposed_s < 0.6 * plain.ranks[0].clock.exposed_s

@@ -24,7 +24,7 @@ def advice(error: BaseException, config: PassConfig, micro_batch_size: int) -> s
         options.append("train.micro_batch_size=1")
     if config.recompute.policy != "full":
         options.append("recompute.policy=full")
-    if config.fsdp.enabled and not config.fsdp.reshard_after_forward:
+    if config.fsdp.enabled and config.fsdp.reshard_after_forward is not True:
         options.append("fsdp.reshard_after_forward=true")
     if config.inductor.cuda_graphs:
         options.append("inductor.cuda_graphs=false")
