@@ -70,9 +70,29 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowAutograd()
 
 
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    owned = module.parameters(recurse=False)
-    return bool(module._backward_hooks or module._backward_pre_hooks or any(x._backward_hooks for x in owned))
+def tensor_hooks(x: Tensor) -> list[Callable[..., Any]]:
+    """Those that backward would call, before or after it sets the tensor's gradient."""
+    return [*(x._backward_hooks or {}).values(), *(x._post_accumulate_grad_hooks or {}).values()]
+
+
+def gradient_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """The module's own, its parameters', and those of all modules."""
+    every = torch.nn.modules.module
+    tables = module._backward_hooks, module._backward_pre_hooks
+    shared = every._global_backward_hooks, every._global_backward_pre_hooks
+    hooks = [hook for table in (*tables, *shared) for hook in table.values()]
+    return hooks + [hook for x in module.parameters(recurse=False) for hook in tensor_hooks(x)]
+
+
+def before_clip_grad_norm(check: Callable[[list[Tensor]], None]) -> None:
+    """From now on `clip_grad_norm_` shows its parameters to `check`. `clip_grads_with_norm_` does not."""
+    clip = torch.nn.utils.clip_grad._clip_grads_with_norm_
+
+    def checked(parameters: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        check(parameters)
+        clip(parameters, *args, **kwargs)
+
+    torch.nn.utils.clip_grad._clip_grads_with_norm_ = checked  # type: ignore[assignment]
 
 
 @contextmanager

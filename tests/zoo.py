@@ -163,7 +163,7 @@ class Gpt(nn.Module):
             x = block(x)
         if self.custom:
             with torch.no_grad():
-                size = x.abs().mean()
+                size = x.abs().mean((1, 2), keepdim=True)
             x = HalfGradient.apply(x) / size.clamp(max=0.01) / 100
         return self.head((x + first) * self.scalar * self.single)
 

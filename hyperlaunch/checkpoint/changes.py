@@ -157,6 +157,8 @@ def _changed_keys(run: Run, checkpoint: Path) -> dict[str, str]:
     for key in {**old, **new}:
         if old.get(key) == new.get(key) or (key in _REVISIONS and old[key] == "null"):
             continue
+        if (key, old.get(key), new.get(key)) == ("moe.aux_loss_weight", "0.0", "null"):
+            continue  # Release 0.2.0 stored its default as 0.
         was, is_now = _reference_for(key, earlier), _reference_for(key, run)
         # Release 0.2.0 stored the value of a reference.
         was = was or ("another value" if is_now and key in old else old.get(key, "unset"))

@@ -1,8 +1,5 @@
 """The map-style data set that `data._target_` names, in our order."""
 
-import random
-import sys
-import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,10 +9,9 @@ import numpy as np
 
 from hyperlaunch.config.targets import import_target, last_own_line
 from hyperlaunch.data.cache import digest_of
+from hyperlaunch.data.generators import generators_of, seeded
 from hyperlaunch.data.samples import IGNORED, Arrays, Samples
 from hyperlaunch.errors import InputError
-
-GENERATORS = threading.Lock()  # held by whoever seeds the global ones, since samples are read in threads
 
 
 class OwnDataset:
@@ -31,6 +27,9 @@ class OwnDataset:
     ) -> None:
         self._vocab_size = vocab_size
         self.given, self._seed = f"data._target_={target}", seed
+        self._generators: list[Any] = []
+        # Its own seed is among these, and must still tell one data set from another.
+        self._numbers = sorted((name, x) for name, x in args.items() if isinstance(x, int | float))
         make = import_target("data._target_", target, search_path)
         with self._as_users_code("", "build"):
             self._items = make(**args)
@@ -42,10 +41,22 @@ class OwnDataset:
         self.size = len(self._items)
         if not self.size:
             raise InputError(f"{self.given} gave a data set without samples. Check data.args.")
+        self._read(0, "first")  # It may make a generator only when it needs one.
+        self._generators = generators_of(self._items)
         self.first = self._read(0, "first")
         both = [*self.first.values(), *self._read(self.size - 1, "last").values()]
         ends = [x.tobytes() for x in both if not x.dtype.hasobject]
         self._target, self._checksum_of_ends = target, zlib.crc32(b"".join(ends))
+        self._check_repeatable()
+
+    def _check_repeatable(self) -> None:
+        for name, x in self._read(0, "first").items():
+            if not x.dtype.hasobject and x.tobytes() != self.first.get(name, x).tobytes():
+                raise InputError(
+                    f"{self.given}: sample 0 has another {name} when it is read again from the same seeds, "
+                    "so no resume or other layout would get the same data. Let a sample follow from its "
+                    "index, and from generators that are global or that the data set keeps."
+                )
 
     def identity(self, args: Any) -> str:
         """What a resume knows the data set by, given its arguments."""
@@ -82,11 +93,7 @@ class OwnDataset:
     @contextmanager
     def _as_users_code(self, place: str, occasion: object) -> Iterator[None]:
         seed = zlib.crc32(f"{self._seed} {occasion}".encode())
-        with GENERATORS:
-            random.seed(seed)
-            np.random.seed(seed)
-            if torch := sys.modules.get("torch"):
-                torch.default_generator.manual_seed(seed)
+        with seeded(seed, self._generators, self._numbers):
             try:
                 yield
             except Exception as error:

@@ -8,12 +8,32 @@
 Each is a function of one row of the batch, so no layout changes it. Rows weigh as they do in the loss.
 """
 
+from dataclasses import replace
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyperlaunch.config.schema.pass_config import MoeConfig
 from hyperlaunch.experts.routed import Routing
-from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Term
+from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Term
+
+ROUTER_LOSS = "aux_loss"  # its name in the result of a model of `transformers`
+
+
+def weight_in_config(model: nn.Module) -> float | None:
+    """That of the router's loss, if the config of a model of `transformers` turns that loss on."""
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if getattr(config, "output_router_logits", False):
+            return getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+    return None
+
+
+def with_models_weight(config: MoeConfig, model: nn.Module, objective: Objective) -> MoeConfig:
+    """The keys of `moe`, with the model's own default. The user's objective says itself what is minimized."""
+    if config.aux_loss_weight is not None or objective.is_own:
+        return config
+    return replace(config, aux_loss_weight=weight_in_config(model))
 
 
 def loads(routing: Routing, batch: Batch) -> Tensor:

@@ -22,7 +22,7 @@ def objective_of(
     if config.target is not None:
         function = import_target("objective._target_", config.target, search_path)
         return own_objective(function, config.args, f"objective._target_={config.target}")
-    reads = tuple(config.aux_losses)
+    reads = config.aux_losses
     if config.kind == "dpo":
         return Objective(partial(dpo, config), pair_tensors(config, seq_len), reads=reads)
     if config.kind == "distill":

@@ -31,6 +31,8 @@ def run_model(model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:
 def auxiliary_terms(config: ObjectiveConfig, model: nn.Module, output: Any) -> dict[str, Term]:
     terms = {}
     for name, weight in config.aux_losses.items():
+        if weight is None:
+            continue
         if name.isdigit():
             values = (
                 output[int(name)] if isinstance(output, tuple | list) and int(name) < len(output) else None

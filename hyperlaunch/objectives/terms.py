@@ -83,7 +83,7 @@ class Objective:
     takes_tokens: bool = True  # beside the declared tensors: tokens, labels and, if packed, positions
     is_own: bool = False  # the user has written it
     is_plain: bool = False  # it is the cross entropy alone
-    reads: tuple[str, ...] = ()  # those of the model's further results that it uses
+    reads: Mapping[str, float | None] = field(default_factory=dict)  # the model's losses, with their weights
     teacher: nn.Module | None = None
 
     def inputs(self, batch: BatchShape) -> dict[str, Row]:

@@ -36,11 +36,12 @@ def with_safe_packing(
 def _why_not(run: Run, weights: bool) -> str | None:
     import torch
 
+    from hyperlaunch.graph.analysis.document_leaks import CannotPack
     from hyperlaunch.graph.capture.forward import capture
     from hyperlaunch.graph.ir.garbage_collection import without_collection
     from hyperlaunch.graph.ir.step import Target
     from hyperlaunch.models.build import build_model
-    from hyperlaunch.passes.forward.pack_documents import CannotPack, PackDocuments
+    from hyperlaunch.passes.forward.pack_documents import PackDocuments
 
     with_weights = cache(lambda: build_model(run))
 
@@ -51,8 +52,8 @@ def _why_not(run: Run, weights: bool) -> str | None:
     target = Target(run.pass_config, Mesh(), batch, Hardware(), torch.float32, torch.device("cpu"))
     with without_collection():
         model = build_model(run, weights=False)
-        step = capture(model.module, target, model.objective)
         try:
+            step = capture(model.module, target, model.objective)
             PackDocuments(fill if weights else None).run(step)
         except CannotPack as error:
             return error.reason

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.compat import divide_each
-from hyperlaunch.data.own_dataset import GENERATORS
+from hyperlaunch.data.generators import GENERATORS
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.program import TOTALS, exchanges, size_of_totals, tied_sums

@@ -48,6 +48,7 @@ class Step:
         self.loss_scale = self.runner.loss_scale
         self._overflow_guard: OverflowGuard | None = None
         self._apart: dict[str, Tensor] = {}
+        self.check: Callable[[], None] = lambda: None  # runs ahead of each call
         self.index = 0  # of the last call
         self._eval_graph, self._seed = eval_graph, seed
 
@@ -78,6 +79,7 @@ class Step:
         `tokens` may be the whole batch, as tensors by name.
         Labels below 0 are not counted. Dropout draws by `index`, which counts the calls unless it is given.
         """
+        self.check()
         self.index = self.index + 1 if index is None else index
         self.take_gradients()
         vector, gradients = self.runner(_by_name(tokens, labels, positions), self.index)

@@ -116,6 +116,7 @@ class Assembly:
                 dump_dir=dump_dir,
                 search_path=run.search_path,
                 training=self.training,
+                will_evaluate=self.data.eval is not None,
                 budgets=budgets,
             )
         self.provenance.note_imports()

@@ -19,7 +19,7 @@ from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.findings import generator_draws
-from hyperlaunch.graph.capture.forward import capture_with_findings
+from hyperlaunch.graph.capture.forward import capture, capture_with_findings, runs_users_code
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import StepGraph, Target
 from hyperlaunch.launch.machine import has_gpu_driver, why_no_gpu
@@ -32,6 +32,7 @@ from hyperlaunch.runtime.device import device_name
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.toolchain import check_toolchain
 from hyperlaunch.runtime.world import World
+from hyperlaunch.train.unseen_changes import check_for
 
 
 def parallelize(
@@ -92,7 +93,9 @@ def parallelize(
     batch = BatchShape(global_batch_size, micro_batch_size, seq_len, packed)
     fill = fill or _copying_from(model, world)
     plan = parallel_plan or getattr(model, "parallel_plan", None)
-    return build_step(model, config, batch, world, fill=fill, objective=chosen, parallel_plan=plan, seed=seed)
+    step = build_step(model, config, batch, world, fill=fill, objective=chosen, parallel_plan=plan, seed=seed)
+    step.check = check_for(model, step.shards)
+    return step
 
 
 def hardware_of(world: World, named: Hardware | None = None) -> Hardware:
@@ -125,6 +128,7 @@ def build_step(
     search_path: Sequence[str | Path] = (),
     without: Collection[str] = (),
     training: bool = True,
+    will_evaluate: bool = False,
     budgets: tuple[float, ...] = (),
 ) -> SavableStep:
     """`hardware` gives the rates that bucketing and overlap work from; by default, those of this device.
@@ -158,6 +162,8 @@ def build_step(
     def for_evaluation() -> StepGraph:
         return lower(replace(target, cuts=graph.cuts, training=False), lambda _: None, None)
 
+    if training and will_evaluate and runs_users_code(model, objective):
+        capture(model, replace(target, training=False), objective)  # Its refusal must come before any work.
     graph = lower(replace(target, training=training), report, dump_dir if world.rank == 0 else None)
     step = SavableStep(graph, for_evaluation, world, fill, seed)
     if (runner := step.runner).num_regions:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from hyperlaunch.graph.ir.step import tensors
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
 from hyperlaunch.logits import call_for_logits
-from hyperlaunch.objectives.balance import balance_terms, loads
+from hyperlaunch.objectives.balance import balance_terms, loads, with_models_weight
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, CrossEntropy, Objective, Term, count_of
 from hyperlaunch.quantized import rounded
 from hyperlaunch.runtime.feeds import seed_of
@@ -59,11 +59,15 @@ class PlainStep:
     seed: int
     moe: MoeConfig = field(default_factory=MoeConfig)
 
+    @cached_property
+    def _moe(self) -> MoeConfig:
+        return with_models_weight(self.moe, self.module, self.objective)
+
     def __call__(self, fill: Fill, dtype: torch.dtype) -> LossAndGradients:
         state, total = self._state(fill, dtype), 0.0
         sums: dict[str, Tensor] = {}
         # Balancing is a function of a whole row, so a row's documents then go through backward together.
-        for row, part in enumerate((rows_of if self.moe.has_terms else parts_of)(self.batch)):
+        for row, part in enumerate((rows_of if self._moe.has_terms else parts_of)(self.batch)):
             total += self._attempting(partial(self._backward, state, dtype, row, part))
             for name, tensor in state.items():
                 if tensor.grad is not None:
@@ -102,12 +106,12 @@ class PlainStep:
         return loss.item()
 
     def _balance(self, routings: list[Routing], row: Batch) -> list[Tensor]:
-        if not self.moe.has_terms:
+        if not self._moe.has_terms or not routings:
             return []
         labels, layers, shares = row.get("labels"), joined_routings(routings, row), []
         count = "labels" if labels is not None and not labels.is_floating_point() else IS_SAMPLE
         for routing in layers:
-            terms = balance_terms(self.moe, routing, loads(routing, row), row, count)
+            terms = balance_terms(self._moe, routing, loads(routing, row), row, count)
             shares += [self._share(term, row) / len(layers) for term in terms.values()]
         return shares
 

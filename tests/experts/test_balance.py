@@ -117,7 +117,7 @@ class SequenceFirst(Layer):
 
 class OnFewTokens(Layer):
     def forward(self, x):
-        return x + super().forward(x[0, :5]).sum(0)
+        return x + super().forward(self.router.weight[:1].expand(5, -1)).sum(0)
 
 
 class WithScores(Layer):

@@ -11,10 +11,12 @@ from safetensors.torch import load_file
 from benchmarks.families import EXPERT_LAYOUTS, MIXTURES, try_family
 from benchmarks.tiny_families import save_tiny
 from hyperlaunch.config.compose import compose
+from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.models.build import build_model
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
-from tests.models.hub_folders import tokens
+from tests.models.hub_folders import edit_config, tokens
+from tests.train.runs import rows
 from tests.train.tuning import assert_same_logits, load_model, save_peft_adapter, tune
 
 EVERY_PART = "model=tiny_moe model.num_dense_layers=1 model.num_expert_groups=2 model.routed_scale=2"
@@ -48,6 +50,18 @@ def test_a_family_loads_as_it_lies_on_disk_and_is_exported_so(tmp_path, family):
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "out"))
     assert any(".experts.7." in name for name in before) == (family != "gpt_oss")
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_the_routers_loss_that_a_config_asks_for_is_the_default(tmp_path):
+    save_tiny("mixtral", tmp_path / "base")
+    edit_config(tmp_path / "base", output_router_logits=True, router_aux_loss_coef=0.5)
+    assert "moe.aux_loss_weight is 0.5" in tune(tmp_path, "default", "train.steps=1")
+    tune(tmp_path, "off", "train.steps=1", "moe.aux_loss_weight=0")
+    (default,), (off,) = rows(tmp_path / "default"), rows(tmp_path / "off")
+    assert "moe_aux_loss" not in off and default["moe_aux_loss"] > 0.9
+    assert default["loss"] == pytest.approx(off["loss"] + 0.5 * default["moe_aux_loss"])
+    with pytest.raises(InputError, match=r"give its weight as moe.aux_loss_weight"):
+        tune(tmp_path, "named", "+objective.aux_losses.aux_loss=0.01")
 
 
 @pytest.mark.ranks

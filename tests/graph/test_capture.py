@@ -1,16 +1,13 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_outputs import CausalLMOutput
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.blocks import find_blocks
-from hyperlaunch.graph.capture.findings import ignored_losses
 from hyperlaunch.graph.lowering.dropout import dropout
+from hyperlaunch.models.deferred import construct
 from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
 from tests.zoo import Doing, HalfGradient, Mixing
@@ -84,6 +81,11 @@ def hooked(_, x):
     return x
 
 
+def hooked_late(model, x):
+    model.head.weight.register_post_accumulate_grad_hook(print)
+    return x
+
+
 def through_data(_, x):
     x.data = x.data.sign()
     return x
@@ -109,6 +111,7 @@ def assigning(model, x):
         (lambda model, x: x + model.count.add_(1), r"test_capture.py:\d+: add_ changes count in place"),
         (assigning, "assigns to count"),
         (hooked, r"test_capture.py:\d+: a gradient hook"),
+        (hooked_late, r"test_capture.py:\d+: a gradient hook"),
         (through_data, r"test_capture.py:\d+: assigning to .data"),
         (behind_autograd, r"test_capture.py:\d+: clamp_ changes a value behind autograd's back"),
         (lambda _, x: x[:, 0], r"returns shape \[2, 257\]"),
@@ -119,14 +122,23 @@ def test_what_cannot_be_captured_is_named(what, message):
         Case(make=Doing, shape={"what": what}).graph()
 
 
-def test_a_modules_backward_hook_is_refused():
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda head: head.register_full_backward_hook(lambda *_: None),
+        lambda head: head.weight.register_hook(lambda _: None),
+        lambda head: head.weight.register_post_accumulate_grad_hook(lambda _: None),
+    ],
+)
+def test_a_hook_that_the_constructor_registers_is_refused(register):
     def make():
         model = Doing(lambda _, x: x)
-        model.head.register_full_backward_hook(lambda *_: None)
+        register(model.head)
         return model
 
-    with pytest.raises(InputError, match="head has a gradient hook"):
-        Case(make=make).graph()
+    for built in (make(), construct(make, seed=0)[0]):
+        with pytest.raises(InputError, match=r"test_capture.py:\d+: head has a gradient hook"):
+            Case(make=lambda model: model, shape={"model": built}).graph()
 
 
 def test_a_stored_apply_keeps_its_backward_or_is_refused():
@@ -199,22 +211,3 @@ def test_dropout_drops_its_share_and_no_pattern():
     for other in (mask(8), mask(7, 4), mask(7).roll(1)):
         assert torch.corrcoef(torch.stack([mask(7).flatten(), other.flatten()]))[0, 1].abs() < 0.015
     assert torch.equal(mask(7)[2:], mask(7, 2)[:2])
-
-
-@pytest.mark.parametrize("kind", [SimpleNamespace, CausalLMOutput])
-def test_a_loss_that_the_model_returns_is_reported(kind):
-    class WithLoss(Doing):
-        def forward(self, tokens):
-            logits = super().forward(tokens)
-            return kind(logits=logits, loss=logits.square().mean())
-
-    said = []
-    Case(make=WithLoss, shape={"what": lambda _, x: x}).step(World.join("cpu", 60), warn=said.append)
-    assert len(said) == 1 and said[0].startswith("WithLoss.forward returns .loss, which is ignored")
-
-
-@pytest.mark.parametrize("name", ["losses", "aux", "routerLoss"])
-def test_losses_under_other_names_and_in_containers_are_reported(name):
-    output = SimpleNamespace(logits=torch.ones(1), loss=None, **{name: {"z": torch.ones(())}})
-    [note] = ignored_losses("Model", output)
-    assert f"returns .{name}, which is ignored" in note

@@ -8,6 +8,7 @@ from torch import nn
 from hyperlaunch.compat import TorchDispatchMode
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.analysis.document_leaks import CannotPack
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from hyperlaunch.models.build import build_model
 from hyperlaunch.runtime.world import World
@@ -96,10 +97,18 @@ def test_a_model_that_does_not_is_refused(name):
 
 def test_a_model_that_cannot_be_tried_is_refused():
     def what(_, x, positions):
-        return x[:, positions[0] + 100]
+        return x[torch.arange(len(x))[:, None], positions + 100]
 
     with pytest.raises(InputError, match=r"may mix packed documents, .* index fails on made-up values"):
         Case(make=WithPositions, shape={"what": what}, packed=True).graph(until="pack_documents")
+
+
+def test_a_model_that_takes_one_rows_positions_for_all_cannot_pack():
+    shape = {"what": lambda _, x, positions: x * positions[0, :, None]}
+    with pytest.raises(
+        CannotPack, match=r"test_pack_documents.py:\d+: select takes the positions of one row"
+    ):
+        Case(make=WithPositions, shape=shape, packed=True).graph()
 
 
 def of_transformers(family):

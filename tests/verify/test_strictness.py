@@ -1,6 +1,5 @@
 """`verify` passes nothing that it has not tested, and blames the layout for nothing that the model does."""
 
-import random
 import re
 from dataclasses import replace
 from functools import partial
@@ -238,10 +237,12 @@ def test_dropout_without_training_is_named_and_not_blamed_on_the_layout():
             lambda _, x: x + torch.poisson(torch.ones_like(x)),
             r"strictness.py:\d+: poisson draws from torch's",
         ),
-        (lambda _, x: x * random.random(), "draws from Python's or numpy's generator"),
-        (lambda _, x: torch.stack([row * torch.rand(()) for row in x]), "depend on train.micro_batch_size"),
         (
-            lambda model, x: F.dropout(x.transpose(0, 1).flatten(0, 1), 0.5, model.training).view_as(x),
+            lambda model, x: (
+                F.dropout(x.transpose(0, 1).flatten(0, 1), 0.5, model.training)
+                .view(-1, len(x), 8)
+                .transpose(0, 1)
+            ),
             "the batch has been merged into an earlier dim",
         ),
     ],

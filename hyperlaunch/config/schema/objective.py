@@ -21,8 +21,10 @@ class ObjectiveConfig(Section):
         None, "Your own objective: a function, as module.name, of the model and a batch.", name="_target_"
     )
     args: dict[str, Any] = key({}, "Further keyword arguments for objective._target_.")
-    aux_losses: dict[str, float] = key(
-        {}, "Losses that the model returns, by name or by place in its tuple, each with its weight."
+    aux_losses: dict[str, float | None] = key(
+        {},
+        "Losses that the model returns, by name or by place in its tuple, each with its weight. "
+        "null leaves one out.",
     )
     z_loss: float = key(0.0, "next_token: the weight of the logits' squared log-sum-exp.", minimum=0)
     label_smoothing: float = key(

@@ -152,8 +152,11 @@ class ExpertParallelConfig(Section):
 class MoeConfig(Section):
     prefix = "moe"
 
-    aux_loss_weight: float = key(
-        0.0, "The weight of the loss that evens out the experts' loads in each sequence.", minimum=0
+    aux_loss_weight: float | None = key(
+        None,
+        "The weight of the loss that evens out the experts' loads in each sequence. null: the "
+        "router_aux_loss_coef of a model whose config sets output_router_logits, and else 0.",
+        minimum=0,
     )
     z_loss_weight: float = key(
         0.0, "The weight of the squared log-sum-exp of the router's logits.", minimum=0
@@ -167,7 +170,8 @@ class MoeConfig(Section):
         return bool(self.aux_loss_weight or self.z_loss_weight)
 
     def refuse_without_experts(self) -> None:
-        self.refuse_unused(keys_of(type(self)), "a model that has no routed experts")
+        used = [name for name in keys_of(type(self)) if getattr(self, name)]
+        self.refuse_unused(used, "a model that has no routed experts")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 
+from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.loss_terms import logits_of
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
@@ -39,6 +40,14 @@ _MASKING |= {"_to_copy", "clone", "contiguous", "alias"}
 
 aten = torch.ops.aten
 ReadBuffer = Callable[[str, tuple[int, ...], Tensor], None]
+
+
+class CannotPack(InputError):
+    """The launcher turns packing off for this `reason`. A step that was asked for as packed is refused."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason} Or use data.pack=false.")
+        self.reason = reason
 
 
 class NotShown(Exception):

@@ -22,7 +22,7 @@ class AutogradGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.requires_grad.__get__ and is_the_models(sys._getframe(1).f_code.co_filename):  # type: ignore[attr-defined]
             return self._learns(args[0])
-        if func is Tensor.register_hook:
+        if func in (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook):
             raise InputError(
                 f"{running_line()}: a gradient hook can't be captured. Use an autograd.Function."
             )

@@ -5,17 +5,24 @@ The terms stand in the layer's own block, so a pipeline sends nothing more for t
 
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from hyperlaunch.config.schema.pass_config import MoeConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.experts.routed import Experts, Routing
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, op_name
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import running_line
-from hyperlaunch.graph.ir.step import OBJECTIVE, StepGraph, TermSpec, label, state_name
-from hyperlaunch.objectives.balance import balance_terms, loads
-from hyperlaunch.objectives.terms import TEACHER
+from hyperlaunch.graph.ir.step import OBJECTIVE, StepGraph, Target, TermSpec, label, state_name
+from hyperlaunch.objectives.balance import (
+    ROUTER_LOSS,
+    balance_terms,
+    loads,
+    weight_in_config,
+    with_models_weight,
+)
+from hyperlaunch.objectives.terms import TEACHER, Objective
 
 
 def record_experts(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> Tensor:
@@ -77,17 +84,32 @@ def _check_what_is_balanced(recorder: Recorder, routing: Routing) -> None:
         )
 
 
-def check_mixture(step: StepGraph) -> list[str]:
-    """Refuse keys that need experts, in a model that has none. Returns what the user must hear of LoRA."""
+def with_router_loss(target: Target, model: nn.Module, objective: Objective) -> Target:
+    """The router's loss of `transformers` mixes the rows of a batch, so ours stands in for it."""
+    if weight_in_config(model) is not None and objective.reads.get(ROUTER_LOSS) is not None:
+        raise InputError(
+            f"objective.aux_losses.{ROUTER_LOSS} names the router's loss, which mixes the rows of a batch. "
+            "Remove it, and give its weight as moe.aux_loss_weight."
+        )
+    moe = with_models_weight(target.config.moe, model, objective)
+    return replace(target, config=replace(target.config, moe=moe))
+
+
+def check_mixture(step: StepGraph, given: MoeConfig) -> list[str]:
+    """Refuse `given` keys that need experts, in a model that has none. Returns what the user must hear."""
     mixtures = step.graph.find_nodes(op="call_function", target=ops.routed_experts)
     own = [node for node in mixtures if not label(node).module.startswith(TEACHER)]
     if not own:
-        step.target.config.moe.refuse_without_experts()
+        given.refuse_without_experts()
+    notes, weight = [], step.target.config.moe.aux_loss_weight
+    if own and weight and given.aux_loss_weight is None:
+        notes.append(f"The model's config turns the router's loss on, so moe.aux_loss_weight is {weight:g}.")
     without = [node for node in own if len(node.args[3]) + len(node.args[4]) == 2]
     if not without or not any(name.endswith("lora_a") for name in step.state):
-        return []
+        return notes
     return [
+        *notes,
         f"LoRA does not adapt the routed experts of {len(without)} layers, such as those in "
         f"{label(without[0]).module}. The default lora.targets adapts those of the built-in model and of "
-        "transformers, and lora.also_train trains any module whole."
+        "transformers, and lora.also_train trains any module whole.",
     ]

@@ -1,17 +1,19 @@
 """Record a model's forward and its objective as the ops that the user called, without memory or compute."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from hyperlaunch.compat import DEPENDS_ON_DATA, has_backward_hooks, intercept_autograd_functions
+from hyperlaunch.compat import DEPENDS_ON_DATA, gradient_hooks, intercept_autograd_functions
+from hyperlaunch.data.generators import GENERATORS
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.experts.routed import mixed_by, observed_by
 from hyperlaunch.flex import intercept_flex_attention
@@ -21,11 +23,13 @@ from hyperlaunch.graph.capture.attention.describe import describe_attention
 from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
 from hyperlaunch.graph.capture.batch_dims import growing_dim, sizes_with_rows_interleaved
 from hyperlaunch.graph.capture.blocks import find_blocks
-from hyperlaunch.graph.capture.experts import check_mixture, record_balance, record_experts
-from hyperlaunch.graph.capture.findings import CaptureFindings, ignored_losses, watching_python_generators
+from hyperlaunch.graph.capture.experts import check_mixture, record_balance, record_experts, with_router_loss
+from hyperlaunch.graph.capture.findings import CaptureFindings
 from hyperlaunch.graph.capture.mutations import remove_mutations
+from hyperlaunch.graph.capture.python_state import has_users_code, refuse_changing_state, restored, state_of
+from hyperlaunch.graph.capture.returned_losses import labels_keyword, refuse_dropped_losses
 from hyperlaunch.graph.capture.rewritten_ops import CaptureRecorder
-from hyperlaunch.graph.capture.row_mixing import refuse_mixed_rows
+from hyperlaunch.graph.capture.row_mixing import first_other_op, refuse_mixed_rows
 from hyperlaunch.graph.capture.terms import record_scores, record_terms
 from hyperlaunch.graph.ir.effects import Effect, remove_dead
 from hyperlaunch.graph.ir.source import raised_at
@@ -41,10 +45,13 @@ from hyperlaunch.graph.ir.step import (
     tensors,
 )
 from hyperlaunch.graph.sharding.projections import projection_of, sections_of
-from hyperlaunch.logits import call_for_logits
+from hyperlaunch.logits import NoLogits, call_for_logits, logits_in
+from hyperlaunch.objectives.balance import ROUTER_LOSS, weight_in_config
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.scores import scored_by
-from hyperlaunch.objectives.terms import Objective, Together
+from hyperlaunch.objectives.terms import Batch, Objective, Together
+
+Recorded = Callable[[int], tuple[StepGraph, CaptureFindings]]
 
 
 def capture(model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN) -> StepGraph:
@@ -55,21 +62,24 @@ def capture(model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN)
 def capture_with_findings(
     model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN
 ) -> tuple[StepGraph, CaptureFindings]:
+    given, target = target.config.moe, with_router_loss(target, model, objective)
     record = partial(_record, model, objective)
-    step, findings = record(target)
-    if objective.is_own or objective.reads:
-        num_rows = max(target.batch.micro_batch_size, 2)  # one row would broadcast
-        smaller, found = (
-            (step, findings) if target.batch.micro_batch_size > 1 else record(_with_rows(target, 2))
-        )
-        refuse_mixed_rows(smaller, record(_with_rows(target, num_rows + 1))[0], found.summed)
+    # The recordings that checks compare with each other, by the size of the micro-batch.
+    recorded = cache(lambda num_rows: record(_with_rows(target, num_rows)))
+    step, findings = recorded(target.batch.micro_batch_size)
     if findings.draws:
-        batch_dims = _batch_dims(record, step, findings)
+        batch_dims = _batch_dims(recorded, step, findings)
         if any(dim != 0 for dim in batch_dims):
             step, findings = record(target, batch_dims)
+    step = copy.copy(step)
     remove_mutations(step)
+    is_unknown = runs_users_code(model, objective)
+    if is_unknown:
+        _check_further_calls(model, objective, target, findings.with_targets)
+    if is_unknown or any(weight is not None for weight in objective.reads.values()):
+        _check_rows(recorded, target.batch.micro_batch_size, objective)
     remove_dead(step.graph)
-    findings.ignored += check_mixture(step)
+    findings.ignored += check_mixture(step, given)
     describe_attention(step)
     remove_dead(step.graph, also=(Effect.INPUT,))
     for projection in filter(None, map(projection_of, step.nodes())):
@@ -80,15 +90,64 @@ def capture_with_findings(
     return step, findings
 
 
+def runs_users_code(model: nn.Module, objective: Objective) -> bool:
+    """Only such code is recorded again to be checked, since that takes some times as long as a capture."""
+    return objective.is_own or any(map(has_users_code, objective.beside(model).by_prefix().values()))
+
+
 def _with_rows(target: Target, num_rows: int) -> Target:
     return replace(target, batch=replace(target.batch, micro_batch_size=num_rows))
 
 
-def _batch_dims(record: Callable[..., Any], step: StepGraph, findings: CaptureFindings) -> list[int | None]:
-    """The dim of each draw that grows with the batch. Only a second capture, with one more row, shows it."""
-    target = step.target
+def _check_rows(recorded: Recorded, micro_batch_size: int, objective: Objective) -> None:
+    num_rows, is_strict = max(micro_batch_size, 2), objective.is_own  # One row would broadcast.
     try:
-        larger_step, larger_findings = record(_with_rows(target, target.batch.micro_batch_size + 1))
+        (smaller, findings), (larger, _) = recorded(num_rows), recorded(2 * num_rows)
+    except InputError:
+        if is_strict:
+            raise
+        return  # The model takes only one size, so no run can have another.
+    # A loop over the rows cannot be followed, but it has nothing to mix where there is one.
+    if is_strict or micro_batch_size > 1 or not first_other_op(smaller, larger):
+        refuse_mixed_rows(smaller, larger, findings.summed)
+
+
+def _check_further_calls(model: nn.Module, objective: Objective, target: Target, with_targets: bool) -> None:
+    """What the one call of a step does not show. This recording is thrown away."""
+    together = objective.beside(model)
+    with _recording(together, objective, target) as recorder:
+        state, batch = _inputs(recorder, with_targets)
+        refuse_changing_state(state_of(together), recorder, lambda: together.call(state, batch))
+        if objective.is_own or with_targets or not (keyword := labels_keyword(model)):
+            return
+        labelled = replace(objective, function=partial(_run_with_labels, keyword)).beside(model)
+        try:
+            with observed_by(partial(record_balance, recorder)):
+                output = labelled.call(state, batch)
+        except Exception:  # The step does not take this way through the model, so it need not be captured.
+            return
+        _check_losses(recorder, model, output)
+
+
+def _run_with_labels(keyword: str, model: nn.Module, batch: Batch) -> Any:
+    return model(batch["tokens"], **{keyword: batch["labels"].clamp(min=0)})
+
+
+def _check_losses(recorder: CaptureRecorder, model: nn.Module, output: Any) -> None:
+    step, logits = recorder.step, None
+    if step.target.training:
+        with suppress(NoLogits):  # With labels, a model may return its loss alone.
+            logits = logits_in(model, output, recorder.feed("tokens").shape)
+        named = set(step.objective.reads)
+        if step.loads and weight_in_config(model) is not None:
+            named.add(ROUTER_LOSS)
+        refuse_dropped_losses(recorder, output, logits, named)
+
+
+def _batch_dims(recorded: Recorded, step: StepGraph, findings: CaptureFindings) -> list[int | None]:
+    """The dim of each draw that grows with the batch. Only a second capture, with more rows, shows it."""
+    try:
+        larger_step, larger_findings = recorded(2 * step.target.batch.micro_batch_size)
     except InputError:  # the model takes only one batch size
         larger_step, larger_findings = step, CaptureFindings()
     others = larger_findings.draws
@@ -124,39 +183,47 @@ def _record_once(
     batch_dims: Sequence[int | None],
     with_targets: bool,
 ) -> tuple[StepGraph, CaptureFindings]:
-    step, together = StepGraph(target, objective=objective), objective.beside(model)
+    together, outputs = objective.beside(model), []
+    with _recording(together, objective, target, batch_dims) as recorder:
+        with (
+            model.register_forward_hook(lambda _module, _args, output: outputs.append(output)),
+            model.register_forward_pre_hook(partial(_note_inputs, recorder), with_kwargs=True),
+            observed_by(partial(record_balance, recorder) if target.training else None),
+        ):
+            terms = together.call(*_inputs(recorder, with_targets))
+        recorder.label = replace(recorder.label, source="")
+        summed = [recorder.node(values) for values in record_terms(recorder, terms)]
+        if not objective.is_own:
+            _check_losses(recorder, model, outputs[-1])
+    step = recorder.step
+    if objective.is_own:  # It may call a part of the model, or a method other than forward.
+        _note_sources(step, [node for node in step.nodes() if label(node).module not in ("", OBJECTIVE)])
+    return step, CaptureFindings(recorder.draws, summed=summed, with_targets=with_targets)
+
+
+@contextmanager
+def _recording(
+    together: Together, objective: Objective, target: Target, batch_dims: Sequence[int | None] = ()
+) -> Iterator[CaptureRecorder]:
+    step = StepGraph(target, objective=objective)
     for prefix, module in together.by_prefix().items():
         step.blocks += tuple(find_blocks(module, prefix and f"{prefix}."))
         _describe_state(module, prefix, step)
     recorder = CaptureRecorder(step, batch_dims)
     recorder.label = Label(module="" if objective.is_plain else OBJECTIVE)
-    findings, model_name = CaptureFindings(recorder.draws), type(model).__name__
-
-    def note_output(_module: Any, _args: Any, output: Any) -> None:
-        findings.ignored += [] if objective.is_own else ignored_losses(model_name, output, objective.reads)
-
     with (
         _explained(),
         _in_mode(together, target.training),
         _labelled(together, recorder),
-        model.register_forward_hook(note_output),
-        model.register_forward_pre_hook(partial(_note_inputs, recorder), with_kwargs=True),
         intercept_flex_attention(recorder.flex_attention),
         scored_by(record_scores),
         mixed_by(record_experts),
-        observed_by(partial(record_balance, recorder) if target.training else None),
         torch.enable_grad(),
         intercept_autograd_functions(recorder.call_function),
         recorder.recording(),
         AutogradGuard(recorder),
     ):
-        with watching_python_generators(model_name, findings):
-            terms = together.call(*_inputs(recorder, with_targets))
-        recorder.label = replace(recorder.label, source="")
-        findings.summed = [recorder.node(values) for values in record_terms(recorder, terms)]
-    if objective.is_own:  # It may call a part of the model, or a method other than forward.
-        _note_sources(step, [node for node in step.nodes() if label(node).module not in ("", OBJECTIVE)])
-    return step, findings
+        yield recorder
 
 
 def _describe_state(model: nn.Module, prefix: str, step: StepGraph) -> None:
@@ -171,10 +238,12 @@ def _describe_state(model: nn.Module, prefix: str, step: StepGraph) -> None:
         step.state[name] = StateSpec(tuple(tensor.shape), dtype, trainable, is_parameter, name in saved)
         step.state[name].quantize = getattr(tensor, "quantize", None)
     for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
-        if has_backward_hooks(module):
+        if hooks := gradient_hooks(module):
+            code = getattr(hooks[0], "__code__", None)
+            line = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
             raise InputError(
-                f"{path or 'The model'} has a gradient hook, which can't be captured. "
-                "Use an autograd.Function."
+                f"{line}{path or 'the model'} has a gradient hook, which can't be captured. Change a "
+                "gradient in an autograd.Function, and update the weights in an optimizer."
             )
         step.modules[path] = {name: names[id(x)] for name, x in module.named_parameters(recurse=False)}
         step.shards_with_weight[path] = dict(getattr(module, "shards_with_weight", {}))
@@ -203,20 +272,12 @@ def _note_sources(step: StepGraph, of_model: list[Node]) -> None:
 
 
 @contextmanager
-def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Training keeps each module's own mode. Whatever forward caches on a module is fake, so it is undone."""
-    dicts = [vars(module) for module in model.modules()]
-    dicts += [inner for outer in dicts for inner in outer.values() if isinstance(inner, dict)]
-    before = [dict(each) for each in dicts]
-    if not training:
-        model.eval()
-    try:
+def _in_mode(together: Together, training: bool) -> Iterator[None]:
+    """Training keeps each module's own mode. No data set reseeds the generators meanwhile."""
+    with GENERATORS, restored(state_of(together)):
+        if not training:
+            together.eval()
         yield
-    finally:
-        for each, items in zip(dicts, before, strict=True):
-            if each.keys() != items.keys() or any(each[key] is not items[key] for key in items):
-                each.clear()
-                each.update(items)
 
 
 @contextmanager

@@ -58,6 +58,12 @@ class CaptureRecorder(Recorder):
         if name.removesuffix("_") in _OTHER_DROPOUTS:
             with self:
                 return func.decompose(*args, **kwargs)
+        if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            raise InputError(
+                f"{self.label.source}: {name} is given a generator, whose state no checkpoint holds and no "
+                "two layouts share. Remove generator=, and run.seed decides the numbers. For numbers that "
+                "never change, draw them in __init__, into a buffer."
+            )
         if has_formula(func, args, kwargs):
             return self._draw(func, name, args, kwargs)
         if rule_of(func).needs_one_dtype:  # an fp32 buffer may have promoted a bf16 activation

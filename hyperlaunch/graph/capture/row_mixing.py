@@ -1,20 +1,25 @@
-"""Refuse an objective in which one row of a batch reaches another's terms.
+"""Refuse a model or an objective in which one row of a batch reaches another's terms.
 
-Which rows share a micro-batch depends on the layout. Two captures, of n and of n + 1 rows, show where each
+Which rows share a micro-batch depends on the layout. Two captures, of n and of 2n rows, show where each
 value has the rows: in the dim that grows.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
 
 from hyperlaunch.compat import OpOverload, tree_leaves
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.analysis.document_leaks import CannotPack
 from hyperlaunch.graph.analysis.saved import trace_back
-from hyperlaunch.graph.ir.effects import Effect, base, effect, op_name
+from hyperlaunch.graph.capture.attention.written_out import FROM_FLEX
+from hyperlaunch.graph.capture.dataflow import owner
+from hyperlaunch.graph.capture.mutations import mutates
+from hyperlaunch.graph.ir.effects import base, op_name
 from hyperlaunch.graph.ir.op_table import Sharding, is_attention, rule_of
 from hyperlaunch.graph.ir.step import (
     OBJECTIVE,
@@ -27,33 +32,64 @@ from hyperlaunch.graph.ir.step import (
     where,
 )
 
-_LOOKUPS = ("embedding", "take", "index_put", "index_put_")
+_INDEXING = ("index", "index_put", "index_put_")
+_LOOKUPS = ("embedding", "take")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def refuse_mixed_rows(step: StepGraph, larger: StepGraph, summed: Sequence[Node]) -> None:
     """`summed` are the values of the terms in `step`. Both graphs are as they were recorded."""
-    nodes, others = list(step.graph.nodes), list(larger.graph.nodes)
-    calls, other_calls = ([x for x in each if x.op == "call_function"] for each in (nodes, others))
-    for call, other in zip([*calls, None], [*other_calls, None], strict=False):
-        if call is not other and (call is None or other is None or call.target != other.target):
-            raise _refusal(call or calls[-1], "runs other ops for another number of rows")
+    if other_op := first_other_op(step, larger):
+        fix = "" if step.objective.is_own else " A loop over the rows works with train.micro_batch_size=1."
+        raise _refusal(other_op, "runs other ops for another number of rows", fix)
     if changed := [name for name, term in step.terms.items() if term != larger.terms.get(name)]:
         raise _refusal(summed[0], f"gives a term, and the weight of {changed[0]} uses the number of rows")
-    rows = _Rows(step, calls, other_calls)
-    writes = [x for x in calls if effect(x) is Effect.BARRIER]  # to a part of a tensor that is read whole
-    needed = set(trace_back([*summed, *writes], lambda _: True)[0])
-    for node in nodes:
+    rows, needed = _Rows(step, _calls(step), _calls(larger)), _needed_for(step, summed)
+    for node in step.graph.nodes:
         if node in needed and (fault := rows.follow(node)):
+            if step.target.batch.packed and _feeds_of(node) == {"positions"}:
+                raise CannotPack(
+                    f"{where(node)}: {op_name(node)} takes the positions of one row for another's, and "
+                    "packed rows each have their own. Use each row's."
+                )
             raise _refusal(node, fault)
     for node in summed:
         if rows.dims(node) != [0] or rows.repeats.get(node, 1) > 1:
             raise _refusal(node, "gives a term that does not have the rows as dim 0")
 
 
-def _refusal(node: Node, fault: str) -> InputError:
+def first_other_op(step: StepGraph, larger: StepGraph) -> Node | None:
+    """Where the two graphs part, if they do."""
+    calls = _calls(step)
+    for call, other in zip_longest(calls, _calls(larger)):
+        if call is None or other is None or call.target != other.target:
+            return call or calls[-1]
+    return None
+
+
+def _calls(step: StepGraph) -> list[Node]:
+    return [node for node in step.graph.nodes if node.op == "call_function"]
+
+
+def _feeds_of(node: Node) -> set[str]:
+    sources = [x.meta["input"] for x in trace_back([node], lambda x: x.op != "placeholder")[1]]
+    return {source.name for source in sources if source.kind is InputKind.FEED}
+
+
+def _needed_for(step: StepGraph, results: Sequence[Node]) -> set[Node]:
+    """A write to a part of a tensor counts if any view of that tensor is needed."""
+    needed, read = set(results), set(map(owner, results))
+    for node in reversed(step.graph.nodes):
+        if node in needed or (mutates(node) and owner(node) in read):
+            needed |= {node, *node.all_input_nodes}
+            read.update(map(owner, node.all_input_nodes))
+    return needed
+
+
+def _refusal(node: Node, fault: str, fix: str = "") -> InputError:
     return InputError(
         f"{where(node)}: {op_name(node)} {fault}, so the result would depend on train.micro_batch_size and "
-        "the layout. Treat each row alone, and put what belongs together into one row."
+        f"the layout. Treat each row alone, and put what belongs together into one row.{fix}"
     )
 
 
@@ -88,8 +124,8 @@ class _Rows:
                 self._counting.add(node)
         elif not self._of_batch.isdisjoint(inputs):
             self._of_batch.add(node)
-            if effect(node) is Effect.BARRIER:
-                self._of_batch.add(base(inputs[0]))
+            if mutates(node):
+                self._of_batch.add(owner(node))
             return self._fault(node)
         elif not self._drawn.isdisjoint(inputs):
             self._drawn.add(node)
@@ -98,7 +134,8 @@ class _Rows:
         return None
 
     def _fault(self, node: Node) -> str | None:
-        if not tensors(value(node)):
+        # FlexAttention takes each score alone, and `check_regions` refuses a mod that does not.
+        if not tensors(value(node)) or label(node).source.endswith(FROM_FLEX):
             return None
         if self._loses_rows(node) or len(self.dims(node)) > 1 or self._works_along_rows(node):
             return "mixes the rows of a batch"
@@ -129,9 +166,14 @@ class _Rows:
             return False
         if name == "slice" and value(node).shape == value(first).shape:
             return False
-        if name == "index":
-            index = (*call["indices"], *[None] * num_dims)[dims[0]]
-            return index is not None and base(index).target is not torch.ops.aten.arange.default
+        if name in _INDEXING:
+            return not _takes_rows_in_place(call, dims[0])
+        if name in _RECURRENT:
+            return dims[0] == int(call.get("batch_first", False))
+        if name == "roll" and not call["dims"]:
+            return True
+        if name == "repeat" or (name == "repeat_interleave" and isinstance(call["repeats"], int)):
+            return False
         if name in _LOOKUPS or ("batch_norm" in name and call.get("training")):
             return True
         named: Any = call.get("dim", call.get("dims"))
@@ -145,5 +187,17 @@ class _Rows:
         if first and self.dims(node) and rule_of(node.target).sharding is Sharding.RESHAPE:
             before, after = (math.prod(value(x).shape[: self.dims(x)[0]]) for x in (first, node))
             repeats, rest = divmod(before * repeats, after)
+        elif first and op_name(node) == "repeat":
+            repeats *= cast(list[int], node.args[1])[self.dims(node)[0]]
         self.repeats[node] = repeats
         return not rest
+
+
+def _takes_rows_in_place(call: dict[str, Any], dim: int) -> bool:
+    """Whether an index leaves each row where it is: it takes all rows, or it masks elements for a number."""
+    index = call["indices"][dim] if dim < len(call["indices"]) else None
+    if index is None:
+        return True
+    if value(index).dtype == torch.bool:
+        return "values" in call and value(call["values"]).dim() <= 1
+    return base(index).target in (torch.ops.aten.arange.default, torch.ops.aten.arange.start)

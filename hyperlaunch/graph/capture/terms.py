@@ -28,7 +28,7 @@ def record_scores(
 
 
 def record_terms(recorder: Recorder, terms: Any) -> list[Tensor]:
-    """Returns the values of each `Term`."""
+    """Returns the values of each `Term`, and the logits of a cross entropy."""
     if not isinstance(terms, Mapping) or not terms:
         raise InputError(
             f"The objective returns {'no term' if terms == {} else f'a {type(terms).__name__}'}. Return "
@@ -39,6 +39,7 @@ def record_terms(recorder: Recorder, terms: Any) -> list[Tensor]:
         if isinstance(term, CrossEntropy):
             ops.add_loss(ops.cross_entropy(term.logits, term.labels, None, 1.0))
             recorder.step.has_cross_entropy = True
+            summed.append(term.logits)
         elif isinstance(term, PerRow):
             _record_rows(recorder, name, term.values)
         else:

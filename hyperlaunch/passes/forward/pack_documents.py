@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.document_leaks import (
+    CannotPack,
     NotShown,
     ReadBuffer,
     affordable_length,
@@ -24,14 +25,6 @@ from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.step import StepGraph, label, where
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from hyperlaunch.passes.base import GraphPass
-
-
-class CannotPack(InputError):
-    """The launcher turns packing off for this `reason`. A step that was asked for as packed is refused."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"{reason} Or use data.pack=false.")
-        self.reason = reason
 
 
 class PackDocuments(GraphPass):
