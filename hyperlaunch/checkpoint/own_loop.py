@@ -21,7 +21,7 @@ from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.checkpoint.saver import Saver
 from hyperlaunch.checkpoint.state import weight_boxes
 from hyperlaunch.checkpoint.store import CheckpointStore
-from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, state_to_load
+from hyperlaunch.checkpoint.torch_optimizer import Records, collect_state, load_state, state_to_load
 from hyperlaunch.config.stored import CONFIG_FILE
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.folders import refuse_url
@@ -104,7 +104,7 @@ class SavableStep(Step):
             records = json.loads(file.read_bytes()) if file.exists() else {}
             states = [state_to_load(optimizer, self.shards, saved, records) for optimizer in optimizers]
         for optimizer, state in zip(optimizers, states, strict=True):
-            optimizer.load_state_dict(state)
+            load_state(optimizer, state)
         for name, shard in self.shards.items():
             if shard.persistent:
                 shard.fill(saved.fill, name, shard.tensor)

@@ -4,7 +4,7 @@ A tensor that is shaped like its shard is saved as a box of a whole tensor. Numb
 updates and the settings of the parameter's group, are the same on every rank, and go into JSON.
 """
 
-import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,29 +17,30 @@ from hyperlaunch.checkpoint.manifest import OPTIMIZER
 from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.checkpoint.state import boxes_of, is_saved
 from hyperlaunch.errors import InputError
+from hyperlaunch.optim.kept_values import checked, extras_of, fields_of, from_plain, set_extras
 from hyperlaunch.runtime.state import LocalShard
 
 Records = dict[str, dict[str, Any]]
-"""By parameter: the optimizer's class, the settings of the group, and a description of each state."""
-
-_MEMBERS = ("params", "param_names")  # A group's fields that depend on the layout.
+"""By parameter: the optimizer's class and extras, the fields of the group, and each state's description."""
 
 
 def collect_state(
     optimizer: Optimizer, shards: Mapping[str, LocalShard]
 ) -> tuple[dict[str, list[Box]], Records]:
     boxes, records = {}, {}
+    common = {"class": type(optimizer).__name__, "extras": extras_of(optimizer)}
+    fields = {id(group): fields_of(optimizer, group) for group in optimizer.param_groups}
     for group, shard in _held(optimizer, shards):
         state = {}
         for kind, value in optimizer.state.get(shard.tensor, {}).items():
             key = f"{OPTIMIZER}{kind}/{shard.name}"
             if not isinstance(value, Tensor):
-                state[kind] = {"value": _plain(optimizer, kind, value)}
+                state[kind] = {"value": checked(optimizer, kind, value)}
                 continue
             state[kind] = {"dtype": str(value.dtype).removeprefix("torch.")}
             if value.shape == shard.tensor.shape:
                 own = boxes_of(shard, value)
-            elif value.dim() == 0 or shard.tensor.shape == shard.shape:
+            elif value.numel() == 1 or shard.tensor.shape == shard.shape:
                 state[kind]["shape"] = list(value.shape)
                 own = [Box(tuple(value.shape), (0,) * value.dim(), value.detach())]
             else:
@@ -48,20 +49,19 @@ def collect_state(
             is_writer = is_saved(shard) and ("shape" not in state[kind] or not any(shard.pieces[0].offsets))
             if is_writer:
                 boxes[key] = own
-        settings = {k: _plain(optimizer, k, v) for k, v in group.items() if k not in _MEMBERS}
-        records[shard.name] = {"class": type(optimizer).__name__, "group": settings, "state": state}
+        records[shard.name] = common | {"group": fields[id(group)], "state": state}
     return boxes, records
 
 
 def state_to_load(
     optimizer: Optimizer, shards: Mapping[str, LocalShard], saved: Reader, records: Records
 ) -> dict[str, Any]:
-    """What `optimizer.load_state_dict` takes on this rank."""
+    """What `load_state` takes on this rank."""
     groups: dict[int, dict[str, Any]] = {
         id(group): dict(group, params=[]) for group in optimizer.param_groups
     }
     settings_of: dict[int, dict[str, Any]] = {}
-    state = {}
+    state, extras, device = {}, {}, torch.device("cpu")
     for index, (group, shard) in enumerate(_held(optimizer, shards)):
         record = records.get(shard.name)
         if record is None or record["class"] != type(optimizer).__name__:
@@ -75,10 +75,18 @@ def state_to_load(
                 "optimizer with the same groups."
             )
         groups[id(group)]["params"].append(index)
-        groups[id(group)] |= {name: _like(group.get(name), value) for name, value in record["group"].items()}
+        extras, device = record.get("extras", {}), shard.tensor.device
+        groups[id(group)] |= {
+            name: from_plain(x, group.get(name), device) for name, x in record["group"].items()
+        }
         if record["state"]:
             state[index] = {kind: _read(saved, shard, kind, each) for kind, each in record["state"].items()}
-    return {"state": state, "param_groups": list(groups.values())}
+    return {"state": state, "param_groups": list(groups.values()), "extras": (extras, device)}
+
+
+def load_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    optimizer.load_state_dict({name: state[name] for name in ("state", "param_groups")})
+    set_extras(optimizer, *state["extras"])
 
 
 def _held(
@@ -97,13 +105,13 @@ def _held(
 
 def _read(saved: Reader, shard: LocalShard, kind: str, described: dict[str, Any]) -> Any:
     if "value" in described:
-        return described["value"]
+        return from_plain(described["value"], None, shard.tensor.device)
     key, dtype = f"{OPTIMIZER}{kind}/{shard.name}", getattr(torch, described["dtype"])
     if "shape" not in described:
         tensor = torch.zeros(shard.tensor.shape, dtype=dtype)
         shard.fill(saved.fill, key, tensor)
         return tensor
-    if described["shape"] and shard.tensor.shape != shard.shape:
+    if math.prod(described["shape"]) != 1 and shard.tensor.shape != shard.shape:
         raise InputError(
             f"The state {kind} in {saved.folder} belongs to the whole of {shard.name}, which this layout "
             "splits. Load it on a layout that keeps each parameter whole."
@@ -111,20 +119,6 @@ def _read(saved: Reader, shard: LocalShard, kind: str, described: dict[str, Any]
     tensor = torch.empty(described["shape"], dtype=dtype)
     saved.fill(key, (0,) * tensor.dim(), tensor)
     return tensor
-
-
-def _plain(optimizer: Optimizer, name: str, value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value.item() if isinstance(value, Tensor) else value))
-    except (TypeError, RuntimeError):
-        raise _unsavable(optimizer, name) from None
-
-
-def _like(present: Any, value: Any) -> Any:
-    """JSON has neither tuples nor tensors."""
-    if isinstance(present, Tensor):
-        return torch.full_like(present, value)
-    return tuple(value) if isinstance(present, tuple) else value
 
 
 def _unsavable(optimizer: Optimizer, name: str) -> InputError:

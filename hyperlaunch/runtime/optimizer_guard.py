@@ -6,8 +6,7 @@ copies take a few steps, and what one rank would hold must come out the same wha
 
 import copy
 import inspect
-import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,11 +18,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hyperlaunch.compat import before_clip_grad_norm
 from hyperlaunch.errors import InputError
 
 _SIZE, _OWN_SIZE = 4, 2  # of each dim of a small tensor, and of the part of it that stands for a shard
 _LARGE_SIZE = 256  # Some optimizers mix elements only in large tensors, or cannot take small ones.
 _NUM_STEPS = {_OWN_SIZE: 16, _SIZE: 16, _LARGE_SIZE: 2}
+_FIX = (
+    "Use an optimizer such as AdamW or SGD, or keep the model whole on each rank: fsdp.enabled=false, or "
+    'PassConfig(fsdp={"enabled": False}), without tp, ep and pp.'
+)
 # The tensors to guard: True for a part of a parameter, False for a whole one of a part of the model.
 _is_split = WeakIdKeyDictionary()
 _num_checked_groups: "WeakKeyDictionary[Optimizer, int]" = WeakKeyDictionary()
@@ -39,6 +43,15 @@ def guard(tensors: Iterable[Tensor], is_split: bool) -> None:
 @cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    before_clip_grad_norm(_refuse_norm_of_shards)
+
+
+def _refuse_norm_of_shards(parameters: list[Tensor]) -> None:
+    if any(x in _is_split for x in parameters):
+        raise InputError(
+            "clip_grad_norm_ gets only this rank's part of the model, so its norm would be wrong. Use "
+            "torch.nn.utils.clip_grads_with_norm_(step.parameters(), limit, result.grad_norm)."
+        )
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -71,16 +84,14 @@ def _check(optimizer: Optimizer, is_split: bool, takes_closure: bool) -> None:
         except Exception as error:
             failures.append(error)
     if not results:
-        warnings.warn(
-            f"{name} could not be tried on small tensors ({failures[0]!r}). It gets shards of the model, so "
-            "it is only right if it treats each element alone.",
-            stacklevel=4,
+        raise InputError(
+            f"{name} gets only this rank's part of the model, and a trial on small tensors could not show "
+            f"that it treats each element alone: {failures[0]!r}. {_FIX}"
         )
     if not all(results):
         raise InputError(
             f"{name} does not treat each element alone, and it gets only this rank's part of the model, so "
-            "its updates would be wrong. Use an optimizer such as AdamW or SGD, or keep the model whole on "
-            'each rank: fsdp.enabled=false, or PassConfig(fsdp={"enabled": False}), without tp, ep and pp.'
+            f"its updates would be wrong. {_FIX}"
         )
 
 
@@ -132,9 +143,16 @@ def _small_copy(optimizer: Optimizer, size: int) -> Optimizer:
     # An optimizer's own way to be copied leaves out the attributes of its subclass.
     small = object.__new__(type(optimizer))
     # An nn.Parameter copies itself whole, past any mode.
-    copies = {id(x): _shrunk(x, size) for x in parameters_of(optimizer)}
-    with _Shrinking(size):
-        vars(small).update(copy.deepcopy(vars(optimizer), {id(optimizer): small, **copies}))
+    copies: dict[int, Any] = {id(x): _shrunk(x, size) for x in parameters_of(optimizer)}
+    copies[id(optimizer)] = small
+    for name, value in vars(optimizer).items():
+        try:
+            with _Shrinking(size):
+                vars(small)[name] = copy.deepcopy(value, copies)
+        except TypeError:
+            if isinstance(value, Collection | Optimizer):  # It may hold state, which a trial must not touch.
+                raise
+            vars(small)[name] = value  # such as a lock or a process group
     for group in small.param_groups:
         if group.get("lr") is not None:  # a warm-up starts at 0, where every optimizer does the same
             group["lr"] = group["lr"] * 0 + 0.1

@@ -116,14 +116,31 @@ def test_muon_is_refused_on_shards_and_runs_on_a_whole_model():
     )
 
 
-def test_one_that_cannot_be_tried_is_reported():
-    def uncopyable(shards):
-        optimizer = optim.Adam(shards)
+def test_one_that_cannot_be_copied_whole_is_tried_all_the_same():
+    def with_lock(kind, shards):
+        optimizer = kind(shards)
         optimizer.lock = threading.Lock()
         return optimizer
 
-    with pytest.warns(UserWarning, match="Adam could not be tried on small tensors"):
-        first_steps(uncopyable)
+    first_steps(partial(with_lock, optim.Adam))
+    with pytest.raises(InputError, match="Adafactor does not"):
+        first_steps(partial(with_lock, optim.Adafactor))
+
+
+def test_one_that_cannot_be_tried_is_refused():
+    with pytest.raises(InputError, match="a trial on small tensors could not show"):
+        first_steps(partial(Own, direction=lambda x: x.view(5, 6) if len(x) == 6 else x.view(3, 7)))
+
+
+def test_shards_are_clipped_only_by_a_norm_that_is_given():
+    shard, whole = torch.ones(4, requires_grad=True), torch.ones(4, requires_grad=True)
+    shard.grad, whole.grad = torch.ones(4), torch.ones(4)
+    optimizer_guard.guard([shard], is_split=True)
+    with pytest.raises(InputError, match=r"Use torch.nn.utils.clip_grads_with_norm_"):
+        nn.utils.clip_grad_norm_(iter([shard]), 1.0)
+    nn.utils.clip_grads_with_norm_([shard], 1.0, torch.tensor(2.0))
+    nn.utils.clip_grad_norm_(whole, 1.0)
+    torch.testing.assert_close([shard.grad, whole.grad], [torch.full((4,), 0.5)] * 2)
 
 
 def test_large_parameters_of_the_users_own_do_not_switch_the_check_off():
