@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir.step import StateSpec
 from hyperlaunch.launch.ranks.supervisor import Supervisor
@@ -70,9 +71,8 @@ class WholeShards:
             self.shards[name] = LocalShard(name, tuple(x.shape), (whole,), x, *roles, owner=True)
             state[name] = StateSpec(tuple(x.shape), x.dtype, x.requires_grad, True, name in saved)
         self.world = SimpleNamespace(device=x.device)
-        self.graph = SimpleNamespace(
-            state=state, kept=(), target=SimpleNamespace(config=config, mesh=self.mesh, device=x.device)
-        )
+        target = SimpleNamespace(config=config, mesh=self.mesh, device=x.device, hardware=Hardware())
+        self.graph = SimpleNamespace(state=state, kept=(), target=target)
         return self
 
     def take_gradients(self):
