@@ -41,7 +41,8 @@ COMMANDS = {
     ),
     "export": Command(
         "results:export",
-        "RUN_DIR OUT_DIR [--adapter] [--step best|N] [--dtype fp32|bf16|fp16] [--base FOLDER]",
+        "RUN_DIR OUT_DIR [--adapter] [--step best|N] [--dtype fp32|bf16|fp16] [--base FOLDER] "
+        "[--original-base] [--no-check]",
         "Write a checkpoint as a Hugging Face model or a PEFT adapter.",
     ),
     "compare": Command(

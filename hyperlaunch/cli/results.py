@@ -59,13 +59,27 @@ def export(args: list[str]) -> int:
         "--dtype", choices=("fp32", "bf16", "fp16"), help="default: as trained, which is fp32 for an adapter"
     )
     parser.add_argument("--base", metavar="FOLDER", help="where the run's pretrained model has moved to")
+    parser.add_argument(
+        "--original-base", action="store_true", help="merge a QLoRA adapter into the unrounded weights"
+    )
+    parser.add_argument(
+        "--no-check", action="store_true", help="do not load the export to compare it with the run"
+    )
     given = parser.parse(args)
     checkpoint = _checkpoint(given.RUN_DIR, given.step)
     base = None if given.base is None else Path(absolute(given.base, Path.cwd()))
 
     from hyperlaunch.export.command import export
 
-    export(checkpoint, Path(absolute(given.OUT_DIR, Path.cwd())), given.dtype, given.adapter, base)
+    export(
+        checkpoint,
+        Path(absolute(given.OUT_DIR, Path.cwd())),
+        given.dtype,
+        given.adapter,
+        base,
+        given.original_base,
+        not given.no_check,
+    )
     return 0
 
 

@@ -1,7 +1,9 @@
 """`hyperlaunch export`: from a checkpoint to a Hugging Face model or a PEFT adapter. It needs no ranks."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,65 +15,171 @@ from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
-from hyperlaunch.export.adapter import write_adapter
-from hyperlaunch.export.configs import write_configs
+from hyperlaunch.export.adapter import AdapterWriter, refuse_changed_config
+from hyperlaunch.export.auto_tokenizer import settle_tokenizer
+from hyperlaunch.export.checks import check_adapter, check_failed, check_model, quietly, sample_tokens
+from hyperlaunch.export.configs import GENERATION_CONFIG, write_configs, write_generation_config
 from hyperlaunch.export.folder import refuse_occupied, staged
-from hyperlaunch.export.tokenizer import write_tokenizer
+from hyperlaunch.export.tokenizer import trained_tokenizer, write_tokenizer
+from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_merged_weights
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.hub.files import resolve_pretrained
 from hyperlaunch.models.hub.weights import saved_names
-from hyperlaunch.models.multimodal import is_multimodal
+from hyperlaunch.models.transformers_model import is_transformers_class
+from hyperlaunch.train.trained_tokens import as_it_starts
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export(
-    source: str | Path,
-    out_dir: str | Path,
+def export(source: str | Path, out_dir: str | Path, *args: Any, **options: Any) -> None:
+    print("\n".join(write_export(Path(source), Path(out_dir), *args, **options)))
+
+
+def write_export(
+    source: Path,
+    out: Path,
     dtype: str | None = None,
     adapter: bool = False,
     base: Path | None = None,
-) -> None:
-    """`source` is a checkpoint, or a run for its newest. `base` is where its pretrained model has moved to.
+    original_base: bool = False,
+    check: bool = True,
+) -> list[str]:
+    """Returns a report for the user.
 
+    `source` is a checkpoint, or a run for its newest. `base` is where its pretrained model has moved to.
     `dtype` is a key of DTYPES. None keeps an adapter in fp32, and gives a model the precision of training.
     """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"{dtype} is not a type to export in. Use one of {', '.join(DTYPES)}.")
-    write = _write_adapter if adapter else write_model
-    print(write(Path(source), Path(out_dir), dtype, base))
-
-
-def write_model(source: Path, out: Path, dtype: str | None = None, base: Path | None = None) -> str:
-    """Write a folder that `transformers` loads, with adapters merged. Returns a report for the user."""
-    refuse_occupied(out)
-    saved = open_weights(source)
-    run, model = _rebuild(saved, base, weights=False)
-    dtype = dtype or saved.progress.precision
-    with staged(out) as folder:
-        token_ids = write_tokenizer(run.data, model, folder)
-        write_configs(run.data, model, token_ids, DTYPES[dtype], folder)
-        write_merged_weights(model, saved, DTYPES[dtype], folder)
-    note = "" if model.hub_config else " It has no config.json: transformers has no class for this model."
-    return f"Exported step {saved.step} to {out} in {dtype}.{note}"
-
-
-def _write_adapter(source: Path, out: Path, dtype: str | None, base: Path | None) -> str:
     refuse_occupied(out)
     saved = open_weights(source)
     lora = load_run(saved.folder).lora
-    if not lora.rank and lora.init_from is None:
+    if adapter and not lora.rank and lora.init_from is None:
         raise InputError(
             f"{source} trained no adapter, since it had lora.rank=0. Export the model without --adapter."
         )
-    run, model = _rebuild(saved, base, weights=True)
-    dtype = dtype or "fp32"
+    run, model = _rebuild(saved, base, weights=adapter)
+    if original_base:
+        _refuse_without_original(run, model, saved, adapter)
+    dtype = dtype or ("fp32" if adapter else saved.progress.precision)
+    weights = TrainedWeights(model, saved, as_quantized=not (adapter or original_base))
     with staged(out) as folder:
-        write_tokenizer(run.data, model, folder)
-        notes = write_adapter(run.model, model, saved, DTYPES[dtype], folder)
-    return " ".join([f"Exported the adapter of step {saved.step} to {out} in {dtype}.", *notes])
+        writer = _Writer(run, weights, DTYPES[dtype], folder, check)
+        lines = writer.adapter() if adapter else writer.model()
+    return [f"Exported {'the adapter of ' if adapter else ''}step {saved.step} to {out} in {dtype}.", *lines]
+
+
+class _Writer:
+    """`model` and `adapter` each fill the folder, and return what the user should know of it."""
+
+    def __init__(
+        self, run: Run, weights: TrainedWeights, dtype: torch.dtype, folder: Path, check: bool
+    ) -> None:
+        self._run, self._weights, self._built = run, weights, weights.built
+        self._dtype, self._folder, self._check = dtype, folder, check
+        self._token_ids = write_tokenizer(run.data, self._built, folder)
+        self._tokenizer: Tokenizer | None = None
+        if (folder / "tokenizer.json").exists():
+            self._tokenizer = trained_tokenizer(run.data, self._built.pretrained_dir)
+        self._stops = self._tokenizer.stop_tokens() if self._tokenizer else []
+        self._sample = sample_tokens(self._built, self._tokenizer, run.train.seq_len)
+        self._has_library = find_spec("transformers") is not None
+
+    def model(self) -> list[str]:
+        built, folder, quantize = self._built, self._folder, self._run.model.quantize
+        write_configs(built, self._token_ids, self._stops, self._dtype, folder)
+        difference, more = self._settle_tokenizer(), {}
+        if difference and (llama := _qwen2_as_llama(built)):
+            built, more = llama, _zero_biases(llama, self._dtype)
+            write_configs(built, self._token_ids, self._stops, self._dtype, folder)
+            difference = self._settle_tokenizer()
+        lines = self._judge_tokenizer(difference)
+        write_merged_weights(self._weights, self._dtype, folder, more)
+        if quantize and self._weights.as_quantized:
+            lines.append(f"The frozen weights have the values that model.quantize={quantize} gave them.")
+        elif quantize:
+            lines.append("The frozen weights are the unrounded ones, so the loss is not the one in training.")
+        if built.hub_config is None:
+            return [*lines, "It has no config.json: transformers has no class for this model."]
+        if self._check and self._has_library:
+            lines += check_model(replace(self._weights, built=built), folder, self._sample, self._dtype)
+        return lines
+
+    def adapter(self) -> list[str]:
+        built, folder, quantize = self._built, self._folder, self._run.model.quantize
+        refuse_changed_config(self._run.model, built)
+        writer = AdapterWriter(self._run.model, self._weights)
+        writer.write(self._dtype, folder)
+        lines = writer.notes()
+        if quantize:
+            lines.append(f"It trained beside weights in {quantize}, so load the base in those bits.")
+        if built.hub_config and write_generation_config(built, self._token_ids, self._stops, folder):
+            lines.append(
+                f"Its answers end at other tokens than the base's. PEFT does not read its {GENERATION_CONFIG}"
+                ", so pass generation_config=GenerationConfig.from_pretrained(FOLDER) to generate."
+            )
+        lines += self._judge_tokenizer(self._settle_tokenizer())
+        if self._check and self._has_library and built.hub_config:
+            name, revision = writer.base
+            base = resolve_pretrained(name, revision=revision) if name and writer.has_base else None
+            coarsest = torch.bfloat16 if writer.base_was_rounded else self._dtype
+            lines += check_adapter(self._weights, base, folder, self._sample, coarsest)
+        return lines
+
+    def _settle_tokenizer(self) -> str | None:
+        if self._tokenizer is None or not self._has_library:
+            return None
+        with quietly():
+            return settle_tokenizer(self._tokenizer, self._folder)
+
+    def _judge_tokenizer(self, difference: str | None) -> list[str]:
+        if not self._has_library:
+            return ["Not checked: how it loads, since transformers is not installed."]
+        if difference is None:
+            return (
+                ["Checked: AutoTokenizer gives the ids that the run trained on."] if self._tokenizer else []
+            )
+        fix = "Load the tokenizer with PreTrainedTokenizerFast, which reads tokenizer.json as the run did."
+        is_inherited = self._run.data.tokenizer is None and self._built.pretrained_dir is not None
+        if self._check and not is_inherited:
+            raise check_failed(f"for this model_type, AutoTokenizer {difference}", f"{fix} ")
+        return [f"For this model_type, AutoTokenizer {difference}. {fix}"]
+
+
+def _qwen2_as_llama(built: BuiltModel) -> BuiltModel | None:
+    """A model of the type qwen2 always gets Qwen's tokenizer. A Llama with biases computes the same."""
+    shape, config = built.shape, built.hub_config or {}
+    if (
+        built.pretrained_dir
+        or not shape
+        or config.get("model_type") != "qwen2"
+        or shape.dim % shape.num_heads
+    ):
+        return None
+    fields = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True}
+    return replace(built, hub_config=config | fields)
+
+
+def _zero_biases(llama: BuiltModel, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Those that a Llama with `attention_bias` has, and Qwen 2 does not."""
+    layers = {path: x for path, x in llama.module.named_modules() if path.endswith(".o_proj")}
+    return {f"{path}.bias": torch.zeros(layer.out_features, dtype=dtype) for path, layer in layers.items()}
+
+
+def _refuse_without_original(run: Run, model: BuiltModel, saved: Reader, adapter: bool) -> None:
+    if adapter or not run.model.quantize:
+        reason = "--adapter merges nothing" if adapter else "the run had no model.quantize"
+        raise InputError(f"--original-base has no effect: {reason}. Remove it.")
+    for name, parameter in model.module.named_parameters():
+        if hasattr(parameter, "quantize") and (saved.base is None or name not in saved.base.tensors):
+            raise InputError(
+                f"--original-base needs the unrounded {name}, and {saved.folder} holds only the rounded one, "
+                "which came from no pretrained model. Remove the flag."
+            )
 
 
 def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, BuiltModel]:
@@ -89,8 +197,9 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
         saved.open_base([saved.base if base is None else replace(saved.base, name=str(base), revision=None)])
     run = pin_revisions(replace(stored, objective=ObjectiveConfig(), data=_for_tokenizer(stored.data)), None)
     model = build_model(run, weights)
-    if is_multimodal(model.hub_config) and model.pretrained is None:
-        model = build_model(run)  # Only the pretrained files have its other parts.
+    if is_transformers_class(type(model.module)) and model.pretrained_dir and model.pretrained is None:
+        model = build_model(run)  # Only the pretrained files have the tensors that the run did not load.
+    model = as_it_starts(model, saved)
     _refuse_changed(model.module, saved)
     for line in (*_unknown_commits(stored, run), *code_changes(run, saved.folder, loaded_only=True)):
         print(line)

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.export.command import write_model
+from hyperlaunch.export.command import write_export
 from hyperlaunch.models.hub.files import CONFIG
 
 Messages = list[dict[str, str]]
@@ -81,7 +81,7 @@ def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) ->
     with tempfile.TemporaryDirectory(prefix="hyperlaunch-chat-") as name:
         folder = Path(name)
         with redirect_stdout(sys.stderr):  # Standard output is for the model's text alone.
-            write_model(checkpoint, folder)
+            write_export(checkpoint, folder, check=False)
         if not (folder / CONFIG).exists():
             raise InputError(
                 f"transformers has no class for the model of {checkpoint}, so it cannot generate from it. "

@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from hyperlaunch.config.schema.data import DataConfig
-from hyperlaunch.data.tokenizer import load_tokenizer
+from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.folder import write_json
@@ -19,7 +20,10 @@ _COMPANIONS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
@@ -53,17 +57,27 @@ def write_tokenizer(data: DataConfig, model: BuiltModel, folder: Path) -> dict[s
         (folder / "tokenizer_config.json").write_text(
             json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
         )
+    _repeat_template(folder)
     if data.add_tokens:
         _write_added_tokens(load_tokenizer(find_tokenizer(data, model.pretrained_dir)).added_tokens, folder)
     return token_ids
 
 
-def stop_tokens(data: DataConfig, pretrained_dir: Path | None) -> list[int]:
-    """The tokens in which training ends a text or an answer. A base model's configs seldom name them all."""
+def trained_tokenizer(data: DataConfig, pretrained_dir: Path | None) -> Tokenizer | None:
     try:
-        return load_tokenizer(find_tokenizer(data, pretrained_dir)).stop_tokens()
+        return load_tokenizer(find_tokenizer(data, pretrained_dir))
     except InputError:  # Then the run has trained on token files.
-        return []
+        return None
+
+
+def _repeat_template(folder: Path) -> None:
+    """`transformers` prefers the template's own file, and llama.cpp the key in the tokenizer's config."""
+    config, files = folder / "tokenizer_config.json", TokenizerFiles(folder / "tokenizer.json")
+    if not (folder / "chat_template.jinja").exists() or "chat_template" not in files.config():
+        return
+    templates = {name: source for name, (source, _) in files.chat_templates().items()}
+    named = [{"name": name, "template": source} for name, source in templates.items()]
+    write_json(config, files.config() | {"chat_template": named if named[1:] else templates["default"]})
 
 
 def _write_added_tokens(tokens: list[dict[str, Any]], folder: Path) -> None:
@@ -76,7 +90,8 @@ def _write_added_tokens(tokens: list[dict[str, Any]], folder: Path) -> None:
     by_id = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in tokens}
     if "added_tokens_decoder" in settings:
         write_json(config, settings | {"added_tokens_decoder": by_id})
-    if older.exists():
+    # Readers of a SentencePiece model never look into tokenizer.json.
+    if older.exists() or ((folder / "tokenizer.model").exists() and "added_tokens_decoder" not in settings):
         write_json(older, {token["content"]: token["id"] for token in tokens})
 
 
@@ -99,12 +114,12 @@ def _copy(source: Path, names: tuple[str, ...], folder: Path) -> None:
         shutil.copyfile(template, folder / NAMED_TEMPLATES / template.name)
 
 
-def _byte_tokenizer() -> Tokenizer:
+def _byte_tokenizer() -> tokenizers.Tokenizer:
     """Token i is byte i. ByteLevel spells the bytes that do not print as the letters from U+0100 on."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (letter for letter in letters if ord(letter) > 255)
     vocabulary = {chr(byte) if chr(byte) in letters else next(stand_ins): byte for byte in range(256)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

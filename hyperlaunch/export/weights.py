@@ -1,5 +1,6 @@
 """Write a checkpoint's weights as safetensors, with adapters merged, one file at a time."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -8,53 +9,50 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.errors import InputError
 from hyperlaunch.experts.stacked import stacked_experts
 from hyperlaunch.export.folder import write_json
+from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.hub.adapter_config import FACTORS
+from hyperlaunch.models.hub.checkpoint_class import ModulePaths
 from hyperlaunch.models.hub.expert_stacks import PARTS, part_names
 from hyperlaunch.models.hub.files import INDEX, WEIGHTS
-from hyperlaunch.models.hub.transformers_names import names_in_files, parts_in_files
+from hyperlaunch.models.hub.transformers_names import names_in_files, names_in_module, parts_in_files
 from hyperlaunch.models.hub.weights import saved_names
-from hyperlaunch.models.lora import adapters, all_factor_names
-from hyperlaunch.models.multimodal import is_multimodal
+from hyperlaunch.models.lora import added_names
+from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.models.transformers_model import is_transformers_class
+from hyperlaunch.models.vocabulary import fill_grown
 
 SHARD_BYTES = 2**31
 
 
-def write_merged_weights(built: BuiltModel, saved: Reader, dtype: torch.dtype, folder: Path) -> None:
-    model = built.module
-    state, adapted, factors = (
-        model.state_dict(keep_vars=True),
-        adapters(model),
-        all_factor_names(model),
-    )
-    dtypes = {names[0]: exported_type(state[names[0]], dtype) for names in saved_names(model)}
-
-    @lru_cache(maxsize=1)  # a stack of experts is written as many tensors
-    def merged(name: str) -> Tensor:
-        if name not in adapted:
-            return saved.whole(name, dtypes[name])
-        adapter, weight = adapted[name], saved.whole(name, torch.float32)
-        a, b = (saved.whole(factor, torch.float32) for factor in (adapter.a, adapter.b))
-        (weight.mT if adapter.is_transposed else weight).add_(b @ a, alpha=adapter.scale)
-        return weight.to(dtype)
+def write_merged_weights(
+    weights: TrainedWeights, dtype: torch.dtype, folder: Path, more: dict[str, Tensor]
+) -> None:
+    """`more` are tensors that only the export's config asks for."""
+    built, model = weights.built, weights.built.module
+    state, added = model.state_dict(keep_vars=True), added_names(model)
+    dtypes = {x[0]: exported_type(state[x[0]], dtype) for x in saved_names(model) if x[0] not in added}
+    merged = lru_cache(maxsize=1)(weights.merged)  # a stack of experts is written as many tensors
 
     def part(name: str, index: Any) -> Tensor:
-        return merged(name) if index is None else merged(name)[index].clone()
+        whole = merged(name, dtypes[name])
+        return whole if index is None else whole[index].clone()
 
-    sizes, readers = {}, {}
-    for stored, (name, index) in _stored_parts(
-        built, [name for name in dtypes if name not in factors]
-    ).items():
+    sizes: dict[str, int] = {}
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for stored, (name, index) in _stored_parts(built, list(dtypes)).items():
         sizes[stored] = (state[name] if index is None else state[name][index]).numel() * dtypes[name].itemsize
         readers[stored] = partial(part, name, index)
-    if built.pretrained is not None:
-        files = built.pretrained.files
-        for stored in built.pretrained.other_parts:
-            sizes[stored], readers[stored] = files.whole(stored).nbytes, partial(files.whole, stored)
+    for stored in (*built.pretrained.other_parts, *built.pretrained.ignored) if built.pretrained else ():
+        readers[stored] = partial(_copied, built, stored)
+        sizes[stored] = readers[stored]().nbytes
+    for stored, factors in _carried_adapters(built).items():
+        readers[stored] = partial(_with_adapter, readers[stored], weights, *factors)
+    for stored, tensor in more.items():
+        sizes[stored], readers[stored] = tensor.nbytes, tensor.detach
     shards = _split(sizes)
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
@@ -65,13 +63,42 @@ def write_merged_weights(built: BuiltModel, saved: Reader, dtype: torch.dtype, f
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})
 
 
+def _copied(built: BuiltModel, stored: str) -> Tensor:
+    """A tensor that the run did not load. A layer for speculative decoding has tables of tokens too."""
+    assert built.pretrained is not None
+    files, old_shapes = built.pretrained.files, map(built.pretrained.shape, built.token_tensors)
+    tensor = files.whole(stored)
+    if tensor.dim() != 2 or tensor.shape not in old_shapes or len(tensor) == built.vocab_size:
+        return tensor
+    grown = tensor.new_empty(built.vocab_size or 0, tensor.shape[1])
+    fill_grown(partial(files.fill, stored), tuple(tensor.shape), (0, 0), grown)
+    return grown
+
+
+def _carried_adapters(built: BuiltModel) -> dict[str, tuple[str, str]]:
+    """For each stored weight of another part that `lora.init_from` has adapted, the names of its factors."""
+    ours = {theirs: name for name, theirs in carried_factors(built.module).items()}
+    if not ours or built.pretrained is None:
+        return {}
+    loaded_as = names_in_module(ModulePaths(built).whole_model, built.pretrained.files.stored_names)
+    paths = {stored: name.removesuffix(".weight") for stored, name in loaded_as.items()}
+    return {
+        stored: (ours[path + FACTORS[0]], ours[path + FACTORS[1]])
+        for stored, path in paths.items()
+        if path + FACTORS[0] in ours
+    }
+
+
+def _with_adapter(read: Callable[[], Tensor], weights: TrainedWeights, a: str, b: str) -> Tensor:
+    weight, update = read(), weights.unmerged(b) @ weights.unmerged(a)
+    return (weight.float() + weights.built.lora.scale * update).to(weight.dtype)
+
+
 def _stored_parts(built: BuiltModel, names: list[str]) -> dict[str, tuple[str, Any]]:
     """For each tensor of the files, its name in the model, and its index there if it is one expert's."""
     model, state = built.module, built.module.state_dict()
     stacks = {f"{path}.{name}" for path in stacked_experts(model) for name in PARTS}
-    if built.pretrained is not None and is_multimodal(
-        built.hub_config
-    ):  # It goes back to where it came from.
+    if built.pretrained is not None:  # It goes back to where it came from.
         stored_as, on_disk = built.pretrained.stored_as, built.pretrained.files.stacks
         stored = {name: stored_as[name] for name in names}
         parts = {name: on_disk[stored[name]] for name in names if stored[name] in on_disk}

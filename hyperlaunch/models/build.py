@@ -26,6 +26,7 @@ from hyperlaunch.models.own_model import build_own
 from hyperlaunch.models.quantize import mark_quantized
 from hyperlaunch.models.random_weights import fill_each_normal, fill_normal
 from hyperlaunch.models.teacher import check_same_vocabulary, run_of_teacher
+from hyperlaunch.models.token_rows import TokenRows, frozen_tables, with_token_rows
 from hyperlaunch.models.trainable import freeze
 from hyperlaunch.models.vocabulary import grow_vocabulary
 from hyperlaunch.objectives.choose import objective_of
@@ -45,11 +46,14 @@ def build_model(run: Run, weights: bool = True) -> BuiltModel:
     if folder is not None:
         built = _with_pretrained(built, folder, weights)
     if run.data.add_tokens:
-        built = grow_vocabulary(built, load_tokenizer(find_tokenizer(run.data, folder)).size)
+        tokenizer = load_tokenizer(find_tokenizer(run.data, folder))
+        added = tuple(tokenizer.specials[token] for token in run.data.add_tokens)
+        built = replace(grow_vocabulary(built, tokenizer.size), added_tokens=added)
     lora = run.lora if is_pinned(run.lora) else pin_adapter(run.lora)
     if lora.rank:
         built = _with_lora(built, lora, seed)
     freeze(built.module, config.freeze)
+    built = with_token_rows(built, TokenRows().extended(built.added_tokens, frozen_tables(built)))
     if config.quantize:
         built = replace(built, notes=(*built.notes, mark_quantized(built.module, config.quantize)))
     return _with_objective(built, run, weights)
@@ -103,7 +107,7 @@ def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltMod
     if pretrained is not None and (ignored := pretrained.ignored):
         notes.append(
             f"{type(built.module).__name__} has no use for {len(ignored)} stored tensors, such as "
-            f"{ignored[0]}. They are neither trained nor exported."
+            f"{ignored[0]}. They do not train, and an export copies them."
         )
     if pretrained is not None and pretrained.files.quantized:
         notes.append(
@@ -131,7 +135,7 @@ def _with_lora(built: BuiltModel, lora: LoraConfig, seed: int) -> BuiltModel:
     for name, (mean, std) in moments.items():
         sources[name] = _drawn(seed, name, built.module.get_parameter(name).shape, mean, std)
     notes = built.notes
-    if lora.dropout and any(not name.endswith(".weight") for name in adapters(built.module)):
+    if lora.dropout and any(not adapter.is_of_layer for adapter in adapters(built.module).values()):
         notes += (
             "lora.dropout does not reach the adapters of routed experts, which PEFT runs without any too.",
         )

@@ -28,6 +28,8 @@ class BuiltModel:
     pretrained: HubWeights | None = None
     lora: LoraConfig = field(default_factory=LoraConfig)  # With the settings of lora.init_from.
     token_tensors: tuple[str, ...] = ()  # With data.add_tokens, those that have a row for each token.
+    added_tokens: tuple[int, ...] = ()  # The ids of data.add_tokens.
+    trained_tokens: tuple[int, ...] = ()  # Those whose rows train in tables that are otherwise frozen.
     notes: tuple[str, ...] = ()  # What in the pretrained folder goes unused.
     objective: Objective = NEXT_TOKEN  # `sources` also has its teacher's tensors.
 

@@ -6,7 +6,9 @@ Kalajdzievski, "A Rank Stabilization Scaling Factor for Fine-Tuning with LoRA", 
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, NamedTuple, cast
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -16,21 +18,62 @@ from hyperlaunch.config.schema.model import LoraConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.experts.stacked import PROJECTIONS, stacked_experts
 from hyperlaunch.models.hub.expert_stacks import PARTS
+from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.models.trainable import select
 
+ROUTERS = ("gate", "router")  # what the router beside a layer's experts is called
 
-class LoraLinear(nn.Linear):
+
+class _Factors(nn.Module):
     lora_a: nn.Parameter  # [rank, in_features]
     lora_b: nn.Parameter  # [out_features, rank]
     lora_scale: float
     lora_dropout: float
-    # For tensor parallelism: the dim of each factor that runs along the same dim of the weight.
+    # For tensor parallelism: the dim of each factor that runs along the same dim of an nn.Linear's weight.
     shards_with_weight: ClassVar[dict[str, int]] = {"lora_a": 1, "lora_b": 0}
 
+    def update(self, x: Tensor) -> Tensor:
+        kept = F.dropout(x, self.lora_dropout, self.training) if self.lora_dropout else x
+        return F.linear(F.linear(kept, self.lora_a), self.lora_b)
+
+
+class LoraLinear(_Factors, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        kept = F.dropout(input, self.lora_dropout, self.training) if self.lora_dropout else input
-        update = F.linear(F.linear(kept, self.lora_a), self.lora_b)
+        update = self.update(input)
         return F.linear(input, self.weight, self.bias) + self.lora_scale * update
+
+
+class _LoraLayer(_Factors):
+    """For a linear layer of another class, which keeps its own forward."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        update = self.update(x)
+        return super().forward(x) + self.lora_scale * update
+
+
+class _LoraRouter(_Factors):
+    """A router does more than multiply by its weight, so the weight itself is adapted."""
+
+    weight: Tensor
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with patch.dict(vars(self), weight=self.weight + self.lora_scale * (self.lora_b @ self.lora_a)):
+            return super().forward(*args, **kwargs)
+
+
+@cache
+def _mixed_into(own: type, mixin: type) -> type:
+    return type(own.__name__, (mixin, own), {})
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layers are of this class. Their weight is [inputs, outputs]."""
+    return type(module).__name__ == "Conv1D" and isinstance(getattr(module, "weight", None), Tensor)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """Another subclass may compute something else, or, as in nn.MultiheadAttention, never be called."""
+    return type(module) is nn.Linear or type(module).__name__ == "FalconLinear" or is_conv1d(module)
 
 
 class Adapter(NamedTuple):
@@ -40,25 +83,31 @@ class Adapter(NamedTuple):
     b: str
     scale: float
     is_transposed: bool = False  # the weight is [inputs, outputs]
+    is_of_layer: bool = True  # It runs beside a linear layer. Else PEFT has it in `target_parameters`.
 
 
 def adapters(model: nn.Module) -> dict[str, Adapter]:
     """By the name of the weight that each adapts."""
     found = {
-        f"{path}.weight": Adapter(f"{path}.lora_a", f"{path}.lora_b", module.lora_scale)
-        for path, module in model.named_modules()
-        if isinstance(module, LoraLinear)
+        f"{path}.weight": Adapter(
+            f"{path}.lora_a", f"{path}.lora_b", x.lora_scale, is_conv1d(x), not isinstance(x, _LoraRouter)
+        )
+        for path, x in model.named_modules()
+        if isinstance(x, _Factors)
     }
     for name, experts in _stacks(model).items():
         if hasattr(experts, f"{name.rpartition('.')[2]}_lora_a"):
             found[name] = Adapter(
-                f"{name}_lora_a", f"{name}_lora_b", experts.lora_scale, experts.is_transposed
+                f"{name}_lora_a", f"{name}_lora_b", experts.lora_scale, experts.is_transposed, False
             )
     return found
 
 
-def all_factor_names(model: nn.Module) -> set[str]:
-    return {name for adapter in adapters(model).values() for name in (adapter.a, adapter.b)}
+def added_names(model: nn.Module) -> set[str]:
+    """The tensors that the pretrained model lacks, and that an export merges into its weights."""
+    factors = {name for adapter in adapters(model).values() for name in (adapter.a, adapter.b)}
+    of_tokens = {name for name in model.state_dict() if name.endswith((".lora_rows", ".lora_tokens"))}
+    return factors | of_tokens | carried_factors(model).keys()
 
 
 def add_lora(model: nn.Module, config: LoraConfig) -> dict[str, tuple[float, float]]:
@@ -69,17 +118,22 @@ def add_lora(model: nn.Module, config: LoraConfig) -> dict[str, tuple[float, flo
     for parameter in trained_whole:
         parameter.requires_grad_(True)
 
-    module: Any
+    if config.gate_up_rank and not any(name.endswith("gate_up_proj") for name in targets):
+        raise InputError("lora.gate_up_rank has no effect: no gate_up_proj is adapted. Remove it.")
+    stacks = _stacks(model)
     for name, module in targets.items():
-        if type(module) is nn.Linear:
-            prefix, shape = "", module.weight.shape
-            module.__class__ = LoraLinear  # In place, so that every reference to the module sees the adapter.
-            cast(LoraLinear, module).lora_dropout = config.dropout or 0.0
-        else:
+        if name in stacks:
             weight, prefix = model.get_parameter(name), f"{name.rpartition('.')[2]}_"
             shape = (weight.mT if module.is_transposed else weight).shape
+        else:
+            prefix, shape = "", (module.weight.T if is_conv1d(module) else module.weight).shape
+            mixin = _LoraLayer if _is_linear(module) else _LoraRouter
+            # In place, so that every reference to the module sees the adapter.
+            module.__class__ = LoraLinear if type(module) is nn.Linear else _mixed_into(type(module), mixin)
+            module.lora_dropout = config.dropout or 0.0
         *num_experts, num_outputs, num_inputs = shape
-        for factor, sizes in (("a", (config.rank, num_inputs)), ("b", (num_outputs, config.rank))):
+        rank = (name.endswith("gate_up_proj") and config.gate_up_rank) or config.rank
+        for factor, sizes in (("a", (rank, num_inputs)), ("b", (num_outputs, rank))):
             setattr(
                 module,
                 f"{prefix}lora_{factor}",
@@ -102,6 +156,14 @@ def _stacks(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def _routers(model: nn.Module, patterns: Sequence[str]) -> dict[str, Any]:
+    """Only a pattern that ends in a router's own name adapts it, and not one for its whole layer."""
+    named = {pattern.rpartition(".")[2] for pattern in patterns}.intersection(ROUTERS)
+    beside = {f"{path.rpartition('.')[0]}.{name}" for path in stacked_experts(model) for name in named}
+    modules = model.named_modules()
+    return {name: x for name, x in modules if name in beside and isinstance(getattr(x, "weight", 0), Tensor)}
+
+
 def _parameters_of(model: nn.Module, patterns: Sequence[str]) -> list[nn.Parameter]:
     """Those of the modules that `lora.also_train` matches."""
     modules = model.named_modules(remove_duplicate=False)
@@ -111,12 +173,12 @@ def _parameters_of(model: nn.Module, patterns: Sequence[str]) -> list[nn.Paramet
 
 
 def _targets(model: nn.Module, patterns: Sequence[str], trained: Collection[int]) -> dict[str, Any]:
-    """The linear layers and the stacks of experts to adapt, each with its module.
+    """The linear layers, routers and stacks of experts to adapt, each with its module.
 
     One whose weight has its id in `trained` needs no adapter, and gets none.
     """
-    # A subclass may compute something else, or, as in nn.MultiheadAttention, never be called.
-    linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+    linears: dict[str, Any] = {n: x for n, x in model.named_modules() if _is_linear(x)}
+    linears |= _routers(model, patterns)
     uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     tied = {name for name, linear in linears.items() if uses[id(linear.weight)] > 1}
     stacks = _stacks(model)

@@ -1,6 +1,12 @@
 """The text model inside a multimodal `transformers` checkpoint. The other parts are not trained."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
+from torch import nn
+
+CARRIED = "lora_of_other_parts"  # The module that holds their factors from `lora.init_from`, for the export.
 
 
 def is_multimodal(hub_config: dict[str, Any] | None) -> bool:
@@ -22,6 +28,24 @@ def keep_text_model(model: Any) -> None:
             part.requires_grad_(False)
         elif type(part.config) is not text_class:
             setattr(model.base_model, name, None)
+
+
+def carried_name(peft_name: str) -> str:
+    return f"{CARRIED}.{peft_name.replace('.', '/')}"
+
+
+def carried_factors(model: nn.Module) -> dict[str, str]:
+    """For each such factor, PEFT's name for it."""
+    names = (name for name, _ in model.named_buffers() if name.startswith(f"{CARRIED}."))
+    return {name: name.removeprefix(f"{CARRIED}.").replace("/", ".") for name in names}
+
+
+def carry_factors(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Give the meta model a buffer for each, so that its checkpoints hold them."""
+    if shapes:
+        model.add_module(CARRIED, holder := nn.Module())
+        for name, shape in shapes.items():
+            holder.register_buffer(name.removeprefix(f"{CARRIED}."), torch.empty(shape, device="meta"))
 
 
 def is_of_another_part(model: Any, name: str) -> bool:

@@ -33,8 +33,8 @@ def build_own(
         make: Callable[[], Any] = partial(target, **config.args)
         if transformers_model.is_transformers_class(target):
             fields = transformers_model.configure(target, config.args, folder)
-            if folder is not None and is_multimodal(whole := fields.to_diff_dict()):
-                hub_config = whole
+            if folder is not None:
+                hub_config = transformers_model.config_to_export(folder, fields)
             if config.target is None:
                 make = partial(transformers_model.construct_text_model, given, fields)
             else:
@@ -56,7 +56,9 @@ def build_own(
     plan = getattr(module, "parallel_plan", None)
     if transformers_model.is_transformers_class(type(module)):
         model: Any = module
-        hub_config = hub_config or {**model.config.to_diff_dict(), "architectures": [type(module).__name__]}
+        if folder is None or not is_multimodal(hub_config):
+            hub_config = hub_config or transformers_model.with_older_rope(model.config.to_diff_dict())
+            hub_config = hub_config | {"architectures": [type(module).__name__]}
         transformers_model.prepare(module, seq_len)
     return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
 

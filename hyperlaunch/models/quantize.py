@@ -6,14 +6,12 @@ from torch import nn
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.experts.stacked import PROJECTIONS, stacked_experts
+from hyperlaunch.models.lora import is_conv1d
 
 
 def mark_quantized(model: nn.Module, kind: str) -> str:
     """Mark the frozen matrices of the blocks' linear layers and experts. Returns a line for the user."""
-    # GPT-2's linear layers are of the class Conv1D.
-    linears = (
-        path for path, x in model.named_modules() if isinstance(x, nn.Linear) or type(x).__name__ == "Conv1D"
-    )
+    linears = (path for path, x in model.named_modules() if isinstance(x, nn.Linear) or is_conv1d(x))
     names = [f"{path}.weight" for path in linears if any(map(str.isdigit, path.split(".")))]
     names += [f"{path}.{name}" for path in stacked_experts(model) for name in PROJECTIONS]
     uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))

@@ -11,7 +11,7 @@ import torch
 from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.models.hub.config import read_config
 from hyperlaunch.models.hub.files import CONFIG
-from hyperlaunch.models.multimodal import keep_text_model
+from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 
 # These attend in both directions too, and nothing in the library marks them as encoders.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
@@ -54,6 +54,49 @@ def configure(target: Any, args: dict[str, Any], folder: Path | None) -> Any:
     config = make_config(**args)
     vars(config).pop("quantization_config", None)  # Such weights are expanded as they are read.
     return config
+
+
+def config_to_export(folder: Path, config: Any) -> dict[str, Any]:
+    """The folder's config.json, with only what `model.args` have changed in `config`.
+
+    The library would write other spellings, which its earlier releases and many servers do not read.
+    """
+    from transformers import AutoConfig
+
+    content = read_config(folder)
+    if is_multimodal(whole := config.to_diff_dict()) and not is_multimodal(content):
+        content["text_config"] = whole["text_config"]
+    return _with_changes(content, AutoConfig.from_pretrained(folder, trust_remote_code=False), config)
+
+
+def _with_changes(content: dict[str, Any], before: Any, after: Any) -> dict[str, Any]:
+    content, old = dict(content), before.to_dict()
+    for name, value in after.to_dict().items():
+        if value == old.get(name):
+            continue
+        if isinstance(content.get(name), dict) and hasattr(getattr(after, name, None), "to_dict"):
+            content[name] = _with_changes(content[name], getattr(before, name), getattr(after, name))
+            continue
+        aliases = [
+            alias for alias, field in after.attribute_map.items() if field == name and alias in content
+        ]
+        content |= dict.fromkeys([name, *aliases], value)
+        if name == "rope_parameters":
+            content = with_older_rope(content)
+    return content
+
+
+def with_older_rope(content: dict[str, Any]) -> dict[str, Any]:
+    """A config that also has `rope_parameters` as `transformers` 4 spells them."""
+    rope = content.get("rope_parameters") or {}
+    if "rope_scaling" in content:  # The file is in that spelling, which would win over the newer one.
+        rope = rope.get("full_attention", rope)
+    if "rope_theta" not in rope:
+        return content
+    content = content | {"rope_theta": rope["rope_theta"]}
+    if rope.get("rope_type", "default") == "default":
+        return {name: value for name, value in content.items() if name != "rope_scaling"}
+    return content | {"rope_scaling": rope}
 
 
 def construct(target: Any, config: Any) -> Any:

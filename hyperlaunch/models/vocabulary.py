@@ -1,9 +1,10 @@
-"""Give a model's embedding and output layer rows for added tokens.
+"""Give each of a model's tables of tokens rows for added tokens.
 
 A new row starts as the mean of the old ones. Its logit is then the mean of theirs, so it takes next to no
 probability from them (Hewitt, "Initializing New Word Embeddings for Pretrained Language Models", 2021).
 """
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,18 +19,24 @@ from hyperlaunch.models.built import BoxWriter, BuiltModel
 _ROWS_AT_ONCE = 8192
 
 
-def token_modules(model: nn.Module, vocab_size: int | None) -> list[nn.Module]:
-    """The embedding and the output layer, as far as the model has them."""
-    modules = list(model.modules())
-    embeddings = [m for m in modules if isinstance(m, nn.Embedding) and m.num_embeddings == vocab_size]
-    heads = [m for m in modules if isinstance(m, nn.Linear) and m.out_features == vocab_size]
-    return [*embeddings[:1], *heads[-1:]]
+def token_modules(model: nn.Module, vocab_size: int | None) -> list[Any]:
+    """The embeddings that tokens index, of which Gemma 4 has two, and last the output layer."""
+    modules = dict(model.named_modules())
+    embeddings = [
+        module
+        for path, module in modules.items()
+        if isinstance(module, nn.Embedding)
+        and module.num_embeddings == vocab_size
+        and not re.search("wpe|pos", path.rpartition(".")[2])  # There may be as many positions as tokens.
+    ]
+    heads = [m for m in modules.values() if isinstance(m, nn.Linear) and m.out_features == vocab_size]
+    return [*embeddings, *heads[-1:]]
 
 
 def grow_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
     """The model with at least `num_tokens` rows. Its module is changed in place."""
     model, modules = built.module, token_modules(built.module, built.vocab_size)
-    if built.vocab_size is None or len(modules) < 2:
+    if built.vocab_size is None or len(modules) < 2 or not isinstance(modules[-1], nn.Linear):
         raise InputError(
             "data.add_tokens needs a model with an nn.Embedding and an nn.Linear output layer of the same "
             "vocabulary. Give yours those, or add the tokens to the tokenizer and the model yourself."
@@ -44,32 +51,23 @@ def grow_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
         if name in sources:
             sources[name] = partial(fill_grown, sources[name], tuple(model.get_parameter(name).shape))
     _resize(model, tensors, num_tokens)
-    _set_sizes(model, modules, num_tokens)
+    fields = _set_sizes(model, modules, built.vocab_size, num_tokens)
     return replace(
         built,
         sources=sources,
         vocab_size=num_tokens,
         shape=built.shape and replace(built.shape, vocab_size=num_tokens),
-        hub_config=built.hub_config and _with_vocabulary(built.hub_config, num_tokens),
+        hub_config=built.hub_config and _with_fields(built.hub_config, dict.fromkeys(fields, num_tokens)),
         token_tensors=names,
     )
 
 
-def note_on_added_tokens(model: BuiltModel) -> str | None:
-    """A warning if the rows of `data.add_tokens` cannot train."""
-    frozen = [name for name in model.token_tensors if not model.module.get_parameter(name).requires_grad]
-    if not frozen:
-        return None
-    modules = ",".join(dict.fromkeys(name.rpartition(".")[0] for name in frozen))
-    fix = f"Add lora.also_train=[{modules}]" if model.lora.rank else "Take that out of model.freeze"
-    return (
-        f"Warning: the rows of data.add_tokens cannot train in the frozen {' and '.join(frozen)}, so the "
-        f"model cannot learn what the new tokens mean. {fix}."
-    )
-
-
 def fill_grown(
-    fill_old: BoxWriter, old_shape: tuple[int, ...], offsets: tuple[int, ...], out: Tensor
+    fill_old: BoxWriter,
+    old_shape: tuple[int, ...],
+    offsets: tuple[int, ...],
+    out: Tensor,
+    new_rows_are_zero: bool = False,
 ) -> None:
     """Write a box of a tensor that has more rows than the one of `old_shape`, which `fill_old` gives."""
     out = out.detach()
@@ -77,8 +75,8 @@ def fill_grown(
     if num_old:
         fill_old(offsets, out[:num_old])
     if num_old < len(out):
-        mean = _mean_row(fill_old, old_shape)
-        out[num_old:].copy_(mean[slices(offsets[1:], out.shape[1:])])
+        row = torch.zeros(old_shape[1:]) if new_rows_are_zero else _mean_row(fill_old, old_shape)
+        out[num_old:].copy_(row[slices(offsets[1:], out.shape[1:])])
 
 
 def _mean_row(fill: BoxWriter, shape: tuple[int, ...]) -> Tensor:
@@ -102,15 +100,23 @@ def _resize(model: nn.Module, tensors: set[int], num_rows: int) -> None:
             setattr(model.get_submodule(owner), attribute, grown.setdefault(id(old), new))
 
 
-def _set_sizes(model: nn.Module, modules: list[nn.Module], num_tokens: int) -> None:
-    holders: list[Any] = [model, getattr(model, "config", None), *modules]
-    attributes = ("vocab_size", "vocab_size", "num_embeddings", "out_features")
-    for holder, attribute in zip(holders, attributes, strict=True):
-        if attribute in getattr(holder, "__dict__", ()):
-            vars(holder)[attribute] = num_tokens
+def _set_sizes(model: nn.Module, modules: list[nn.Module], old_size: int, num_tokens: int) -> set[str]:
+    """Returns the fields of the model's config that count tokens."""
+    for module in modules:
+        vars(module)["num_embeddings" if isinstance(module, nn.Embedding) else "out_features"] = num_tokens
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    fields = {"vocab_size"}
+    for holder in (*model.modules(), config):
+        for name, size in list(getattr(holder, "__dict__", {}).items()):
+            if name.startswith("vocab_size") and size == old_size:
+                vars(holder)[name] = num_tokens
+                fields |= {name} if holder is config else set()
+    return fields
 
 
-def _with_vocabulary(config: dict[str, Any], num_tokens: int) -> dict[str, Any]:
-    if "text_config" in config:
-        return config | {"text_config": config["text_config"] | {"vocab_size": num_tokens}}
-    return config | {"vocab_size": num_tokens}
+def _with_fields(config: dict[str, Any], fields: dict[str, int]) -> dict[str, Any]:
+    if "text_config" not in config:
+        return config | fields
+    repeated = {name: size for name, size in fields.items() if name in config}
+    return config | repeated | {"text_config": config["text_config"] | fields}

@@ -13,18 +13,17 @@ from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.load import load_data
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.vocabulary import note_on_added_tokens
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import Machine, machine_of_ranks, runtime_bytes
 from hyperlaunch.plan.text import kept_lines
 from hyperlaunch.report.display import log
 from hyperlaunch.report.summary import summary
-from hyperlaunch.report.untrained_tokens import note_on_untrained_tokens
 from hyperlaunch.runtime.device import device_name
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.runtime.step import Step
@@ -33,6 +32,7 @@ from hyperlaunch.train.agreement import check_same_data
 from hyperlaunch.train.feed import check_inputs
 from hyperlaunch.train.initial_weights import InitialWeights
 from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.trained_tokens import as_it_starts, describe_trained_tokens, with_new_tokens
 
 
 def stated_hardware(hardware: Hardware | None, world: World) -> Hardware | None:
@@ -90,13 +90,12 @@ class Assembly:
 
     def build(self, weights: Reader | None, dump_dir: Path | None = None) -> Step:
         run = self.run
+        with self.supervisor.busy("checking the embedding"):
+            self._choose_trained_tokens(weights)
         initial = InitialWeights(run.model, self.model, run.checkpoint.allow_changes, self.world, self.say)
         with self.supervisor.busy("checking the weights"):
             model, self.base = initial.of_new_run() if weights is None else initial.of_checkpoint(weights)
         self.fill, self.weights_from = model.fill, weights and weights.folder
-        has_learned = weights is not None or model.pretrained_dir is not None
-        if self.training and self.world.rank == 0:
-            self._warn_of_frozen_tokens(model, has_learned)
         started = time.perf_counter()
         with self.supervisor.busy("compiling"):
             batch = run.batch_shape(self.data.packed)
@@ -138,13 +137,16 @@ class Assembly:
         initial = InitialWeights(self.run.model, self.model, True, self.world, lambda _: None)
         return (initial.of_new_run() if weights is None else initial.of_checkpoint(weights))[0].fill
 
-    def _warn_of_frozen_tokens(self, model: BuiltModel, has_learned: bool) -> None:
-        note = note_on_added_tokens(model)
-        if note is None and has_learned and model.vocab_size:
-            with self.supervisor.busy("checking the embedding"):
-                note = note_on_untrained_tokens(model.module, model.vocab_size, model.fill, self.data)
-        if note is not None:
-            self.say(note)
+    def _choose_trained_tokens(self, weights: Reader | None) -> None:
+        """A resume trains the rows that its checkpoint does, unless it adds tokens."""
+        self.model = as_it_starts(self.model, weights)
+        if not self.training:
+            return
+        resumes = weights and weights.folder.resolve().parents[1] == Path(self.run.run.dir).resolve()
+        if not (weights and resumes) or load_run(weights.folder).data.add_tokens != self.run.data.add_tokens:
+            self.model = with_new_tokens(self.model, weights, self.data, self.world)
+        if self.model.trained_tokens:
+            self.say(describe_trained_tokens(self.model, self.data))
 
     def _report(self, report: PassReport) -> None:
         if report.name == "capture":  # It has imported the user's passes, and run the model's forward.

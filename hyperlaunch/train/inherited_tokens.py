@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.sources.find import find_sources
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
 from hyperlaunch.errors import InputError
@@ -14,12 +15,14 @@ from hyperlaunch.models.hub.adapter_config import read_adapter
 
 def check_tokens_of_checkpoint(run: Run, checkpoint: Path) -> None:
     """Added tokens take their ids in order, so the earlier ones must come first."""
-    earlier = load_run(checkpoint)
+    earlier, source = load_run(checkpoint), f"The run in checkpoint.init_from={run.checkpoint.init_from}"
+    if earlier.data.chat_template:
+        _refuse_to_drop_template(run, source, f"data.chat_template={earlier.data.chat_template}")
     if (earlier.data.tokenizer, earlier.model.pretrained) != (run.data.tokenizer, run.model.pretrained):
         return  # Another tokenizer may hold them already, and that change is reported.
     theirs = earlier.data.add_tokens
     if run.data.add_tokens[: len(theirs)] != theirs and not run.checkpoint.allow_changes:
-        raise _refusal(f"The run in checkpoint.init_from={run.checkpoint.init_from}", theirs)
+        raise _refusal(source, theirs)
 
 
 def check_tokens_of_adapter(run: Run, pretrained_dir: Path | None) -> list[str]:
@@ -39,11 +42,23 @@ def check_tokens_of_adapter(run: Run, pretrained_dir: Path | None) -> list[str]:
         notes.append(f"{adapter} was trained with other added tokens than this run has.")
     template, origin = theirs.chat_templates().get("default", ("", ""))
     if template and template != ours.chat_templates().get("default", ("", ""))[0]:
+        key = f"data.chat_template={origin}" if origin.endswith(".jinja") else f"data.tokenizer={theirs.main}"
+        _refuse_to_drop_template(run, adapter, key)
         notes.append(
             f"{adapter} comes with another chat template than this run uses, in {origin}. "
             "data.chat_template chooses the template."
         )
     return notes
+
+
+def _refuse_to_drop_template(run: Run, source: str, key: str) -> None:
+    """Unless the user has chosen a template, or the data cannot hold chats."""
+    is_chosen = run.data.chat_template or run.checkpoint.allow_changes
+    if not is_chosen and not run.data.target and any(x.has_records for x in find_sources(run.data)[0]):
+        raise InputError(
+            f"{source} was trained with a chat template that this run would replace by its tokenizer's. Add "
+            f"{key}, or checkpoint.allow_changes=true if that is what you want."
+        )
 
 
 def _refusal(source: str, tokens: Sequence[str]) -> InputError:

@@ -15,7 +15,8 @@ from hyperlaunch.models.built import BoxWriter, BuiltModel
 from hyperlaunch.models.hub.adapter_config import read_adapter
 from hyperlaunch.models.hub.adapter_weights import BASE_CHECKSUM, AdapterWeights
 from hyperlaunch.models.hub.weights import saved_names
-from hyperlaunch.models.lora import adapters, all_factor_names
+from hyperlaunch.models.lora import adapters, added_names
+from hyperlaunch.models.token_rows import ROWS, TOKENS
 from hyperlaunch.models.vocabulary import fill_grown
 from hyperlaunch.runtime.world import World
 
@@ -36,15 +37,14 @@ class InitialWeights:
         model = self.model
         if model.lora.init_from is None:
             return model, self._pretrained_base(replaced=())
-        adapter = AdapterWeights(read_adapter(model.lora.init_from), model.module)
-        base = self._pretrained_base(replaced=adapter.stored_as)
+        adapter = AdapterWeights(read_adapter(model.lora.init_from), model)
+        base = self._pretrained_base(replaced=adapter.sources)
         self._check_base_of(adapter, base)
         whole = f" These modules train whole: {', '.join(model.lora.also_train)}."
         self.say(
             f"Starting from the adapter in {adapter.adapter.folder}.{whole if model.lora.also_train else ''}"
         )
-        sources = {name: partial(adapter.fill, name) for name in adapter.stored_as}
-        return replace(model, sources=model.sources | sources), base
+        return replace(model, sources=model.sources | adapter.sources | adapter.row_sources()), base
 
     def of_checkpoint(self, saved: Reader) -> tuple[BuiltModel, Base | None]:
         """Tensors that the checkpoint lacks keep the model's own values. Another model is refused."""
@@ -89,7 +89,12 @@ class InitialWeights:
         stored = saved.shapes[name]
         if stored == shape:
             return partial(saved.fill, name)
-        if name in self.model.token_tensors and stored[1:] == shape[1:] and stored[0] < shape[0]:
+        if name.endswith(f".{TOKENS}"):  # The checkpoint's tokens come first among the model's.
+            return self.model.sources[name]
+        has_grown = stored[1:] == shape[1:] and stored[0] < shape[0]
+        if has_grown and name.endswith(f".{ROWS}"):
+            return partial(fill_grown, partial(saved.fill, name), stored, new_rows_are_zero=True)
+        if has_grown and name in self.model.token_tensors:
             return partial(fill_grown, partial(saved.fill, name), stored)
         raise InputError(
             f"{name} has shape {list(shape)} in this model and {list(stored)} in {saved.folder}. "
@@ -112,7 +117,7 @@ class InitialWeights:
             return
         message = f"{saved.folder} {', and '.join(differences)}."
         # New adapters start as the identity, so they change nothing that was learned.
-        adds_adapters = not unused and all_factor_names(self.model.module).issuperset(missing)
+        adds_adapters = not unused and added_names(self.model.module).issuperset(missing)
         if not self.allow_changes and not adds_adapters:
             raise InputError(f"{message} {_IF_MEANT}")
         self.say(message)

@@ -30,6 +30,7 @@ from hyperlaunch.runtime.world import World
 from hyperlaunch.train.assemble import agreed_budgets, stated_hardware
 from hyperlaunch.train.feed import as_tensors, check_inputs
 from hyperlaunch.train.parallelize import build_step, hardware_of
+from hyperlaunch.train.trained_tokens import with_new_tokens
 from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, num_rows, random_batch
 from hyperlaunch.verify.perturb import perturbed
 from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients, PlainStep
@@ -44,6 +45,7 @@ def verify(run: Run, world: World, supervisor: Supervisor) -> None:
     with supervisor.busy("verifying"):
         model = build_model(run)
         data = load_data(run, model.pretrained_dir, model.vocab_size)
+        model = with_new_tokens(model, None, data, world)
         inputs = model.objective.inputs(run.batch_shape(data.packed))
         check_inputs(data.train, inputs, model.objective.is_own)
         first = data.train.arrays(range(run.train.global_batch_size))

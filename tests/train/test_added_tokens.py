@@ -57,10 +57,10 @@ def test_new_rows_start_as_the_mean_train_and_are_exported(tmp_path, family, mor
 
 
 @pytest.mark.parametrize("also_train", ["", "embed_tokens"])
-def test_under_lora_they_train_or_are_reported_and_reach_peft(tmp_path, capsys, also_train):
+def test_under_lora_they_train_and_reach_peft(tmp_path, capsys, also_train):
     _, size, keys = prepare(tmp_path, "llama3")
     shown = " ".join(tune(tmp_path, "run", *keys, "lora.rank=2", f"lora.also_train=[{also_train}]").split())
-    assert ("Add lora.also_train=[model.embed_tokens]" in shown) == (not also_train)
+    assert ("those rows of its token tables train" in shown) == (not also_train)
     export(tmp_path / "run", tmp_path / "merged")
     export(tmp_path / "run", tmp_path / "adapter", adapter=True)
     assert f"resize_token_embeddings({size + 2})" in capsys.readouterr().out
@@ -99,3 +99,20 @@ def test_a_run_that_goes_on_must_give_added_tokens_their_ids(tmp_path, key):
     assert ("another chat template" in shown) == (key == "lora.init_from")
     shown = " ".join(tune(tmp_path, "allowed", *keys, "checkpoint.allow_changes=true").split())
     assert "other added tokens" in shown or "data.add_tokens was" in shown
+
+
+@pytest.mark.parametrize("key", ["checkpoint.init_from", "lora.init_from"])
+def test_a_run_that_goes_on_with_chats_does_not_drop_the_template(tmp_path, key):
+    write_tokenizer(tmp_path / "base")
+    save_random(tmp_path / "base", vocab_size=320)
+    chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat))
+    (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}<end>{% endfor %}")
+    keys = (f"data.path={tmp_path / 'chats.jsonl'}", "lora.rank=2", "train.steps=0", "train.seq_len=32")
+    tune(tmp_path, "run", *keys, f"data.chat_template={tmp_path / 'own.jinja'}")
+    export(tmp_path / "run", tmp_path / "adapter", adapter=True, check=False)
+    keys += (f"{key}={tmp_path / ('adapter' if key == 'lora.init_from' else 'run')}",)
+    with pytest.raises(InputError, match="a chat template that this run would replace") as refusal:
+        tune(tmp_path, "refused", *keys)
+    advice = str(refusal.value).partition("Add ")[2].partition(",")[0]
+    assert "Starting from" in tune(tmp_path, "advised", *keys, advice)

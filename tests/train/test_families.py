@@ -60,8 +60,11 @@ def test_an_adapter_of_the_text_model_loads_in_peft(tmp_path, family):
     export(tmp_path / "run", tmp_path / "adapter", adapter=True)
     merged, batch = load_model(tmp_path / "merged"), tokens(length=8)
     assert not torch.allclose(merged(batch).logits, load_model(tmp_path / "base")(batch).logits, atol=1e-2)
-    adapted = peft.PeftModel.from_pretrained(load_model(tmp_path / "base"), tmp_path / "adapter")
-    assert_same_logits(adapted, merged, batch)
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    assert_same_logits(peft.PeftModel.from_pretrained(whole, tmp_path / "adapter"), merged, batch)
+    if type(merged) is not type(whole):  # No tensor would load, and that must not pass in silence.
+        with pytest.raises(ValueError, match="not found"):
+            peft.PeftModel.from_pretrained(load_model(tmp_path / "base"), tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)

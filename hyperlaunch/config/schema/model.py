@@ -211,6 +211,9 @@ class ModelConfig(Section):
 class LoraConfig(Section):
     prefix = "lora"
     rank: int = key(0, "The rank of the adapters, which freeze the rest of the model. 0: no LoRA.", minimum=0)
+    gate_up_rank: int | None = key(
+        None, "Another rank for each gate_up_proj, at the same scale. PEFT doubles it for experts.", minimum=1
+    )
     alpha: float | None = key(None, "An adapter is scaled by alpha / rank. null: twice the rank.", above=0)
     rank_stabilized: bool = key(False, "Scale by alpha / sqrt(rank) instead, as rsLoRA does.")
     dropout: float | None = key(
@@ -240,7 +243,7 @@ class LoraConfig(Section):
         if self.init_from is not None and not self.init_from.strip():
             raise InputError("lora.init_from is empty. Name an adapter's folder, or use null.")
         if self.rank == 0 and self.init_from is None:
-            unused = ("alpha", "rank_stabilized", "dropout", "targets", "also_train")
+            unused = ("gate_up_rank", "alpha", "rank_stabilized", "dropout", "targets", "also_train")
             self.refuse_unused(unused, "lora.rank=0", "Set a rank, such as 16")
         if self.dropout is not None and self.dropout >= 1:
             raise InputError(f"lora.dropout={self.dropout} would drop everything. Use less than 1.")

@@ -8,6 +8,7 @@ table that the tokens index, and the projection that gives the logits, are the `
 import re
 from collections import defaultdict
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch.fx import Node
 
@@ -32,6 +33,16 @@ def infer_plan(step: StepGraph) -> dict[str, str]:
             are_alike = {styles.get(x) for other, x in weighted.items() if fnmatchcase(other, pattern)}
             plan[pattern if len(are_alike) == 1 else path] = styles[name]
     return plan
+
+
+def _widened_weight(node: Node) -> str | None:
+    """That of a linear layer which has appended columns to it, as an output layer with trained rows has."""
+    weight: Any = node.args[1] if op_name(node) == "linear" else None
+    return (
+        state_name(weight.args[0][0])
+        if weight and weight.op == "call_function" and op_name(weight) == "cat"
+        else None
+    )
 
 
 def _styles_of_weights(step: StepGraph) -> dict[str, str]:
@@ -62,6 +73,8 @@ def _styles_of_weights(step: StepGraph) -> dict[str, str]:
             if projection.weight == name:
                 feeding[name] |= read_by(node, projection.input)
                 widths[name] = step.state[name].shape[projection.output_dim]
+        elif name := _widened_weight(node):
+            sources[node] = {name}
         else:
             sources[node] = set().union(*(read_by(node, x) for x in node.all_input_nodes))
         if node.target is ops.attend and _STREAM not in read_by(node, first_input(node)):

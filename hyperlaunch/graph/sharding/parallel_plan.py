@@ -49,11 +49,13 @@ def _split_module(
     sections = sections_of(projection) if projection and style == "column" else ()
     if any(section % size for section in sections):
         sections = ()
-    shared_dims = {"weight": split_dim, "bias": output_dim, **step.shards_with_weight[path]}
+    # The others are laid out as beside an nn.Linear, whichever way round the weight is.
+    others = {"bias": 0, **step.shards_with_weight[path]}
+    dims = {"weight": split_dim} | {x: dim for x, dim in others.items() if dim == int(style == "row")}
     for attribute, name in step.modules[path].items():
-        if shared_dims.get(attribute) != split_dim:
+        if attribute not in dims:
             continue
-        spec, split = step.state[name], Split(0 if attribute == "bias" else split_dim, ("tp",), sections)
+        spec, split = step.state[name], Split(dims[attribute], ("tp",), sections)
         earlier = spec.split_over("tp")
         if (attribute == "weight" and len(spec.shape) != 2) or (earlier and earlier.dim != split.dim):
             raise InputError(

@@ -56,4 +56,8 @@ def parts_in_files(model: Any, stack: str) -> list[list[str]] | None:
 
 def is_ignored(model: Any, name: str) -> bool:
     """Whether the class says that it has no use for this tensor, such as a head for speculative decoding."""
+    config, layer = model.config.get_text_config(), re.search(r"\.layers\.(\d+)\.", name)
+    num_further = getattr(config, "num_nextn_predict_layers", 0)
+    if layer and num_further and 0 <= int(layer[1]) - config.num_hidden_layers < num_further:
+        return True
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
