@@ -95,6 +95,7 @@ def parallelize(
     plan = parallel_plan or getattr(model, "parallel_plan", None)
     step = build_step(model, config, batch, world, fill=fill, objective=chosen, parallel_plan=plan, seed=seed)
     step.check = check_for(model, step.shards)
+    step.guard_against_overflow()
     return step
 
 

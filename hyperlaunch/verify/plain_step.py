@@ -16,6 +16,7 @@ from hyperlaunch.config.schema.pass_config import MoeConfig
 from hyperlaunch.experts.routed import Routing, observed_by
 from hyperlaunch.flex import intercept_flex_attention
 from hyperlaunch.graph.capture.attention import written_out
+from hyperlaunch.graph.ir.fp16_range import WithinFp16
 from hyperlaunch.graph.ir.source import running_line
 from hyperlaunch.graph.ir.step import tensors
 from hyperlaunch.graph.lowering.random_bits import RandomBits
@@ -25,6 +26,7 @@ from hyperlaunch.objectives.balance import balance_terms, loads, with_models_wei
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, CrossEntropy, Objective, Term, count_of
 from hyperlaunch.quantized import rounded
 from hyperlaunch.runtime.feeds import seed_of
+from hyperlaunch.runtime.loss_scale import FIRST_SCALE
 from hyperlaunch.runtime.state import Fill
 from hyperlaunch.verify.batches import joined_routings, parts_of, rows_of, with_each_answer_alone
 
@@ -64,16 +66,26 @@ class PlainStep:
         return with_models_weight(self.moe, self.module, self.objective)
 
     def __call__(self, fill: Fill, dtype: torch.dtype) -> LossAndGradients:
+        """In fp16, at the highest loss scale at which no gradient overflows."""
+        scale = FIRST_SCALE if dtype == torch.float16 else 1.0
+        while True:
+            with WithinFp16() if dtype == torch.float16 else nullcontext():
+                outcome = self._at_scale(fill, dtype, scale)
+            if scale == 1 or not outcome.not_finite() or not math.isfinite(outcome.loss):
+                return outcome
+            scale /= 2
+
+    def _at_scale(self, fill: Fill, dtype: torch.dtype, scale: float) -> LossAndGradients:
         state, total = self._state(fill, dtype), 0.0
         sums: dict[str, Tensor] = {}
         # Balancing is a function of a whole row, so a row's documents then go through backward together.
         for row, part in enumerate((rows_of if self._moe.has_terms else parts_of)(self.batch)):
-            total += self._attempting(partial(self._backward, state, dtype, row, part))
+            total += self._attempting(partial(self._backward, state, dtype, scale, row, part))
             for name, tensor in state.items():
                 if tensor.grad is not None:
                     sums[name] = tensor.grad.float() if name not in sums else sums[name].add_(tensor.grad)
                     tensor.grad = None
-        return LossAndGradients(total, sums)
+        return LossAndGradients(total, {name: x.div_(scale) for name, x in sums.items()})
 
     def first_nan(self, fill: Fill) -> str | None:
         """The line and op of the model's forward that first give a NaN."""
@@ -91,18 +103,20 @@ class PlainStep:
         with self._plainly(0):
             return torch.cat([self._attempting(partial(terms, x))[name].values for x in parts_of(self.batch)])
 
-    def _backward(self, state: State, dtype: torch.dtype, row: int, part: Batch, with_targets: bool) -> float:
+    def _backward(
+        self, state: State, dtype: torch.dtype, scale: float, row: int, part: Batch, with_targets: bool
+    ) -> float:
         routings: list[Routing] = []
         with self._plainly(row):
             with (
-                torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16),
+                nullcontext() if dtype == torch.float32 else torch.autocast("cpu", dtype),
                 observed_by(routings.append),
             ):
                 found = [(each, self._terms(state, each, with_targets)) for each in parts_of(part)]
             shares = [self._share(term, each) for each, terms in found for term in terms.values()]
             loss = torch.stack([share.double() for share in (*shares, *self._balance(routings, part))]).sum()
             if loss.requires_grad:
-                loss.backward()
+                (scale * loss).backward()
         return loss.item()
 
     def _balance(self, routings: list[Routing], row: Batch) -> list[Tensor]:

@@ -316,9 +316,9 @@ class PassConfig(Section):
 
     precision: str = key(
         "auto",
-        "The type of compute. Master weights are fp32. auto: bf16 on GPUs that have it, else fp32. "
-        "fp8: bf16, with the blocks' large matmuls in Float8.",
-        choices=("auto", "fp32", "bf16", "fp8"),
+        "The type of compute. Master weights are fp32. auto: bf16 on GPUs that have it, fp16 on other GPUs, "
+        "and fp32 on CPUs. fp16 scales the loss. fp8: bf16, with the blocks' large matmuls in Float8.",
+        choices=("auto", "fp32", "bf16", "fp16", "fp8"),
     )
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     pp: PipelineConfig = field(default_factory=PipelineConfig)

@@ -17,7 +17,7 @@ from hyperlaunch.objectives.terms import IS_SAMPLE, CrossEntropy, PerRow, Term
 aten = torch.ops.aten
 # A term is a field of a row of metrics, and with eval_ ahead of it of an evaluation's.
 _TAKEN = {"step", "epoch", "grad_norm", "lr", "tokens_per_s", "step_s", "peak_memory_bytes", "mfu"}
-_TAKEN |= {"counted_tokens", "tokens", "perplexity", "data_id"}
+_TAKEN |= {"counted_tokens", "loss_scale", "tokens", "perplexity", "data_id"}
 
 
 def record_scores(
