@@ -20,14 +20,22 @@ NAMES = {
     "run.seed": Names("seed", "seed", "debug.seed"),
     "model.pretrained": Names("base_model", "model_name_or_path"),
     "model.revision": Names("revision_of_model model_revision", "model_revision"),
+    "model.args": Names("overrides_of_model_config model_config"),
     "model.quantize": Names("load_in_4bit load_in_8bit", "load_in_4bit load_in_8bit"),
     "lora.rank": Names("lora_r", "lora_r r"),
     "lora.alpha": Names("lora_alpha", "lora_alpha"),
     "lora.dropout": Names("lora_dropout", "lora_dropout"),
     "lora.rank_stabilized": Names("peft_use_rslora", "use_rslora"),
-    "lora.targets": Names("lora_target_modules lora_target_linear", "lora_target_modules target_modules"),
+    "lora.targets": Names(
+        "lora_target_modules lora_target_linear lora_target_parameters", "lora_target_modules target_modules"
+    ),
     "lora.also_train": Names("lora_modules_to_save", "lora_modules_to_save modules_to_save"),
     "lora.init_from": Names("lora_model_dir"),
+    "objective.kind": Names("rl"),
+    "objective.loss": Names("dpo_loss_type", "loss_type"),
+    "objective.beta": Names("rl_beta orpo_alpha"),
+    "objective.margin": Names("simpo_gamma", "simpo_gamma"),
+    "objective.cross_entropy_weight": Names("rpo_alpha cpo_alpha", "cpo_alpha"),
     "data.path": Names("datasets pretraining_dataset", "dataset_name", "dataloader.dataset_path"),
     "data.subset": Names("datasets.name", "dataset_config"),
     "data.split": Names("datasets.split", "dataset_train_split"),
@@ -36,6 +44,8 @@ NAMES = {
     "data.eval_fraction": Names("val_set_size", "test_split_size"),
     "data.fields.text": Names("datasets.field", "dataset_text_field"),
     "data.fields.messages": Names("datasets.field_messages"),
+    "data.fields.chosen": Names("datasets.field_chosen"),
+    "data.fields.rejected": Names("datasets.field_rejected"),
     "data.tokenizer": Names("tokenizer_config", "", "hf_assets_path"),
     "data.chat_template": Names("chat_template_jinja", "chat_template_path"),
     "data.add_tokens": Names("tokens"),
@@ -55,7 +65,9 @@ NAMES = {
     "optimizer.weight_decay": Names("weight_decay", "weight_decay"),
     "optimizer.betas": Names("adam_beta1 adam_beta2", "adam_beta1 adam_beta2"),
     "optimizer.eps": Names("adam_epsilon", "adam_epsilon"),
-    "optimizer.groups": Names("lr_groups embedding_lr", "", "optimizer.param_groups"),
+    "optimizer.groups": Names(
+        "lr_groups embedding_lr embedding_lr_scale loraplus_lr_ratio", "", "optimizer.param_groups"
+    ),
     "lr_schedule.kind": Names("lr_scheduler", "lr_scheduler_type", "lr_scheduler.decay_type"),
     "lr_schedule.warmup_steps": Names("warmup_steps", "warmup_steps", "lr_scheduler.warmup_steps"),
     "lr_schedule.warmup_ratio": Names("warmup_ratio"),
@@ -76,6 +88,8 @@ NAMES = {
     "log.wandb_project": Names("wandb_project", "", "metrics.enable_wandb"),
     "precision": Names("bf16", "bf16", "training.mixed_precision_param"),
     "recompute.policy": Names("gradient_checkpointing", "gradient_checkpointing", "activation_checkpoint"),
+    "offload.activations": Names("activation_offloading", "activation_offloading"),
+    "offload.weights": Names("fsdp_config.offload_params"),
     "inductor.mode": Names("torch_compile", "torch_compile", "compile.enable"),
     "fsdp.replicas": Names("dp_replicate_size", "", "parallelism.data_parallel_replicate_degree"),
     "fsdp.reshard_after_forward": Names(
@@ -85,7 +99,7 @@ NAMES = {
     "cp.size": Names(
         "context_parallel_size sequence_parallel_degree", "", "parallelism.context_parallel_degree"
     ),
-    "ep.size": Names("", "", "parallelism.expert_parallel_degree"),
+    "ep.size": Names("expert_parallel_size", "", "parallelism.expert_parallel_degree"),
     "pp.stages": Names("", "", "parallelism.pipeline_parallel_degree"),
     "pp.schedule": Names("", "", "parallelism.pipeline_parallel_schedule"),
 }

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyperlaunch.config.schema.model import LoraConfig
+from hyperlaunch.config.schema.model import LINEAR_LAYERS, LoraConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.experts.stacked import PROJECTIONS, stacked_experts
 from hyperlaunch.models.hub.expert_stacks import PARTS
@@ -183,15 +183,18 @@ def _targets(model: nn.Module, patterns: Sequence[str], trained: Collection[int]
     tied = {name for name, linear in linears.items() if uses[id(linear.weight)] > 1}
     stacks = _stacks(model)
     modules = linears | stacks
+    in_blocks = [name for name in modules if name not in tied and any(map(str.isdigit, name.split(".")))]
     if patterns:
         # A stack also answers to the names that its parts have in checkpoints.
         spellings = {name: name for name in modules}
         for name in stacks:
             path, _, last = name.rpartition(".")
             spellings |= {f"{path}.{part}": name for parts in PARTS[last] for part in parts}
-        chosen = [spellings[name] for name in select("lora.targets", patterns, spellings, "nn.Linear module")]
+        globs = [pattern for pattern in patterns if pattern != LINEAR_LAYERS]
+        chosen = [name for name in in_blocks if name not in stacks] if LINEAR_LAYERS in patterns else []
+        chosen += [spellings[name] for name in select("lora.targets", globs, spellings, "nn.Linear module")]
     else:
-        chosen = [name for name in modules if name not in tied and any(map(str.isdigit, name.split(".")))]
+        chosen = in_blocks
     if not chosen:
         raise InputError("The model has no nn.Linear in a list of blocks. Name some in lora.targets.")
     weights = {name: model.get_parameter(name) if name in stacks else linears[name].weight for name in chosen}

@@ -96,7 +96,7 @@ def test_a_lora_recipe_and_what_it_leaves_behind(translate, tmp_path):
         "lora.rank": 8,
         "lora.alpha": 24,
         "lora.dropout": 0.1,
-        "lora.targets": (),
+        "lora.targets": ("linear_layers",),
         "lora.also_train": ("embed_tokens",),
         "train.seq_len": 1024,
         "train.micro_batch_size": 3,
@@ -147,6 +147,7 @@ def test_what_is_left_out_takes_axolotls_defaults(translate):
 
 
 HUB = {"path": "team/qa", "type": "alpaca"}
+PAIRS = {"path": "team/pairs", "type": "chat_template.default"}
 HELD_OUT = {"val_set_size": 0.1}
 ADAPTER = {"adapter": "lora", "lora_r": 4}
 
@@ -190,9 +191,9 @@ ADAPTER = {"adapter": "lora", "lora_r": 4}
             ["datasets[0].data_files", "test_datasets"],
         ),
         (
-            {"datasets": [HUB | {"revision": "v2"}, {"path": "team/b", "type": "oasst"}], "rl": "dpo"},
+            {"datasets": [HUB | {"revision": "v2"}, {"path": "team/b", "type": "oasst"}]},
             {"data.revision": ("v2", "main")},
-            ["datasets[1].type", "rl"],
+            ["datasets[1].type"],
         ),
         (
             {"datasets": None, "pretraining_dataset": "team/web", "max_steps": 10000},
@@ -204,13 +205,63 @@ ADAPTER = {"adapter": "lora", "lora_r": 4}
             {"lora.rank": 4, "lora.targets": ("q_proj",), "model.quantize": "nf4"},
             ["lora_target_modules"],
         ),
-        ({**ADAPTER, "lora_target_modules": r"layers\.\d+"}, {"lora.targets": ()}, ["lora_target_modules"]),
+        (
+            {**ADAPTER, "lora_target_modules": r"layers\.\d+"},
+            {"lora.targets": ("linear_layers",)},
+            ["lora_target_modules"],
+        ),
+        (
+            {**ADAPTER, "lora_target_linear": True, "lora_target_parameters": ["mlp.experts.down_proj"]},
+            {"lora.targets": ("linear_layers", "mlp.experts.down_proj")},
+            [],
+        ),
+        (
+            {
+                "rl": "dpo",
+                "rl_beta": 0.3,
+                "datasets": [PAIRS | {"field_messages": "talk", "field_chosen": "a"}],
+            },
+            {
+                "objective.kind": "dpo",
+                "objective.loss": "sigmoid",
+                "objective.beta": 0.3,
+                "data.fields.prompt": ("talk",),
+                "data.fields.chosen": "a",
+                "data.fields.as_chat": True,
+            },
+            [],
+        ),
+        (
+            {"rl": "dpo", "dpo_loss_type": ["ipo", "sft"], "dpo_loss_weights": [1, 0.2], "datasets": [PAIRS]},
+            {"objective.loss": "ipo", "objective.cross_entropy_weight": 0.2},
+            [],
+        ),
+        (
+            {"rl": "simpo", "simpo_gamma": 0.8, "datasets": [PAIRS | {"type": "chatml.intel"}]},
+            {
+                "objective.margin": 0.8,
+                "objective.cross_entropy_weight": 1,
+                "data.fields.prompt": ("question",),
+            },
+            [],
+        ),
+        (
+            {"rl": "orpo", "orpo_alpha": 0.2, "datasets": [PAIRS | {"type": {"field_prompt": "q"}}]},
+            {"objective.loss": "orpo", "objective.beta": 0.2, "data.fields.prompt": ("q",)},
+            [],
+        ),
+        (
+            {"expert_parallel_size": 2, "dp_shard_size": 4, "activation_offloading": True, "fp8": True},
+            {"ep.size": 2, "train.global_batch_size": 8, "offload.activations": True, "precision": "fp8"},
+            [],
+        ),
+        ({"model_config": {"attention_dropout": 0.1}}, {"model.args": {"attention_dropout": 0.1}}, []),
         ({"shuffle_merged_datasets": False}, {"data.shuffle": True}, ["shuffle_merged_datasets"]),
         ({"lora_r": 4, "bf16": "false"}, {"lora.rank": 0, "precision": "fp32"}, []),
         (
             {"fsdp_config": {"fsdp_offload_params": True, "activation_checkpointing": True}},
-            {"fsdp.reshard_after_forward": True, "recompute.policy": "full"},
-            ["fsdp_config.fsdp_offload_params"],
+            {"fsdp.reshard_after_forward": True, "recompute.policy": "full", "offload.weights": True},
+            [],
         ),
         ({"wandb_project": "${a}\n???", "odd\nkey": 1}, {"log.wandb_project": "${a}\n???"}, [r"'odd\nkey'"]),
     ],
@@ -226,6 +277,35 @@ def test_the_global_batch_counts_the_gpus_that_have_their_own_samples(translate)
     assert run.train.global_batch_size == 6 and "--gpus N" in printed
     assert translate(batch, "--gpus", "8")[0].train.global_batch_size == 24
     assert translate(batch | {"dp_shard_size": 2, "dp_replicate_size": 4})[0].train.global_batch_size == 48
+
+
+def test_rates_of_their_own(translate):
+    rates = {"embedding_lr_scale": 0.5, "lr_groups": [{"name": "q", "modules": ["q_proj"], "lr": 3e-5}]}
+    run, dropped, _ = translate(
+        ADAPTER | rates | {"lora_modules_to_save": ["lm_head"], "loraplus_lr_ratio": 4}
+    )
+    groups = [(group.match, group.lr) for group in run.optimizer.groups]
+    assert (groups, dropped) == ([(("lm_head",), 5e-6), (("*q_proj*",), 3e-5), (("*lora_b",), 4e-5)], [])
+
+
+def test_a_key_that_has_a_counterpart_names_it(translate):
+    _, dropped, printed = translate({"rl_beta": 0.2, "datasets": [HUB | {"field_chosen": "a"}]})
+    assert (
+        dropped == ["datasets[0].field_chosen", "rl_beta"] and "Its counterpart is objective.beta" in printed
+    )
+
+
+def test_a_mixtures_experts_are_adapted_only_where_they_are_named(translate, tmp_path):
+    from hyperlaunch.models.build import build_model
+    from tests.models.hub_folders import save_random
+
+    save_random(tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
+    recipe = {**ADAPTER, "base_model": "base", "lora_target_linear": True}
+    for named, has_experts in (([], False), (["experts.down_proj"], True)):
+        model = build_model(translate(recipe | {"lora_target_parameters": named})[0], weights=False).module
+        trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        assert sum("self_attn" in name for name in trained) == 2 * 4 * 2
+        assert sum("self_attn" not in name for name in trained) == (2 * 2 if has_experts else 0)
 
 
 def test_each_data_set_gets_its_own_split(translate):
@@ -253,6 +333,9 @@ def test_paths_keep_their_meaning_in_another_folder(translate, tmp_path):
         ("micro_batch_size: 3", "micro_batch_size: 0", "ax.yml:30: micro_batch_size=0 is too small"),
         ("lora_r: 8", "", "ax.yml:19: adapter needs lora_r"),
         ("- path: team/talks", "- shards: 2", "ax.yml:7: datasets[0].path is missing"),
+        ("flash_attention: true", "rl: kto", "ax.yml:40: rl=kto cannot be translated"),
+        ("flash_attention: true", "reward_model: true", "ax.yml:40: reward_model cannot be translated"),
+        ("flash_attention: true", "rl: dpo\ndpo_loss_type: hinge", "ax.yml:41: dpo_loss_type cannot be"),
         ("base_model", "model", "ax.yml has no base_model"),
         ("lora_dropout: 0.1", "lora_dropout: 1", "lora.dropout=1.0 would drop everything"),
     ],

@@ -15,10 +15,24 @@ _HUB_KEYS = {
     "data.split": ("split", "train"),
     "data.revision": ("revision", "main"),
 }
+# For each format of pairs, such as `chatml.intel`, the fields that hold the prompt.
+_PAIR_PROMPTS = {
+    "default": ("prompt", "question", "instruction", "input"),
+    "intel": ("question",),
+    "icr": ("input",),
+    **dict.fromkeys(("prompt_pairs", "ultra", "argilla", "argilla_chat"), ("prompt",)),
+}
+# The names under which these are read without being told.
+_USUAL_FIELDS = {
+    "field_tools": ("tools",),
+    "field_thinking": ("reasoning_content", "thinking", "reasoning"),
+    "template_thinking_key": ("reasoning_content", "thinking"),
+    "message_field_training": ("train", "training", "weight"),
+}
 _NO_TEMPLATE_BY_NAME = "The tokenizer's own is used. For another, name a Jinja file in data.chat_template."
 
 
-def translate_data(source: AxolotlSection, draft: Draft) -> bool:
+def translate_data(source: AxolotlSection, draft: Draft, of_pairs: bool) -> bool:
     """Returns whether the run has data to evaluate on."""
     datasets, streams = source.entries("datasets"), _pretraining_datasets(source)
     if not datasets and not streams:
@@ -27,7 +41,7 @@ def translate_data(source: AxolotlSection, draft: Draft) -> bool:
     draft.set("data.path", [path for _, path in files])
     _translate_hub_keys(files, draft)
     tests = _translate_held_out(source, files, draft)
-    _translate_records([*datasets, *tests], streams, draft)
+    _translate_records([*datasets, *tests], streams, draft, of_pairs)
     for holder in (source, *datasets):
         _translate_template(holder, draft)
 
@@ -135,11 +149,16 @@ def _identity(dataset: AxolotlSection, path: str) -> tuple[str, ...]:
     return path, dataset.get("name", str, "default"), dataset.get("revision", str, "main")
 
 
-def _translate_records(datasets: list[AxolotlSection], streams: list[AxolotlSection], draft: Draft) -> None:
+def _translate_records(
+    datasets: list[AxolotlSection], streams: list[AxolotlSection], draft: Draft, of_pairs: bool
+) -> None:
     """All data sets share `data.fields`. Their kinds of record can mix, but each kind has one spelling."""
     fields: dict[str, Any] = {}
     for dataset in [*datasets, *streams]:
-        own = _stream_fields(dataset) if dataset in streams else _fields(dataset, draft)
+        if of_pairs:
+            own = _pair_fields(dataset, draft)
+        else:
+            own = _stream_fields(dataset) if dataset in streams else _fields(dataset, draft)
         if any(fields.get(name, value) != value for name, value in own.items()):
             dataset.drop("type", "Its fields differ from an earlier data set's. Rename them to match.")
         else:
@@ -193,12 +212,55 @@ def _chat_fields(dataset: AxolotlSection, messages: str, role: str, content: str
     for name in ("train_on_eos", "train_on_eot"):
         if dataset.get(name, str, "turn") != "turn":
             dataset.drop(name, "The loss counts the end of each of the assistant's turns.")
-    mappings = dataset.section("message_property_mappings")
+    dataset.skip(*(name for name, usual in _USUAL_FIELDS.items() if dataset.values.get(name) in usual))
     return {
         "messages": (dataset.get("field_messages", str, messages),),
+        "system": dataset.get("field_system", str, "system"),
+        **_message_fields(dataset, role, content),
+    }
+
+
+def _message_fields(dataset: AxolotlSection, role: str, content: str) -> dict[str, Any]:
+    mappings = dataset.section("message_property_mappings")
+    return {
         "role": mappings.get("role", str) or dataset.get("message_field_role", str, role),
         "content": mappings.get("content", str) or dataset.get("message_field_content", str, content),
     }
+
+
+def _pair_fields(dataset: AxolotlSection, draft: Draft) -> dict[str, Any]:
+    if isinstance(dataset.values.get("type"), dict):
+        return _custom_pair_fields(dataset.section("type"))
+    style, _, layout = dataset.get("type", str, "passthrough").partition(".")
+    if style == "passthrough":
+        return {}
+    if style not in ("chat_template", "chatml", "llama3") or (layout or "default") not in _PAIR_PROMPTS:
+        dataset.drop("type", "There is no such format here. Name the fields of its records in data.fields.")
+        return {}
+    prompt = _PAIR_PROMPTS[layout or "default"]
+    if style != "chat_template":
+        draft.remark(f"Pairs are written with the tokenizer's chat template, and not as {style}.")
+    elif layout in ("", "default"):
+        prompt = (dataset.get("field_messages", str, "messages"),)
+    return {
+        "prompt": prompt,
+        "as_chat": True,
+        **_answer_fields(dataset),
+        **_message_fields(dataset, "role", "content"),
+    }
+
+
+def _custom_pair_fields(custom: AxolotlSection) -> dict[str, Any]:
+    for part in ("prompt", "chosen", "rejected"):
+        if custom.get(f"{part}_format", str, f"{{{part}}}") != f"{{{part}}}":
+            custom.drop(
+                f"{part}_format", "The text stands bare. data.fields.as_chat=true uses the chat template."
+            )
+    return {"prompt": (custom.get("field_prompt", str, "prompt"),), **_answer_fields(custom)}
+
+
+def _answer_fields(holder: AxolotlSection) -> dict[str, Any]:
+    return {part: holder.get(f"field_{part}", str, part) for part in ("chosen", "rejected")}
 
 
 def _translate_template(holder: AxolotlSection, draft: Draft) -> None:

@@ -26,6 +26,7 @@ def translate_model(source: AxolotlSection, draft: Draft) -> None:
     for key in ("run.dir", "model.pretrained", "model.revision", "data.tokenizer"):
         draft.copy(key)
     draft.copy("run.seed", default=42)
+    draft.copy("model.args")
     if os.path.isdir(draft.values.get("run.dir", "")):
         draft.remark("run.dir exists. If it holds what axolotl wrote, give this run a folder of its own.")
     special = source.section("special_tokens")
@@ -33,41 +34,6 @@ def translate_model(source: AxolotlSection, draft: Draft) -> None:
     tokens = source.get("tokens", tuple[str, ...], ())
     tokens += special.get("additional_special_tokens", tuple[str, ...], ())
     draft.set("data.add_tokens", tokens or None)
-
-
-def translate_adapter(source: AxolotlSection, draft: Draft) -> None:
-    adapter = source.get("adapter", str)
-    if adapter is None:
-        source.skip(*(name for name in source.values if name.startswith(("lora_", "peft_"))))
-        return
-    if adapter not in ("lora", "qlora"):
-        source.drop("adapter", "The recipe trains plain LoRA.")
-    if source.get("load_in_4bit", bool) or adapter == "qlora":
-        draft.set("model.quantize", "nf4")
-    elif source.get("load_in_8bit", bool):
-        draft.set("model.quantize", "int8")
-    rank, earlier_adapter = draft.copy("lora.rank"), draft.copy("lora.init_from")
-    if not rank and not earlier_adapter:
-        raise source.origin("adapter").error("adapter needs lora_r. Add a rank, such as `lora_r: 16`.")
-    for key in ("lora.alpha", "lora.dropout", "lora.rank_stabilized", "lora.also_train"):
-        draft.copy(key)
-    _translate_targets(source, draft)
-
-
-def _translate_targets(source: AxolotlSection, draft: Draft) -> None:
-    """Our default is every Linear module of the blocks, which is what `lora_target_linear` asks for."""
-    targets = source.get("lora_target_modules", tuple[str, ...], ())
-    all_linear = source.get("lora_target_linear", bool) or targets == ("all-linear",)
-    outside = [name for name in targets if "embed" in name or (all_linear and name == "lm_head")]
-    if not all_linear and not all(name.replace(".", "_").isidentifier() for name in targets):
-        source.drop("lora_target_modules", "All Linear modules are adapted. lora.targets takes globs.")
-        return
-    if outside:
-        source.drop("lora_target_modules", f"Left out: {', '.join(outside)}. Use lora.also_train for them.")
-    if not all_linear and targets:
-        draft.set("lora.targets", [name for name in targets if name not in outside])
-    elif not all_linear and "lora.init_from" not in draft.values:
-        draft.remark("With no targets named, every Linear module of the blocks is adapted. PEFT takes fewer.")
 
 
 def translate_batch(source: AxolotlSection, draft: Draft, num_gpus: int | None) -> None:
@@ -80,7 +46,8 @@ def translate_batch(source: AxolotlSection, draft: Draft, num_gpus: int | None) 
     else:
         accumulation = source.get("gradient_accumulation_steps", count, 1)
 
-    replicas = draft.copy("fsdp.replicas", default=1)
+    # Ranks that hold different experts also hold different samples.
+    replicas = draft.copy("fsdp.replicas", default=1) * draft.copy("ep.size", default=1)
     sharing_a_batch = draft.copy("tp.size", default=1) * draft.copy("cp.size", default=1)
     num_data_ranks = replicas * source.get("dp_shard_size", count, 1)
     if num_gpus is not None:
@@ -109,16 +76,35 @@ def translate_optimizer(source: AxolotlSection, draft: Draft) -> None:
         elif "adamw" in name and name.endswith("8bit"):
             draft.set("optimizer.state_dtype", "int8")
         elif name not in _ADAMW:
-            source.drop("optimizer", "The recipe uses AdamW, with its state in fp32.")
+            source.drop("optimizer", "The recipe uses AdamW. optimizer._target_ names another class.")
         betas = source.get("adam_beta1", float, 0.9), source.get("adam_beta2", float, 0.999)
         draft.set("optimizer.betas", betas)
         draft.copy("optimizer.eps")
+    groups: list[Any] = _rate_groups(source, draft)
     if draft.copy("optimizer.weight_decay"):
-        draft.set("optimizer.groups", ["no_decay"])  # transformers exempts norms and biases.
+        groups.append("no_decay")  # transformers exempts norms and biases.
+    draft.set("optimizer.groups", groups or None)
     if source.get("max_grad_norm", float) == 0:
         draft.values["train.max_grad_norm"] = None
     else:
         draft.copy("train.max_grad_norm")
+
+
+def _rate_groups(source: AxolotlSection, draft: Draft) -> list[dict[str, Any]]:
+    """The parameters that have a rate of their own. In both tools, the first group that matches decides."""
+    lr, groups = draft.values.get("optimizer.lr", KEYS["optimizer.lr"].default), []
+    has_adapter = "lora.rank" in draft.values or "lora.init_from" in draft.values
+    embeddings = draft.values.get("lora.also_train", ()) if has_adapter else ("*embed_tokens", "lm_head")
+    scale, rate = source.get("embedding_lr_scale", float), source.get("embedding_lr", float)
+    if embeddings and (scale or rate):
+        groups.append({"match": list(embeddings), "lr": lr * scale if scale else rate, "weight_decay": 0})
+    for group in source.entries("lr_groups"):
+        group.skip("name")
+        patterns = [f"*{name}*" for name in group.get("modules", tuple[str, ...], ())]
+        groups.append({"match": patterns, "lr": group.get("lr", float)})
+    if has_adapter and (ratio := source.get("loraplus_lr_ratio", float)):
+        groups.append({"match": ["*lora_b"], "lr": lr * ratio})
+    return groups
 
 
 def translate_schedule(source: AxolotlSection, draft: Draft) -> None:
@@ -217,9 +203,19 @@ def translate_memory_and_speed(source: AxolotlSection, draft: Draft) -> None:
         draft.set("fsdp.reshard_after_forward", True)
 
     switches = [source.get("gradient_checkpointing"), source.get("activation_checkpointing")]
-    if any(switches) or _fsdp_option(fsdp, "activation_checkpointing"):
+    if any([*switches, _fsdp_option(fsdp, "activation_checkpointing")]):
         draft.set("recompute.policy", "full")
-    if all(re.search("liger|cut_cross_entropy", name) for name in source.get("plugins", tuple[str, ...], ())):
+    if source.get("activation_offloading") or str(switches[0]).startswith("offload"):
+        draft.set("offload.activations", True)
+    if _fsdp_option(fsdp, "offload_params"):
+        draft.set("offload.weights", True)
+        draft.set("offload.optimizer", draft.values.get("optimizer.kind") != "sgd")
+    if source.get("fp8", bool):
+        draft.set("precision", "fp8")
+    if all(
+        re.search("liger|cut_cross_entropy|kernels|expert_parallel", name)
+        for name in source.get("plugins", tuple[str, ...], ())
+    ):
         source.skip("plugins")  # They bring faster kernels, as compiling does here.
     else:
         source.drop("plugins", "There are no plugins. A pass of your own can change the step.")

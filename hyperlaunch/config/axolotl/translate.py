@@ -1,6 +1,7 @@
 """Turn an axolotl recipe into one of ours, with an account of every key that is not in it."""
 
 import os
+import re
 import textwrap
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -8,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.axolotl import training
+from hyperlaunch.config.axolotl.adapter import translate_adapter
 from hyperlaunch.config.axolotl.datasets import translate_data
 from hyperlaunch.config.axolotl.draft import Draft, is_local
+from hyperlaunch.config.axolotl.objective import translate_objective
 from hyperlaunch.config.axolotl.source import AxolotlSection
+from hyperlaunch.config.other_tools import NAMES
 from hyperlaunch.config.schema.checks import check_training
 from hyperlaunch.config.schema.keys import Key, plain
 from hyperlaunch.config.schema.table import KEYS, run_from_tree
@@ -30,11 +34,14 @@ _NOT_NEEDED = """
     fsdp fsdp_version fsdp_config.*state_dict_type fsdp_config.*wrap* fsdp_config.*cpu_ram_efficient_loading
     fsdp_config.*sync_module_states fsdp_config.*use_orig_params fsdp_config.*limit_all_gathers
     fsdp_config.*prefetch fsdp_config.fsdp_version
+    use_kernels use_*moe use_*_kernels use_liger* experts_implementation fused_attn_kernel flex_attn_*
+    *_hybrid_attn_impl llama4_linearized_experts experimental_skip_move_to_device low_cpu_mem_usage device_map
+    processor_type skip_prepare_dataset remove_unused_columns freeze_mm_modules lora_fan_in_fan_out
+    hf_use_auth_token tokenizer_legacy fp8_enable_* dpo_use_liger_kernel dpo_padding_free
+    precompute_ref_log_probs expert_parallel_backend expert_parallel_num_*
 """
 # What to say of keys that no rule reads.
 _REASONS = {
-    "rl": "The recipe trains to predict the next token, which is NOT this objective. See objective=dpo.",
-    "*reward_model": "The recipe trains to predict the next token, which is NOT this objective.",
     "load_in_?bit": "Only frozen weights are quantized, and without an adapter all of them train.",
     "train_on_inputs": "The loss counts only the answers.",
     "deepspeed": "FSDP shards the model in its place. The DeepSpeed file is not read.",
@@ -42,8 +49,19 @@ _REASONS = {
     "*.roles": "The usual names of roles are understood, and any other is refused.",
     "*.weight": "data.weights gives each data set's share of the sequences.",
     "unfrozen_parameters": "Everything trains. model.freeze lists what should not.",
-    "embedding_lr*": "optimizer.groups gives parameters a rate of their own.",
-    "lr_groups": "optimizer.groups gives parameters a rate of their own.",
+    "trust_remote_code": "Code that comes with a model is never run. model._target_ names your own class.",
+    "eot_tokens": "The token that ends a turn is found in the chat template, and is counted.",
+    "quantize_moe_experts": "model.quantize covers the experts too.",
+    "tokenizer_use_mistral_common": "Only a tokenizer.json is read. Name one in data.tokenizer if need be.",
+    "tiled_mlp*": "recompute.slice_tokens works on a few tokens at a time.",
+    "profiler_steps*": "profile.steps lists the steps to trace.",
+    "peft_layers_*": "All layers are adapted. lora.targets takes globs, such as layers.3.*_proj.",
+    "lora_exclude_modules": "lora.targets lists what to adapt.",
+    "rope_scaling": "model.args sets fields of the model's config.",
+    "*.shards*": "All of it is read. data.split takes a slice of a hub data set, such as train[:10%].",
+    "*.field_*": "data.fields names the fields that can have another name.",
+    "*.drop_system_message": "It is kept. data.allow_dropped=[system] accepts a template that leaves it out.",
+    "*chat_template_kwargs": "Give each record the field chat_template_kwargs.",
     "resume_from_checkpoint": "axolotl's checkpoints do not load. A run here resumes from its run.dir.",
     "hub_model_id": "Nothing is uploaded. `hyperlaunch export` writes a folder to upload.",
     "wandb_*": "Only the project is a key. W&B reads WANDB_ENTITY and WANDB_MODE from the environment.",
@@ -63,8 +81,9 @@ def translate(file: Path, folder: Path, num_gpus: int | None = None) -> Translat
         raise InputError(f"{short_path(file)} has no base_model. Name a recipe of axolotl after --from.")
     draft = Draft(source)
     training.translate_model(source, draft)
-    training.translate_adapter(source, draft)
-    has_eval = translate_data(source, draft)
+    translate_adapter(source, draft)
+    of_pairs = translate_objective(source, draft)
+    has_eval = translate_data(source, draft, of_pairs)
     training.translate_batch(source, draft, num_gpus)
     training.translate_optimizer(source, draft)
     training.translate_schedule(source, draft)
@@ -135,5 +154,14 @@ def _settle_unread_keys(part: AxolotlSection) -> None:
         if is_off or any(fnmatchcase(full_name, pattern) for pattern in _NOT_NEEDED.split()):
             part.skip(name)
         else:
-            reasons = (reason for pattern, reason in _REASONS.items() if fnmatchcase(full_name, pattern))
-            part.drop(name, next(reasons, "It has no counterpart in this recipe."))
+            part.drop(name, _reason(full_name))
+
+
+def _reason(name: str) -> str:
+    for pattern, reason in _REASONS.items():
+        if fnmatchcase(name, pattern):
+            return reason
+    for key, names in NAMES.items():
+        if re.sub(r"\[\d+\]", "", name) in names.axolotl.split():
+            return f"It is not used beside this recipe's other keys. Its counterpart is {key}."
+    return "It is not translated, and the recipe trains without it."

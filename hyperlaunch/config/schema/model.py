@@ -13,6 +13,7 @@ ROPE_KEYS = {
     "yarn": ("rope_factor", "rope_original_len"),
     "linear": ("rope_factor",),
 }
+LINEAR_LAYERS = "linear_layers"
 _SCALING_KEYS = ("rope_scaling", *ROPE_KEYS["llama3"])
 _SIGMOID_KEYS = ("num_expert_groups", "groups_per_token", "routed_scale", "num_shared_experts")
 _EXPERT_KEYS = ("experts_per_token", "expert_dim", "num_dense_layers", "router", *_SIGMOID_KEYS)
@@ -220,7 +221,9 @@ class LoraConfig(Section):
         None, "The share of an adapter's input that is dropped in training. null: none.", minimum=0
     )
     targets: tuple[str, ...] = key(
-        (), "Patterns of the Linear modules to adapt. Empty: all in the repeated blocks."
+        (),
+        "Patterns of the Linear modules to adapt. Empty: all in the repeated blocks, and their experts. "
+        f"The entry {LINEAR_LAYERS} stands for those modules without the experts.",
     )
     also_train: tuple[str, ...] = key(
         (), "Patterns of modules that train whole beside the adapters, such as [embed_tokens, lm_head]."
