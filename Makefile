@@ -12,7 +12,7 @@ WORKERS ?= 2
 # The tests of a file stay together, since they share runs. tests/conftest.py chooses the order of the files.
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run setup lint bytecode test test-only test-quick test-all gpu-rehearsal stand-in gpu-check gpu-check-wheels
+.PHONY: run setup lint bytecode test test-only test-quick test-all test-floors gpu-rehearsal stand-in gpu-check gpu-check-wheels
 
 run: $(VENV)/.runs
 	$(BIN)/hyperlaunch +recipe=tiny launch.device=cpu
@@ -38,6 +38,13 @@ test-quick: bytecode
 
 test-all: lint bytecode
 	$(BIN)/pytest -m "not rehearsal"
+
+# The tests that lean on transformers and jinja2, on the oldest releases that pyproject.toml accepts.
+FLOORS = $(shell sed -nE 's/.*"(transformers|jinja2)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
+test-floors:
+	$(MAKE) --no-print-directory setup VENV=.venv-floors PIN='$(PIN) $(FLOORS)'
+	.venv-floors/bin/pytest -m "not slow and not rehearsal" tests/data tests/models tests/experts/test_families.py \
+		tests/train/test_families.py tests/train/test_*adapters.py tests/train/test_*export.py
 
 # Where Python may not write bytecode, each rank would compile the package again.
 bytecode: setup

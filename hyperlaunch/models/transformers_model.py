@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.models.hub.config import read_config
@@ -15,6 +16,8 @@ from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 
 # These attend in both directions too, and nothing in the library marks them as encoders.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
+
+OLDEST_TRANSFORMERS = "5.10.1"
 
 
 def is_transformers_class(target: Any) -> bool:
@@ -28,6 +31,11 @@ def configure(target: Any, args: dict[str, Any], folder: Path | None) -> Any:
     """The model's config. `args` are fields of it, on top of the folder's config.json if there is one."""
     from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, __version__
 
+    if Version(__version__) < Version(OLDEST_TRANSFORMERS):  # It may have been installed without our extra.
+        raise InputError(
+            f"transformers {__version__} is too old: it fails on some models, or has known holes in its "
+            f"security. Run: pip install 'transformers>={OLDEST_TRANSFORMERS}'"
+        )
     args, automatic = dict(args), target is AutoModelForCausalLM
     if folder is not None:
         if (family := read_config(folder).get("model_type")) not in CONFIG_MAPPING:

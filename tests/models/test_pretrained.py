@@ -295,6 +295,7 @@ def test_experts_load_whether_they_are_stored_apart_or_stacked(tmp_path):
 
 
 def test_other_tensors_that_are_fused_while_loading_are_refused_with_a_way_that_works(tmp_path):
+    pytest.importorskip("transformers", "5.27", reason="older releases load this family as it is stored")
     save_tiny("olmo_hybrid", tmp_path)
     with pytest.raises(InputError, match=r"fuses or splits .*save_original_format=False"):
         build_model(run_of(tmp_path))
