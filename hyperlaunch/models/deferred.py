@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -50,7 +51,7 @@ def _seeded(seed: int) -> Iterator[None]:
     """Each rank and each resume runs the constructor again, and must draw the same from every generator."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _without_entropy(seed):
             torch.default_generator.manual_seed(seed)
             random.seed(seed)
             np.random.seed(seed % 2**32)
@@ -58,6 +59,21 @@ def _seeded(seed: int) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def _without_entropy(seed: int) -> Iterator[None]:
+    """A generator that is made without a seed gets one that follows from `seed`, and not the system's."""
+    seeds, set_seed = random.Random(seed), random.Random.seed
+
+    def seeded(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        set_seed(generator, seeds.getrandbits(64) if a is None else a, version)
+
+    with (
+        patch.object(random.Random, "seed", seeded),
+        patch("numpy.random.bit_generator.randbits", seeds.getrandbits),
+    ):
+        yield
 
 
 def _move_to_meta(module: nn.Module, recorder: "_Recorder") -> dict[str, Callable[[], Tensor]]:

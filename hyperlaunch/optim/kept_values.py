@@ -77,7 +77,8 @@ def extras_of(optimizer: Optimizer) -> dict[str, Any]:
         if name not in ("defaults", "state", "param_groups"):
             with suppress(TypeError):
                 extras[name] = to_plain(value)
-    named = {name: value for name, value in optimizer.state.items() if isinstance(name, str)}
+    state: dict[Any, Any] = optimizer.state
+    named = {name: value for name, value in state.items() if isinstance(name, str)}
     return extras | {_IN_STATE + name: checked(optimizer, name, value) for name, value in named.items()}
 
 

@@ -221,3 +221,11 @@ def test_a_transformers_class_gets_its_own_initial_values(own):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.lm_head.weight.std().item() == pytest.approx(0.1, rel=0.02)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
+
+
+def test_a_generator_that_the_constructor_makes_without_a_seed_follows_the_runs():
+    def draw():
+        return np.random.default_rng().random(), np.random.RandomState().rand(), random.Random().random()
+
+    first, again, other = (construct(draw, seed)[0] for seed in (0, 0, 1))
+    assert first == again and not set(first) & {*other, *draw()}

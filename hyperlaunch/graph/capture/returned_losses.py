@@ -109,8 +109,9 @@ class _Coverage:
         name = op_name(node).removesuffix("_")
         if name == "add":
             return all(map(self.covers, node.all_input_nodes))
-        is_scaled = name == "mul" and isinstance(node.args[1], int | float)
-        return is_scaled and (node.args[1] == 0 or (node.args[1] == 1 and self.covers(first_input(node))))
+        if name != "mul" or not isinstance(factor := node.args[1], int | float):
+            return False
+        return factor == 0 or (factor == 1 and self.covers(first_input(node)))
 
     def _is_named(self, node: Node) -> bool:
         """Or a multiple of its mean: the run has the user's own weight for it."""
