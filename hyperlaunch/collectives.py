@@ -91,6 +91,10 @@ class Collective(ABC):
         """Collectives that agree in this share one. Gathers have their own, so they overlap reductions."""
         return (self.axes, self.stages, self.is_gather)
 
+    @property
+    def gathers_weights(self) -> bool:
+        return self.of_state and isinstance(self, AllGather)
+
     def members(self, mesh: RankGrid, rank: int) -> tuple[int, ...]:
         ranks = mesh.members(rank, self.axes)
         return tuple(r for r in ranks if mesh.index(r, ["pp"]) in self.stages) if self.stages else ranks

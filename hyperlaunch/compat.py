@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -187,6 +188,10 @@ def coalescing(group: Any) -> Any:
     return dist._coalescing_manager(group, async_ops=True)
 
 
+def backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
 # Renamed in torch 2.13.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -219,6 +224,25 @@ def compile_to_file(module: torch.fx.GraphModule, likes: Sequence[Tensor], file:
     if compiled._artifacts is not None and len(compiled._artifacts[1].aot_autograd_artifacts) == 1:
         compiled.save(path=str(file), format="binary")
     return compiled
+
+
+@cache
+def cat_in_place() -> OpOverload:
+    """`cat` for a region, where the kernels that compute its parts write them into the result.
+
+    Inductor's own choice is one kernel of the result's size, which no kernel of a part's size can join.
+    """
+    from torch._inductor import ir, lowering
+
+    torch.library.define("hyperlaunch::cat_in_place", "(Tensor[] parts, int dim=0) -> Tensor")
+    torch.library.impl("hyperlaunch::cat_in_place", "default", lambda parts, dim=0: torch.cat(parts, dim))
+    op = torch.ops.hyperlaunch.cat_in_place.default
+
+    def lower(parts: Any, dim: int = 0) -> Any:
+        return ir.TensorBox(ir.ConcatKernel.create(parts, dim % len(parts[0].get_size())))
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    return op
 
 
 def _settings_that_keep_layouts(module: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> dict[str, bool]:

@@ -6,12 +6,14 @@ tensors.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 # A block and its size. A size of 0 frees the block.
 Request = tuple[Hashable, int]
 
 _SMALL_BYTES = 2**20  # these have a range of their own, which stays small
+_PAGE_BYTES = 2 * 2**20
+_SHARED_SEGMENT_BYTES = 20 * 2**20  # for tensors of less than half of that
 _WORKSPACE_BYTES = 64 * 2**20  # cuBLAS's workspace, the small tensors, and the last pages
 # Triton times each kernel at its first launch, with a buffer and copies of its own. They lengthen a short
 # range, and find room in a long one.
@@ -24,14 +26,29 @@ _MARGIN = 1.02
 
 def reserved_bytes(fixed_bytes: int, requests: Iterable[Request]) -> int:
     """`fixed_bytes` were taken before the step and stay, so they leave no gaps."""
-    space, places = _AddressRange(), {}
+    longest = _replay(_AddressRange(), requests)
+    while_tuning = min(longest, _LONG_RANGE_BYTES) + _TUNING_BYTES
+    return int(_MARGIN * (fixed_bytes + max(longest, while_tuning))) + _WORKSPACE_BYTES
+
+
+def pool_bytes(requests: Sequence[Request]) -> int:
+    """What a pool of its own takes, as symmetric memory has. It grows by separate segments."""
+    most_small = sum(dict(each for each in requests if 0 < each[1] <= _SMALL_BYTES).values())
+    return _replay(_Segments(), requests) + _rounded_up(most_small, _PAGE_BYTES)
+
+
+def _replay(space: "_AddressRange", requests: Iterable[Request]) -> int:
+    places = {}
     for block, size in requests:
         if size > _SMALL_BYTES:
             places[block] = space.take(size), size
         elif block in places:
             space.give_back(*places.pop(block))
-    while_tuning = min(space.longest, _LONG_RANGE_BYTES) + _TUNING_BYTES
-    return int(_MARGIN * (fixed_bytes + max(space.longest, while_tuning))) + _WORKSPACE_BYTES
+    return space.longest
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 class _AddressRange:
@@ -73,3 +90,14 @@ class _AddressRange:
     def _close_gap(self, start: int, stop: int) -> None:
         del self._gaps[bisect_left(self._gaps, (stop - start, start))]
         del self._stop_of[start], self._start_of[stop]
+
+
+class _Segments(_AddressRange):
+    def take(self, size: int) -> int:
+        if not self._gaps or self._gaps[-1][0] < size:
+            is_shared = size < _SHARED_SEGMENT_BYTES // 2
+            length = _SHARED_SEGMENT_BYTES if is_shared else _rounded_up(size, _PAGE_BYTES)
+            self._open_gap(self._end, self._end + length)
+            self._end += length + 1  # That byte keeps its gaps apart from the next segment's.
+            self.longest += length
+        return super().take(size)

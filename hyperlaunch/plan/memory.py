@@ -17,7 +17,7 @@ from hyperlaunch.graph.ir.effects import Effect, effect, first_input
 from hyperlaunch.graph.ir.program import Turn, donated, lasts_the_step
 from hyperlaunch.graph.ir.step import StateSpec, StepGraph, tensors, value
 from hyperlaunch.optim.footprint import Footprint
-from hyperlaunch.plan.allocator import Request, reserved_bytes
+from hyperlaunch.plan.allocator import Request, pool_bytes, reserved_bytes
 from hyperlaunch.plan.kernels import Kernels
 
 KINDS = ("weights", "optimizer", "gradients", "gathered", "activations", "checkpoint")
@@ -31,6 +31,7 @@ class _Buffer:
     born: int
     died: int | None = None
     num_holders: int = 0
+    pool: object = None  # the communicator whose symmetric memory it lies in
 
 
 Buffers = Sequence[_Buffer]
@@ -65,7 +66,9 @@ def memory_over_step(
     copy = _saved_bytes(step, stage, update) if keeps_copy else 0
     changes[0] += (weights - offloaded, update.device, 0, 0, inputs, copy, offloaded + update.host)
     fixed, sizes = weights - offloaded + update.device + inputs, changes[:-1].cumsum(0)
-    reserved = reserved_bytes(fixed, replay.requests) if replay.on_gpu else None
+    reserved = None
+    if replay.on_gpu:
+        reserved = reserved_bytes(fixed, replay.requests) + sum(map(pool_bytes, replay.pools.values()))
     return Memory(sizes[:, :-1], reserved, int(sizes[:, -1].max()))
 
 
@@ -89,6 +92,7 @@ class _Replay:
         self.now = 0
         self.buffers: list[_Buffer] = []
         self.requests: list[Request] = []
+        self.pools: dict[object, list[Request]] = defaultdict(list)
         self.sending: Buffers = ()
         self.lasting = {node for node in step.nodes() if node.op == "call_function" and lasts_the_step(node)}
         self.shared: dict[Node, Buffers] = {}
@@ -180,8 +184,10 @@ class _Replay:
         may_overwrite = collective.works_in_place and (
             self.on_gpu or self.target.mesh.size(collective.axes) == 2
         )
+        is_symmetric = self.target.config.fsdp.symmetric_memory and collective.gathers_weights
+        pool = collective.communicator if is_symmetric else None
         return [
-            buffer if may_overwrite and is_donated else self.new(size, kind)
+            buffer if may_overwrite and is_donated else self.new(size, kind, pool)
             for is_donated, buffer, size in zip(donated(inputs), held, sizes, strict=True)
         ]
 
@@ -198,18 +204,21 @@ class _Replay:
             self.sizes[node] = [sum(x.numel() * x.itemsize for x in tensors(part)) for part in parts]
         return self.sizes[node]
 
-    def new(self, size: int, kind: str) -> _Buffer:
-        self.buffers.append(_Buffer(size, kind, self.now))
+    def new(self, size: int, kind: str, pool: object = None) -> _Buffer:
+        self.buffers.append(_Buffer(size, kind, self.now, pool=pool))
         if kind != _HOST:
-            self.requests.append((self.buffers[-1], size))
+            self.request(self.buffers[-1], size)
         return self.buffers[-1]
+
+    def request(self, buffer: _Buffer, size: int) -> None:
+        (self.requests if buffer.pool is None else self.pools[buffer.pool]).append((buffer, size))
 
     def hold(self, buffers: Buffers, change: int = 1) -> Buffers:
         for buffer in buffers:
             buffer.num_holders += change
             buffer.died = None if buffer.num_holders else self.now
             if not buffer.num_holders:
-                self.requests.append((buffer, 0))
+                self.request(buffer, 0)
         return buffers
 
 

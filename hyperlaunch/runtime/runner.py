@@ -49,7 +49,7 @@ class Runner:
         self.num_regions, self.compile_s = len(regions), time.perf_counter() - started
         world.gather(None)  # a rank that compiles for long must not time out the others' first collective
 
-        transport.connect(mesh, *exchanges(step))
+        transport.connect(mesh, *exchanges(step), step.target.config.fsdp.symmetric_memory)
         self._executor = Executor(step, world.rank, shards, transport, functions)
         self._feeds = Feeds(step, step.target.batch.rows(mesh, world.rank), seed)
         self._tied = [

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
 from hyperlaunch.config.schema.run import Run
@@ -16,7 +15,7 @@ from hyperlaunch.data.load import is_packed, load_data
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.capture.findings import CaptureFindings, generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
-from hyperlaunch.graph.ir.step import PRECISIONS, StepGraph, Target, compute_dtype
+from hyperlaunch.graph.ir.step import PRECISIONS, Target, compute_dtype
 from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.models.build import BuiltModel, build_model
@@ -72,8 +71,8 @@ class Verification:
     def run(self, say: Callable[[str], None]) -> None:
         axes = Mesh.of(self._run.pass_config, self._world.size).describe()
         say(f"Comparing {axes} with one plain process on the CPU, on {num_rows(self._batch)} sequences.")
-        (graph, training), (_, evaluation) = self._capture(training=True), self._capture(training=False)
-        compare = partial(self._compare, has_experts=bool(graph.loads), say=say)
+        training, evaluation = self._capture(training=True), self._capture(training=False)
+        compare = partial(self._compare, say=say)
         for message in training.ignored:
             say(message)
         _refuse_layout_dependent(training.layout_dependent)
@@ -98,15 +97,13 @@ class Verification:
             compare(self._batch, training.draws)
         say("The layout computes what one process would.")
 
-    def _capture(self, training: bool) -> tuple[StepGraph, CaptureFindings]:
+    def _capture(self, training: bool) -> CaptureFindings:
         config, shape = self._run.pass_config, self._run.batch_shape(self._is_packed)
-        target = Target.of(config, shape, self._world.size, Hardware(), torch.device("cpu"))
+        target = Target.of(config, shape, self._world.size, hardware_of(self._world), torch.device("cpu"))
         model = self._model
-        return capture_with_findings(model.module, replace(target, training=training), model.objective)
+        return capture_with_findings(model.module, replace(target, training=training), model.objective)[1]
 
-    def _compare(
-        self, batch: Batch, draws: list[Draw], has_experts: bool, say: Callable[[str], None]
-    ) -> None:
+    def _compare(self, batch: Batch, draws: list[Draw], say: Callable[[str], None]) -> None:
         trial = _Trial(self._run, self._world, self._model, batch, draws)
         config, world = self._run.pass_config, self._world
         if not trial.is_perturbed:
@@ -115,8 +112,6 @@ class Verification:
         if narrow == "fp32" and config.fsdp.reduce_dtype == "bf16":
             narrow = "bf16"
         in_fp32 = replace(config, precision="fp32", fsdp=replace(config.fsdp, reduce_dtype="fp32"))
-        if narrow != "fp32" and has_experts:  # Only their kernel for 16 bits can be replayed.
-            in_fp32 = replace(in_fp32, inductor=replace(config.inductor, cuda_graphs=False))
         trial.check(in_fp32, say)
         if narrow != "fp32":
             trial.check(replace(config, precision=narrow), say)

@@ -35,6 +35,12 @@ def test_a_student_and_its_teacher_step_without_a_fault(tmp_path):
     assert_no_fault(Layout(2, keys), tmp_path)
 
 
+def test_symmetric_memory_is_registered_alike_on_all_ranks(tmp_path):
+    assert_no_fault(Layout(2, "fsdp.reshard_after_forward=true fsdp.symmetric_memory=true"), tmp_path)
+    first, second = (Trace(tmp_path / f"rank{rank}.tsv").all("window") for rank in (0, 1))
+    assert first == second and {flags for *_, flags in first} == {"1"}  # NCCL_WIN_COLL_SYMMETRIC
+
+
 def assert_no_fault(layout, tmp_path):
     overrides = [*layout.overrides, f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0"]
     overrides += ["train.steps=7", f"run.dir={tmp_path}/run"]

@@ -49,6 +49,9 @@ class FsdpConfig(Section):
         "The type in which ranks sum their gradients. bf16 sends half the bytes, and rounds.",
         choices=("fp32", "bf16"),
     )
+    symmetric_memory: bool = key(
+        False, "Gather weights into NCCL's symmetric memory, with the copy engines. GPUs with NVSwitch only."
+    )
 
     @property
     def reduces_once(self) -> bool:
@@ -62,6 +65,7 @@ class FsdpConfig(Section):
                 f"fsdp.replicas={self.replicas} needs fsdp.enabled=true: without sharding, "
                 "every rank is a replica. Use fsdp.replicas=1."
             )
+        self.refuse_unused(["symmetric_memory"], "fsdp.enabled=false")
         if self.reduce_once is False:
             raise InputError("fsdp.reduce_once=false saves memory only with fsdp.enabled=true. Use null.")
 
@@ -363,6 +367,11 @@ class PassConfig(Section):
         return self.pp.stages * self.fsdp.replicas * self.ep.size * self.cp.size * self.tp.size
 
     def check(self) -> None:
+        if self.inductor.cuda_graphs and self.fsdp.symmetric_memory:
+            raise InputError(
+                "inductor.cuda_graphs=true keeps a step's tensors in a pool of its own, so they cannot lie "
+                "in that of fsdp.symmetric_memory=true. Use one or the other."
+            )
         if self.inductor.cuda_graphs and self.pp.stages > 1:
             raise InputError(
                 f"inductor.cuda_graphs=true cannot replay the open sends of pp.stages={self.pp.stages}. "

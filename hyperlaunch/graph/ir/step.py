@@ -217,6 +217,8 @@ class Target:
     ) -> "Target":
         mesh = Mesh.of(config, world_size)
         check_batch(batch, config, mesh)
+        if config.fsdp.symmetric_memory and hardware.device != "cuda":
+            raise InputError("fsdp.symmetric_memory=true needs GPUs, and these ranks are on CPUs. Use false.")
         if (
             config.precision in ("bf16", "fp8")
             and hardware.device == "cuda"

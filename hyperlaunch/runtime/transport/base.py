@@ -16,7 +16,13 @@ Launch = Callable[..., Wait]  # takes the tensors, and the table of a ragged col
 class Transport(Protocol):
     """Each operation is prepared once, and gives a function that starts it and returns its wait."""
 
-    def connect(self, mesh: Mesh, collectives: Sequence[Collective], messages: Sequence[Message]) -> None:
+    def connect(
+        self,
+        mesh: Mesh,
+        collectives: Sequence[Collective],
+        messages: Sequence[Message],
+        symmetric_memory: bool = False,
+    ) -> None:
         """Make ready for these operations. Every rank passes those of all ranks, in one order."""
 
     def collective(

@@ -40,7 +40,13 @@ class CpuTransport:
         self._rank = rank
         self._mailbox = mailbox
 
-    def connect(self, mesh: Mesh, collectives: Sequence[Collective], messages: Sequence[Message]) -> None:
+    def connect(
+        self,
+        mesh: Mesh,
+        collectives: Sequence[Collective],
+        messages: Sequence[Message],
+        symmetric_memory: bool = False,
+    ) -> None:
         """A mailbox already reaches every rank."""
 
     def collective(

@@ -6,6 +6,7 @@ compute too early.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.runtime.cuda_graph import release_graphs
 from hyperlaunch.runtime.transport.base import Launch, Wait
+from hyperlaunch.runtime.transport.symmetric import SymmetricPool, prefer_copy_engines
 
 
 class NcclTransport:
@@ -36,13 +38,22 @@ class NcclTransport:
         self._rank, self._device, self._backend = rank, device, backend
         self._timeout = timedelta(seconds=timeout_s)
         self._groups: dict[tuple[Mesh, object], Any] = {}
+        self._pools: dict[tuple[Mesh, object], SymmetricPool] = {}
         self._sending: list[tuple[Any, Sequence[Tensor]]] = []
 
-    def connect(self, mesh: Mesh, collectives: Sequence[Collective], messages: Sequence[Message]) -> None:
+    def connect(
+        self,
+        mesh: Mesh,
+        collectives: Sequence[Collective],
+        messages: Sequence[Message],
+        symmetric_memory: bool = False,
+    ) -> None:
         ranks = range(mesh.world_size)
+        symmetric = {x.communicator for x in collectives if symmetric_memory and x.gathers_weights}
         for collective in collectives:
             if (mesh, collective.communicator) not in self._groups:
-                self._open(mesh, collective.communicator, {collective.members(mesh, rank) for rank in ranks})
+                partition = {collective.members(mesh, rank) for rank in ranks}
+                self._open(mesh, collective.communicator, partition, collective.communicator in symmetric)
         # NCCL connects sends peer by peer, on first use. These kinds are made of sends.
         even = (AllToAll(each.axes) if isinstance(each, RaggedAllToAll) else each for each in collectives)
         for collective in dict.fromkeys(each for each in even if isinstance(each, Permute | AllToAll)):
@@ -54,20 +65,33 @@ class NcclTransport:
             if (mesh, message) not in self._groups:
                 self._open(mesh, message, {tuple(sorted(message.ranks(mesh, rank))) for rank in ranks})
 
-    def _open(self, mesh: Mesh, communicator: object, partition: set[tuple[int, ...]]) -> None:
+    def _open(
+        self, mesh: Mesh, communicator: object, partition: set[tuple[int, ...]], is_symmetric: bool = False
+    ) -> None:
         self._groups[mesh, communicator] = None
         for members in sorted(members for members in partition if len(members) > 1):
-            group = dist.new_group(list(members), self._timeout, self._backend)
+            group = dist.new_group(list(members), self._timeout, self._backend, self._options(is_symmetric))
             if self._rank in members:
                 self._groups[mesh, communicator] = group
         if (group := self._groups[mesh, communicator]) is not None:
             # NCCL connects on first use and blocks the host until it has. Do that now, in one order.
             probe = torch.zeros(1, device=self._device)
             dist.all_reduce(probe, group=group)
+            if is_symmetric:
+                self._pools[mesh, communicator] = SymmetricPool(group, self._device)
             if isinstance(communicator, Message):
                 source, destination = communicator.ranks(mesh, self._rank)
                 op, peer = (dist.isend, destination) if self._rank == source else (dist.irecv, source)
                 _wait_for(dist.batch_isend_irecv([dist.P2POp(op, probe, peer, group)]), [], [])()
+
+    def _options(self, is_symmetric: bool) -> Any:
+        if self._backend != "nccl":
+            return None
+        # A collective then gets the next multiprocessors that fall free, and not those after a matmul's last.
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)  # type: ignore[call-arg]
+        if is_symmetric:
+            prefer_copy_engines(options)
+        return options
 
     def collective(
         self, mesh: Mesh, collective: Collective, likes: Sequence[Tensor], donated: Sequence[bool]
@@ -76,7 +100,8 @@ class NcclTransport:
         if len(members) == 1:
             return lambda tensors: lambda: [_dense_copy(x, collective.result_dtype(x.dtype)) for x in tensors]
         process_group = self._groups[mesh, collective.communicator]
-        exchange = _Exchange(process_group, members, members.index(self._rank), donated)
+        pool = self._pools.get((mesh, collective.communicator)) if collective.gathers_weights else None
+        exchange = _Exchange(process_group, members, members.index(self._rank), donated, pool)
         launch = partial(_LAUNCHES[type(collective)], collective, exchange)
         return partial(self._after_sends, launch) if "pp" in collective.axes else launch
 
@@ -113,6 +138,8 @@ class NcclTransport:
     def close(self) -> None:
         release_graphs()
         self._sending.clear()
+        while self._pools:
+            self._pools.pop(next(iter(self._pools))).close()
 
 
 class _Exchange(NamedTuple):
@@ -122,13 +149,15 @@ class _Exchange(NamedTuple):
     members: tuple[int, ...]
     place: int  # this rank's, among the members
     donated: Sequence[bool]
+    pool: SymmetricPool | None  # for the results
 
     def empty_results(self, collective: Collective, inputs: Sequence[Tensor]) -> list[Tensor]:
         size = len(self.members)
-        return [
-            x.new_empty(collective.result_shape(x.shape, size), dtype=collective.result_dtype(x.dtype))
-            for x in inputs
-        ]
+        with self.pool.allocating() if self.pool else nullcontext():
+            return [
+                x.new_empty(collective.result_shape(x.shape, size), dtype=collective.result_dtype(x.dtype))
+                for x in inputs
+            ]
 
 
 def _all_gather(collective: AllGather, exchange: _Exchange, tensors: Sequence[Tensor]) -> Wait:

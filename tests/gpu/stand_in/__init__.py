@@ -33,7 +33,9 @@ SOURCES = Path(__file__).parent
 _PACKAGES = Path(find_spec("torch").origin).parents[1]
 _REPLACED = re.compile(r"__cuda|cuda|cublas|cudnn|nccl")
 # These need no device, so the real libraries answer.
-_KEPT = re.compile(r"GetErrorString|GetErrorName|ncclGetLastError|(nccl|cublasLt|cudnn)Get(Cudart)?Version")
+_KEPT = re.compile(
+    r"GetErrorString|GetErrorName|ncclGetLastError|(nccl|cublasLt|cudnn)Get(Cudart)?Version|cudnnGetProperty"
+)
 
 
 def environment(card="h100", values=False, **settings):

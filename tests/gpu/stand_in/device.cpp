@@ -34,6 +34,7 @@ int device_attribute(int attribute) {
     case cudaDevAttrMaxRegistersPerMultiprocessor: return 1 << 16;
     case cudaDevAttrMaxThreadsPerBlock: return 1024;
     case cudaDevAttrMaxThreadsPerMultiProcessor: return card("THREADS");
+    case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED: return card("CAPABILITY") == 90 || card("CAPABILITY") == 100;
     case cudaDevAttrWarpSize: return 32;
     case cudaDevAttrMaxGridDimX: return INT32_MAX;
     case cudaDevAttrMaxGridDimY:

@@ -97,6 +97,20 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
 
+ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
+  return cudaMalloc(pointer, size) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclMemFree(void* pointer) {
+  return cudaFree(pointer) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void*, size_t size, ncclWindow_t* window, int flags) {
+  trace("window\t%d\t%zu\t%d", comm->number, size, flags);
+  *window = new_handle<ncclWindow_t>();
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
   *size = comm->size;
   return ncclSuccess;
