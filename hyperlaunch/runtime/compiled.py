@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from hyperlaunch.compat import compile_to_file, inductor_settings, load_compiled, traced
+from hyperlaunch.compat import cat_in_place, compile_to_file, inductor_settings, load_compiled, traced
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.folders import cache_folder
+from hyperlaunch.graph.ir.effects import base
+from hyperlaunch.graph.ir.op_table import is_matmul
 from hyperlaunch.graph.ir.regions import IN_REGIONS, Region
 from hyperlaunch.graph.ir.step import label, value
 from hyperlaunch.runtime.device import device_name
 from hyperlaunch.runtime.strides import AS_RESHAPE
+from hyperlaunch.version import __version__
+
+aten = torch.ops.aten
 
 
 def compile_regions(
@@ -26,7 +31,12 @@ def compile_regions(
     if not regions:
         return {}, 0
     machine = (torch.__version__, device_name(device), device.index, torch.backends.cpu.get_cpu_capability())
-    settings = (torch.get_num_threads(), torch.get_float32_matmul_precision(), inductor_settings())
+    settings = (
+        __version__,
+        torch.get_num_threads(),
+        torch.get_float32_matmul_precision(),
+        inductor_settings(),
+    )
     folder = cache_folder("regions") / hashlib.sha256(repr((machine, settings)).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     functions: dict[Region, Callable[..., Any]] = {}
@@ -80,9 +90,19 @@ def module_of(region: Region) -> tuple[GraphModule, list[torch.Tensor]]:
     graph = Graph()
     graph.output(graph.graph_copy(region.graph, {}))
     likes = [value(node) for node in graph.find_nodes(op="placeholder")]
+    for node in filter(_joins_for_a_matmul, graph.find_nodes(op="call_function", target=aten.cat.default)):
+        node.target = cat_in_place()
     replacements = IN_REGIONS | AS_RESHAPE
     for node in graph.nodes:
         node.meta, node.target = {}, replacements.get(node.target, node.target)
     module = GraphModule(torch.nn.Module(), graph)
     has_functions = any(node.target in IN_REGIONS for node in region.graph.nodes)
     return (traced(module, likes) if has_functions else module), likes
+
+
+def _joins_for_a_matmul(cat: Node) -> bool:
+    """Whether equal parts, such as the gate's and up's gradients, are joined. A CPU needs no help."""
+    kinds = {(x.shape, x.dtype) for x in map(value, cat.all_input_nodes)}
+    if not value(cat).is_cuda or len(kinds) > 1:
+        return False
+    return any(base(x) is cat for node in cat.graph.nodes if is_matmul(node) for x in node.all_input_nodes)
