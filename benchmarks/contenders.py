@@ -3,22 +3,27 @@
 All of them use fused AdamW and clip the gradients' norm. The rivals get PyTorch's recommended settings.
 """
 
+import random
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.models import llama
 from hyperlaunch.models.build import build_model
 from hyperlaunch.runtime.transport.nccl import NcclTransport
 from hyperlaunch.runtime.world import World
@@ -44,8 +49,28 @@ def batch_of(run: Run, world: World, index: int) -> tuple[Tensor, Tensor]:
     return tokens[rows.start : rows.stop, :-1], tokens[rows.start : rows.stop, 1:]
 
 
+def lone_rank(device: torch.device, backend: str, size: int) -> Any:
+    """The first rank of a world whose other ranks do not exist."""
+    transport = NcclTransport(0, device, backend, 600)
+    sizes = {"rank": 0, "size": size, "local_size": min(size, 8)}
+    return SimpleNamespace(device=device, transport=transport, gather=lambda x: [x] * size, **sizes)
+
+
+def document_ends(run: Run, index: int) -> list[int]:
+    """Where a packed row's documents end. Their lengths are log-normal, with a median of 1,100 tokens."""
+    pick, ends = random.Random(index), [0]
+    while ends[-1] < run.train.seq_len:
+        ends.append(min(ends[-1] + int(pick.lognormvariate(7.0, 1.2)) + 16, run.train.seq_len))
+    return ends
+
+
 def ours(
-    run: Run, world: World, silent: bool = False, always_update: bool = False, gloo: bool = False
+    run: Run,
+    world: World,
+    silent: bool = False,
+    always_update: bool = False,
+    gloo: bool = False,
+    packed: bool = False,
 ) -> Train:
     from hyperlaunch.optim.optimizer import Optimizer
     from hyperlaunch.train.parallelize import build_step
@@ -58,7 +83,7 @@ def ours(
     step = build_step(
         model.module,
         run.pass_config,
-        run.batch_shape(False),
+        run.batch_shape(packed),
         world,
         fill=model.fill,
         parallel_plan=model.parallel_plan,
@@ -67,7 +92,12 @@ def ours(
     optimizer = Optimizer(step, run.optimizer, run.train.max_grad_norm)
 
     def train(index: int) -> Tensor:
-        result = step(*batch_of(run, world, index))
+        tokens, labels = batch_of(run, world, index)
+        positions = None
+        if packed:
+            row = [torch.arange(stop - start) for start, stop in pairwise(document_ends(run, index))]
+            positions = torch.cat(row).expand(tokens.shape)
+        result = step(tokens, labels, positions)
         if always_update:  # the optimizer would skip its work on a loss that is not finite
             result = replace(
                 result, loss=result.loss.nan_to_num(0, 0, 0), grad_norm=result.grad_norm.nan_to_num(1, 1, 1)
@@ -102,6 +132,7 @@ def _plain(run: Run, world: World, compiled: bool) -> tuple[Any, Callable[[nn.Mo
             torch.ops.aten._scaled_dot_product_flash_attention.default,
             torch.ops.aten._scaled_dot_product_cudnn_attention.default,
         ]
+        kept += [torch.ops.torch_attn._varlen_attn.default]
         selective = {"context_fn": partial(create_selective_checkpoint_contexts, kept)}
         for layer in model.model.layers:
             options = selective if run.pass_config.recompute.policy == "selective" else {}
@@ -168,11 +199,59 @@ def data_parallel(run: Run, world: World, model: nn.Module, compiled: bool, cont
     return train
 
 
-def fsdp2(run: Run, world: World, compiled: bool, prefetch: bool = False) -> Train:
+def fsdp2(run: Run, world: World, compiled: bool, prefetch: bool = False, packed: bool = False) -> Train:
+    train = _fully_sharded(run, world, *_plain(run, world, compiled), compiled, prefetch)
+    return _with_documents(run, world, train) if packed else train
+
+
+def _with_documents(run: Run, world: World, train: Train) -> Train:
+    """Attention becomes torch's kernel for variable lengths, as in torchtitan. A micro-batch has one row."""
+    length, batch = run.train.seq_len, SimpleNamespace(ends=None)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
+        rows = [x[0].transpose(0, 1) for x in (q, k, v)]
+        mixed = varlen_attn(
+            *rows, batch.ends, batch.ends, length, length, window_size=(-1, 0), enable_gqa=True
+        )
+        return mixed[None].transpose(1, 2)
+
+    def train_on_documents(index: int) -> Tensor:
+        ends = document_ends(run, index)
+        ends += [length] * (64 - len(ends))  # One shape, so that nothing is compiled again.
+        batch.ends = torch.tensor(ends, dtype=torch.int32).to(world.device)
+        return train(index)
+
+    llama.F = SimpleNamespace(**vars(F) | {"scaled_dot_product_attention": attend})
+    return train_on_documents
+
+
+def library(run: Run, world: World, compiled: bool) -> Train:
+    """The same shape in `transformers`, with its grouped matmuls, on FSDP2. It draws no weights."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**build_model(run).hub_config | {"use_cache": False})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, experts_implementation="grouped_mm"
+        )
+    for layer in model.model.layers if compiled else ():
+        layer.compile(fullgraph=True)
+    forward = model.forward
+    model.forward = lambda tokens: forward(tokens).logits
+    return _fully_sharded(run, world, model, lambda x: x.to_empty(device=world.device), compiled, True)
+
+
+def _fully_sharded(
+    run: Run,
+    world: World,
+    model: Any,
+    materialize: Callable[[nn.Module], Any],
+    compiled: bool,
+    prefetch: bool,
+) -> Train:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model, materialize = _plain(run, world, compiled)
     reshard, on_gpu = bool(run.pass_config.fsdp.reshard_after_forward), world.device.type == "cuda"
     options: dict[str, Any] = {"mesh": init_device_mesh(world.device.type, (world.size,))}
     options["mp_policy"] = MixedPrecisionPolicy(
@@ -272,6 +351,7 @@ def pipelining(run: Run, world: World, compiled: bool) -> Train:
 BUILDERS: dict[str, Callable[..., Train]] = {
     "ours": ours,
     "fsdp2": fsdp2,
+    "transformers": library,
     "ddp": ddp,
     "pipelining": pipelining,
 }

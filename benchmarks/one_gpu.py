@@ -14,12 +14,11 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from contenders import Contender, Train
+from contenders import Contender, Train, lone_rank
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import ProfilerActivity, profile
 
@@ -28,7 +27,6 @@ from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.runtime.device import claim
-from hyperlaunch.runtime.transport.nccl import NcclTransport
 
 
 class Figures(NamedTuple):
@@ -44,12 +42,8 @@ def measure(contender: Contender) -> Figures:
 
     device = claim("cuda", 0)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    transport = NcclTransport(0, device, "fake", 600)
-    world: Any = SimpleNamespace(
-        rank=0, size=8, local_size=8, device=device, transport=transport, gather=lambda x: [x] * 8
-    )
     register_optimizer_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad(set_to_none=False))
-    train, seconds = contender.build(world), []
+    train, seconds = contender.build(lone_rank(device, "fake", 8)), []
     for index in range(8):
         started = time.perf_counter()
         loss = train(index)

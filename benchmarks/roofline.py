@@ -1,0 +1,91 @@
+"""A step's time on an H100 by roofline, from the FLOPs and bytes of its kernels, beside the rivals'.
+
+    .venv-cuda-2.14.1/bin/python -m benchmarks.roofline [dense] [packed] [int8] [mixture] [passes]
+
+It runs the first rank on the stand-in GPU. A kernel takes the longer of its arithmetic and its traffic, at
+the assumed rates below. Communication counts as hidden, and the host as never late. `mixture` needs
+`transformers` in that environment. It prints Markdown, and exits with 1 on a missed target.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.gpu.running import python
+
+# An H100's peak is 989 TFLOP/s. FlashAttention 2 reaches 0.35 of it (arXiv:2407.08608).
+FLOPS_PER_S = {"matmul": 680e12, "cudnn": 550e12, "flash": 346e12}
+BYTES_PER_S, LAUNCH_S = 2.8e12, 2e-6
+LEAST_DENSE_GAIN = 1.06
+
+DENSE = "+recipe=llama8b fsdp.reshard_after_forward=true recompute.policy=selective"
+MIXTURE = "+recipe=qwen3_30b_a3b fsdp.reshard_after_forward=true recompute.policy=none"
+JOBS = {
+    "dense": (8, DENSE, "fsdp2"),
+    "packed": (8, f"packed {DENSE}", "fsdp2"),
+    "int8": (8, f"{DENSE} optimizer.state_dtype=int8", "fsdp2"),
+    "mixture": (16, MIXTURE, "transformers"),
+}
+TRAINERS = {"ours": "hyperlaunch", "fsdp2": "FSDP2, compiled", "transformers": "`transformers`, compiled"}
+
+
+def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
+    """It prints a row, and on stderr the other kernels that take longest."""
+    with tempfile.TemporaryDirectory() as folder:
+        script, file = Path(__file__).with_name("roofline_rank.py"), Path(folder, "step.json")
+        path = os.pathsep.join(filter(None, [".", os.environ.get("PYTHONPATH")]))
+        variables = {"RANK": "0", "PYTHONPATH": path}
+        python(script, file, kind, num_ranks, *keys.split(), variables=variables, mib=2**18)
+        step = json.loads(file.read_text())
+    seconds, others, exchanged = Counter(), Counter(), 0
+    for what, name, flops, num_bytes in step["launches"]:
+        if what == "collective":
+            exchanged += num_bytes / step["num_steps"]
+            continue
+        taken = max(flops and flops / FLOPS_PER_S[what], num_bytes / BYTES_PER_S) + LAUNCH_S
+        taken /= step["num_steps"]
+        seconds[what] += taken
+        others[name] += taken * (what == "other")
+    parts = seconds["matmul"], seconds["cudnn"] + seconds["flash"], seconds["other"], seconds.total()
+    sizes = f"{step['peak_bytes'] / 2**30:.1f} | {exchanged / 2**30:.0f}"
+    print(f"| {label} | {' | '.join(f'{1e3 * part:.0f}' for part in parts)} | {sizes} |", flush=True)
+    for name, taken in others.most_common(14):
+        print(f"{1e3 * taken:8.1f} ms {name[:150]}", file=sys.stderr)
+    return seconds.total()
+
+
+def race(job: str) -> bool:
+    num_ranks, keys, rival = JOBS[job]
+    theirs, ours = (step_seconds(f"{job}: {TRAINERS[x]}", x, num_ranks, keys) for x in (rival, "ours"))
+    print(f"| {job}: speed over the rival's | | | | **{theirs / ours:.2f}** | | |")
+    return job != "dense" or theirs / ours >= LEAST_DENSE_GAIN
+
+
+def passes() -> bool:
+    """With 8 layers, 2 micro-batches, one reduction and no recomputation."""
+    keys = (
+        f"{DENSE} model.num_layers=8 train.global_batch_size=16 recompute.policy=none fsdp.reduce_once=true"
+    )
+    step_seconds("all passes", "ours", 8, keys)
+    for name in (
+        "fuse_projections",
+        "widen_products",
+        "canonicalize",
+        "fuse_accumulation",
+        "cheap_recompute",
+    ):
+        step_seconds(f"without `{name}`", "ours", 8, f"{keys} passes.disable=[{name}]")
+    return True
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or [*JOBS, "passes"]
+    if unknown := set(names) - {*JOBS, "passes"}:
+        sys.exit(f"{unknown.pop()} is none of {', '.join(JOBS)} and passes.")
+    print("| | matmuls, ms | attention, ms | all else, ms | step, ms | allocated, GiB | exchanged, GiB |")
+    print("|---|---|---|---|---|---|---|")
+    met = [passes() if name == "passes" else race(name) for name in names]
+    sys.exit(int(not all(met)))

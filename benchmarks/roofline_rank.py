@@ -1,0 +1,37 @@
+"""`python benchmarks/roofline_rank.py FILE KIND RANKS [packed] OVERRIDES...`, as `roofline.py` starts it."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from contenders import Contender, lone_rank
+from launches import recording
+
+from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.runtime.device import claim
+from tests.gpu.one_rank import join_alone
+
+
+def main(file: str, kind: str, num_ranks: str, *keys: str) -> None:
+    options = {"packed": True} if "packed" in keys else {}
+    options |= {} if kind == "ours" else {"compiled": True}
+    num_steps = 16 if "packed" in keys else 1  # since each has other documents
+    device = claim("cuda", 0)
+    join_alone("nccl", 0, int(num_ranks))
+    with patch.object(BuiltModel, "fill", lambda *_: None):  # Nothing here reads the weights.
+        contender = Contender(kind, kind, tuple(key for key in keys if key != "packed"), options)
+        train = contender.build(lone_rank(device, "nccl", int(num_ranks)))
+    train(0)
+    with recording() as launches:
+        for index in range(num_steps):
+            train(1 + index)
+    found = {"launches": launches, "num_steps": num_steps, "peak_bytes": torch.cuda.max_memory_allocated()}
+    Path(file).write_text(json.dumps(found))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
