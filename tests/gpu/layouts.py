@@ -38,6 +38,7 @@ ON_ONE_RANK = {
     "flex_table": Layout(1, attending_by("flex_table")),
     "flex_dropout": Layout(1, attending_by("dropout")),
     "experts": Layout(1, f"{BALANCED} {GRAPHS}"),
+    "experts_in_triton": Layout(1, f"{EXPERTS} lora.rank=4"),  # a rank that torch's grouped matmul refuses
     "qlora": Layout(1, f"model.quantize=nf4 lora.rank=16 recompute.slice_tokens=128 {CHATS}"),
     "offload": Layout(1, f"{OFFLOADS} optimizer.state_dtype=int8 recompute.policy=full"),
     "offload_replayed": Layout(1, f"{OFFLOADS} optimizer=muon {GRAPHS}"),

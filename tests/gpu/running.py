@@ -36,8 +36,8 @@ def call(function, *arguments, **options):
     return python("-c", code, **options)
 
 
-def plan_of(*overrides):
-    run = compose([*overrides, "hardware=h100"])
+def plan_of(*overrides, card="h100"):
+    run = compose([*overrides, f"hardware={card}"])
     return make_plan(run, build_model(run, weights=False), run.batch_shape(is_packed(run)), machine_for(run))
 
 

@@ -50,6 +50,21 @@ def test_moments_round_without_bias_and_only_once(kind, is_square):
     assert not each[:, :20].any() and (not is_square or each[:, 20:].all())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "is_square"), [("bf16", False), ("int8", False), ("int8", True)])
+def test_a_gpus_compiled_kernels_store_the_same_and_only_once(kind, is_square):
+    values = 1e-9 * torch.randn(4096, generator=torch.Generator().manual_seed(0)) ** (1 + is_square)
+    values[:20] = 0
+    (decode, encode), threshold = formats.compiled(), formats.threshold_of(0)
+    parts = [torch.zeros(size, dtype=dtype).cuda() for size, dtype in formats.parts_of(kind, 4096, is_square)]
+    encode(values.cuda(), parts, torch.tensor(threshold, dtype=torch.float64).cuda())
+    found, before = decode(parts), [x.clone() for x in parts]
+    # A square root's last bit can move a value across a threshold.
+    assert found.cpu().isclose(stored(values, kind, is_square, threshold), atol=0).float().mean() > 0.999
+    encode(found, parts, torch.tensor(threshold, dtype=torch.float64).cuda())
+    assert all(map(torch.equal, parts, before))
+
+
 def test_muon_follows_torchs_within_its_bf16_noise():
     case, config = Case(), OptimizerConfig(kind="muon", weight_decay=0.1)
     step = case.step(World(torch.device("cpu"), 60))

@@ -2,7 +2,7 @@
 
 A kernel holds one block of rows, and streams blocks of the other side past it, some stages ahead. Forward
 holds queries, and streams keys and values. Backward holds keys and values, and streams queries and gradients,
-and then does the reverse. `tests/gpu/test_cards.py` holds the estimate against Triton's compiler.
+and then does the reverse. The rehearsal holds the estimate against Triton's compiler.
 """
 
 from typing import NamedTuple
