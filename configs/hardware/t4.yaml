@@ -1,13 +1,13 @@
-# NVIDIA T4, 16 GB. It has no bf16, so it trains in fp32. Rates are dense peaks with fp32 sums, as NVIDIA specifies them.
+# NVIDIA T4, 16 GB. It has no bf16, so it trains in fp16. Rates are dense peaks with fp32 sums, as NVIDIA specifies them.
 name: t4
 device: cuda
 compute_capability: 7.5
 devices_per_node: 1  # set hardware.devices_per_node for more
 memory_gib: 15.0
-bf16_tflops: 8.1  # that of fp32
+bf16_tflops: 65  # that of fp16
 fp32_tflops: 8.1
 matmul_share: 0.6  # assumed
-attention_share: 0.5  # assumed
+attention_share: 0.3  # assumed: it has no flash attention
 sustained_share: 0.78  # assumed: the A100's
 op_us: 10  # assumed: a call from Python
 memory_gb_per_s: 320

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hyperlaunch import GraphPass, parallelize
+from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.runtime import loss_scale
@@ -177,3 +178,16 @@ def test_all_ranks_skip_the_steps_that_overflow_on_one():
         assert (norms, scale) == other[:2]
         assert math.isinf(norms[0]) and scale["value"] == 2 ** (16 - norms.count(math.inf))
         assert_close(gradients, expected)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dtype"),
+    [
+        (Hardware(), torch.float32),
+        (Hardware(device="cuda", compute_capability=7.5), torch.float16),
+        (Hardware(device="cuda", compute_capability=8.0), torch.bfloat16),
+    ],
+)
+def test_auto_takes_fp16_on_a_gpu_without_bf16(hardware, dtype):
+    step = Case({"precision": "auto"}).graph(1, "check_regions", hardware)
+    assert step.target.dtype == dtype

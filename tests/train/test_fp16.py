@@ -12,6 +12,7 @@ from hyperlaunch.train.job import train
 from hyperlaunch.train.run_folder import read_health
 from hyperlaunch.verify.compare import verify_on_random_tokens
 from tests.objectives.pair_files import run_of
+from tests.plan.planning import plan_of
 from tests.train.runs import column, rows, run_here, small_run
 
 FP16 = ("precision=fp16", "train.micro_batch_size=3", "lr_schedule.kind=constant")
@@ -81,3 +82,10 @@ def test_verify_takes_a_model_that_masks_with_a_number_beyond_fp16():
     keys = ("model._target_=tests.runtime.test_fp16.Masking", "+model.args.gain=1", "train.seq_len=8")
     run = compose([*keys, "train.global_batch_size=3", "inductor.mode=none", "launch.device=cpu", *FP16])
     assert "In fp16 the loss is off by" in run_here(verify_on_random_tokens, run)
+
+
+def test_a_t4_is_planned_at_its_rate_and_size_in_fp16():
+    keys = ("+recipe=llama8b", "model.num_layers=2", "lora.rank=16", "train.seq_len=2048", "hardware=t4")
+    usual, wide = plan_of(*keys), plan_of(*keys, "precision=fp32")
+    assert usual.target.dtype == torch.float16
+    assert usual.step_s < wide.step_s / 3 and usual.fullest.peak_bytes < 0.7 * wide.fullest.peak_bytes

@@ -190,10 +190,12 @@ def translate_memory_and_speed(source: AxolotlSection, draft: Draft) -> None:
     bf16 = source.get("bf16", Any, "auto")
     if source.get("bfloat16", bool) or bf16 in (True, "full"):
         draft.set("precision", "bf16")
-    elif source.get("float32", bool) or (bf16 is False and not source.get("fp16", bool)):
+    elif bf16 is False and source.get("fp16", bool):
+        draft.set("precision", "fp16")
+    elif source.get("float32", bool) or bf16 is False:
         draft.set("precision", "fp32")
-    if source.get("fp16", bool):
-        source.drop("fp16", "Training is in bf16 where the GPU has it, and else in fp32.")
+    if source.get("fp16", bool) and bf16 is not False:
+        source.drop("fp16", "Training is in bf16 where the GPU has it, and else in fp16.")
 
     fsdp = source.section("fsdp_config")
     if fsdp.values:

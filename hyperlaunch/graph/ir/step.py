@@ -189,7 +189,7 @@ def compute_dtype(config: PassConfig, hardware: Hardware) -> torch.dtype:
         return {"fp32": torch.float32, "fp16": torch.float16}.get(config.precision, torch.bfloat16)
     if hardware.device != "cuda":
         return torch.float32
-    return torch.bfloat16 if hardware.has("bf16") else torch.float32
+    return torch.bfloat16 if hardware.has("bf16") else torch.float16
 
 
 @dataclass(frozen=True)
