@@ -48,3 +48,13 @@ def check_pretrained(run: Run, saved: Reader, checksums: Mapping[str, str]) -> l
             "checkpoint.allow_changes=true to go on with what is there now."
         )
     return [f"Since the checkpoint, {change}." for change in changes]
+
+
+def refuse_other_config(saved: Reader, pretrained_dir: Path | None) -> None:
+    """For an export, which would give the trained weights a config that they did not train with."""
+    recorded = (saved.progress.pretrained_sha256 or {}).get(_MODEL)
+    if recorded and pretrained_dir and recorded != config_checksum(pretrained_dir):
+        raise InputError(
+            f"{pretrained_dir / CONFIG} is not the one that {saved.folder} trained with. Restore it, or name "
+            "a folder that has that one with --base FOLDER."
+        )

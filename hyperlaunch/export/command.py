@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperlaunch.checkpoint.pretrained import refuse_other_config
 from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.checkpoint.read import Reader, open_weights
 from hyperlaunch.checkpoint.revisions import pin_revisions
+from hyperlaunch.config.from_environment import require_variables
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.run import Run
@@ -25,6 +27,7 @@ from hyperlaunch.export.folder import refuse_occupied, staged
 from hyperlaunch.export.tokenizer import trained_tokenizer, write_tokenizer
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_merged_weights
+from hyperlaunch.folders import refuse_url
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.hub.files import resolve_pretrained
@@ -55,6 +58,7 @@ def write_export(
     """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"{dtype} is not a type to export in. Use one of {', '.join(DTYPES)}.")
+    refuse_url("OUT_DIR ", out)
     refuse_occupied(out)
     saved = open_weights(source)
     lora = load_run(saved.folder).lora
@@ -186,6 +190,7 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
     """The run and the model that wrote a checkpoint. Prints what has changed since."""
     # The run folder's config may be that of a later launch that saved nothing.
     stored = load_run(saved.folder)
+    require_variables(stored, "model.")
     if base is not None:
         if stored.model.pretrained is None and saved.base is None:
             raise InputError(f"--base has no effect: {saved.folder} needs no pretrained model. Remove it.")
@@ -201,6 +206,7 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
         model = build_model(run)  # Only the pretrained files have the tensors that the run did not load.
     model = as_it_starts(model, saved)
     _refuse_changed(model.module, saved)
+    refuse_other_config(saved, model.pretrained_dir)
     for line in (*_unknown_commits(stored, run), *code_changes(run, saved.folder, loaded_only=True)):
         print(line)
     return run, model

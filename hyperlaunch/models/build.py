@@ -25,7 +25,7 @@ from hyperlaunch.models.multimodal import is_multimodal
 from hyperlaunch.models.own_model import build_own
 from hyperlaunch.models.quantize import mark_quantized
 from hyperlaunch.models.random_weights import fill_each_normal, fill_normal
-from hyperlaunch.models.teacher import check_same_vocabulary, run_of_teacher
+from hyperlaunch.models.teacher import matched_teacher, run_of_teacher
 from hyperlaunch.models.token_rows import TokenRows, frozen_tables, with_token_rows
 from hyperlaunch.models.trainable import freeze
 from hyperlaunch.models.vocabulary import grow_vocabulary
@@ -67,7 +67,7 @@ def _with_objective(built: BuiltModel, run: Run, weights: bool) -> BuiltModel:
         return replace(built, objective=objective)
     with speaking_of_teacher():
         teacher = build_model(run_of_teacher(run), weights)
-    check_same_vocabulary(run, built, teacher)
+    teacher = matched_teacher(run, built, teacher)
     objective = objective_of(run.objective, run.train.seq_len, teacher.module.requires_grad_(False).eval())
     sources = built.sources | {f"{TEACHER}.{name}": source for name, source in teacher.sources.items()}
     return replace(built, sources=sources, objective=objective, notes=built.notes + teacher.notes)

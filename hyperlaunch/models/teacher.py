@@ -11,6 +11,7 @@ from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.vocabulary import shrink_vocabulary
 
 
 def run_of_teacher(run: Run) -> Run:
@@ -19,13 +20,12 @@ def run_of_teacher(run: Run) -> Run:
     return replace(run, model=model, lora=LoraConfig(), objective=ObjectiveConfig(), data=DataConfig())
 
 
-def check_same_vocabulary(run: Run, student: BuiltModel, teacher: BuiltModel) -> None:
+def matched_teacher(run: Run, student: BuiltModel, teacher: BuiltModel) -> BuiltModel:
+    """The teacher without the spare rows that the student lacks. Another vocabulary is refused.
+
+    The sizes of one family pad the same tokenizer differently, as Qwen2.5's do.
+    """
     given, fix = f"objective.teacher={run.objective.teacher}", "Use a teacher with the student's tokenizer."
-    if student.vocab_size not in (None, teacher.vocab_size):
-        raise InputError(
-            f"{given} has a vocabulary of {teacher.vocab_size}, and the student one of {student.vocab_size}. "
-            f"{fix}"
-        )
     own, theirs = _pieces(run.data, student.pretrained_dir), _pieces(DataConfig(), teacher.pretrained_dir)
     for token, (piece, other) in enumerate(zip(own, theirs, strict=False)):
         if piece != other:
@@ -33,6 +33,17 @@ def check_same_vocabulary(run: Run, student: BuiltModel, teacher: BuiltModel) ->
                 f"{given} has another vocabulary: its token {token} is {other.decode(errors='replace')!r}, "
                 f"and the student's is {piece.decode(errors='replace')!r}. {fix}"
             )
+    if student.vocab_size is None or teacher.vocab_size is None or student.vocab_size == teacher.vocab_size:
+        return teacher
+    sizes = f"{given} has a vocabulary of {teacher.vocab_size}, and the student one of {student.vocab_size}"
+    if not own or not theirs:
+        raise InputError(
+            f"{sizes}. Only their tokenizers can show that the further rows are spare, and the "
+            f"{'teacher' if own else 'student'} has none. Add it, or use a teacher of the student's size."
+        )
+    if len(own) > teacher.vocab_size or len(theirs) > max(student.vocab_size, len(own)):
+        raise InputError(f"{sizes}, and the further rows hold tokens. {fix}")
+    return shrink_vocabulary(teacher, student.vocab_size)
 
 
 def _pieces(data: DataConfig, folder: Path | None) -> list[bytes]:

@@ -62,6 +62,16 @@ def grow_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
     )
 
 
+def shrink_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
+    """The model without its rows from `num_tokens` on. Its module is changed in place."""
+    if built.vocab_size is None or built.vocab_size <= num_tokens:
+        return built
+    modules = token_modules(built.module, built.vocab_size)
+    _resize(built.module, {id(p) for module in modules for p in module.parameters(recurse=False)}, num_tokens)
+    _set_sizes(built.module, modules, built.vocab_size, num_tokens)
+    return replace(built, vocab_size=num_tokens)  # Its sources fill any box, so also one of the first rows.
+
+
 def fill_grown(
     fill_old: BoxWriter,
     old_shape: tuple[int, ...],

@@ -5,7 +5,7 @@ from torch import nn
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.experts.routed import observed_by
 from hyperlaunch.objectives.next_token import auxiliary_terms, positions_keyword, run_model
-from hyperlaunch.objectives.scores import token_scores
+from hyperlaunch.objectives.scores import token_logprobs, token_scores
 from hyperlaunch.objectives.terms import Batch, Term
 
 
@@ -16,8 +16,16 @@ def distill(config: ObjectiveConfig, teacher: nn.Module, model: nn.Module, batch
     with observed_by(None):  # a teacher's experts are not balanced
         target, _ = run_model(teacher, {name: x for name, x in batch.items() if name != "targets"})
     logits, output = run_model(model, batch)
-    kinds = [f"{config.divergence}_kl", "logprob"]
-    divergence, logprob = token_scores(logits, batch["labels"], kinds, target, config.temperature)
+    labels, kind = batch["labels"], f"{config.divergence}_kl"
+    if (
+        logits.shape[-1] > target.shape[-1]
+    ):  # The student has more spare rows. The divergence leaves them out.
+        (divergence,) = token_scores(
+            logits[..., : target.shape[-1]], labels, [kind], target, config.temperature
+        )
+        logprob = token_logprobs(logits, labels)
+    else:
+        divergence, logprob = token_scores(logits, labels, [kind, "logprob"], target, config.temperature)
     share = config.cross_entropy_weight or 0.0
     return {
         # The square of the temperature keeps the gradient's size as that changes.

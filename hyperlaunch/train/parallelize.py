@@ -23,6 +23,7 @@ from hyperlaunch.graph.capture.forward import capture, capture_with_findings, ru
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import StepGraph, Target
 from hyperlaunch.launch.machine import has_gpu_driver, why_no_gpu
+from hyperlaunch.launch.schedulers import refuse_lone_process
 from hyperlaunch.objectives.choose import own_objective
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Objective
@@ -89,6 +90,8 @@ def parallelize(
             "or your loop. Use recompute.budget_mb, and true or false for fsdp.reshard_after_forward."
         )
     check_toolchain(config, device)
+    if not torch.distributed.is_initialized():
+        refuse_lone_process()
     world = World.join(device, timeout_s)
     batch = BatchShape(global_batch_size, micro_batch_size, seq_len, packed)
     fill = fill or _copying_from(model, world)

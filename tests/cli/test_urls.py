@@ -9,6 +9,7 @@ from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.errors import InputError
+from hyperlaunch.export.command import export
 from hyperlaunch.folders import cache_folder
 
 URL = "s3://bucket/x"
@@ -66,6 +67,12 @@ def test_in_a_command(command, capsys):
 def test_in_python(method, kind):
     with pytest.raises(InputError, match="is a URL"):
         method(None, kind(URL))
+
+
+@pytest.mark.parametrize("paths", [(URL, "out"), ("run", URL)])
+def test_in_an_export_from_python(paths):
+    with pytest.raises(InputError, match="is a URL"):
+        export(*paths)
 
 
 def test_as_the_cache(monkeypatch):

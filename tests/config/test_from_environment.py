@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from torch import nn
 
 from hyperlaunch.checkpoint.changes import check_changes
 from hyperlaunch.cli.main import main
@@ -16,7 +17,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.train import assemble
 from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval
-from tests.train.runs import SMALL, EagerStep, column, run_here
+from tests.train.runs import SMALL, EagerStep, column, run_here, token_file
 
 FIRST, SECOND = "/first+secret", "/second+secret"
 OWN = "model._target_: my.Net\nrun.dir: run\n"
@@ -136,3 +137,25 @@ def test_a_run_goes_on_after_its_key_is_rotated(monkeypatch, tmp_path):
     assert "data.args" not in said and "secret" not in said
     files = [file for file in (tmp_path / "parts").rglob("*") if file.is_file() and file.suffix != ".py"]
     assert len(files) > 5 and not [file for file in files if b"+secret" in file.read_bytes()]
+
+
+def guarded_model(token):
+    assert token in (FIRST, SECOND)
+    return nn.Sequential(nn.Embedding(256, 4), nn.Linear(4, 256))
+
+
+def test_an_export_needs_the_variables_of_the_model_alone(monkeypatch, capsys):
+    monkeypatch.setattr(assemble, "build_step", EagerStep)
+    monkeypatch.setenv("CORPUS", str(token_file(Path("tokens.npy"), 20)))
+    model = [
+        "model._target_=tests.config.test_from_environment.guarded_model",
+        "model.args.token=${oc.env:TOKEN}",
+    ]
+    keys = [key for key in SMALL if not key.startswith("model.")]
+    run_here(train, compose([*keys, *model, "data.path=${oc.env:CORPUS}", "run.dir=run"]))
+    monkeypatch.delenv("CORPUS")
+    monkeypatch.delenv("TOKEN")
+    assert main(["export", "run", "out"]) == 2 and "Set TOKEN" in capsys.readouterr().err
+    monkeypatch.setenv("TOKEN", SECOND)
+    assert main(["export", "run", "out"]) == 0
+    assert not [file for file in Path("out").iterdir() if b"+secret" in file.read_bytes()]

@@ -27,6 +27,12 @@ def test_what_cannot_be_honoured_is_refused(monkeypatch, keys, device, message):
         parallelize(nn.Embedding(4, 4), PassConfig(**keys), device=device, **BATCH)
 
 
+def test_one_of_several_processes_outside_torchrun_is_refused(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    with pytest.raises(InputError, match=r"SLURM_STEP_NUM_TASKS=8.*torchrun"):
+        parallelize(nn.Embedding(4, 4), PassConfig(**EAGER), device="cpu", **BATCH)
+
+
 def test_the_models_own_parallel_plan_is_the_default(monkeypatch):
     monkeypatch.setattr(
         "hyperlaunch.train.parallelize.build_step", lambda *_, **given: given["parallel_plan"]
