@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 _AFTER = {
     "torch": "stand_in_values.aten",
-    "triton.runtime.interpreter": "stand_in_values.triton_kernels",
+    "triton": "stand_in_values.triton_kernels",
     "torch._inductor.runtime.triton_heuristics": "stand_in_values.inductor",
 }
 

@@ -5,13 +5,15 @@ Each load and store is checked against the bounds of the kernel's tensors, and g
 
 import inspect
 import itertools
-from functools import cache, wraps
+from functools import wraps
+from types import SimpleNamespace
 
 import numpy as np
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import interpreter
 
-from stand_in_values import device
+from stand_in_values import device, triton_numbers, triton_shortcuts
 from stand_in_values.device import Access, StandInError
 
 
@@ -43,36 +45,23 @@ class _Memory:
         return [Access(*span, is_write) for (_, is_write), span in touched.items()]
 
 
-def install(interpreter):
-    from stand_in_values import triton_numbers
-
-    triton_numbers.install(interpreter)
+def install(_triton):
+    triton_numbers.install()
     builder = interpreter.InterpreterBuilder
     _watch(builder, "create_masked_load", "ptrs", is_write=False)
     _watch(builder, "create_masked_store", "ptrs", is_write=True)
     _watch(builder, "create_atomic_rmw", "ptr", is_write=True)
 
-    @cache
-    def interpreted(function):
-        """Nothing is compiled in this process, so the language may stay as the interpreter needs it."""
-        if not patched.issuperset(languages := _languages_of(function.fn)):
-            patched.update(languages)
-            interpreter._patch_lang(function.fn)
-        return function.rewrite()
+    # Nothing is compiled in this process, so the language may stay as the interpreter needs it.
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    triton_shortcuts.install()
 
     def run(function, *args, grid, warmup, **kwargs):
         if not warmup and not device.is_dry_run():
-            _launch(interpreter, interpreted(function), args, kwargs, grid)
+            _launch(function.rewrite(), args, kwargs, grid)
 
-    patched = set()
     interpreter.InterpretedFunction.run = run
-    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: interpreted(self)(
-        *args, **kwargs
-    )
-
-
-def _languages_of(function):
-    return {value for value in function.__globals__.values() if value is tl or value is tl.core}
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
 
 
 def _watch(builder, method, name_of_pointers, is_write):
@@ -88,7 +77,7 @@ def _watch(builder, method, name_of_pointers, is_write):
     setattr(builder, method, watched)
 
 
-def _launch(interpreter, function, args, kwargs, grid):
+def _launch(function, args, kwargs, grid):
     signature = inspect.signature(function)
     bound = signature.bind(*args, **{name: x for name, x in kwargs.items() if name in signature.parameters})
     bound.apply_defaults()
@@ -102,8 +91,7 @@ def _launch(interpreter, function, args, kwargs, grid):
         raise StandInError(f"a CPU tensor among the arguments of {function.__name__}.")
     memory = _Memory(function.__name__, tensors)
     arguments = {
-        name: _as_argument(interpreter, x, str(signature.parameters[name].annotation))
-        for name, x in given.items()
+        name: _as_argument(x, str(signature.parameters[name].annotation)) for name, x in given.items()
     }
 
     def kernel():
@@ -118,7 +106,7 @@ def _launch(interpreter, function, args, kwargs, grid):
     device.launch(function.__name__, kernel)
 
 
-def _as_argument(interpreter, x, annotation):
+def _as_argument(x, annotation):
     if "constexpr" in annotation:
         return x
     if isinstance(x, float):  # The interpreter would keep all 64 bits, and let it take its partner's type.

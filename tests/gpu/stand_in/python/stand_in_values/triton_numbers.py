@@ -11,6 +11,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 
 # numpy has no such types, so the interpreter keeps their bits.
 _AS_BITS = {
@@ -32,12 +34,9 @@ _LIBDEVICE = {
     "erfcx": torch.special.erfcx,
     "fma": lambda x, y, z: (x.double() * y + z).to(z.dtype),
 }
-_interpreter = None
 
 
-def install(interpreter):
-    global _interpreter
-    _interpreter = interpreter
+def install():
     builder, own = interpreter.InterpreterBuilder, interpreter.interpreter_builder
     own.options = dataclasses.replace(own.options, debug=True, sanitize_overflow=False)
     builder.cast_impl = lambda _, x, dtype: _handle(_values(x), dtype)
@@ -65,15 +64,9 @@ def _handle(values, dtype):
     """`values`, rounded to the nearest of `dtype`."""
     dtype = dtype.scalar
     if (types := _AS_BITS.get(dtype.name)) is None:
-        return _interpreter.TensorHandle(values.astype(_numpy_type(dtype), copy=False), dtype)
+        return TensorHandle(values.astype(interpreter._get_np_dtype(dtype), copy=False), dtype)
     rounded = torch.from_numpy(np.array(values, np.float32)).to(types[0])
-    return _interpreter.TensorHandle(rounded.view(types[1]).numpy(), dtype)
-
-
-def _numpy_type(dtype, known={}):  # noqa: B006 (the interpreter builds its table anew for each call)
-    if dtype.name not in known:
-        known[dtype.name] = _interpreter._get_np_dtype(dtype)
-    return known[dtype.name]
+    return TensorHandle(rounded.view(types[1]).numpy(), dtype)
 
 
 def _tensor(handle):
@@ -115,7 +108,7 @@ def _dot(_, left, right, total, precision, *unused):
 
 
 def _call_libdevice(function, *arguments):
-    tensors = [_interpreter.interpreter_semantic.to_tensor(x) for x in arguments]
+    tensors = [interpreter.interpreter_semantic.to_tensor(x) for x in arguments]
     values = function(*(torch.from_numpy(np.array(_values(x.handle))) for x in tensors))
     dtype = {torch.bool: tl.int1, torch.int64: tl.int64}.get(values.dtype, tensors[0].dtype)
     handle = _handle(values.numpy(), dtype)
@@ -125,7 +118,7 @@ def _call_libdevice(function, *arguments):
 def _combine(operation, dtypes, earlier, later):
     """The kernel's own combining function, on whole arrays. Each side has one for each of `dtypes`."""
     pairs = zip([*earlier, *later], dtypes * 2, strict=True)
-    results = operation.combine_fn(*(_tensor(_interpreter.TensorHandle(*pair)) for pair in pairs))
+    results = operation.combine_fn(*(_tensor(TensorHandle(*pair)) for pair in pairs))
     return [x.handle.data for x in (results if isinstance(results, tuple) else [results])]
 
 
@@ -145,10 +138,7 @@ def _reduce(operation, inputs):
         for dim, size in enumerate(shape)
         if operation.keep_dims or dim not in reduced
     ]
-    handles = [
-        _interpreter.TensorHandle(x.reshape(left or [1]), dtype)
-        for x, dtype in zip(arrays, dtypes, strict=True)
-    ]
+    handles = [TensorHandle(x.reshape(left or [1]), dtype) for x, dtype in zip(arrays, dtypes, strict=True)]
     return [_tensor(handle) if left else tl.tensor(handle, handle.dtype) for handle in handles]
 
 
@@ -163,4 +153,4 @@ def _scan(operation, inputs):
         for x, values in zip(arrays, combined, strict=True):
             x[..., distance:] = values[..., distance:]
         distance *= 2
-    return [_tensor(_interpreter.TensorHandle(*pair)) for pair in zip(results, dtypes, strict=True)]
+    return [_tensor(TensorHandle(*pair)) for pair in zip(results, dtypes, strict=True)]
