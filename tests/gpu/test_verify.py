@@ -19,13 +19,17 @@ COMBINED = [
     "cp_ring+interleaved",
     "cp_all_to_all+zero_bubble",
     "replicas+qlora",
+    "cp_permutes+offload_replayed",
     "eager+own_optimizer",
 ]
 ALONE = [name for name in LAYOUTS if not any(name in each.split("+") for each in COMBINED)]
+# The others run on an H100. A T4 has no bf16, and an A100 multiplies for experts in Triton.
+CARDS = {"replicas+qlora": "t4", "ep_all_to_all": "a100", "flex": "rtx4090", "cp": "b200", "dpo": "rtx5090"}
 QUICK = "fsdp_offload+offload"
 # Triton's interpreter is slow. A vocabulary that was unaligned stays so.
 SMALLER = {
     "model.dim=256": "model.dim=128",
+    "model.num_layers=4": "model.num_layers=2",
     "model.vocab_size=50257": "model.vocab_size=1001",
     "train.seq_len=256": "train.seq_len=128",
     "loss.chunk_mb=16": "loss.chunk_mb=1",
@@ -37,12 +41,18 @@ def verify(names, fault="none", status=0):
     keys = " ".join(dict.fromkeys(key for part in parts for key in part.keys.split()))
     assert len({key.partition("=")[0] for key in keys.split()}) == len(keys.split()), f"{keys} disagree"
     layout = Layout(math.prod(part.num_ranks for part in parts), keys)
-    smaller = SMALLER if "pp.chunks" in keys else SMALLER | {"model.num_layers=4": "model.num_layers=2"}
-    overrides = [smaller.get(key, key) for key in layout.overrides]
+    overrides = [SMALLER.get(key, key) for key in layout.overrides]
+    if "pp.chunks" in keys:
+        overrides.append("model.num_layers=4")
+    if "model.num_experts" in keys:  # Their kernels run a program for each row.
+        overrides += ["model.num_layers=1", "train.global_batch_size=2"]
+    if "model._target_" in keys:  # Flex's run one for each small block of each head.
+        overrides += ["+model.args.num_layers=1", "train.global_batch_size=2"]
     overrides += [f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0"]
-    said = python("-m", "tests.gpu.verifying", fault, *overrides, status=status, values=True)
-    print(said)
-    return said
+    card = CARDS.get(names, "h100")
+    if card == "t4":
+        overrides.append("precision=fp16")
+    return python("-m", "tests.gpu.verifying", fault, *overrides, status=status, card=card, values=True)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +60,9 @@ def verify(names, fault="none", status=0):
 )
 def test_a_layout_computes_what_one_process_would(names):
     said = verify(names)
-    assert "In bf16" in said and "computes what one process would" in said
+    print(said)
+    assert ("In fp16" if CARDS.get(names) == "t4" else "In bf16") in said
+    assert "computes what one process would" in said
 
 
 def test_a_wrong_argument_of_a_kernel_is_found():

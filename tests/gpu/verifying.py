@@ -1,7 +1,7 @@
 """`python -m tests.gpu.verifying FAULT OVERRIDES...` is `hyperlaunch verify`, with a planted fault or `none`.
 
 To save time, all ranks use the first GPU, so that they share their compiled regions, and a difference is not
-traced to its pass.
+traced to its pass. cuDNN's tiles shrink with the sequences, or it would get none.
 """
 
 import sys
@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.graph.lowering.attention import cudnn
 from hyperlaunch.launch.start import launch
 from hyperlaunch.runtime.device import claim
 from hyperlaunch.runtime.host_link import HostLink
@@ -19,6 +20,7 @@ from hyperlaunch.verify import compare
 
 def none(run, world, supervisor):
     world.device = claim("cuda", 0)
+    cudnn.LEAST_TILE = 32
     compare._Trial._blame = lambda *_: ""
     compare.verify(run, world, supervisor)
 
