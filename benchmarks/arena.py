@@ -21,9 +21,9 @@ import torch.distributed as dist
 from contenders import Contender
 from namespaces import INTERFACE, Host
 
+from hyperlaunch.distributed.device import synchronize
+from hyperlaunch.distributed.world import World
 from hyperlaunch.graph.ir.garbage_collection import freeze_survivors
-from hyperlaunch.runtime.device import synchronize
-from hyperlaunch.runtime.world import World
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NUM_RANKS = torch.cuda.device_count() if DEVICE == "cuda" else 2

@@ -31,14 +31,15 @@ DEFAULTS = (
 
 
 def measure(run, world, supervisor):
-    from hyperlaunch.checkpoint.manifest import Progress
-    from hyperlaunch.checkpoint.saver import Saver
-    from hyperlaunch.checkpoint.store import CheckpointStore
-    from hyperlaunch.checkpoint.trained import collect
-    from hyperlaunch.optim.optimizer import Optimizer
-    from hyperlaunch.runtime.device import synchronize
+    from hyperlaunch.run_folder.checkpoint.trained import collect
     from hyperlaunch.train.assemble import Assembly
-    from hyperlaunch.train.feed import training_batches
+
+    from hyperlaunch.distributed.device import synchronize
+    from hyperlaunch.engine.batches import training_batches
+    from hyperlaunch.optim.optimizer import Optimizer
+    from hyperlaunch.run_folder.checkpoint.manifest import Progress
+    from hyperlaunch.run_folder.checkpoint.saver import Saver
+    from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 
     assembly = Assembly(run, world, supervisor, print)
     step = assembly.build(None)

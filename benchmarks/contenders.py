@@ -23,10 +23,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.run import Run
+from hyperlaunch.distributed.transport.nccl import NcclTransport
+from hyperlaunch.distributed.world import World
 from hyperlaunch.models import llama
 from hyperlaunch.models.build import build_model
-from hyperlaunch.runtime.transport.nccl import NcclTransport
-from hyperlaunch.runtime.world import World
 
 Train = Callable[[int], Tensor]
 
@@ -73,14 +73,14 @@ def ours(
     packed: bool = False,
 ) -> Train:
     from hyperlaunch.optim.optimizer import Optimizer
-    from hyperlaunch.train.parallelize import build_step
+    from hyperlaunch.train.custom_loop import Step
 
     if gloo:  # the transport that GPUs get, over the collectives that the rivals use
         world._transport = NcclTransport(world.rank, world.device, "gloo", world.timeout_s)
     if silent:
         world.transport.collective = _silent_collective
     model = build_model(run)
-    step = build_step(
+    step = Step.build(
         model.module,
         run.pass_config,
         run.batch_shape(packed),

@@ -70,14 +70,14 @@ def result_of(step_s: list[float], reference_s: list[float], num_pairs: int, fir
 
 def with_hyperlaunch(folder: Path, num_pairs: int) -> Result:
     from hyperlaunch.config.compose import compose
+    from hyperlaunch.distributed.world import World
+    from hyperlaunch.engine.graph.engine import GraphEngine
     from hyperlaunch.launch.ranks.supervisor import Supervisor
-    from hyperlaunch.runtime.step import Step
-    from hyperlaunch.runtime.world import World
-    from hyperlaunch.train.job import train
+    from hyperlaunch.train.trainer import train
 
     keys = f"model.pretrained={MODEL} objective=dpo optimizer.lr={RATE} launch.device=cpu train.epochs=1"
     keys += " train.seq_len=768 train.global_batch_size=1 checkpoint.async=false"
-    run_dir, reference_s = Path(tempfile.mkdtemp(dir=folder)), timed(Step, "measure")
+    run_dir, reference_s = Path(tempfile.mkdtemp(dir=folder)), timed(GraphEngine, "measure")
     run = compose([*keys.split(), f"data.path={folder / 'pairs.jsonl'}", f"run.dir={run_dir}"])
     with redirect_stdout(io.StringIO()):
         train(run, World.join("cpu", 600), Supervisor(io.StringIO()))
@@ -91,7 +91,7 @@ def with_trl(micro_batch_size: int, folder: Path, num_pairs: int) -> Result:
     import trl
     from trl_clock import StepClock
 
-    from hyperlaunch.runtime.device import keep_freed_memory
+    from hyperlaunch.distributed.device import keep_freed_memory
 
     keep_freed_memory()  # as hyperlaunch's ranks do
     clock = StepClock()

@@ -21,9 +21,9 @@ from arena import race, ready
 from contenders import Contender, Train
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.world import World
 from hyperlaunch.models.build import build_model
-from hyperlaunch.runtime.world import World
-from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.custom_loop import Step
 
 SHAPE = (
     *(
@@ -64,7 +64,7 @@ class WithoutUpdate(Contender):
     def build(self, world: World) -> Train:
         run = compose(self.overrides)
         model = build_model(run)
-        step = build_step(model.module, run.pass_config, run.batch_shape(False), world, fill=model.fill)
+        step = Step.build(model.module, run.pass_config, run.batch_shape(False), world, fill=model.fill)
         return lambda index: step(*contenders.batch_of(run, world, index)).loss
 
 

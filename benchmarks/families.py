@@ -39,12 +39,12 @@ from transformers.models.auto import modeling_auto
 from benchmarks.family_table import Row, markdown, update_manual
 from benchmarks.tiny_families import VOCAB_SIZE, save_tiny
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.export.command import export
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.runtime.world import World
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
+from hyperlaunch.train.trainer import train
 
 LAYOUTS = {
     "fsdp": "fsdp.enabled=true",
@@ -76,7 +76,7 @@ _STREAM, _DOCUMENTS = "tokens.npy", "documents.jsonl"
 _STATE = "Conv1d|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
 _PATIENCE_S = 300
 _PRELOADED = [
-    "hyperlaunch.train.job",
+    "hyperlaunch.train.trainer",
     "hyperlaunch.export.command",
     "torch._dynamo",
     "torch.distributed.checkpoint",

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import psutil
 
-from hyperlaunch.checkpoint.store import CheckpointStore
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 
 DEFAULTS = (
     *("+recipe=tiny", "model.num_layers=2", "inductor.mode=none", "launch.max_restarts=1000"),

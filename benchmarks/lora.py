@@ -48,9 +48,9 @@ def read_chats(file: Path) -> list[list[dict[str, str]]]:
 
 def with_hyperlaunch(file: Path) -> list[float]:
     from hyperlaunch.config.compose import compose
+    from hyperlaunch.distributed.world import World
     from hyperlaunch.launch.ranks.supervisor import Supervisor
-    from hyperlaunch.runtime.world import World
-    from hyperlaunch.train.job import train
+    from hyperlaunch.train.trainer import train
 
     keys = f"model.pretrained={MODEL} lora.rank={RANK} optimizer.lr={RATE} launch.device=cpu train.epochs=1"
     keys += f" train.seq_len={SEQ_LEN} train.global_batch_size=1 checkpoint.async=false"
@@ -69,7 +69,7 @@ def with_trl(micro_batch_size: int, file: Path) -> list[float]:
     import trl
     from trl_clock import StepClock
 
-    from hyperlaunch.runtime.device import keep_freed_memory
+    from hyperlaunch.distributed.device import keep_freed_memory
 
     keep_freed_memory()  # as hyperlaunch's ranks do
     config = trl.SFTConfig(

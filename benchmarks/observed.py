@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from hyperlaunch.config.compose import compose
 from hyperlaunch.models.build import build_model
 from hyperlaunch.optim.optimizer import Optimizer
-from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.custom_loop import Step
 
 
 class CountingTransport:
@@ -63,7 +63,7 @@ class Training:
         run = compose(overrides)
         model, self.world = build_model(run), world
         options = {"fill": model.fill, "parallel_plan": model.parallel_plan, "hardware": run.hardware}
-        self.step = build_step(model.module, run.pass_config, run.batch_shape(False), world, **options)
+        self.step = Step.build(model.module, run.pass_config, run.batch_shape(False), world, **options)
         self.optimizer = Optimizer(self.step, run.optimizer, run.train.max_grad_norm)
         self.batch = torch.randint(model.vocab_size, (2, len(self.step.rows), run.train.seq_len))
         self()

@@ -23,10 +23,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import ProfilerActivity, profile
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.device import claim
 from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
-from hyperlaunch.runtime.device import claim
 
 
 class Figures(NamedTuple):

@@ -10,8 +10,8 @@ import torch
 from contenders import Contender, lone_rank
 from launches import recording
 
+from hyperlaunch.distributed.device import claim
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.runtime.device import claim
 from tests.gpu.one_rank import join_alone
 
 

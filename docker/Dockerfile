@@ -1,6 +1,6 @@
 # From the root of the checkout:
-#   docker build -f docker/Dockerfile --target cuda -t hyperlaunch:0.2.0-cuda .
-#   docker build -f docker/Dockerfile --target cpu -t hyperlaunch:0.2.0-cpu .
+#   docker build -f docker/Dockerfile --target cuda -t hyperlaunch:0.3.0-cuda .
+#   docker build -f docker/Dockerfile --target cpu -t hyperlaunch:0.3.0-cpu .
 
 FROM python:3.12-slim-bookworm AS base
 # Inductor and Triton compile while a run starts.

@@ -7,17 +7,21 @@ from hyperlaunch.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hyperlaunch.config.schema.pass_config import PassConfig
-    from hyperlaunch.experts.routed import routed_experts
+    from hyperlaunch.nn.experts.routed import routed_experts
     from hyperlaunch.objectives.scores import token_logprobs
     from hyperlaunch.objectives.terms import Term, takes
     from hyperlaunch.passes.base import GraphPass
     from hyperlaunch.passes.order import PassPipeline
+    from hyperlaunch.tasks.custom import Task
+    from hyperlaunch.train.callbacks.custom import Callback
     from hyperlaunch.train.parallelize import parallelize
 
 __all__ = [
+    "Callback",
     "GraphPass",
     "PassConfig",
     "PassPipeline",
+    "Task",
     "Term",
     "parallelize",
     "routed_experts",
@@ -27,12 +31,14 @@ __all__ = [
 
 # Resolved on first use, so that the command line answers without importing torch.
 _HOMES = {
+    "Callback": "train.callbacks.custom",
+    "Task": "tasks.custom",
     "GraphPass": "passes.base",
     "PassConfig": "config.schema.pass_config",
     "PassPipeline": "passes.order",
     "Term": "objectives.terms",
     "parallelize": "train.parallelize",
-    "routed_experts": "experts.routed",
+    "routed_experts": "nn.experts.routed",
     "takes": "objectives.terms",
     "token_logprobs": "objectives.scores",
 }

@@ -49,6 +49,12 @@ CUDNN_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_cudnn_attention_ba
 SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+# The matmuls and the attention kernels that an eager model reaches.
+EXPENSIVE_OPS = [
+    *(torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default),
+    *(CPU_ATTENTION, CUDNN_ATTENTION, torch.ops.aten._scaled_dot_product_flash_attention.default),
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+]
 FLEX_ATTENTION: Callable[..., Any] = flex_attention
 
 
@@ -74,6 +80,13 @@ def below_autograd() -> Any:
 def tensor_hooks(x: Tensor) -> list[Callable[..., Any]]:
     """Those that backward would call, before or after it sets the tensor's gradient."""
     return [*(x._backward_hooks or {}).values(), *(x._post_accumulate_grad_hooks or {}).values()]
+
+
+def copy_tensor_hooks(source: Tensor, destination: Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        destination.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        destination.register_post_accumulate_grad_hook(hook)
 
 
 def gradient_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -177,6 +190,11 @@ def traced(module: torch.fx.GraphModule, likes: Sequence[Tensor]) -> torch.fx.Gr
 def divide_each(tensors: Sequence[Tensor], divisor: Tensor) -> None:
     """In place."""
     torch._foreach_mul_(list(tensors), divisor.reciprocal())
+
+
+def lerp_each(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    """In place."""
+    torch._foreach_lerp_(list(tensors), list(ends), weight)
 
 
 def copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

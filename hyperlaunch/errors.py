@@ -16,6 +16,10 @@ class InputError(HyperlaunchError):
     exit_status = 2
 
 
+class CannotCapture(InputError):
+    """The model does what one graph cannot hold. The eager engine can train it."""
+
+
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no candidate is close."""
     matches = get_close_matches(word, list(candidates), n=1)

@@ -39,7 +39,7 @@ PRELOADED = (
     "hyperlaunch.cli.train",
     "hyperlaunch.launch.cluster.agent",
     "hyperlaunch.launch.cluster.many_nodes",
-    "hyperlaunch.train.job",
+    "hyperlaunch.train.trainer",
     "hyperlaunch.train.parallelize",
     "hyperlaunch.train.preflight",
 )

@@ -5,20 +5,20 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.nn.functional as F
 
-from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.flex import intercept_flex_attention
 from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.step import Target
-from hyperlaunch.logits import logits_in
+from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models import llama
+from hyperlaunch.nn.flex import intercept_flex_attention
+from hyperlaunch.nn.logits import logits_in
+from hyperlaunch.nn.slices import copy_slice
 from hyperlaunch.passes.order import PassPipeline
-from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.custom_loop import Step
 
 SMALL = {
     "vocab_size": 257,
@@ -81,7 +81,7 @@ class Case:
     def graph(self, world_size=1, until=None, hardware=None, training=True):
         """The step after the pass `until`, or after all, with no process and no memory."""
         hardware = hardware or Hardware()
-        target = Target.of(self.config, self.batch, world_size, hardware, torch.device("cpu"))
+        target = CompileSpec.of(self.config, self.batch, world_size, hardware, torch.device("cpu"))
         with torch.device("meta"):
             model = self.make(**self.shape)
         step = capture(model, replace(target, training=training))
@@ -95,9 +95,9 @@ class Case:
         tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
         def fill(name, offsets, out):
-            copy_box(tensors[name], offsets, out)
+            copy_slice(tensors[name], offsets, out)
 
-        return build_step(
+        return Step.build(
             model, self.config, self.batch, world, fill=fill, parallel_plan=self.plan, **options
         )
 

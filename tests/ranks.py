@@ -51,7 +51,7 @@ def _be_a_rank(folder, device, listener):
     import torch
     import torch.distributed as dist
 
-    from hyperlaunch.runtime.world import World
+    from hyperlaunch.distributed.world import World
 
     rank, size, port = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), listener.getsockname()[1]
     torch.set_num_threads(1)

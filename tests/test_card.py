@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hyperlaunch import card
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.launch import doctor, machine
+from hyperlaunch.machine import card
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 

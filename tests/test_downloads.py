@@ -3,9 +3,9 @@
 import pytest
 from huggingface_hub import hf_hub_download
 
-from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.hub.files import resolve_pretrained, weight_files
+from hyperlaunch.hub.downloads import download
+from hyperlaunch.hub.model_files import resolve_pretrained, weight_files
 from tests.hub_server import NAME, serving_hub
 
 SMALL = {"config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.folders import cache_folder, local_cache_folder
+from hyperlaunch.machine.folders import cache_folder, local_cache_folder
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.world import World
 from hyperlaunch.graph.ir.step import tensors, value
-from hyperlaunch.runtime.world import World
-from hyperlaunch.train.job import train
+from hyperlaunch.run_folder.checkpoint.read import open_weights
+from hyperlaunch.train.trainer import train
 from tests.attention_models import WAYS, Block, Transformer, in_window
-from tests.checkpoint.saving import read
 from tests.layouts import Case, assert_matches, run_cases
 from tests.ranks import on_ranks
+from tests.run_folder.saving import read
 from tests.train.runs import column, token_file
 from tests.train.test_layouts import in_turn
 from tests.verify.test_strictness import PASSED, comparison, said_by

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hyperlaunch.checkpoint.choose import choose_checkpoint
 from hyperlaunch.cli.commands import Parser
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
+from hyperlaunch.run_folder.named_step import choose_checkpoint
 
 if TYPE_CHECKING:
     from hyperlaunch.export.generate import Generator
@@ -45,7 +45,11 @@ def main(args: list[str]) -> int:
     from hyperlaunch.export.generate import open_generator
 
     with open_generator(checkpoint, given.max_new_tokens, given.temperature) as generator:
-        is_chat = generator.has_template and not given.raw and not _is_plain_text_as_bytes(run)
+        is_chat = (
+            generator.has_template
+            and not given.raw
+            and not _is_plain_text_as_bytes(run.data, run.model.pretrained)
+        )
         if given.system is not None and not is_chat:
             raise InputError("--system has no effect on a model that continues text. Remove it.")
         does = "answers each line, through its chat template" if is_chat else "continues each line as text"
@@ -86,10 +90,9 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _is_plain_text_as_bytes(run: Run) -> bool:
+def _is_plain_text_as_bytes(data: DataConfig, pretrained: str | None) -> bool:
     """Bytes always have a chat template, so only the data tells whether the model has seen it."""
-    data = run.data
-    is_bytes = data.tokenizer == "bytes" or (data.tokenizer is None and run.model.pretrained is None)
+    is_bytes = data.tokenizer == "bytes" or (data.tokenizer is None and pretrained is None)
     has_records = any(_RECORD_ENDINGS & set(Path(path.lower()).suffixes) for path in data.path)
     names_chats = bool(data.fields.messages or data.fields.as_chat or data.chat_template)
     return is_bytes and not names_chats and (bool(data.fields.text) or not has_records)

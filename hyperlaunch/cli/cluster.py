@@ -5,23 +5,25 @@ from pathlib import Path
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import SUFFIXES, absolute
 from hyperlaunch.config.schema.checks import check_shape
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 
 
 def compose_file(args: list[str]) -> int:
     from hyperlaunch.launch.cluster.compose import compose_file
 
-    print(compose_file(*_run_and_overrides("compose", args)), end="")
+    overrides = Parser("compose").parse(args).overrides
+    print(compose_file(_checked(overrides).recipe, overrides), end="")
     return 0
 
 
 def slurm(args: list[str]) -> int:
     from hyperlaunch.launch.cluster.slurm import slurm_script
 
-    print(slurm_script(*_run_and_overrides("slurm", args)), end="")
+    overrides = Parser("slurm").parse(args).overrides
+    print(slurm_script(_checked(overrides).recipe, overrides), end="")
     return 0
 
 
@@ -44,19 +46,18 @@ def doctor(args: list[str]) -> int:
     return status
 
 
-def _run_and_overrides(command: str, args: list[str]) -> tuple[Run, list[str]]:
+def _checked(overrides: list[str]) -> Job:
     """What a look at the files can refuse should not wait in a queue first."""
-    overrides = Parser(command).parse(args).overrides
     run = compose(overrides)
     check_shape(run)
 
     from hyperlaunch.data.load import check_sources
-    from hyperlaunch.models.hub.files import local_model
+    from hyperlaunch.hub.model_files import local_model
 
     check_sources(run.data)
     if run.model.pretrained is not None:
         local_model(run.model.pretrained, run.model.revision)
-    return run, overrides
+    return Job(run)
 
 
 def _new_hardware_file(name: str) -> Path:

@@ -11,7 +11,7 @@ from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.config.places import yaml_files
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.machine.folders import refuse_url
 
 CFG_FLAGS = ("--cfg", "-c")
 CONFIG_DIR_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
@@ -42,7 +42,7 @@ COMMANDS = {
     "export": Command(
         "results:export",
         "RUN_DIR OUT_DIR [--adapter] [--step best|N] [--dtype fp32|bf16|fp16] [--base FOLDER] "
-        "[--original-base] [--no-check]",
+        "[--original-base] [--no-check] [--no-average]",
         "Write a checkpoint as a Hugging Face model or a PEFT adapter.",
     ),
     "compare": Command(
@@ -55,6 +55,7 @@ COMMANDS = {
     ),
     "data": Command("data:main", "show OVERRIDES [--count N]", "Print samples as the model sees them."),
     "recipes": Command("recipes:list_recipes", "", "List the recipes."),
+    "keys": Command("describe:list_keys", "[WORD]", "List the keys, with their defaults."),
     "init": Command(
         "recipes:init",
         "[NAME] [FILE] [--from AXOLOTL_FILE] [--gpus N]",
@@ -68,7 +69,7 @@ COMMANDS = {
     "doctor": Command(
         "cluster:doctor",
         "[--measure FILE]",
-        "Check devices, compiler, shared memory and network. --measure writes a hardware file.",
+        "Check devices, compiler, shared memory and network, or measure them.",
     ),
     "completion": Command("completion:main", "bash|zsh", "Print a script that completes commands and keys."),
 }
@@ -82,7 +83,7 @@ class Parser(argparse.ArgumentParser):
         usage = f"hyperlaunch {name} {command.usage}".strip()
         super().__init__(f"hyperlaunch {name}", usage, command.help, allow_abbrev=False)
         if "OVERRIDES" in command.usage:
-            self.epilog = "OVERRIDES are +recipe=NAME and key=value. `hyperlaunch --help` lists the keys."
+            self.epilog = "OVERRIDES are +recipe=NAME and key=value. `hyperlaunch keys` lists the keys."
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         """An argument that the usage calls a file or a folder is a local path."""

@@ -4,7 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-from hyperlaunch.checkpoint.disk import METRICS_FILE
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.cli.outputs import page_file
 from hyperlaunch.config.places import absolute
@@ -15,6 +14,7 @@ from hyperlaunch.report.comparison import compare
 from hyperlaunch.report.comparison_page import comparison_page
 from hyperlaunch.report.comparison_text import print_comparison
 from hyperlaunch.report.results import read_run
+from hyperlaunch.run_folder.disk import METRICS_FILE
 
 
 def main(args: list[str]) -> int:

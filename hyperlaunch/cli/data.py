@@ -4,6 +4,7 @@ from rich.console import Console
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 
 
 def main(args: list[str]) -> int:
@@ -17,10 +18,14 @@ def main(args: list[str]) -> int:
 
     from hyperlaunch.data.load import check_sources
     from hyperlaunch.data.show import show
-    from hyperlaunch.models.hub.files import resolve_pretrained
+    from hyperlaunch.hub.model_files import resolve_pretrained
+    from hyperlaunch.tasks.build import build_task
 
     check_sources(run.data)
     pretrained, revision = run.model.pretrained, run.model.revision
     pretrained_dir = resolve_pretrained(pretrained, weights=False, revision=revision) if pretrained else None
-    show(run, pretrained_dir, given.count, Console())
+    job = Job(run)
+    task = build_task(job.task)
+    data = task.load_data(job.data, pretrained_dir, None, show_progress=True)
+    show(job.data, data, pretrained_dir, given.count, Console(), task.name_document)
     return 0

@@ -1,53 +1,55 @@
-"""`--help` and `--cfg`."""
+"""`--help`, `--cfg` and `hyperlaunch keys`."""
 
 import shutil
 import textwrap
 
 from hyperlaunch.cli.commands import CFG_FLAGS, COMMANDS, Parser
-from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, combinations
 from hyperlaunch.config.compose import compose, compose_sweep
-from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.places import choice_files, recipe_files
 from hyperlaunch.config.reference import default_text
-from hyperlaunch.config.schema.model import SHAPE_KEYS
-from hyperlaunch.config.schema.run import Run
-from hyperlaunch.config.schema.table import GROUPS, KEYS, run_to_tree
-from hyperlaunch.config.yaml_file import dump_yaml
-from hyperlaunch.errors import InputError
+from hyperlaunch.config.schema.table import GROUPS, KEYS
+from hyperlaunch.config.stored import as_recipe, run_to_evaluate
+from hyperlaunch.config.values import shown
+from hyperlaunch.errors import InputError, did_you_mean
 
 _COLUMN = 40
 
 
-def overview(with_keys: bool) -> str:
-    lines = [
-        "usage: hyperlaunch [COMMAND] [+recipe=NAME] [key=value ...]",
-        "",
-        "Train a plain PyTorch model on any parallel layout. Try: hyperlaunch +recipe=tiny",
-        "",
-        "commands:",
-        *(_row(f"{name} {command.usage}", command.help) for name, command in COMMANDS.items()),
-        "",
-        "flags:",
-        _row(
-            "--cfg [job] [--resolve]", "Print the config as YAML. --resolve also shows text from ${oc.env}."
-        ),
-        _row("--config-dir DIR", "Look for recipes and choices in DIR first. ./configs is always searched."),
-        _row("--config-name NAME", "Start from the recipe NAME, as +recipe=NAME does."),
-        _row("-m, --multirun", "Train once for each combination of values: -m optimizer.lr=1e-3,3e-3"),
-        _row("-h, --help", "List the commands and every key, or one command's arguments."),
-        _row("--version", "Print the version."),
-        "",
-        "choices, each by name or as the path of a YAML file:",
-        _row("+recipe=", ", ".join(recipe_files())),
-        *(_row(f"{group}=", ", ".join(names)) for group in GROUPS if (names := choice_files(group))),
-    ]
-    if with_keys:
-        lines += ["", "keys, with their defaults:"]
-        for name, key in KEYS.items():
-            choices = f" One of {', '.join(key.choices)}." if key.choices else ""
-            lines.append(_row(f"{name}={default_text(key)}", key.help + choices))
-    return "\n".join(lines)
+def overview() -> str:
+    """One screen."""
+    return "\n".join(
+        [
+            "usage: hyperlaunch [COMMAND] [+recipe=NAME] [key=value ...]",
+            "Train a plain PyTorch model on any parallel layout. Try: hyperlaunch +recipe=tiny",
+            "",
+            "commands (`hyperlaunch COMMAND --help` has their arguments):",
+            *(f"  {name:<12}{command.help}" for name, command in COMMANDS.items()),
+            "",
+            "flags:",
+            "  --cfg [job] [--resolve]  Print the config. --resolve also shows text from ${oc.env}.",
+            "  --config-dir DIR         Look for recipes and choices in DIR, ahead of ./configs.",
+            "  --config-name NAME       Start from the recipe NAME, as +recipe=NAME does.",
+            "  -m, --multirun           Train once for each combination: -m optimizer.lr=1e-3,3e-3",
+            "  -h, --help; --version",
+        ]
+    )
+
+
+def list_keys(args: list[str]) -> int:
+    parser = Parser("keys")
+    parser.add_argument("WORD", nargs="?", default="", help="list only what has this in its name or its help")
+    word = parser.parse(args).WORD.lower()
+    choices = {"+recipe": list(recipe_files())} | {group: list(choice_files(group)) for group in GROUPS}
+    rows = [(f"{name}=", f"{', '.join(names)}, or a file.") for name, names in choices.items() if names]
+    for name, key in KEYS.items():
+        values = f" One of {', '.join(key.choices)}." if key.choices else ""
+        rows.append((f"{name}={default_text(key)}", key.help + values))
+    found = [row for row in rows if word in " ".join(row).lower()]
+    if not found:
+        raise InputError(f"No key has {shown(word)} in its name or its help.{did_you_mean(word, KEYS)}")
+    print("\n".join(_row(*row) for row in found))
+    return 0
 
 
 def print_config(command: str, args: list[str]) -> int:
@@ -66,7 +68,7 @@ def print_config(command: str, args: list[str]) -> int:
         runs = list(compose_sweep(combinations(given.overrides)))
     else:
         runs = [compose(given.overrides)]
-    print("---\n".join(_as_recipe(run, "--resolve" in args) for run in runs), end="")
+    print("---\n".join(as_recipe(run, "--resolve" in args) for run in runs), end="")
     return 0
 
 
@@ -82,15 +84,6 @@ def _without_cfg_flags(args: list[str]) -> list[str]:
         if word not in (*CFG_FLAGS, "--resolve") and not (before in CFG_FLAGS and word == "job"):
             kept.append(word)
     return kept
-
-
-def _as_recipe(run: Run, with_secrets: bool) -> str:
-    tree = run_to_tree(run) if with_secrets else written_tree(run, paths_too=False)
-    if run.dir_is_generated:
-        tree["run"]["dir"] = None
-    if not run.model.is_builtin:
-        tree["model"] = {name: value for name, value in tree["model"].items() if name not in SHAPE_KEYS}
-    return dump_yaml(tree)
 
 
 def _row(left: str, right: str) -> str:

@@ -1,6 +1,7 @@
 """The `hyperlaunch` command, which hands its arguments to one of the commands."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A recipe's text need not be ASCII where the locale is, and a path need not be in any encoding.
         encoding = "utf-8" if sys.stdout.encoding == "ascii" else None
         sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape")
+    if not sys.stderr.isatty():  # In a log, each frame of a bar would be a line.
+        for library in ("HF_HUB", "HF_DATASETS"):
+            os.environ.setdefault(f"{library}_DISABLE_PROGRESS_BARS", "1")
     return status_of(lambda: _dispatch(args))
 
 
@@ -30,7 +34,7 @@ def _dispatch(args: list[str]) -> int:
     if not args or args == ["help"] or (name == "train" and {"-h", "--help"} & set(args)):
         from hyperlaunch.cli.describe import overview
 
-        print(overview(with_keys=bool(args)))
+        print(overview())
         return 0
     flags = {arg.partition("=")[0] for arg in rest}
     if flags & {*CFG_FLAGS, "--resolve"} and "OVERRIDES" in COMMANDS[name].usage:

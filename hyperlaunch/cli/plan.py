@@ -12,6 +12,7 @@ from rich.text import Text
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.cli.outputs import may_write_in, page_file
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.schema.checks import check_layout, check_shape
@@ -36,34 +37,40 @@ def main(args: list[str]) -> int:
         if local_size := run.launch.nproc_per_node or (run.hardware and run.hardware.devices_per_node):
             check_layout(run, local_size * run.launch.node_counts[0])
 
-    from hyperlaunch.data.load import is_packed
+    from hyperlaunch.tasks.build import build_task, model_of
 
+    job = Job(run)
+    task = build_task(job.task)
     try:
-        is_packed(run)
+        task.is_packed(job.data)
     except InputError as error:
         raise InputError(f"{error} A plan reads no data, so any file of the same kind will do.") from None
 
-    from hyperlaunch.models.build import build_model
     from hyperlaunch.plan.advice import advise
     from hyperlaunch.plan.estimate import make_plan
     from hyperlaunch.plan.known_models import with_known_shape
     from hyperlaunch.plan.machine import machine_for
-    from hyperlaunch.plan.packing import with_safe_packing
     from hyperlaunch.plan.page import render_page
     from hyperlaunch.plan.search import search
     from hyperlaunch.plan.text import show_advice, show_plan, show_search
+    from hyperlaunch.train.resolve import after_trial
 
-    run, machine = with_known_shape(run), machine_for(run)
+    job, machine = with_known_shape(job), machine_for(job)
     with _progress() as say:
-        run = with_safe_packing(run, print, weights=False)
-        model, batch = build_model(run, weights=False), run.batch_shape(is_packed(run))
+        job = after_trial(job, weights=False)
+        if job.engine.is_eager:
+            reason = job.why_eager or "engine=eager captures no step."
+            raise InputError(
+                f"{reason} A plan reads the captured step, so only a run can tell what this needs."
+            )
+        model, batch = model_of(job, weights=False), job.recipe.batch_shape(task.is_packed(job.data))
         if given.search:
-            found, summary = search(run, model, batch.packed, machine, _typed_keys(given.overrides), say)
+            found, summary = search(job, model, batch.packed, machine, _typed_keys(given.overrides), say)
             plan = found[0][1]
             if dump_dir:
-                make_plan(plan.run, model, plan.target.batch, machine, dump_dir)
+                make_plan(plan.job, model, plan.target.batch, machine, dump_dir)
         else:
-            plan = make_plan(run, model, batch, machine, dump_dir)
+            plan = make_plan(job, model, batch, machine, dump_dir)
     advice = ""
     if given.json:
         fields = plan.to_json()

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from hyperlaunch.axolotl.translate import translate
 from hyperlaunch.cli.commands import Parser
-from hyperlaunch.config.axolotl.translate import translate
 from hyperlaunch.config.places import SUFFIXES, absolute, recipe_files, shipped
 from hyperlaunch.config.recipes import read_recipe
 from hyperlaunch.config.reference import json_schema, markdown
@@ -17,7 +17,7 @@ from hyperlaunch.config.settings import Setting, texts
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import read_text, short_path
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.machine.folders import refuse_url
 
 
 def list_recipes(args: list[str]) -> int:

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from hyperlaunch.checkpoint.choose import choose_checkpoint
 from hyperlaunch.cli.commands import Parser
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.schema.run import Run
-from hyperlaunch.config.stored import load_run
+from hyperlaunch.config.stored import load_run, run_to_evaluate
+from hyperlaunch.run_folder.named_step import choose_checkpoint
 
 _STEP_HELP = "the checkpoint with the lowest evaluation loss, or that of step N; default: the newest"
 
@@ -17,36 +17,12 @@ def evaluate(args: list[str]) -> int:
     parser.add_argument("--step", metavar="best|N", help=_STEP_HELP)
     given = parser.parse(args)
     source = given.RUN_DIR if given.step is None else str(_checkpoint(given.RUN_DIR, given.step))
-    run = run_to_evaluate(source, given.overrides)
+    job = Job(run_to_evaluate(source, given.overrides))
 
     from hyperlaunch.launch.start import launch
     from hyperlaunch.train.preflight import preflight_eval
 
-    return launch(run, "hyperlaunch.train.evaluate:evaluate_run", preflight=preflight_eval, own_folder=False)
-
-
-def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:
-    """The stored run on this machine alone, unless the overrides name other nodes.
-
-    The nodes that trained it may be gone, or still be meeting at its endpoint.
-    """
-    # An override may name another model or tokenizer. The same one gets its commit back from the checkpoint.
-    revisions = ("model.revision", "data.tokenizer_revision") if overrides else ()
-
-    def load(*forget: str) -> Run:
-        return load_run(run_dir, overrides, (*revisions, *forget))
-
-    stored = load_run(run_dir).launch
-    if stored.rdzv_endpoint is None and stored.node_counts[-1] == 1:
-        return load()
-    run = load("launch.nnodes", "launch.rdzv_endpoint")
-    if run.launch.rdzv_endpoint is not None or run.launch.node_counts[-1] > 1:
-        return load("launch.rdzv_endpoint")
-    forget = ("launch.nnodes", "launch.rdzv_endpoint", "fsdp.replicas")
-    run = load(*forget)
-    if (run.launch.nproc_per_node or 0) % run.pass_config.min_world_size:  # Its axes spanned nodes.
-        return load(*forget, "launch.nproc_per_node")
-    return run
+    return launch(job, "hyperlaunch.train.evaluate:evaluate_run", preflight=preflight_eval, own_folder=False)
 
 
 def export(args: list[str]) -> int:
@@ -65,6 +41,9 @@ def export(args: list[str]) -> int:
     parser.add_argument(
         "--no-check", action="store_true", help="do not load the export to compare it with the run"
     )
+    parser.add_argument(
+        "--no-average", action="store_true", help="with train.ema_decay: take the last weights"
+    )
     given = parser.parse(args)
     checkpoint = _checkpoint(given.RUN_DIR, given.step)
     base = None if given.base is None else Path(absolute(given.base, Path.cwd()))
@@ -79,6 +58,7 @@ def export(args: list[str]) -> int:
         base,
         given.original_base,
         not given.no_check,
+        not given.no_average,
     )
     return 0
 

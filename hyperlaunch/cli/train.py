@@ -3,8 +3,8 @@
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.cli.sweep import SWEEP_FLAGS, sweep
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import check_layout, check_shape, check_training
-from hyperlaunch.config.schema.run import Run
 
 
 def main(args: list[str]) -> int:
@@ -12,16 +12,17 @@ def main(args: list[str]) -> int:
     parser.add_argument(*SWEEP_FLAGS, action="store_true")
     given = parser.parse(args)
     if given.multirun:
-        return sweep(given.overrides, _check, _start)
-    run = compose(given.overrides)
-    _check(run)
-    return _start(run)
+        return sweep(given.overrides, lambda run: _check(Job(run)), lambda run: _start(Job(run)))
+    job = Job(compose(given.overrides))
+    _check(job)
+    return _start(job)
 
 
-def _check(run: Run) -> None:
+def _check(job: Job) -> None:
     """What the config and a look at the files can refuse. A sweep asks this of every run first."""
     from hyperlaunch.data.load import check_sources
 
+    run = job.recipe
     check_shape(run)
     check_training(run)
     if run.launch.nproc_per_node and len(counts := run.launch.node_counts) == 1:
@@ -29,8 +30,8 @@ def _check(run: Run) -> None:
     check_sources(run.data)
 
 
-def _start(run: Run) -> int:
+def _start(job: Job) -> int:
     from hyperlaunch.launch.start import launch
     from hyperlaunch.train.preflight import preflight
 
-    return launch(run, "hyperlaunch.train.job:train", preflight=preflight)
+    return launch(job, "hyperlaunch.train.trainer:train", preflight=preflight)

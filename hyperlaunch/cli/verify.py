@@ -4,38 +4,36 @@ from dataclasses import replace
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import check_sources
+from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.start import launch
-from hyperlaunch.runtime.toolchain import check_toolchain
+from hyperlaunch.train.resolve import resolve
 
 
 def main(args: list[str]) -> int:
     run = compose(Parser("verify").parse(args).overrides)
     check_sources(run.data)
-    from hyperlaunch.plan.packing import with_safe_packing
     from hyperlaunch.verify.scale_down import on_one_node, scaled_down
 
-    run = with_safe_packing(run, say)
+    job, entry = resolve(Job(run)), "verify"
     if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None:
-        run = on_one_node(run)
+        job = on_one_node(job)
+        count = job.recipe.launch.nproc_per_node
+        say(f"There is no launch.rdzv_endpoint, so this runs on one node, with {count} ranks.")
+    if smaller := scaled_down(job):
+        job, entry = smaller, "verify_on_random_tokens"
         say(
-            "There is no launch.rdzv_endpoint, so this runs on one node, "
-            f"with {run.launch.nproc_per_node} ranks."
+            "The model is too large to verify on this machine. Verifying a narrower one with the same "
+            f"layers, heads and layout: dim {job.model.config.dim}, {job.model.seq_len} random tokens in a "
+            "sequence."
         )
-    entry = "verify"
-    if smaller := scaled_down(run):
-        run, entry = smaller, "verify_on_random_tokens"
-        say(
-            "The model is too large to verify on this machine. "
-            "Verifying a narrower one with the same layers, "
-            f"heads and layout: dim {run.model.dim}, {run.train.seq_len} random tokens in a sequence."
-        )
-    run = replace(run, launch=replace(run.launch, max_restarts=0))
-    return launch(run, f"hyperlaunch.verify.compare:{entry}", preflight=_preflight, own_folder=False)
+    job = job.with_sections(launch=replace(job.recipe.launch, max_restarts=0))
+    return launch(job, f"hyperlaunch.verify.compare:{entry}", preflight=_preflight, own_folder=False)
 
 
-def _preflight(run: Run, world_size: int) -> None:
-    check_toolchain(run.pass_config, choose_ranks(run.launch, run.pass_config)[0])
+def _preflight(job: Job, world_size: int) -> None:
+    if not job.engine.is_eager:
+        check_toolchain(job.engine.passes, choose_ranks(job.recipe.launch, job.engine.passes)[0])

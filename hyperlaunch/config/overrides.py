@@ -18,7 +18,7 @@ from hyperlaunch.config.settings import RUN_DIR_KEYS, VARS, find_key
 from hyperlaunch.config.values import Bare, shown, without_none
 from hyperlaunch.config.yaml_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from hyperlaunch.errors import InputError
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.machine.folders import refuse_url
 
 SEARCH_PATH = "hydra.searchpath"
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.machine.folders import refuse_url
 
 SUFFIXES = (".yaml", ".yml")
 _OTHER_WAYS = {

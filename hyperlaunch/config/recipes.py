@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.from_environment import pop_references
+from hyperlaunch.config.migrations import CONFIG_FORMAT, upgrade_config
 from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS
 from hyperlaunch.config.settings import Entry, Origin, Setting, expand
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.config.yaml_file import Name, read_text, read_yaml, short_path
 from hyperlaunch.errors import InputError
 
-FORMAT_VERSION = 1
 CONFIG_FILE = "config.yaml"
 SELF = "_self_"
 
@@ -52,7 +52,7 @@ def read_group_file(group: str, file: Path) -> ConfigFile:
     header = re.search(r"^#\s*@package +(\S+)", read_text(file), re.MULTILINE)
     package = header[1] if header and header[1] != "_group_" else group.replace("/", ".")
     if group in GROUPS and all(f"{group}.{name}" in (*KEYS, *SECTIONS) for name in tree):
-        package = group  # The keys leave no doubt, and the first release read no header.
+        package = group  # The keys leave no doubt.
     choice = _config_file(file, tree, prefix=f"{package}.".removeprefix("_global_."))
     if package == "hardware" and "name" not in tree:
         choice.entries[:0] = expand("hardware.name", file.stem, Origin(file, 1, literal=True))
@@ -60,13 +60,14 @@ def read_group_file(group: str, file: Path) -> ConfigFile:
 
 
 def pop_stored_keys(tree: dict[Any, Any], label: str) -> tuple[str, ...]:
-    """Take the version and the search path out of a stored config, and return the search path."""
+    """Bring a stored config up to date, and take its version and its search path out. Returns the latter."""
     version = tree.pop("format_version", None)
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in map(str, range(1, CONFIG_FORMAT + 1)):
         raise InputError(
-            f"{label} has format_version {shown(version)}, and this release reads {FORMAT_VERSION}. "
+            f"{label} has format_version {shown(version)}, and this release reads up to {CONFIG_FORMAT}. "
             "Use the release of hyperlaunch that wrote it, or a newer one."
         )
+    upgrade_config(tree, int(version))
     return coerce(tree.pop("search_path", ()), tuple[str, ...], f"{label}: search_path")
 
 

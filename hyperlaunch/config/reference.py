@@ -5,6 +5,7 @@ from typing import Any, get_origin
 from hyperlaunch.config.places import choice_files, group_files
 from hyperlaunch.config.schema.keys import Key, Section, keys_of, plain
 from hyperlaunch.config.schema.table import GROUPS, KEYS, is_section, item_kind
+from hyperlaunch.config.schema.training import CallbackConfig
 from hyperlaunch.config.settings import VARS
 from hyperlaunch.config.values import SwitchOrAuto, shown, without_none
 
@@ -121,4 +122,6 @@ def _entry(section: type[Section]) -> dict[str, Any]:
     properties = {name: _key(key) for name, key in keys_of(section).items()}
     mapping = {"type": "object", "properties": properties, "additionalProperties": False}
     short_forms = list(getattr(section, "short_forms", ()))
+    if section is CallbackConfig:
+        return {"anyOf": [mapping, {"type": "string"}]}
     return {"anyOf": [mapping, {"enum": short_forms}]} if short_forms else mapping

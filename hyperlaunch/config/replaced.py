@@ -4,12 +4,14 @@ parent.yaml   train.steps: 80
 my.yaml       train.epochs: 3        three epochs, however many steps that takes
 """
 
+from hyperlaunch.config.schema.training import BUILT_IN_SCHEDULE_KEYS
 from hyperlaunch.config.settings import Setting, expand
 
 _REPLACES = {
     "train.epochs": ("train.steps",),  # Not the reverse: later steps are a limit, as for a trial run.
     "lr_schedule.warmup_ratio": ("lr_schedule.warmup_steps",),
     "lr_schedule.warmup_steps": ("lr_schedule.warmup_ratio",),
+    "lr_schedule._target_": tuple(f"lr_schedule.{name}" for name in BUILT_IN_SCHEDULE_KEYS),
     "data.eval_fraction": ("data.eval_path", "data.eval_split"),
     "data.eval_path": ("data.eval_fraction",),
     "data.eval_split": ("data.eval_fraction",),

@@ -8,51 +8,63 @@ from typing import Any
 
 from hyperlaunch.config.compose import compose_over
 from hyperlaunch.config.from_environment import SECTION, stored_section, written_tree
+from hyperlaunch.config.job import Job
+from hyperlaunch.config.migrations import CONFIG_FORMAT
 from hyperlaunch.config.overrides import config_dirs_of
 from hyperlaunch.config.places import absolute
-from hyperlaunch.config.recipes import CONFIG_FILE, FORMAT_VERSION, pop_stored_keys
+from hyperlaunch.config.recipes import CONFIG_FILE, pop_stored_keys
+from hyperlaunch.config.schema.model import SHAPE_KEYS
 from hyperlaunch.config.schema.run import Reference, Run
-from hyperlaunch.config.schema.table import run_from_tree
+from hyperlaunch.config.schema.table import run_from_tree, run_to_tree
 from hyperlaunch.config.settings import Origin, expand, removal
 from hyperlaunch.config.store import Store
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.machine.folders import refuse_url, replacing
 
 
 def to_plain(run: Run) -> dict[str, Any]:
     """The run as a recipe spells it, in values that JSON can hold, with its version. It holds no secret."""
     keys = written_tree(run) | stored_section(run)
-    return {"format_version": FORMAT_VERSION, **keys, "search_path": list(run.search_path)}
+    return {"format_version": CONFIG_FORMAT, **keys, "search_path": list(run.search_path)}
 
 
-def to_ranks(run: Run) -> dict[str, Any]:
+def to_ranks(job: Job) -> dict[str, Any]:
     """For `from_launcher`. It holds the values of the references too, and must not leave this machine."""
-    return {"run": to_plain(replace(run, references=())), "references": list(map(asdict, run.references))}
+    return {
+        "run": to_plain(replace(job.recipe, references=())),
+        "references": list(map(asdict, job.recipe.references)),
+        "why_eager": job.why_eager,
+    }
 
 
-def from_launcher(message: Mapping[str, Any]) -> Run:
+def from_launcher(message: Mapping[str, Any]) -> Job:
     references = (
         Reference(**each | {"variables": tuple(each["variables"])}) for each in message["references"]
     )
-    return replace(from_plain(message["run"]), references=tuple(references))
+    return Job(replace(from_plain(message["run"]), references=tuple(references)), message["why_eager"])
+
+
+def as_recipe(run: Run, with_secrets: bool) -> str:
+    """YAML that describes the same run."""
+    tree = run_to_tree(run) if with_secrets else written_tree(run, paths_too=False)
+    if run.dir_is_generated:
+        tree["run"]["dir"] = None
+    if not run.model.is_builtin:
+        tree["model"] = {name: value for name, value in tree["model"].items() if name not in SHAPE_KEYS}
+    return dump_yaml(tree)
 
 
 def from_plain(stored: Mapping[str, Any]) -> Run:
     """The reverse of `to_plain`, for a run without references. Keys that it lacks take their defaults."""
-    tree = {"format_version": FORMAT_VERSION, **stored}
+    tree = {"format_version": CONFIG_FORMAT, **stored}
     search_path = pop_stored_keys(tree, "the stored config")
     return run_from_tree(tree, search_path=search_path)
 
 
 def save_run(run: Run, file: str | Path) -> None:
-    """Write the file whole or not at all."""
-    partial = Path(f"{file}.partial")
-    with partial.open("w", encoding="utf-8") as stream:
-        stream.write(dump_yaml(to_plain(run)))
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(file)
+    with replacing(Path(file)) as draft:
+        draft.write_text(dump_yaml(to_plain(run)), encoding="utf-8")
 
 
 def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collection[str] = ()) -> Run:
@@ -82,3 +94,27 @@ def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collect
     except InputError as error:
         raise InputError(f"{short_path(file)}: {error}") from None
     return replace(run, run=replace(run.run, dir=str(folder)))
+
+
+def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:
+    """The stored run on this machine alone, unless the overrides name other nodes.
+
+    The nodes that trained it may be gone, or still be meeting at its endpoint.
+    """
+    # An override may name another model or tokenizer. The same one gets its commit back from the checkpoint.
+    revisions = ("model.revision", "data.tokenizer_revision") if overrides else ()
+
+    def load(*forget: str) -> Run:
+        return load_run(run_dir, overrides, (*revisions, *forget))
+
+    stored = load_run(run_dir).launch
+    if stored.rdzv_endpoint is None and stored.node_counts[-1] == 1:
+        return load()
+    run = load("launch.nnodes", "launch.rdzv_endpoint")
+    if run.launch.rdzv_endpoint is not None or run.launch.node_counts[-1] > 1:
+        return load("launch.rdzv_endpoint")
+    forget = ("launch.nnodes", "launch.rdzv_endpoint", "fsdp.replicas")
+    run = load(*forget)
+    if (run.launch.nproc_per_node or 0) % run.pass_config.min_world_size:  # Its axes spanned nodes.
+        return load(*forget, "launch.nproc_per_node")
+    return run

@@ -14,7 +14,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.folders import cache_folder
+from hyperlaunch.machine.folders import cache_folder
 
 FORMAT_VERSION = 4
 """Raise it when the files of an entry change, or the tokens that the same input gives."""

@@ -1,31 +1,25 @@
 """A run's data: found, tokenized, checked and put in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, product
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hyperlaunch.config.from_environment import written_tree
+from hyperlaunch.config.job import DataSpec
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.corpus.holdout import Holdout
-from hyperlaunch.data.first_release.changes import FirstReleaseBuilder, describe_changes
+from hyperlaunch.data.custom_dataset import CustomDataset, DatasetSamples
 from hyperlaunch.data.order import shares_of
-from hyperlaunch.data.own_dataset import DatasetSamples, OwnDataset
-from hyperlaunch.data.pairs import PairSamples
-from hyperlaunch.data.parts import PairBuilder, Part, PartBuilder
+from hyperlaunch.data.parts import Part, PartBuilder
 from hyperlaunch.data.samples import Rows, Samples
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.find import find_sources
 from hyperlaunch.data.sources.hub import check_disjoint
 from hyperlaunch.data.tokenizer_files import check_tokenizer_keys
 from hyperlaunch.errors import InputError
-
-if TYPE_CHECKING:
-    from hyperlaunch.config.schema.run import Run
 
 
 @dataclass(frozen=True)
@@ -45,13 +39,9 @@ class Data:
     num_tokens: int
     counted_specials: dict[int, str]
     """The special tokens that the loss counts somewhere in the training data."""
-    changes_since: Callable[[str], list[str] | None]
-    """Takes a checkpoint's fingerprint. Gives no sentence for this data, and None for other data.
-
-    Where the first release made that fingerprint of the same files, it says what is rendered differently now.
-    """
+    has_records: bool = False
     corrections: Sequence[str] = ()
-    """Where release 0.2.0 read the training data differently, as clauses."""
+    """Those of `config/migrations.py` that hold for the training data."""
     fingerprint_with_values: str | None = None
     """That of a run which stored the values of `data.args` where this one has references."""
 
@@ -62,57 +52,41 @@ def check_sources(data: DataConfig) -> None:
     check_tokenizer_keys(data)
 
 
-def is_packed(run: "Run", training: bool = True) -> bool:
+def is_packed(spec: DataSpec, training: bool = True) -> bool:
     """Whether batches carry positions. It reads no file."""
-    train, held_out = find_sources(run.data, training)
-    return _is_packed(run, [*train, *held_out])
+    train, held_out = find_sources(spec.config, training)
+    return _is_packed(spec, [*train, *held_out])
 
 
 def load_data(
-    run: "Run",
+    spec: DataSpec,
     pretrained_dir: Path | None,
     vocab_size: int | None,
     show_progress: bool = False,
     training: bool = True,
+    reader: type[PartBuilder] = PartBuilder,
 ) -> Data:
     """Builds what the cache lacks under a file lock, so every rank may call it at once.
 
     Without `training`, the files of `data.path` need not exist, unless the held-out data comes from them.
     """
-    config, seq_len, of_pairs = run.data, run.train.seq_len, run.objective.kind == "dpo"
-    if config.target is not None:
-        return _own_data(run, config.target, vocab_size)
+    config, seq_len = spec.config, spec.seq_len
     train_sources, eval_sources = find_sources(config, training)
     check_tokenizer_keys(config)
-    packed = _is_packed(run, [*train_sources, *eval_sources])
+    packed = reader.needs_positions or _is_packed(spec, [*train_sources, *eval_sources])
     train_sources = [source.fetched() for source in train_sources]
     eval_sources = [source.fetched() for source in eval_sources]
     for trained, evaluated in product(train_sources, eval_sources):
         if trained.hub and evaluated.hub:
             check_disjoint(trained.hub, evaluated.hub)
 
-    samples = PairSamples if of_pairs else Samples
-    builder = (PairBuilder if of_pairs else PartBuilder)(
-        config, seq_len, pretrained_dir, vocab_size, show_progress
-    )
+    builder, samples = reader(config, seq_len, pretrained_dir, vocab_size, show_progress), reader.samples
     builder.notes += _notes_on_sources(config, train_sources, eval_sources)
-    train, held_out = _divided(run, builder, train_sources)
-    held_out += [builder.parts(each, _files_are_documents(run, each))[0] for each in eval_sources]
-    fingerprint = _fingerprint(run, train)
+    train, held_out = _divided(spec, builder, train_sources)
+    held_out += [builder.parts(each, _files_are_documents(spec, each))[0] for each in eval_sources]
+    fingerprint = _fingerprint(spec, train)
     parts = list(chain(*train))
     of_text = [part.corpus for part in parts if part.corpus and part.corpus.has_text]
-
-    def changes_since(stored: str) -> list[str] | None:
-        if stored == fingerprint:
-            return []
-        earlier = FirstReleaseBuilder(config, seq_len, pretrained_dir, None, show_progress)
-        try:
-            old, _ = _divided(run, earlier, train_sources)
-        except InputError:  # That release could not read these files, so it trained on others.
-            return None
-        if _fingerprint(run, old) != stored:
-            return None
-        return describe_changes(list(chain(*old)), earlier.tokenizer, parts, builder.tokenizer)
 
     return Data(
         train=samples(
@@ -120,7 +94,7 @@ def load_data(
             seq_len,
             packed=packed,
             endless=True,
-            seed=_shuffle_seed(run),
+            seed=_shuffle_seed(spec),
             weights=config.weights,
         ),
         eval=samples(_rows(held_out), seq_len, packed=packed, endless=False) if held_out else None,
@@ -128,7 +102,7 @@ def load_data(
         notes=list(dict.fromkeys(builder.notes)),
         fingerprint=fingerprint,
         eval_fingerprint=digest_of(_identities(held_out), seq_len),
-        tokenizer_name=_tokenizer_name(run, builder) if of_text else None,
+        tokenizer_name=_tokenizer_name(spec, builder) if of_text else None,
         tokenizer_size=of_text[0].tokenizer_size if of_text else None,
         num_documents=sum(part.num_documents for part in parts),
         num_tokens=sum(part.num_tokens for part in parts),
@@ -138,7 +112,7 @@ def load_data(
             if part.corpus
             for text, index in part.corpus.counted_specials.items()
         },
-        changes_since=changes_since,
+        has_records=any(source.has_records for source in train_sources),
         corrections=[
             *(f"{source.held_out[0]} was trained on" for source in train_sources if source.held_out),
             *(text for part in parts if part.corpus for text in part.corpus.corrections()),
@@ -146,49 +120,57 @@ def load_data(
     )
 
 
-def _own_data(run: "Run", target: str, vocab_size: int | None) -> Data:
-    dataset = OwnDataset(target, run.data.args, run.run.seed, run.search_path, vocab_size)
-    fraction = run.data.eval_fraction
-    _, drawn = Holdout(fraction, run.run.seed).divide_records(dataset.size)
+def data_of_dataset(
+    spec: DataSpec, dataset: CustomDataset, ignores_padding: bool, held_out: CustomDataset | None = None
+) -> Data:
+    """The run's data from a map-style data set. `held_out` is a second one, to evaluate on."""
+    fraction = spec.config.eval_fraction
+    _, drawn = Holdout(fraction, spec.seed).divide_records(dataset.size)
     if fraction and drawn.num_drawn in (0, dataset.size):
         raise InputError(
             f"data.eval_fraction={fraction} holds out {drawn.num_drawn} of {dataset.size} samples. Use a "
             "share that leaves some on each side."
         )
-    is_held_out, by_labels = drawn.mask(dataset.size), run.objective.target is None
-    held_out = DatasetSamples(dataset, np.flatnonzero(is_held_out), False, None, by_labels)
+    is_held_out, evaluated = drawn.mask(dataset.size), None
+    if held_out is not None:
+        evaluated = DatasetSamples(held_out, np.arange(held_out.size), False, None, ignores_padding)
+    elif fraction:
+        evaluated = DatasetSamples(dataset, np.flatnonzero(is_held_out), False, None, ignores_padding)
     # An argument from the environment counts by its reference, so that a key may be rotated.
-    identity = dataset.identity(written_tree(run)["data"]["args"])
-    order = drawn.num_drawn, run.run.seed, run.data.shuffle
+    identity = dataset.identity(spec.written_args)
+    order = drawn.num_drawn, spec.seed, spec.config.shuffle
     fingerprint = digest_of(identity, *order)
     return Data(
-        train=DatasetSamples(dataset, np.flatnonzero(~is_held_out), True, _shuffle_seed(run), by_labels),
-        eval=held_out if fraction else None,
+        train=DatasetSamples(
+            dataset, np.flatnonzero(~is_held_out), True, _shuffle_seed(spec), ignores_padding
+        ),
+        eval=evaluated,
         packed=False,
         notes=[],
         fingerprint=fingerprint,
-        eval_fingerprint=digest_of(identity, drawn.num_drawn, run.run.seed),
+        eval_fingerprint=held_out.identity(None)
+        if held_out
+        else digest_of(identity, drawn.num_drawn, spec.seed),
         tokenizer_name=None,
         tokenizer_size=None,
         num_documents=dataset.size,
         num_tokens=0,
         counted_specials={},
-        changes_since=lambda stored: [] if stored == fingerprint else None,
-        fingerprint_with_values=digest_of(dataset.identity(run.data.args), *order),
+        fingerprint_with_values=digest_of(dataset.identity(spec.config.args), *order),
     )
 
 
 def _divided(
-    run: "Run", builder: PartBuilder, sources: Sequence[Source]
+    spec: DataSpec, builder: PartBuilder, sources: Sequence[Source]
 ) -> tuple[list[list[Part]], list[list[Part]]]:
     """For each source the parts to train on, and those that `data.eval_fraction` holds out, if it is set."""
-    fraction = run.data.eval_fraction
-    holdout = Holdout(fraction, run.run.seed) if fraction else None
-    divided = [builder.parts(each, _files_are_documents(run, each), holdout) for each in sources]
+    fraction = spec.config.eval_fraction
+    holdout = Holdout(fraction, spec.seed) if fraction else None
+    divided = [builder.parts(each, _files_are_documents(spec, each), holdout) for each in sources]
     train, held_out = [kept for kept, _ in divided], [held for _, held in divided if held]
     if holdout and not any(part.rows.num_rows for part in chain(*held_out)):
         if not holdout.num_records:
-            cause = f"the tokens that it holds out fill no sequence of train.seq_len={run.train.seq_len}"
+            cause = f"the tokens that it holds out fill no sequence of train.seq_len={spec.seq_len}"
         else:
             cause = f"it holds out {holdout.num_held_out:,} of {holdout.num_records:,} records"
             cause += ", which have no counted token within train.seq_len" * bool(holdout.num_held_out)
@@ -218,36 +200,34 @@ def _notes_on_sources(config: DataConfig, train: Sequence[Source], held_out: Seq
     return notes
 
 
-def _is_packed(run: "Run", sources: Sequence[Source]) -> bool:
-    if run.objective.kind == "dpo":  # Even one pair needs positions.
-        return True
-    return run.data.pack and any(each.has_records or _files_are_documents(run, each) for each in sources)
+def _is_packed(spec: DataSpec, sources: Sequence[Source]) -> bool:
+    return spec.config.pack and any(each.has_records or _files_are_documents(spec, each) for each in sources)
 
 
-def _files_are_documents(run: "Run", source: Source) -> bool:
+def _files_are_documents(spec: DataSpec, source: Source) -> bool:
     """Else its text files are one stream, and attention needs no mask."""
-    tokenizer = run.data.tokenizer or run.model.pretrained or "bytes"
-    return run.data.pack and tokenizer != "bytes" and len(source.of_format("text")) > 1
+    tokenizer = spec.config.tokenizer or spec.pretrained or "bytes"
+    return spec.config.pack and tokenizer != "bytes" and len(source.of_format("text")) > 1
 
 
-def _tokenizer_name(run: "Run", builder: PartBuilder) -> str:
+def _tokenizer_name(spec: DataSpec, builder: PartBuilder) -> str:
     if builder.tokenizer_files.main is None:
         return "bytes"
-    return run.data.tokenizer or run.model.pretrained or str(builder.pretrained_dir)
+    return spec.config.tokenizer or spec.pretrained or str(builder.pretrained_dir)
 
 
-def _shuffle_seed(run: "Run") -> int | None:
-    return run.run.seed if run.data.shuffle else None
+def _shuffle_seed(spec: DataSpec) -> int | None:
+    return spec.seed if spec.config.shuffle else None
 
 
 def _rows(sources: Sequence[Sequence[Part]]) -> list[list[Rows]]:
     return [[part.rows for part in parts] for parts in sources]
 
 
-def _fingerprint(run: "Run", sources: Sequence[Sequence[Part]]) -> str:
+def _fingerprint(spec: DataSpec, sources: Sequence[Sequence[Part]]) -> str:
     """Checkpoints store it, so the same tokens in the same order must give the same one in every release."""
-    shares = str(shares_of(run.data.weights or [1]))
-    return digest_of(_identities(sources), run.train.seq_len, _shuffle_seed(run), shares)
+    shares = str(shares_of(spec.config.weights or [1]))
+    return digest_of(_identities(sources), spec.seq_len, _shuffle_seed(spec), shares)
 
 
 def _identities(sources: Sequence[Sequence[Part]]) -> list[object]:

@@ -12,8 +12,8 @@ from hyperlaunch.data.corpus.holdout import Holdout, Selection
 from hyperlaunch.data.corpus.packing import Packing, pack
 from hyperlaunch.data.corpus.pair_passages import read_pairs
 from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
-from hyperlaunch.data.pairs import PairRows, pair_pieces
-from hyperlaunch.data.samples import PackedRows, Rows, Windows
+from hyperlaunch.data.pairs import PairRows, PairSamples, pair_pieces
+from hyperlaunch.data.samples import PackedRows, Rows, Samples, Windows
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
 from hyperlaunch.data.sources.token_files import TokenFile, check_token_file
@@ -46,6 +46,8 @@ class PartBuilder:
     notes: list[str] = field(default_factory=list)
 
     read: ClassVar[Read | None] = None
+    samples: ClassVar[type[Samples]] = Samples
+    needs_positions: ClassVar[bool] = False
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -202,7 +204,8 @@ class PartBuilder:
 class PairBuilder(PartBuilder):
     """For `objective=dpo`."""
 
-    read = read_pairs
+    read, samples = read_pairs, PairSamples
+    needs_positions = True  # even for one pair
 
     def _contents(
         self, source: Source, files_are_documents: bool

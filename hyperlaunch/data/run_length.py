@@ -39,6 +39,10 @@ class RunLength:
         return range(self.steps_done + 1, self.last_step + 1)
 
     @property
+    def samples_left(self) -> range:
+        return range(self.samples_done, self.samples_after(max(self.last_step, self.steps_done)))
+
+    @property
     def limit(self) -> str:
         """The key that ends the run, with its value."""
         if self.last_step == self.train.steps:

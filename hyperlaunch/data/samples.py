@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.corpus.packing import Packing
 from hyperlaunch.data.corpus.prepare import Corpus
 from hyperlaunch.data.order import dealt, mixed, shares_of, shuffled
@@ -152,3 +153,7 @@ class Samples:
     def _part_of(self, number: int) -> tuple[Rows, int]:
         part = bisect_right(self._ends, number)
         return self._parts[part], number - (self._ends[part - 1] if part else 0)
+
+
+def num_evaluated(samples: Samples, config: EvalConfig) -> int:
+    return min(len(samples), config.max_samples or len(samples))

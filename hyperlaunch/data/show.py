@@ -1,35 +1,39 @@
 """`hyperlaunch data show`: the first training sequences, as the model gets them."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from hyperlaunch.data.load import load_data
+from hyperlaunch.config.job import DataSpec
+from hyperlaunch.data.custom_dataset import DatasetSamples
+from hyperlaunch.data.load import Data
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
 from hyperlaunch.errors import InputError
 
-if TYPE_CHECKING:
-    from hyperlaunch.config.schema.run import Run
 
-
-def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) -> None:
+def show(
+    spec: DataSpec,
+    data: Data,
+    pretrained_dir: Path | None,
+    count: int,
+    console: Console,
+    name_document: Callable[[int], str],
+) -> None:
     """Print `count` sequences. Everything goes out as `Text`, so nothing in the data is read as markup."""
-    if run.data.target:
+    if isinstance(data.train, DatasetSamples):
         raise InputError(
-            "data show prints text, and data._target_ gives tensors. Print its samples yourself."
+            f"data show prints text, and {data.train.dataset.given} gives tensors. Print those yourself."
         )
-    data = load_data(run, pretrained_dir, None, show_progress=True)
     has_text = data.tokenizer_name is not None
-    files = find_tokenizer(run.data, pretrained_dir)
-    pieces = load_tokenizer(files).pieces if has_text or files.main or run.data.tokenizer else []
+    files = find_tokenizer(spec.config, pretrained_dir)
+    pieces = load_tokenizer(files).pieces if has_text or files.main or spec.config.tokenizer else []
     marks = ("\u27e6", "\u27e7") if console.encoding.startswith("utf") else ("{{", "}}")
 
     def say(text: str | Text, style: str = "") -> None:
@@ -39,7 +43,7 @@ def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) 
     for note in data.notes:
         say(note, "yellow")
     held_out = f", {len(data.eval):,} to evaluate on" if data.eval else ""
-    say(f"Sequences of {run.train.seq_len:,} tokens: {len(data.train):,} to train on{held_out}.")
+    say(f"Sequences of {spec.seq_len:,} tokens: {len(data.train):,} to train on{held_out}.")
     say(f"The loss counts the tokens between {marks[0]} and {marks[1]}.")
     for index in range(count):
         batch = data.train.batch(range(index, index + 1))
@@ -54,10 +58,7 @@ def show(run: "Run", pretrained_dir: Path | None, count: int, console: Console) 
         say(f"\nSequence {index + 1}: {counted:,} tokens counted, {padding:,} of padding", "bold")
         for number, (a, b) in enumerate(spans, 1):
             if batch.positions is not None:
-                what = f"document {number}"
-                if run.objective.kind == "dpo":
-                    part = "prompt and chosen answer" if number % 2 else "rejected answer"
-                    what = f"pair {(number + 1) // 2}, {part}"
+                what = name_document(number)
                 say(f"--- {what}, positions {positions[a]} to {positions[b - 1]}", "cyan")
             line = Text()
             for is_counted, ids in _stretches(tokens[a:b].tolist(), labels[a:b].tolist()):

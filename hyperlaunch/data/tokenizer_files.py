@@ -9,8 +9,8 @@ from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.sources.text import read_text
-from hyperlaunch.downloads import download
 from hyperlaunch.errors import InputError
+from hyperlaunch.hub.downloads import download
 
 NAMED_TEMPLATES = "additional_chat_templates"
 _BESIDE = (

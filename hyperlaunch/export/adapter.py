@@ -8,23 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperlaunch.checkpoint.base import joint_checksum
 from hyperlaunch.config.schema.model import ModelConfig
-from hyperlaunch.downloads import commit_of
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.stacked import BIAS, stacked_experts
 from hyperlaunch.export.folder import write_json
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import exported_type, write_tensors
+from hyperlaunch.hub.downloads import commit_of
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.hub.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, write_settings
-from hyperlaunch.models.hub.adapter_weights import BASE_CHECKSUM, TRAINED_ROWS, as_in_peft, factor_names
-from hyperlaunch.models.hub.checkpoint_class import ModulePaths
-from hyperlaunch.models.hub.config import read_config
-from hyperlaunch.models.hub.weights import saved_names
 from hyperlaunch.models.lora import adapters, added_names
 from hyperlaunch.models.multimodal import carried_factors
+from hyperlaunch.models.pretrained.adapter_config import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PREFIX,
+    write_settings,
+)
+from hyperlaunch.models.pretrained.adapter_weights import (
+    BASE_CHECKSUM,
+    TRAINED_ROWS,
+    as_in_peft,
+    factor_names,
+)
+from hyperlaunch.models.pretrained.checkpoint_class import ModulePaths
+from hyperlaunch.models.pretrained.config import read_config
+from hyperlaunch.models.pretrained.weights import saved_names
 from hyperlaunch.models.token_rows import rows_of_tables
+from hyperlaunch.nn.experts.stacked import BIAS, stacked_experts
+from hyperlaunch.run_folder.checkpoint.base import joint_checksum
 
 # PEFT refuses to adapt `out_proj` in these families, whose kernels read its weight by themselves.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")

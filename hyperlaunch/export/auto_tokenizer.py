@@ -10,7 +10,7 @@ from typing import Any
 
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.export.folder import write_json
-from hyperlaunch.models.hub.files import read_json
+from hyperlaunch.hub.model_files import read_json
 
 SAMPLE = (
     "The harbour's tide tables for 2031 list 1,460 high waters; we've checked 12345 of the readings.\n\n"

@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperlaunch.data.tokenizer import Tokenizer
+from hyperlaunch.distributed.device import available_memory_bytes
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.export.auto_tokenizer import SAMPLE
 from hyperlaunch.export.trained import TrainedWeights
-from hyperlaunch.logits import logits_in
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.hub.adapter_config import ADAPTER_WEIGHTS
-from hyperlaunch.models.hub.checkpoint_class import checkpoint_class, without_weights
-from hyperlaunch.models.hub.tensors import TensorFiles
-from hyperlaunch.models.hub.weights import HubWeights
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
+from hyperlaunch.models.pretrained.adapter_config import ADAPTER_WEIGHTS
+from hyperlaunch.models.pretrained.checkpoint_class import checkpoint_class, without_weights
+from hyperlaunch.models.pretrained.tensors import TensorFiles
+from hyperlaunch.models.pretrained.weights import HubWeights
+from hyperlaunch.nn.logits import logits_in
 from hyperlaunch.objectives.terms import Objective
-from hyperlaunch.runtime.device import available_memory_bytes
 
 _NUM_TOKENS = 128
 _BYTES_FOR_A_PARAMETER = 7  # Four in fp32, and room for the files that are being read.
@@ -130,16 +130,16 @@ def _compare_losses(
 def _logits_of_run(weights: TrainedWeights, tokens: Tensor) -> Tensor:
     """From the module that trained, with nothing merged."""
     built = weights.built
-    together = Objective(lambda model, batch: model(batch["tokens"])).beside(built.module).eval()
+    model_with_loss = Objective(lambda model, batch: model(batch["tokens"])).beside(built.module).eval()
     state = {}
-    for name, tensor in together.named_state().items():
+    for name, tensor in model_with_loss.named_state().items():
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         if name in weights.saved.shapes:
             state[name] = weights.unmerged(name, dtype)
         else:
             state[name] = torch.empty(tensor.shape, dtype=dtype)
             built.fill(name, (0,) * tensor.dim(), state[name])
-    return logits_in(built.module, together.call(state, {"tokens": tokens}), tokens.shape).float()
+    return logits_in(built.module, model_with_loss.call(state, {"tokens": tokens}), tokens.shape).float()
 
 
 @contextmanager

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperlaunch.checkpoint.pretrained import refuse_other_config
-from hyperlaunch.checkpoint.provenance import code_changes
-from hyperlaunch.checkpoint.read import Reader, open_weights
-from hyperlaunch.checkpoint.revisions import pin_revisions
+from hyperlaunch.config import migrations
 from hyperlaunch.config.from_environment import require_variables
+from hyperlaunch.config.job import Job, ModelSpec
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
+from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
@@ -27,12 +25,17 @@ from hyperlaunch.export.folder import refuse_occupied, staged
 from hyperlaunch.export.tokenizer import trained_tokenizer, write_tokenizer
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_merged_weights
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.hub.model_files import resolve_pretrained
+from hyperlaunch.machine.folders import refuse_url
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.hub.files import resolve_pretrained
-from hyperlaunch.models.hub.weights import saved_names
+from hyperlaunch.models.pretrained.weights import saved_names
 from hyperlaunch.models.transformers_model import is_transformers_class
+from hyperlaunch.run_folder.changes import flat_keys
+from hyperlaunch.run_folder.checkpoint.read import Reader, open_weights
+from hyperlaunch.run_folder.pretrained import refuse_other_config
+from hyperlaunch.run_folder.provenance import code_changes
+from hyperlaunch.train.resolve import pin_revisions
 from hyperlaunch.train.trained_tokens import as_it_starts
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,51 +53,65 @@ def write_export(
     base: Path | None = None,
     original_base: bool = False,
     check: bool = True,
+    average: bool = True,
 ) -> list[str]:
     """Returns a report for the user.
 
     `source` is a checkpoint, or a run for its newest. `base` is where its pretrained model has moved to.
     `dtype` is a key of DTYPES. None keeps an adapter in fp32, and gives a model the precision of training.
+    Without `average`, a run that has a moving average gives its last weights.
     """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"{dtype} is not a type to export in. Use one of {', '.join(DTYPES)}.")
     refuse_url("OUT_DIR ", out)
     refuse_occupied(out)
     saved = open_weights(source)
-    lora = load_run(saved.folder).lora
+    stored = load_run(saved.folder)
+    lora, notes = stored.lora, []
+    if stored.train.ema_decay is None and not average:
+        raise InputError("--no-average has no effect: the run had no train.ema_decay. Remove it.")
+    if stored.train.ema_decay is not None and average:
+        saved.use_average()
+        notes.append(
+            "The weights are the run's moving average, which it evaluated. --no-average takes the last."
+        )
     if adapter and not lora.rank and lora.init_from is None:
         raise InputError(
             f"{source} trained no adapter, since it had lora.rank=0. Export the model without --adapter."
         )
-    run, model = _rebuild(saved, base, weights=adapter)
+    job, model = _rebuild(saved, base, weights=adapter)
     if original_base:
-        _refuse_without_original(run, model, saved, adapter)
+        _refuse_without_original(job.model.config, model, saved, adapter)
     dtype = dtype or ("fp32" if adapter else saved.progress.precision)
     weights = TrainedWeights(model, saved, as_quantized=not (adapter or original_base))
     with staged(out) as folder:
-        writer = _Writer(run, weights, DTYPES[dtype], folder, check)
+        writer = _Writer(job.model, weights, DTYPES[dtype], folder, check)
         lines = writer.adapter() if adapter else writer.model()
-    return [f"Exported {'the adapter of ' if adapter else ''}step {saved.step} to {out} in {dtype}.", *lines]
+    return [
+        f"Exported {'the adapter of ' if adapter else ''}step {saved.step} to {out} in {dtype}.",
+        *notes,
+        *lines,
+    ]
 
 
 class _Writer:
     """`model` and `adapter` each fill the folder, and return what the user should know of it."""
 
     def __init__(
-        self, run: Run, weights: TrainedWeights, dtype: torch.dtype, folder: Path, check: bool
+        self, spec: ModelSpec, weights: TrainedWeights, dtype: torch.dtype, folder: Path, check: bool
     ) -> None:
-        self._run, self._weights, self._built = run, weights, weights.built
+        self._spec, self._weights, self._built = spec, weights, weights.built
         self._dtype, self._folder, self._check = dtype, folder, check
-        self._token_ids = write_tokenizer(run.data, self._built, folder)
+        self._token_ids = write_tokenizer(spec.data, self._built, folder)
         self._tokenizer: Tokenizer | None = None
         if (folder / "tokenizer.json").exists():
-            self._tokenizer = trained_tokenizer(run.data, self._built.pretrained_dir)
+            self._tokenizer = trained_tokenizer(spec.data, self._built.pretrained_dir)
         self._stops = self._tokenizer.stop_tokens() if self._tokenizer else []
-        self._sample = sample_tokens(self._built, self._tokenizer, run.train.seq_len)
+        self._sample = sample_tokens(self._built, self._tokenizer, spec.seq_len)
         self._has_library = find_spec("transformers") is not None
 
     def model(self) -> list[str]:
-        built, folder, quantize = self._built, self._folder, self._run.model.quantize
+        built, folder, quantize = self._built, self._folder, self._spec.config.quantize
         write_configs(built, self._token_ids, self._stops, self._dtype, folder)
         difference, more = self._settle_tokenizer(), {}
         if difference and (llama := _qwen2_as_llama(built)):
@@ -114,9 +131,9 @@ class _Writer:
         return lines
 
     def adapter(self) -> list[str]:
-        built, folder, quantize = self._built, self._folder, self._run.model.quantize
-        refuse_changed_config(self._run.model, built)
-        writer = AdapterWriter(self._run.model, self._weights)
+        built, folder, quantize = self._built, self._folder, self._spec.config.quantize
+        refuse_changed_config(self._spec.config, built)
+        writer = AdapterWriter(self._spec.config, self._weights)
         writer.write(self._dtype, folder)
         lines = writer.notes()
         if quantize:
@@ -148,7 +165,7 @@ class _Writer:
                 ["Checked: AutoTokenizer gives the ids that the run trained on."] if self._tokenizer else []
             )
         fix = "Load the tokenizer with PreTrainedTokenizerFast, which reads tokenizer.json as the run did."
-        is_inherited = self._run.data.tokenizer is None and self._built.pretrained_dir is not None
+        is_inherited = self._spec.data.tokenizer is None and self._built.pretrained_dir is not None
         if self._check and not is_inherited:
             raise check_failed(f"for this model_type, AutoTokenizer {difference}", f"{fix} ")
         return [f"For this model_type, AutoTokenizer {difference}. {fix}"]
@@ -174,8 +191,8 @@ def _zero_biases(llama: BuiltModel, dtype: torch.dtype) -> dict[str, torch.Tenso
     return {f"{path}.bias": torch.zeros(layer.out_features, dtype=dtype) for path, layer in layers.items()}
 
 
-def _refuse_without_original(run: Run, model: BuiltModel, saved: Reader, adapter: bool) -> None:
-    if adapter or not run.model.quantize:
+def _refuse_without_original(config: ModelConfig, model: BuiltModel, saved: Reader, adapter: bool) -> None:
+    if adapter or not config.quantize:
         reason = "--adapter merges nothing" if adapter else "the run had no model.quantize"
         raise InputError(f"--original-base has no effect: {reason}. Remove it.")
     for name, parameter in model.module.named_parameters():
@@ -186,7 +203,7 @@ def _refuse_without_original(run: Run, model: BuiltModel, saved: Reader, adapter
             )
 
 
-def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, BuiltModel]:
+def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Job, BuiltModel]:
     """The run and the model that wrote a checkpoint. Prints what has changed since."""
     # The run folder's config may be that of a later launch that saved nothing.
     stored = load_run(saved.folder)
@@ -200,16 +217,23 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Run, Buil
             stored = replace(stored, model=replace(stored.model, pretrained=str(base), revision=None))
     if saved.base is not None:
         saved.open_base([saved.base if base is None else replace(saved.base, name=str(base), revision=None)])
-    run = pin_revisions(replace(stored, objective=ObjectiveConfig(), data=_for_tokenizer(stored.data)), None)
-    model = build_model(run, weights)
+    job = pin_revisions(
+        Job(replace(stored, objective=ObjectiveConfig(), data=_for_tokenizer(stored.data))), None
+    )
+    model = build_model(job.model, weights)
     if is_transformers_class(type(model.module)) and model.pretrained_dir and model.pretrained is None:
-        model = build_model(run)  # Only the pretrained files have the tensors that the run did not load.
+        model = build_model(
+            job.model
+        )  # Only the pretrained files have the tensors that the run did not load.
     model = as_it_starts(model, saved)
     _refuse_changed(model.module, saved)
     refuse_other_config(saved, model.pretrained_dir)
-    for line in (*_unknown_commits(stored, run), *code_changes(run, saved.folder, loaded_only=True)):
+    pinned = flat_keys(job.recipe)
+    for key, sentence in migrations.unknown_commits(flat_keys(stored), pinned):
+        print(f"{sentence} The export takes {pinned[key]}.")
+    for line in code_changes(job, saved.folder, loaded_only=True):
         print(line)
-    return run, model
+    return job, model
 
 
 def _for_tokenizer(data: DataConfig) -> DataConfig:
@@ -225,16 +249,3 @@ def _refuse_changed(module: nn.Module, saved: Reader) -> None:
             f"The run's model no longer matches {saved.folder}, at {min(different)[0]}. Restore the code "
             "or the pretrained folder that the run trained with."
         )
-
-
-def _unknown_commits(stored: Run, pinned: Run) -> list[str]:
-    """Release 0.1.0 stored none."""
-    revisions = (
-        (stored.model.pretrained, stored.model.revision, pinned.model.revision),
-        (stored.data.tokenizer, stored.data.tokenizer_revision, pinned.data.tokenizer_revision),
-    )
-    return [
-        f"The checkpoint does not say which commit of {name} it started from. The export takes {used}."
-        for name, known, used in revisions
-        if known != used
-    ]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from hyperlaunch.export.folder import write_json
+from hyperlaunch.hub.model_files import CONFIG, read_json
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.hub.files import CONFIG, read_json
 from hyperlaunch.models.multimodal import is_multimodal
 
 GENERATION_CONFIG = "generation_config.json"
@@ -25,7 +25,7 @@ def write_configs(
     name = str(dtype).removeprefix("torch.")
     config = model.hub_config | dict.fromkeys(_DTYPES, name) | token_ids
     if is_multimodal(config):
-        text = config["text_config"]
+        text = model.hub_config["text_config"]
         config["text_config"] = text | {field: name for field in _DTYPES if field in text} | token_ids
     write_json(folder / CONFIG, _stopping_at(stops, config, _special_ids(config)))
     if model.pretrained_dir is None:

@@ -10,8 +10,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.models.hub.adapter_config import ADAPTER_CONFIG
-from hyperlaunch.models.hub.files import CONFIG
+from hyperlaunch.hub.model_files import CONFIG
+from hyperlaunch.models.pretrained.adapter_config import ADAPTER_CONFIG
 
 
 def refuse_occupied(out: Path) -> None:

@@ -13,7 +13,7 @@ import transformers
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import write_export
-from hyperlaunch.models.hub.files import CONFIG
+from hyperlaunch.hub.model_files import CONFIG
 
 Messages = list[dict[str, str]]
 _GPU_SHARE = 0.9  # of the free memory. The rest is for the keys and values.

@@ -6,11 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.lora import Adapter, adapters
 from hyperlaunch.models.token_rows import rows_of_tables
-from hyperlaunch.quantized import rounded
+from hyperlaunch.nn.quantized import rounded
+from hyperlaunch.run_folder.checkpoint.read import Reader
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,20 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.stacked import stacked_experts
 from hyperlaunch.export.folder import write_json
 from hyperlaunch.export.trained import TrainedWeights
+from hyperlaunch.hub.model_files import INDEX, WEIGHTS
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.hub.adapter_config import FACTORS
-from hyperlaunch.models.hub.checkpoint_class import ModulePaths
-from hyperlaunch.models.hub.expert_stacks import PARTS, part_names
-from hyperlaunch.models.hub.files import INDEX, WEIGHTS
-from hyperlaunch.models.hub.transformers_names import names_in_files, names_in_module, parts_in_files
-from hyperlaunch.models.hub.weights import saved_names
 from hyperlaunch.models.lora import added_names
 from hyperlaunch.models.multimodal import carried_factors
+from hyperlaunch.models.pretrained.adapter_config import FACTORS
+from hyperlaunch.models.pretrained.checkpoint_class import ModulePaths
+from hyperlaunch.models.pretrained.expert_stacks import PARTS, part_names
+from hyperlaunch.models.pretrained.transformers_names import names_in_files, names_in_module, parts_in_files
+from hyperlaunch.models.pretrained.weights import saved_names
 from hyperlaunch.models.transformers_model import is_transformers_class
 from hyperlaunch.models.vocabulary import fill_grown
+from hyperlaunch.nn.experts.stacked import stacked_experts
 
 SHARD_BYTES = 2**31
 

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch import machine, network
 from hyperlaunch.launch.ranks.supervisor import Supervisor
@@ -24,7 +24,7 @@ from hyperlaunch.launch.start import launch
 from hyperlaunch.version import __version__
 
 if TYPE_CHECKING:
-    from hyperlaunch.runtime.world import World
+    from hyperlaunch.distributed.world import World
 
 Finding = tuple[str, str]
 """ok, note or problem, and a sentence."""
@@ -60,7 +60,7 @@ def check_versions() -> Finding:
 def check_devices() -> Finding:
     import torch
 
-    from hyperlaunch.card import why_no_kernels
+    from hyperlaunch.machine.card import why_no_kernels
 
     host = f"{machine.count_cores()} cores and {psutil.virtual_memory().total / 2**30:.0f} GiB"
     if count := machine.count_gpus():
@@ -133,7 +133,7 @@ def check_ranks() -> Finding:
     keys = {"nproc_per_node": size, "max_restarts": 0, "timeout_s": 60}
     batch = [f"train.global_batch_size={size}", "train.micro_batch_size=1"]
     run = compose([*batch, *(f"launch.{name}={value}" for name, value in keys.items())])
-    status = launch(run, f"{__name__}:add_up", own_folder=False)
+    status = launch(Job(run), f"{__name__}:add_up", own_folder=False)
     if status > 128:
         raise KeyboardInterrupt
     if status:
@@ -141,7 +141,7 @@ def check_ranks() -> Finding:
     return "ok", f"{size} ranks started and added up a tensor over {backend}"
 
 
-def add_up(run: Run, world: "World", supervisor: Supervisor) -> None:
+def add_up(job: Job, world: "World", supervisor: Supervisor) -> None:
     import torch
     import torch.distributed as dist
 

@@ -18,6 +18,7 @@ import sysconfig
 import threading
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -32,7 +33,9 @@ REPORT_EVERY_S = 0.25
 # It must outlast the first step, in which each stage of a pipeline waits while the ones before it tune
 # kernels.
 _LEAST_COLLECTIVE_TIMEOUT_S = 1800.0
-_COLLECTIVE_CODE = ("/torch/distributed/", "/torch/cuda/", "/hyperlaunch/runtime/")
+# A rank whose innermost line lies in one of these is taken to wait for another.
+WAITING_PACKAGES = tuple(Path(__file__).parents[1] / name for name in ("distributed", "engine"))
+_COLLECTIVE_CODE = ("/torch/distributed/", "/torch/cuda/", *(f"{folder}/" for folder in WAITING_PACKAGES))
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
 
 Stack = tuple[tuple[CodeType, int], ...]  # each function and its line, the innermost first
@@ -89,7 +92,7 @@ def _main_stack() -> Stack:
 
 def _in_collective(stack: Stack) -> bool:
     file = stack[0][0].co_filename if stack else ""
-    return any(part in file for part in _COLLECTIVE_CODE) and "/checkpoint/" not in file
+    return any(part in file for part in _COLLECTIVE_CODE) and "/torch/distributed/checkpoint/" not in file
 
 
 def _place(stack: Stack) -> str:
@@ -126,7 +129,7 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
         try:
             gc.disable()  # Imports make many objects, which each collection would walk in vain.
             from hyperlaunch.config.stored import from_launcher
-            from hyperlaunch.runtime.world import World
+            from hyperlaunch.distributed.world import World
 
             entry = pkgutil.resolve_name(entry_name)
             gc.freeze()
@@ -142,11 +145,12 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
             supervisor.console = io.TextIOWrapper(
                 terminal, sys.stdout.encoding, "replace", line_buffering=True
             )
-        run = from_launcher(assignment)
+        job = from_launcher(assignment)
+        run = job.recipe
         world = World.join(assignment["device"], max(_LEAST_COLLECTIVE_TIMEOUT_S, 3 * run.launch.timeout_s))
     status = 0
     try:
-        entry(run, world, supervisor)
+        entry(job, world, supervisor)
     except Stopped as stopped:
         status = 128 + stopped.signal
     except Exception as error:

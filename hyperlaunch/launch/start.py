@@ -9,32 +9,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import usable_node_counts
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.cluster.endpoint import Endpoint
-from hyperlaunch.launch.held_folder import HeldFolder, hold_folder, shared_with_ranks
-from hyperlaunch.launch.lock import lock_folder
 from hyperlaunch.launch.machine import choose_ranks, count_cores, shared_memory_warning
 from hyperlaunch.launch.notices import restore_terminal, say
-from hyperlaunch.launch.ranks.processes import Job, RankProcesses
+from hyperlaunch.launch.ranks.processes import NodeLaunch, RankProcesses
 from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
 from hyperlaunch.launch.ranks.supervisor import Stopped
 from hyperlaunch.launch.schedulers import refuse_outer_torchrun, refuse_uncounted_nodes
 from hyperlaunch.launch.signals import StopSignals
+from hyperlaunch.run_folder.held_folder import HeldFolder, hold_folder, shared_with_ranks
+from hyperlaunch.run_folder.lock import lock_folder
 
 if TYPE_CHECKING:
     from hyperlaunch.launch.cluster.many_nodes import ManyNodes
 
-Preflight = Callable[[Run, int], Run | None]
-"""It may return the run with what it has settled, such as a hub model's commit."""
+Preflight = Callable[[Job, int], Job | None]
+"""It may return the job with what it has settled, such as a hub model's commit."""
 
 
-def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_folder: bool = True) -> int:
-    """Call `entry(run, world, supervisor)` in every rank, and return the exit status.
+def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_folder: bool = True) -> int:
+    """Call `entry(job, world, supervisor)` in every rank, and return the exit status.
 
     What fails before the ranks have their work is raised. What fails later is printed.
     """
+    run = job.recipe
     refuse_outer_torchrun()
     if own_folder:  # An evaluation gives the same result on any share of the nodes.
         refuse_uncounted_nodes(run.launch)
@@ -43,7 +44,7 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
         with signals.installed(), ExitStack() as stack:
             with _torch_imported_quietly():
                 device, num_local_ranks = choose_ranks(run.launch, run.pass_config)
-            job = Job(run, entry, device, num_local_ranks, usable_node_counts(run, num_local_ranks))
+            node = NodeLaunch(job, entry, device, num_local_ranks, usable_node_counts(run, num_local_ranks))
             if device == "cuda" and num_local_ranks > 1 and (warning := shared_memory_warning()):
                 say(warning)
             endpoint = (
@@ -51,15 +52,15 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
             )
             folder = None
             if not own_folder:
-                job.scratch = Path(tempfile.mkdtemp(prefix="hyperlaunch-logs-"))
-                stack.callback(_remove_if_empty, job.scratch)
+                node.scratch = Path(tempfile.mkdtemp(prefix="hyperlaunch-logs-"))
+                stack.callback(_remove_if_empty, node.scratch)
             elif endpoint is None or endpoint.is_here:
-                folder, job.lock = stack.enter_context(lock_folder(Path(run.run.dir)))
+                folder, node.lock = stack.enter_context(lock_folder(job.folder))
                 stack.enter_context(shared_with_ranks(folder))
-            result = _supervise(job, folder, endpoint, preflight, signals)
+            result = _supervise(node, folder, endpoint, preflight, signals)
             # The message of a crash names a log. A refusal says all by itself.
-            if job.scratch and str(job.scratch) not in result.message:
-                shutil.rmtree(job.scratch, ignore_errors=True)
+            if node.scratch and str(node.scratch) not in result.message:
+                shutil.rmtree(node.scratch, ignore_errors=True)
     except Stopped as stopped:
         result = stopped_by(stopped.signal)
         say(result.message)
@@ -67,30 +68,30 @@ def launch(run: Run, entry: str, *, preflight: Preflight | None = None, own_fold
 
 
 def _supervise(
-    job: Job,
+    node: NodeLaunch,
     folder: HeldFolder | None,
     endpoint: Endpoint | None,
     preflight: Preflight | None,
     signals: StopSignals,
 ) -> RoundResult:
-    ranks = RankProcesses(job)
+    ranks = RankProcesses(node)
     reason_to_leave = None
     with ExitStack() as stack:
         stack.callback(ranks.close)
         # The ranks' imports run beside the preflight and our own, unless they would starve a quick refusal.
-        if job.num_local_ranks <= count_cores():
+        if node.num_local_ranks <= count_cores():
             ranks.start()
-        cluster = _many_nodes(job, endpoint) if endpoint else None
+        cluster = _many_nodes(node, endpoint) if endpoint else None
         if cluster:
             stack.callback(lambda: cluster.leave(reason_to_leave))
         try:
             with cluster.preparing() if cluster else nullcontext():
-                if folder is None and job.scratch is None and os.path.isdir(job.run.run.dir):
+                if folder is None and node.scratch is None and os.path.isdir(node.job.recipe.run.dir):
                     # The node with the endpoint has made and locked it by now.
-                    folder = stack.enter_context(hold_folder(Path(job.run.run.dir)))
+                    folder = stack.enter_context(hold_folder(node.job.folder))
                     stack.enter_context(shared_with_ranks(folder))
                 if preflight:
-                    job.run = preflight(job.run, job.node_counts[0] * job.num_local_ranks) or job.run
+                    node.job = preflight(node.job, node.node_counts[0] * node.num_local_ranks) or node.job
             ranks.start()
             result = _run_rounds(ranks, folder, cluster, signals)
         except HyperlaunchError as error:
@@ -103,11 +104,11 @@ def _supervise(
     return result
 
 
-def _many_nodes(job: Job, endpoint: Endpoint) -> "ManyNodes":
+def _many_nodes(node: NodeLaunch, endpoint: Endpoint) -> "ManyNodes":
     with _torch_imported_quietly():
         from hyperlaunch.launch.cluster.many_nodes import ManyNodes
 
-    return ManyNodes(job, endpoint)
+    return ManyNodes(node, endpoint)
 
 
 @contextmanager
@@ -126,12 +127,12 @@ def _run_rounds(
     from hyperlaunch.launch.cluster.agent import Agent
     from hyperlaunch.launch.nodes import Nodes, RoundMissed
 
-    nodes = cluster or Nodes(ranks.job.run.launch.timeout_s)
-    limit, num_restarts = ranks.job.run.launch.max_restarts, 0
+    nodes = cluster or Nodes(ranks.node.config.timeout_s)
+    limit, num_restarts = ranks.node.config.max_restarts, 0
     last_failure = None
     while True:
         if folder is not None:
-            _follow_rename(folder, ranks.job)
+            _follow_rename(folder, ranks.node)
         try:
             agent = Agent(ranks, nodes, signals, num_restarts)
             agent.run()
@@ -139,7 +140,7 @@ def _run_rounds(
         except RoundMissed as missed:
             result = missed.result
         if folder is not None and (name := folder.find()) is not None:
-            logs = ranks.job.logs
+            logs = ranks.node.logs
             result = replace(result, message=result.message.replace(str(logs), str(name / logs.name)))
         if result.failed or signals.insisted:
             restore_terminal()
@@ -161,12 +162,12 @@ def _run_rounds(
         ranks.start()
 
 
-def _follow_rename(folder: HeldFolder, job: Job) -> None:
+def _follow_rename(folder: HeldFolder, node: NodeLaunch) -> None:
     """The next round's logs and config go by the folder's present name."""
     name = folder.find()
     if name is None:
         raise folder.lost()
-    job.run = replace(job.run, run=replace(job.run.run, dir=str(name)))
+    node.job = node.job.in_folder(name)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -6,77 +6,60 @@ from pathlib import Path
 
 import torch
 
+from hyperlaunch.config.job import ModelSpec
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.stacked import BIAS
+from hyperlaunch.hub.model_files import CONFIG, resolve_pretrained
 from hyperlaunch.models import llama, shift
-from hyperlaunch.models.built import BoxWriter, BuiltModel, copy_computed
-from hyperlaunch.models.hub.adapter_config import is_pinned, pin_adapter
-from hyperlaunch.models.hub.adapter_weights import another_base
-from hyperlaunch.models.hub.config import builtin_shape, read_config, write_shape
-from hyperlaunch.models.hub.files import CONFIG, resolve_pretrained, speaking_of_teacher
-from hyperlaunch.models.hub.weights import HubWeights
+from hyperlaunch.models.built import BuiltModel, TensorSource, copy_computed
+from hyperlaunch.models.custom_model import build_custom
 from hyperlaunch.models.layers import initial_moments
 from hyperlaunch.models.lora import adapters, add_lora
 from hyperlaunch.models.multimodal import is_multimodal
-from hyperlaunch.models.own_model import build_own
+from hyperlaunch.models.pretrained.adapter_config import is_pinned, pin_adapter
+from hyperlaunch.models.pretrained.adapter_weights import another_base
+from hyperlaunch.models.pretrained.config import builtin_shape, read_config, write_shape
+from hyperlaunch.models.pretrained.weights import HubWeights
 from hyperlaunch.models.quantize import mark_quantized
 from hyperlaunch.models.random_weights import fill_each_normal, fill_normal
-from hyperlaunch.models.teacher import matched_teacher, run_of_teacher
 from hyperlaunch.models.token_rows import TokenRows, frozen_tables, with_token_rows
 from hyperlaunch.models.trainable import freeze
 from hyperlaunch.models.vocabulary import grow_vocabulary
-from hyperlaunch.objectives.choose import objective_of
-from hyperlaunch.objectives.terms import TEACHER
+from hyperlaunch.nn.experts.stacked import BIAS
 
 
-def build_model(run: Run, weights: bool = True) -> BuiltModel:
+def build_model(spec: ModelSpec, weights: bool = True) -> BuiltModel:
     """Without `weights`, pretrained ones are neither downloaded nor checked, and cannot be filled."""
-    config, seed, seq_len = run.model, run.run.seed, run.train.seq_len
+    config, seed, seq_len = spec.config, spec.seed, spec.seq_len
     folder = None
     if config.pretrained is not None:
         folder = resolve_pretrained(config.pretrained, weights, config.revision)
     if shape := builtin_shape(config, folder, seq_len):
         built = _build_builtin(shape, folder, seed, seq_len)
     else:
-        built = build_own(config, folder, seed, seq_len, run.search_path)
+        built = build_custom(config, folder, seed, seq_len, spec.search_path)
     if folder is not None:
         built = _with_pretrained(built, folder, weights)
-    if run.data.add_tokens:
-        tokenizer = load_tokenizer(find_tokenizer(run.data, folder))
-        added = tuple(tokenizer.specials[token] for token in run.data.add_tokens)
+    if spec.data.add_tokens:
+        tokenizer = load_tokenizer(find_tokenizer(spec.data, folder))
+        added = tuple(tokenizer.specials[token] for token in spec.data.add_tokens)
         built = replace(grow_vocabulary(built, tokenizer.size), added_tokens=added)
-    lora = run.lora if is_pinned(run.lora) else pin_adapter(run.lora)
+    lora = spec.lora if is_pinned(spec.lora) else pin_adapter(spec.lora)
     if lora.rank:
         built = _with_lora(built, lora, seed)
     freeze(built.module, config.freeze)
     built = with_token_rows(built, TokenRows().extended(built.added_tokens, frozen_tables(built)))
     if config.quantize:
         built = replace(built, notes=(*built.notes, mark_quantized(built.module, config.quantize)))
-    return _with_objective(built, run, weights)
-
-
-def _with_objective(built: BuiltModel, run: Run, weights: bool) -> BuiltModel:
-    if run.objective.teacher is None:
-        objective = objective_of(run.objective, run.train.seq_len, None, run.search_path)
-        if not objective.has_sequences:
-            run.train.refuse_unused(["seq_len"], "an objective whose batch has no such size")
-        return replace(built, objective=objective)
-    with speaking_of_teacher():
-        teacher = build_model(run_of_teacher(run), weights)
-    teacher = matched_teacher(run, built, teacher)
-    objective = objective_of(run.objective, run.train.seq_len, teacher.module.requires_grad_(False).eval())
-    sources = built.sources | {f"{TEACHER}.{name}": source for name, source in teacher.sources.items()}
-    return replace(built, sources=sources, objective=objective, notes=built.notes + teacher.notes)
+    return built
 
 
 def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: int) -> BuiltModel:
     with torch.device("meta"):
         module = llama.Llama(shape) if shape.has_attention else shift.ShiftModel(shape)
-    sources: dict[str, BoxWriter] = {
+    sources: dict[str, TensorSource] = {
         name: _drawn(seed, name, parameter.shape, *initial_moments(shape, name))
         for name, parameter in module.named_parameters()
     }
@@ -92,7 +75,7 @@ def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: 
     return BuiltModel(module, sources, plan, shape.vocab_size, shape, hub_config)
 
 
-def _drawn(seed: int, name: str, shape: torch.Size, mean: float, std: float) -> BoxWriter:
+def _drawn(seed: int, name: str, shape: torch.Size, mean: float, std: float) -> TensorSource:
     is_stack = len(shape) == 3 and "experts." in name
     return partial(fill_each_normal if is_stack else fill_normal, seed, name, shape, mean, std)
 

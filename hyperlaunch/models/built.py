@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
-from hyperlaunch.models.hub.weights import HubWeights
+from hyperlaunch.models.pretrained.weights import HubWeights
+from hyperlaunch.nn.slices import copy_slice
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Objective
 
-BoxWriter = Callable[[tuple[int, ...], Tensor], None]  # `BuiltModel.fill`, for one name
+TensorSource = Callable[[tuple[int, ...], Tensor], None]  # `BuiltModel.fill`, for one name
 
 
 @dataclass(frozen=True)
 class BuiltModel:
     module: nn.Module  # On the meta device.
-    sources: dict[str, BoxWriter]
+    sources: dict[str, TensorSource]
     parallel_plan: dict[str, str] | None
     vocab_size: int | None
     shape: ModelConfig | None = None  # None for the user's own model.
@@ -40,4 +40,4 @@ class BuiltModel:
 
 def copy_computed(compute: Callable[[], Tensor], offsets: tuple[int, ...], out: Tensor) -> None:
     if out.numel():
-        copy_box(compute(), offsets, out)
+        copy_slice(compute(), offsets, out)

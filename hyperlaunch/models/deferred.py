@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from hyperlaunch.compat import TorchDispatchMode, tensor_hooks, written_tensors
+from hyperlaunch.compat import TorchDispatchMode, copy_tensor_hooks, written_tensors
 from hyperlaunch.models.replay import Memory, Op, View, compute, compute_storage, leaves
 
 LARGE = 2**16  # elements
@@ -90,8 +90,8 @@ def _move_to_meta(module: nn.Module, recorder: "_Recorder") -> dict[str, Callabl
             twins[tensor] = (
                 nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
             )
-            for hook in tensor_hooks(tensor) if tensor.requires_grad else ():  # for capture to refuse
-                twins[tensor].register_hook(hook)
+            if tensor.requires_grad:
+                copy_tensor_hooks(tensor, twins[tensor])
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, twins[tensor])
     return values

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from hyperlaunch.config.schema.model import LINEAR_LAYERS, LoraConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.stacked import PROJECTIONS, stacked_experts
-from hyperlaunch.models.hub.expert_stacks import PARTS
 from hyperlaunch.models.multimodal import carried_factors
+from hyperlaunch.models.pretrained.expert_stacks import PARTS
 from hyperlaunch.models.trainable import select
+from hyperlaunch.nn.experts.stacked import PROJECTIONS, stacked_experts
 
 ROUTERS = ("gate", "router")  # what the router beside a layer's experts is called
 
@@ -129,7 +129,8 @@ def add_lora(model: nn.Module, config: LoraConfig) -> dict[str, tuple[float, flo
             prefix, shape = "", (module.weight.T if is_conv1d(module) else module.weight).shape
             mixin = _LoraLayer if _is_linear(module) else _LoraRouter
             # In place, so that every reference to the module sees the adapter.
-            module.__class__ = LoraLinear if type(module) is nn.Linear else _mixed_into(type(module), mixin)
+            kind: Any = type(module)
+            module.__class__ = LoraLinear if kind is nn.Linear else _mixed_into(kind, mixin)
             module.lora_dropout = config.dropout or 0.0
         *num_experts, num_outputs, num_inputs = shape
         rank = (name.endswith("gate_up_proj") and config.gate_up_rank) or config.rank

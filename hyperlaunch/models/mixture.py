@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyperlaunch.config.schema.model import ModelConfig
-from hyperlaunch.experts.routed import Activation
-from hyperlaunch.experts.stacked import BIAS, run_stacked
 from hyperlaunch.models.layers import GatedMLP
+from hyperlaunch.nn.experts.routed import Activation
+from hyperlaunch.nn.experts.stacked import BIAS, run_stacked
 
 
 class Router(nn.Module):

@@ -5,8 +5,8 @@ from collections import Counter
 from torch import nn
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.stacked import PROJECTIONS, stacked_experts
 from hyperlaunch.models.lora import is_conv1d
+from hyperlaunch.nn.experts.stacked import PROJECTIONS, stacked_experts
 
 
 def mark_quantized(model: nn.Module, kind: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperlaunch.boxes import overlap, slices
+from hyperlaunch.nn.slices import overlap, slices
 
 TILE = 256  # Part of what a seed means: another size gives other weights.
 

@@ -32,7 +32,7 @@ class TokenRows(NamedTuple):
         if not tokens or not tables:
             return self
         return TokenRows(
-            *(tuple(dict.fromkeys(each)) for each in (self.tokens + tokens, self.tables + tables))
+            tuple(dict.fromkeys(self.tokens + tokens)), tuple(dict.fromkeys(self.tables + tables))
         )
 
 
@@ -77,6 +77,11 @@ def frozen_tables(built: BuiltModel) -> list[str]:
     modules = token_modules(built.module, built.vocab_size)
     weights = {id(module.weight) for module in modules if not isinstance(module, LoraLinear)}
     return [name for name, x in built.module.named_parameters() if id(x) in weights and not x.requires_grad]
+
+
+def token_rows_of(built: BuiltModel) -> TokenRows:
+    names = [name for name, _ in built.module.named_parameters() if name.endswith(f".{ROWS}")]
+    return TokenRows(built.trained_tokens, tuple(map(table_of, names)))
 
 
 def with_token_rows(built: BuiltModel, wanted: TokenRows) -> BuiltModel:

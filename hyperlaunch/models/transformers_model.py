@@ -10,9 +10,9 @@ import torch
 from packaging.version import Version
 
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.models.hub.config import read_config
-from hyperlaunch.models.hub.files import CONFIG
+from hyperlaunch.hub.model_files import CONFIG
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
+from hyperlaunch.models.pretrained.config import read_config
 
 # These attend in both directions too, and nothing in the library marks them as encoders.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperlaunch.boxes import slices
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.built import BoxWriter, BuiltModel
+from hyperlaunch.models.built import BuiltModel, TensorSource
+from hyperlaunch.nn.slices import slices
 
 _ROWS_AT_ONCE = 8192
 
@@ -73,7 +73,7 @@ def shrink_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
 
 
 def fill_grown(
-    fill_old: BoxWriter,
+    fill_old: TensorSource,
     old_shape: tuple[int, ...],
     offsets: tuple[int, ...],
     out: Tensor,
@@ -89,7 +89,7 @@ def fill_grown(
         out[num_old:].copy_(row[slices(offsets[1:], out.shape[1:])])
 
 
-def _mean_row(fill: BoxWriter, shape: tuple[int, ...]) -> Tensor:
+def _mean_row(fill: TensorSource, shape: tuple[int, ...]) -> Tensor:
     """Summed in fp64, and in the same parts on every layout."""
     num_rows, *rest = shape
     total = torch.zeros(rest, dtype=torch.float64)

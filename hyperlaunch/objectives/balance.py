@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperlaunch.config.schema.pass_config import MoeConfig
-from hyperlaunch.experts.routed import Routing
+from hyperlaunch.nn.experts.routed import Routing
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Term
 
 ROUTER_LOSS = "aux_loss"  # its name in the result of a model of `transformers`
@@ -31,9 +31,30 @@ def weight_in_config(model: nn.Module) -> float | None:
 
 def with_models_weight(config: MoeConfig, model: nn.Module, objective: Objective) -> MoeConfig:
     """The keys of `moe`, with the model's own default. The user's objective says itself what is minimized."""
-    if config.aux_loss_weight is not None or objective.is_own:
+    if config.aux_loss_weight is not None or objective.is_custom:
         return config
     return replace(config, aux_loss_weight=weight_in_config(model))
+
+
+def why_not_balanced(config: MoeConfig, routing: Routing, is_bias_saved: bool, num_rows: int) -> str | None:
+    """A message, if the keys of `moe` cannot balance this layer."""
+    if config.has_terms and routing.logits is None:
+        return (
+            "moe.aux_loss_weight and moe.z_loss_weight need the router's logits. In a model of your own, "
+            "pass logits= to routed_experts. Or use 0 for both."
+        )
+    if config.bias_rate and not is_bias_saved:
+        return (
+            f"moe.bias_rate={config.bias_rate:g} needs a router that adds a saved buffer to its scores, as "
+            "DeepSeek-V3's and model.router=sigmoid do. In a model of your own, pass that as bias= to "
+            "routed_experts. Or balance with moe.aux_loss_weight."
+        )
+    if (config.has_terms or config.bias_rate) and not routing.is_by_row(num_rows):
+        return (
+            f"the keys of moe balance each sequence, and the experts got tokens of shape "
+            f"{list(routing.shape)} for {num_rows} sequences. Make the batch their first dim."
+        )
+    return None
 
 
 def loads(routing: Routing, batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from hyperlaunch.config.schema.objective import ObjectiveConfig
-from hyperlaunch.experts.routed import observed_by
+from hyperlaunch.nn.experts.routed import observed_by
 from hyperlaunch.objectives.next_token import auxiliary_terms, positions_keyword, run_model
 from hyperlaunch.objectives.scores import token_logprobs, token_scores
 from hyperlaunch.objectives.terms import Batch, Term

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.logits import logits_in
+from hyperlaunch.nn.logits import logits_in
 from hyperlaunch.objectives.scores import token_scores
 from hyperlaunch.objectives.terms import Batch, CrossEntropy, Objective, Term
 

@@ -1,21 +1,26 @@
 """What an objective gets and what it returns."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hyperlaunch.config.schema.layout import BatchShape
-from hyperlaunch.errors import InputError
-from hyperlaunch.experts.stacked import as_routed_experts
+from hyperlaunch.errors import CannotCapture, InputError
+from hyperlaunch.nn.experts.stacked import as_routed_experts
 
 Batch = Mapping[str, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
 IS_SAMPLE = "is_sample"  # for each row: false where it only fills the last batch of an epoch
 TEACHER = "objective.teacher"  # the teacher's place among the model's modules
 _LENGTH = "seq_len"
+# A term is a field of a row of metrics, and with eval_ ahead of it of an evaluation's.
+FIELDS_OF_A_ROW = {"step", "epoch", "grad_norm", "lr", "tokens_per_s", "step_s", "peak_memory_bytes", "mfu"}
+FIELDS_OF_A_ROW |= {"counted_tokens", "loss_scale", "tokens", "perplexity", "data_id"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,11 @@ class Row(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
 
+    def fits(self, array: np.ndarray) -> bool:
+        return array.shape == self.shape and array.dtype.kind in (
+            "biuf" if self.dtype.is_floating_point else "biu"
+        )
+
 
 def takes(**tensors: Any) -> Callable[[Function], Function]:
     """Declare an objective's batch: for each tensor its type and the shape of one row, which may be empty.
@@ -81,27 +91,30 @@ class Objective:
     function: Callable[[nn.Module, Batch], Any]
     declared: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # as `takes` has them
     takes_tokens: bool = True  # beside the declared tensors: tokens, labels and, if packed, positions
-    is_own: bool = False  # the user has written it
+    is_custom: bool = False  # the user has written it
     is_plain: bool = False  # it is the cross entropy alone
     reads: Mapping[str, float | None] = field(default_factory=dict)  # the model's losses, with their weights
     teacher: nn.Module | None = None
 
     def inputs(self, batch: BatchShape) -> dict[str, Row]:
-        names = ("tokens", "labels", *["positions"] * batch.packed) if self.takes_tokens else ()
-        rows = dict.fromkeys(names, Row(torch.int64, (batch.seq_len,)))
+        return self.rows(batch.seq_len, batch.packed)
+
+    def rows(self, seq_len: int, packed: bool = False) -> dict[str, Row]:
+        names = ("tokens", "labels", *["positions"] * packed) if self.takes_tokens else ()
+        rows = dict.fromkeys(names, Row(torch.int64, (seq_len,)))
         for name, (dtype, *shape) in self.declared.items():
-            rows[name] = Row(dtype, tuple(batch.seq_len if size == _LENGTH else size for size in shape))
+            rows[name] = Row(dtype, tuple(seq_len if size == _LENGTH else size for size in shape))
         return rows if self.is_plain else rows | {IS_SAMPLE: Row(torch.bool)}
 
     @property
     def has_sequences(self) -> bool:
         return self.takes_tokens or any(_LENGTH in row for row in self.declared.values())
 
-    def beside(self, model: nn.Module) -> "Together":
-        return Together(model, self)
+    def beside(self, model: nn.Module) -> "ModelWithLoss":
+        return ModelWithLoss(model, self)
 
 
-class Together(nn.Module):
+class ModelWithLoss(nn.Module):
     """A model with its objective, so that one `functional_call` reaches its state and the teacher's."""
 
     def __init__(self, model: nn.Module, objective: Objective) -> None:
@@ -115,6 +128,10 @@ class Together(nn.Module):
         """The models, by what stands ahead of their own names in a step's."""
         return {"": self.model} | ({} if self.teacher is None else {TEACHER: self.teacher})
 
+    def module_at(self, path: str) -> nn.Module:
+        """By its path in a step."""
+        return self.get_submodule(_own_path(path))
+
     def named_state(self) -> dict[str, Tensor]:
         return {
             name: tensor
@@ -122,22 +139,69 @@ class Together(nn.Module):
             for name, tensor in (*module.named_parameters(prefix), *module.named_buffers(prefix))
         }
 
-    def call(self, state: Mapping[str, Tensor], batch: Batch) -> Any:
+    def call(self, state: Mapping[str, Tensor], batch: Batch, may_assign: bool = False) -> Any:
         """What the objective returns for `state`, which has the names of `named_state`."""
-        paths = {
-            name: name.removeprefix("objective.") if name.startswith(f"{TEACHER}.") else f"model.{name}"
-            for name in state
-        }
+        paths = {name: _own_path(name) for name in state}
         given = {paths[name]: tensor for name, tensor in state.items()}
         with as_routed_experts(self):
             results = torch.func.functional_call(self, given, (batch,))
         for name, tensor in state.items():
-            if given[paths[name]] is not tensor:
-                raise InputError(
+            if given[paths[name]] is not tensor and not may_assign:
+                raise CannotCapture(
                     f"{type(self.model).__name__}.forward assigns to {name}. State that changes in forward "
                     "would differ from layout to layout. Leave it constant."
                 )
         return results
+
+
+def _own_path(name: str) -> str:
+    """Within a `ModelWithLoss`, from the name in a step."""
+    return name.removeprefix("objective.") if name.startswith(f"{TEACHER}.") else f"model.{name}"
+
+
+def check_terms(terms: Any, inputs: Mapping[str, Row], has_experts: bool) -> None:
+    """Refuse what an objective has returned, unless that is named terms."""
+    if not isinstance(terms, Mapping) or not terms:
+        raise InputError(
+            f"The objective returns {'no term' if terms == {} else f'a {type(terms).__name__}'}. Return "
+            'named terms, as in {"error": Term(a value for each row)}.'
+        )
+    counts = [name for name, row in inputs.items() if not row.dtype.is_floating_point]
+    for name, term in terms.items():
+        if isinstance(term, CrossEntropy | PerRow):
+            continue
+        if not isinstance(term, Term) or not isinstance(term.values, Tensor):
+            raise InputError(
+                f"The objective's {name} is no Term of a tensor. Wrap it: hyperlaunch.Term(values)."
+            )
+        if not isinstance(term.weight, int | float) or not math.isfinite(term.weight):
+            raise InputError(
+                f"The weight of the objective's {name} is no finite number. Use one such as 0.1."
+            )
+        others = [getattr(x, "weight", 1) for x in terms.values() if x is not term]
+        is_the_loss = term.weight == 1 and not any(others)
+        is_taken = name in FIELDS_OF_A_ROW or (has_experts and str(name).startswith("moe_"))
+        if not str(name).isidentifier() or is_taken or (name == "loss" and not is_the_loss):
+            raise InputError(f"A term cannot be called {name!r} in metrics.jsonl. Use a word such as error.")
+        if term.count is not None and (not isinstance(term.count, str) or term.count not in counts):
+            raise InputError(
+                f"The count of the objective's {name} must be known before the step runs. Name one of the "
+                f"batch's tensors of integers ({', '.join(counts)}), or give none."
+            )
+
+
+def without_rows(name: str, values: Tensor) -> str:
+    """The message for a term whose values do not have the batch's rows first."""
+    return (
+        f"the term {name} has shape {list(values.shape)}, and no value for each row. What is reduced over a "
+        'micro-batch depends on the layout. Keep the rows as dim 0, as reduction="none" does.'
+    )
+
+
+def first_count(inputs: Mapping[str, Row]) -> str:
+    """The tensor that counts a step's tokens, or else its rows."""
+    labels = inputs.get("labels")
+    return "labels" if labels and not labels.dtype.is_floating_point else IS_SAMPLE
 
 
 def count_of(name: str, batch: Batch) -> Tensor:

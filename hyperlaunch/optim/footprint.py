@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from hyperlaunch.config.job import OptimizerSpec
 from hyperlaunch.config.schema.training import OptimizerConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.graph.ir.step import ModelLayout, StepGraph
 from hyperlaunch.optim import formats
 from hyperlaunch.optim.chunks import Chunk, Weights, chunks_of
+from hyperlaunch.optim.custom import state_bytes_for_a_weight
 from hyperlaunch.optim.moments import compiles_formats
 from hyperlaunch.optim.muon_rounds import Round, rounds_of, takes_muon, working_dtype
-from hyperlaunch.optim.own import state_bytes_for_a_weight
 
 
 class _Coding(NamedTuple):
@@ -41,7 +42,7 @@ class Footprint:
     rounds: Sequence[Round] = field(default_factory=list)
 
 
-def weights_of(step: StepGraph, names: Iterable[str], config: OptimizerConfig) -> dict[str, Weights]:
+def weights_of(step: ModelLayout, names: Iterable[str], config: OptimizerConfig) -> dict[str, Weights]:
     if config.kind == "muon" and not any(takes_muon(step, name) for name in step.state):
         raise InputError(
             "optimizer=muon finds no matrix that trains in the model's blocks. Use optimizer=adamw."
@@ -55,22 +56,39 @@ def weights_of(step: StepGraph, names: Iterable[str], config: OptimizerConfig) -
     return weights
 
 
-def bytes_for_a_weight(config: OptimizerConfig, search_path: Sequence[str] = ()) -> float:
-    """Of the state, roughly. For Muon it is that of a matrix."""
-    if config.target is not None:
-        return state_bytes_for_a_weight(config, search_path)
-    return formats.BYTES[config.state_dtype] * config.num_moments
+def bytes_for_a_weight(spec: OptimizerSpec) -> float:
+    """Of the state and the average, roughly. For Muon it is that of a matrix."""
+    return _state_bytes_for_a_weight(spec) + 4 * spec.keeps_average
 
 
-def footprint(
-    step: StepGraph, stage: int, config: OptimizerConfig, search_path: Sequence[str] = ()
-) -> Footprint:
+def _state_bytes_for_a_weight(spec: OptimizerSpec) -> float:
+    if spec.config.target is not None:
+        return state_bytes_for_a_weight(spec.config, spec.search_path)
+    return formats.BYTES[spec.config.state_dtype] * spec.config.num_moments
+
+
+def footprint(step: StepGraph, stage: int, spec: OptimizerSpec) -> Footprint:
+    """A moving average lies where the weights do, and its update reads both."""
+    found = _of_the_update(step, stage, spec)
+    if not spec.keeps_average:
+        return found
+    trained = [x for x in step.state.values() if x.trainable and stage in x.stages]
+    size = 4 * sum(math.prod(x.local_shape(step.target.mesh)) for x in trained)
+    if step.target.config.offload.weights:
+        return replace(found, host=found.host + size, saved=found.saved + size)
+    return replace(
+        found, device=found.device + size, saved=found.saved + size, traffic=found.traffic + 3 * size
+    )
+
+
+def _of_the_update(step: StepGraph, stage: int, optimizer: OptimizerSpec) -> Footprint:
+    config = optimizer.config
     target, offload = step.target, step.target.config.offload
     names = [name for name, spec in step.state.items() if spec.trainable and stage in spec.stages]
     weights = weights_of(step, names, config)
     sizes = [each.size for each in weights.values()]
     if config.target is not None:  # torch's optimizers make about two temporaries of each tensor, or of all
-        state = int(sum(sizes) * bytes_for_a_weight(config, search_path))
+        state = int(sum(sizes) * _state_bytes_for_a_weight(optimizer))
         scratch = 4 * (sum(sizes) if target.hardware.device == "cuda" else 2 * max(sizes, default=0))
         return Footprint(state, 0, state, scratch, 24 * sum(sizes) + 4 * state, 10 * len(sizes))
     chunks = chunks_of(weights, config, offload, target.hardware.device)

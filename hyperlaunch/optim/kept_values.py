@@ -46,7 +46,7 @@ def from_plain(plain: Any, present: Any, device: torch.device) -> Any:
             else device
         )
         return torch.tensor(plain["values"], dtype=getattr(torch, plain[_TENSOR]), device=device)
-    if isinstance(present, Tensor):  # Earlier releases stored it as a number.
+    if isinstance(present, Tensor):  # It was saved as a number.
         return torch.full_like(present, plain)
     if isinstance(plain, dict):
         return {key: from_plain(item, None, device) for key, item in plain.items()}

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.distributed.device import synchronize
+from hyperlaunch.distributed.host_link import HostLink, pinned_zeros
+from hyperlaunch.distributed.transport.base import Wait
+from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.optim import formats
 from hyperlaunch.optim.chunks import SQUARES, Chunk, Segment
-from hyperlaunch.runtime.device import synchronize
-from hyperlaunch.runtime.host_link import HostLink, pinned_zeros
-from hyperlaunch.runtime.transport.base import Wait
 
 Stored = dict[str, list[Tensor]]  # for each moment, the parts of its format
 
@@ -19,7 +19,7 @@ def part_of(shard: Tensor, segment: Segment) -> Tensor:
     return shard.view(-1)[segment.start : segment.stop]
 
 
-def compiles_formats(target: Target) -> bool:
+def compiles_formats(target: CompileSpec) -> bool:
     """On a CPU a chunk fits the cache, so passing over it often costs little."""
     return target.hardware.device == "cuda" and target.config.has_regions
 
@@ -27,7 +27,7 @@ def compiles_formats(target: Target) -> bool:
 class Moments:
     """They exist from the start, since a checkpoint is loaded into them before the first step."""
 
-    def __init__(self, chunks: list[Chunk], shards: Mapping[str, Tensor], target: Target) -> None:
+    def __init__(self, chunks: list[Chunk], shards: Mapping[str, Tensor], target: CompileSpec) -> None:
         offload, device = target.config.offload, target.device
         self._compiles = compiles_formats(target)
         self._chunks, self._shards, self._offload, self._device = chunks, shards, offload, device

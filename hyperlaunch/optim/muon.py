@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from hyperlaunch.boxes import slices
-from hyperlaunch.collectives import Collective
+from hyperlaunch.config.collectives import Collective
+from hyperlaunch.engine.engine import Engine
+from hyperlaunch.engine.shards import pieces_of
 from hyperlaunch.graph.ir.step import StateSpec
+from hyperlaunch.nn.slices import slices
 from hyperlaunch.optim.muon_rounds import NUM_ITERATIONS, Round, as_worked_on, rounds_of, working_dtype
-from hyperlaunch.runtime.state import pieces_of
-from hyperlaunch.runtime.step import Step
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _EPS = 1e-7
@@ -35,13 +35,13 @@ def orthogonalize(whole: Tensor, spec: StateSpec) -> None:
 
 
 class Orthogonalizer:
-    def __init__(self, step: Step) -> None:
-        graph, mesh = step.graph, step.mesh
-        self._step, self._mesh, self._rank = step, mesh, step.world.rank
-        self._dtype = working_dtype(graph.target)
-        by_stage = [rounds_of(graph, stage) for stage in range(mesh.pp)]
+    def __init__(self, engine: Engine) -> None:
+        layout, mesh = engine.layout, engine.mesh
+        self._engine, self._mesh, self._rank = engine, mesh, engine.world.rank
+        self._dtype = working_dtype(layout.target)
+        by_stage = [rounds_of(layout, stage) for stage in range(mesh.pp)]
         collectives = [x for rounds in by_stage for each in rounds for x in each.collectives(mesh) if x]
-        step.world.transport.connect(mesh, list(dict.fromkeys(collectives)), [])
+        engine.world.transport.connect(mesh, list(dict.fromkeys(collectives)), [])
         self._rounds = by_stage[mesh.index(self._rank, ["pp"])]
 
     def __call__(self, updates: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -49,7 +49,7 @@ class Orthogonalizer:
         for each in self._rounds:
             count, (exchange, tell) = self._mesh.size(each.shard_axes), each.collectives(self._mesh)
             first = count * self._mesh.index(self._rank, each.replica_axes)
-            shards = torch.zeros((count, each.size), dtype=self._dtype, device=self._step.world.device)
+            shards = torch.zeros((count, each.size), dtype=self._dtype, device=self._engine.world.device)
             for row, slot in zip(shards, each.slots[first : first + count], strict=True):
                 for name, place in slot:
                     if name in updates:
@@ -65,7 +65,7 @@ class Orthogonalizer:
 
     def _work_on(self, each: Round, name: str, shards: Tensor) -> None:
         """`shards` has a row from each rank that shares the matrix, and gets their parts of the result."""
-        spec = as_worked_on(self._step.graph.state[name], self._mesh)
+        spec = as_worked_on(self._engine.layout.state[name], self._mesh)
         whole, boxes = shards.new_empty(spec.shape), []
         for rank, row in zip(self._mesh.members(self._rank, each.shard_axes), shards, strict=True):
             for piece in pieces_of(spec, self._mesh, rank):
@@ -78,4 +78,4 @@ class Orthogonalizer:
     def _run(self, collective: Collective | None, x: Tensor) -> Tensor:
         if collective is None:
             return x
-        return self._step.world.transport.collective(self._mesh, collective, [x], [False])([x])()[0]
+        return self._engine.world.transport.collective(self._mesh, collective, [x], [False])([x])()[0]

@@ -11,26 +11,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hyperlaunch.collectives import AllGather, AllToAll, Collective
+from hyperlaunch.config.collectives import AllGather, AllToAll, Collective
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import AXES
-from hyperlaunch.graph.ir.step import StateSpec, StepGraph, Target
+from hyperlaunch.graph.ir.step import CompileSpec, ModelLayout, StateSpec
 
 NUM_ITERATIONS = 5
 
 
-def working_dtype(target: Target) -> torch.dtype:
+def working_dtype(target: CompileSpec) -> torch.dtype:
     """The type of compute, unless that is fp16, in which a momentum would vanish."""
     return torch.float32 if target.dtype == torch.float16 else target.dtype
 
 
-def takes_muon(step: StepGraph, name: str) -> bool:
+def takes_muon(layout: ModelLayout, name: str) -> bool:
     """The matrices inside the blocks, and the stacks of experts."""
-    spec = step.state[name]
+    spec = layout.state[name]
     is_matrix = (
         len(spec.shape) == 2 + spec.of_experts and min(spec.shape[-2:]) > 1 and not name.endswith("bias")
     )
-    return spec.trainable and is_matrix and name.startswith(tuple(f"{block}." for block in step.blocks))
+    return spec.trainable and is_matrix and name.startswith(tuple(f"{block}." for block in layout.blocks))
 
 
 def as_worked_on(spec: StateSpec, mesh: Mesh) -> StateSpec:
@@ -62,11 +62,11 @@ class Round:
         return [each if each.axes else None for each in both]
 
 
-def rounds_of(step: StepGraph, stage: int) -> list[Round]:
-    mesh = step.target.mesh
+def rounds_of(layout: ModelLayout, stage: int) -> list[Round]:
+    mesh = layout.target.mesh
     kin: dict[tuple[tuple[str, ...], ...], dict[str, StateSpec]] = defaultdict(dict)
-    for name, spec in step.state.items():
-        if stage in spec.stages and takes_muon(step, name):
+    for name, spec in layout.state.items():
+        if stage in spec.stages and takes_muon(layout, name):
             whole = as_worked_on(spec, mesh)
             both = whole.split_axes, mesh.replicated_axes(spec.split_axes)
             key = tuple(tuple(x for x in AXES if x in axes and mesh.size([x]) > 1) for axes in both)

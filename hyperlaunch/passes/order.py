@@ -5,16 +5,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from torch import nn
+
 from hyperlaunch.config.schema.pass_config import ExtraPass, PassConfig
-from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import HyperlaunchError, InputError, did_you_mean
 from hyperlaunch.graph.analysis.document_leaks import ReadBuffer
 from hyperlaunch.graph.analysis.loss_terms import added_terms, without_gradient
+from hyperlaunch.graph.capture.findings import CaptureFindings
+from hyperlaunch.graph.capture.forward import capture_with_findings
 from hyperlaunch.graph.ir import verifier
 from hyperlaunch.graph.ir.printing import describe
 from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.source import raised_at
-from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.graph.ir.step import CompileSpec, StepGraph
+from hyperlaunch.objectives.terms import Objective
 from hyperlaunch.passes.base import GraphPass, PassReport
 from hyperlaunch.passes.forward.check_regions import CheckRegions
 from hyperlaunch.passes.forward.chunk_loss import ChunkLoss
@@ -47,6 +51,7 @@ from hyperlaunch.passes.rank.overlap import Overlap
 from hyperlaunch.passes.rank.regional_inductor import RegionalInductor
 from hyperlaunch.passes.rank.ring_matmuls import RingMatmuls
 from hyperlaunch.passes.rank.simplify_collectives import SimplifyCollectives
+from hyperlaunch.user_code.targets import import_target
 
 
 def _built_in(
@@ -137,6 +142,16 @@ class PassPipeline:
             [each for each, is_used in listed if is_used and each.name not in pass_config.passes.disable]
         )
 
+    @staticmethod
+    def capture(
+        model: nn.Module, target: CompileSpec, objective: Objective
+    ) -> tuple[StepGraph, CaptureFindings, PassReport]:
+        """The step that the first pass gets."""
+        started = time.perf_counter()
+        step, findings = capture_with_findings(model, target, objective)
+        seconds, effect = time.perf_counter() - started, f"{len(step.blocks)} repeated blocks"
+        return step, findings, PassReport("capture", seconds, effect, len(step.graph.nodes))
+
     def run(
         self,
         step: StepGraph,
@@ -203,7 +218,7 @@ def _check_place_of_term(names: list[str], step: StepGraph) -> None:
 
 
 def _is_built_in(graph_pass: GraphPass) -> bool:
-    return type(graph_pass).__module__.startswith("hyperlaunch.")
+    return type(graph_pass).__module__.startswith(f"{__package__}.")
 
 
 def _reason_to_skip(graph_pass: GraphPass, later: Sequence[GraphPass]) -> str:

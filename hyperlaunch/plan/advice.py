@@ -7,16 +7,17 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import check_depth
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.ir.step import Target
-from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.graph.ir.step import CompileSpec
+from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.plan.changes import Changes, as_overrides, sketch_of, with_changes
 from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine
 from hyperlaunch.plan.sketch import RoughEstimate
 from hyperlaunch.plan.text import size_text
+from hyperlaunch.tasks.build import model_of
 
 SMALL_STATE: Changes = {"optimizer.state_dtype": "int8"}
 _GROWTH = (2, 4, 8, 16, 32, 64)  # times the ranks
@@ -30,9 +31,9 @@ _SLICE_TOKENS = 16384
 @dataclass(frozen=True)
 class _Option:
     changes: Changes
-    run: Run
+    job: Job
     machine: Machine
-    target: Target
+    target: CompileSpec
     rough: RoughEstimate
 
 
@@ -60,26 +61,28 @@ def _ways_to_fit(plan: Plan, model: BuiltModel, say: Callable[[str], None]) -> s
 
 
 def _ways_that_change_the_numbers(plan: Plan, say: Callable[[str], None]) -> Iterator[str]:
-    rounding = [SMALL_STATE] * (plan.run.optimizer.state_dtype != "int8" and not plan.run.lora.rank)
-    for changes in (*rounding, *ways_to_tune(plan.run)):
-        if model := built_with(plan.run, changes):
+    rounding = [SMALL_STATE] * (
+        plan.job.recipe.optimizer.state_dtype != "int8" and not plan.job.recipe.lora.rank
+    )
+    for changes in (*rounding, *ways_to_tune(plan.job)):
+        if model := built_with(plan.job, changes):
             ways = _Trials(plan, model, say, changes).that_fit(plan.machine, changes, offloads=True)
             yield from (
                 f"{way}, {'which rounds' if changes is SMALL_STATE else 'to fine-tune'}" for way in ways
             )
 
 
-def ways_to_tune(run: Run) -> list[Changes]:
+def ways_to_tune(job: Job) -> list[Changes]:
     """With adapters, and then also with a quantized base, as far as the run has neither."""
-    adapters = {} if run.lora.rank else {"lora.rank": 16}
-    quantized = {} if run.model.quantize else {**adapters, "model.quantize": "nf4"}
+    adapters = {} if job.recipe.lora.rank else {"lora.rank": 16}
+    quantized = {} if job.recipe.model.quantize else {**adapters, "model.quantize": "nf4"}
     return [changes for changes in (adapters, quantized) if changes]
 
 
-def built_with(run: Run, changes: Changes) -> BuiltModel | None:
+def built_with(job: Job, changes: Changes) -> BuiltModel | None:
     """The run's model after `changes`. None if it cannot take them."""
     try:
-        return build_model(with_changes(run, changes), weights=False)
+        return model_of(with_changes(job, changes), weights=False)
     except InputError:
         return None
 
@@ -92,16 +95,16 @@ class _Trials:
     ) -> None:
         self.plan, self.model, self.say = plan, model, say
         self.sketch = sketch_of(
-            with_changes(plan.run, given or {}), model, plan.target.batch.packed, plan.machine
+            with_changes(plan.job, given or {}), model, plan.target.batch.packed, plan.machine
         )
         self.num_misses = 0
         self.correction = 1.0  # what a plan needs, for each byte that the sketch counts
 
     def that_fit(self, machine: Machine, given: Changes, offloads: bool = False) -> Iterator[str]:
         """The fewest changes first, and of those the fastest. None merely adds to an earlier one."""
-        choices = _memory_savers(self.plan.run, self.sketch.num_experts, machine)
+        choices = _memory_savers(self.plan.job, self.sketch.num_experts, machine)
         if offloads and machine.hardware.device == "cuda":
-            choices += _offloads(self.plan.run)
+            choices += _offloads(self.plan.job)
         elif offloads and not given:
             return
         options = list(self.options(choices, machine, given))
@@ -129,12 +132,12 @@ class _Trials:
             # The machine stands for the launch keys.
             keys = {name: value for name, value in changes.items() if not name.startswith("launch.")}
             try:
-                run = with_changes(self.plan.run, keys)
-                check_depth(run.pass_config, self.sketch.num_blocks)
-                target = target_of(run, run.batch_shape(self.plan.target.batch.packed), machine)
+                job = with_changes(self.plan.job, keys)
+                check_depth(job.recipe.pass_config, self.sketch.num_blocks)
+                target = target_of(job, job.recipe.batch_shape(self.plan.target.batch.packed), machine)
             except InputError:
                 continue
-            yield _Option(changes, run, machine, target, self.sketch.estimate(target))
+            yield _Option(changes, job, machine, target, self.sketch.estimate(target))
 
     def correct_by(self, plan: Plan, rough: RoughEstimate) -> None:
         self.correction = (plan.fullest.needed_bytes - plan.fullest.runtime_bytes) / rough.peak_bytes
@@ -147,7 +150,7 @@ class _Trials:
     def _plan_if_it_fits(self, option: _Option, overrides: str) -> Plan | None:
         self.say(f"Planning {overrides}")
         try:
-            plan = make_plan(option.run, self.model, option.target.batch, option.machine)
+            plan = make_plan(option.job, self.model, option.target.batch, option.machine)
         except InputError:  # as for a model with an op that an axis cannot shard
             self.num_misses += 1
             return None
@@ -158,9 +161,9 @@ class _Trials:
         return None
 
 
-def _memory_savers(run: Run, num_experts: int, machine: Machine) -> list[list[Changes]]:
+def _memory_savers(job: Job, num_experts: int, machine: Machine) -> list[list[Changes]]:
     """Changes that keep the run's results. Those in one list exclude each other."""
-    config, savers = run.pass_config, list[list[Changes]]()
+    config, savers = job.recipe.pass_config, list[list[Changes]]()
     if not config.fsdp.enabled:
         savers.append([{"fsdp.enabled": True}])
     if config.fsdp.replicas > 1:
@@ -169,11 +172,11 @@ def _memory_savers(run: Run, num_experts: int, machine: Machine) -> list[list[Ch
         savers.append([{"fsdp.reshard_after_forward": True}])
     if config.fsdp.reduce_once:
         savers.append([{"fsdp.reduce_once": False}])
-    if run.train.micro_batch_size > 1:
+    if job.recipe.train.micro_batch_size > 1:
         savers.append([{"train.micro_batch_size": 1}])
     if config.pp.stages > 1 and config.pp.schedule == "gpipe":
         savers.append([{"pp.schedule": "1f1b"}])
-    if keeps_copy(run, machine.hardware):
+    if keeps_copy(job, machine.hardware):
         savers.append([{"checkpoint.async": False}])
     stronger = {"none": ["selective", "full"], "selective": ["full"]}.get(config.recompute.policy, [])
     savers.append([{"recompute.policy": policy} for policy in stronger])
@@ -185,11 +188,11 @@ def _memory_savers(run: Run, num_experts: int, machine: Machine) -> list[list[Ch
     return savers
 
 
-def _offloads(run: Run) -> list[list[Changes]]:
+def _offloads(job: Job) -> list[list[Changes]]:
     """These keep the results too, but cost more time."""
-    config = run.pass_config
+    config = job.recipe.pass_config
     kinds = [kind for kind in ("activations", "optimizer", "weights") if not getattr(config.offload, kind)]
-    slices = config.recompute.slice_tokens is None and run.train.seq_len > _SLICE_TOKENS
+    slices = config.recompute.slice_tokens is None and job.recipe.train.seq_len > _SLICE_TOKENS
     slicing: list[Changes] = [{"recompute.slice_tokens": _SLICE_TOKENS}] if slices else []
     offloads: list[list[Changes]] = [[{f"offload.{kind}": True}] for kind in kinds]
     return [*offloads, slicing]
@@ -197,7 +200,7 @@ def _offloads(run: Run) -> list[list[Changes]]:
 
 def _more_ranks(plan: Plan) -> Iterator[tuple[Machine, Changes]]:
     """A node's idle GPUs come first, and then more nodes."""
-    machine, named = plan.machine, plan.run.hardware
+    machine, named = plan.machine, plan.job.recipe.hardware
     per_node = machine.hardware.devices_per_node
     most_per_node = named.devices_per_node if named and named.device == "cuda" and not machine.is_here else 0
     for factor in _GROWTH:
@@ -235,7 +238,7 @@ def _speed_hint(plan: Plan, model: BuiltModel) -> str:
 
 
 def _memory_spenders(plan: Plan) -> list[list[Changes]]:
-    config, target = plan.run.pass_config, plan.target
+    config, target = plan.job.recipe.pass_config, plan.target
     weaker = {"full": ["selective", "none"], "selective": ["none"]}.get(config.recompute.policy, [])
     spenders: list[list[Changes]] = [[{"recompute.policy": policy} for policy in weaker]]
     if config.fsdp.reshard_after_forward is True:

@@ -19,8 +19,8 @@ _WORKSPACE_BYTES = 64 * 2**20  # cuBLAS's workspace, the small tensors, and the 
 # range, and find room in a long one.
 _TUNING_BYTES = 128 * 2**20
 _LONG_RANGE_BYTES = 2**30
-# Inductor orders a region's tensors in its own way, which moves the gaps. docs/planning.md has the
-# comparison.
+# Inductor orders a region's tensors in its own way, which moves the gaps. The GPU rehearsal
+# compares this with torch's own allocator.
 _MARGIN = 1.02
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.graph.capture.forward import capture
-from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.optim.footprint import bytes_for_a_weight
 from hyperlaunch.plan.estimate import FILLED_SHARE, keeps_copy
@@ -23,21 +23,21 @@ Changes = Mapping[str, Any]  # new values, by key
 USUAL_COMMUNICATORS = 3  # for gathers, for reductions, and for the step's totals
 
 
-def read_key(run: Run, name: str) -> Any:
-    section = name.partition(".")[0]
+def read_key(job: Job, name: str) -> Any:
+    run, section = job.recipe, name.partition(".")[0]
     return reduce(getattr, name.split("."), run if hasattr(run, section) else run.pass_config)
 
 
-def with_changes(run: Run, changes: Changes) -> Run:
+def with_changes(job: Job, changes: Changes) -> Job:
     """A section's keys change together, since each section checks their combination."""
     by_section: dict[str, dict[str, Any]] = {}
     for name, value in changes.items():
         section, _, attribute = name.replace("checkpoint.async", "checkpoint.background").partition(".")
         by_section.setdefault(section, {})[attribute] = value
-    sections = {name: replace(read_key(run, name), **keys) for name, keys in by_section.items()}
-    of_run = {name: section for name, section in sections.items() if hasattr(run, name)}
+    sections = {name: replace(read_key(job, name), **keys) for name, keys in by_section.items()}
+    of_run = {name: section for name, section in sections.items() if hasattr(job.recipe, name)}
     of_passes = {name: section for name, section in sections.items() if name not in of_run}
-    return replace(run, **of_run, pass_config=replace(run.pass_config, **of_passes))
+    return job.with_sections(**of_run, pass_config=replace(job.recipe.pass_config, **of_passes))
 
 
 def as_overrides(changes: Changes) -> list[str]:
@@ -46,10 +46,13 @@ def as_overrides(changes: Changes) -> list[str]:
     ]
 
 
-def sketch_of(run: Run, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
-    plain, one = PassConfig(precision=run.pass_config.precision), BatchShape(1, 1, run.train.seq_len, packed)
-    target = Target.of(plain, one, 1, machine.hardware, torch.device("cpu"))
+def sketch_of(job: Job, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
+    plain, one = (
+        PassConfig(precision=job.recipe.pass_config.precision),
+        BatchShape(1, 1, job.recipe.train.seq_len, packed),
+    )
+    target = CompileSpec.of(plain, one, 1, machine.hardware, torch.device("cpu"))
     step = capture(model.module, target, model.objective)
-    moment_bytes = bytes_for_a_weight(run.optimizer, run.search_path)
+    moment_bytes = bytes_for_a_weight(job.optimizer)
     room = FILLED_SHARE * machine.memory_bytes - runtime_bytes(machine.hardware, USUAL_COMMUNICATORS)
-    return Sketch(step, moment_bytes, keeps_copy(run, machine.hardware), room)
+    return Sketch(step, moment_bytes, keeps_copy(job, machine.hardware), room)

@@ -1,6 +1,5 @@
 """A run's plan: its real graph after the real passes, and what each distinct rank would need."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -9,17 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import check_layout
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.cost import peak_flops, uncosted_ops
-from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.program import Turn, num_communicators, turns
 from hyperlaunch.graph.ir.schedules import shortened
-from hyperlaunch.graph.ir.step import ExpertLayers, Kept, StepGraph, Target
+from hyperlaunch.graph.ir.step import CompileSpec, ExpertLayers, SavedActivations, StepGraph
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.optim.footprint import footprint
 from hyperlaunch.passes.base import PassReport
@@ -88,9 +86,9 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    run: Run
+    job: Job
     machine: Machine
-    target: Target
+    target: CompileSpec
     num_parameters: int
     flops: float
     step_s: float
@@ -100,7 +98,7 @@ class Plan:
     parallel_plan: Mapping[str, str] = field(default_factory=dict)
     cp_modes: str = ""
     expert_layers: Mapping[ExpertLayers, int] = field(default_factory=dict)
-    kept: Sequence[Kept] = ()
+    kept: Sequence[SavedActivations] = ()
 
     @property
     def fullest(self) -> RankPlan:
@@ -164,15 +162,15 @@ class Plan:
 
 
 def make_plan(
-    run: Run, model: BuiltModel, batch: BatchShape, machine: Machine, dump_dir: Path | None = None
+    job: Job, model: BuiltModel, batch: BatchShape, machine: Machine, dump_dir: Path | None = None
 ) -> Plan:
-    target = target_of(run, batch, machine)
-    pipeline = PassPipeline.from_config(target.config, model.parallel_plan, search_path=run.search_path)
+    target = target_of(job, batch, machine)
+    pipeline = PassPipeline.from_config(
+        target.config, model.parallel_plan, search_path=job.recipe.search_path
+    )
     with without_collection():
-        started = time.perf_counter()
-        step = capture(model.module, target, model.objective)
-        effect = f"{len(step.blocks)} repeated blocks"
-        reports = [PassReport("capture", time.perf_counter() - started, effect, len(step.graph.nodes))]
+        step, _, captured = pipeline.capture(model.module, target, model.objective)
+        reports = [captured]
         # The passes before `recompute` do not read the budgets, so `auto` runs them once for all its tries.
         middle = [each.name for each in pipeline.passes].index(Recompute.name)
         reports += pipeline.run(step, dump_dir=dump_dir, part=slice(middle))
@@ -180,10 +178,10 @@ def make_plan(
         def finish(step: StepGraph, budgets: tuple[float, ...]) -> Plan:
             step.target = replace(target, budgets=budgets)
             own = [*reports, *pipeline.run(step, dump_dir=dump_dir, part=slice(middle, None))]
-            step_s, ranks = _estimate(step, run, machine)
+            step_s, ranks = _estimate(step, job, machine)
             findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
             return Plan(
-                run, machine, step.target, step.num_parameters, step.flops, step_s, own, ranks, *findings
+                job, machine, step.target, step.num_parameters, step.flops, step_s, own, ranks, *findings
             )
 
         if not target.config.chosen_by_memory:
@@ -214,10 +212,10 @@ def _spend_spare_memory(plan_with: Callable[[tuple[float, ...]], Plan]) -> Plan:
     return lean
 
 
-def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[RankPlan]]:
+def _estimate(step: StepGraph, job: Job, machine: Machine) -> tuple[float, list[RankPlan]]:
     """The seconds of a step that has been through the passes, and a plan for each of its stages."""
     mesh, kernels = step.target.mesh, Kernels(step.target)
-    updates = [footprint(step, stage, run.optimizer, run.search_path) for stage in range(mesh.pp)]
+    updates = [footprint(step, stage, job.optimizer) for stage in range(mesh.pp)]
 
     def replay(count: int) -> tuple[list[list[Turn]], list[RankTimes]]:
         programs = [list(turns(step, stage, count)) for stage in range(mesh.pp)]
@@ -229,7 +227,7 @@ def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[
         for clock, shorter in zip(clocks, replay(count - count // 3)[1], strict=True):
             clock.extend(shorter, num_left, count // 3)
     step_s, ranks = max(clock.now for clock in clocks), []
-    has_copy = keeps_copy(run, machine.hardware)
+    has_copy = keeps_copy(job, machine.hardware)
     for stage, (program, clock) in enumerate(zip(programs, clocks, strict=True)):
         idle = round((clock.now - clock.compute_s - clock.exposed_s) / step_s, 9)
         memory, reserved, host = memory_over_step(step, stage, program, kernels, updates[stage], has_copy)
@@ -240,16 +238,16 @@ def _estimate(step: StepGraph, run: Run, machine: Machine) -> tuple[float, list[
     return step_s, ranks
 
 
-def target_of(run: Run, batch: BatchShape, machine: Machine) -> Target:
+def target_of(job: Job, batch: BatchShape, machine: Machine) -> CompileSpec:
     """Tensors claim to be on the CPU, since fake CUDA ones need a CUDA build. `hardware` picks kernels."""
-    check_layout(run, machine.world_size)
-    config, hardware = run.pass_config, machine.hardware
+    check_layout(job.recipe, machine.world_size)
+    config, hardware = job.recipe.pass_config, machine.hardware
     if config.inductor.cuda_graphs and hardware.device != "cuda":
         raise InputError("inductor.cuda_graphs=true needs GPUs, and this plan is for CPUs. Use false.")
-    return Target.of(config, batch, machine.world_size, hardware, torch.device("cpu"))
+    return CompileSpec.of(config, batch, machine.world_size, hardware, torch.device("cpu"))
 
 
-def keeps_copy(run: Run, hardware: Hardware) -> bool:
+def keeps_copy(job: Job, hardware: Hardware) -> bool:
     """A save in the background leaves a copy of the state in host memory. The last step's is not one."""
-    saves_early = run.checkpoint.saves_before_the_end(run.train)
-    return saves_early and run.checkpoint.background and hardware.device == "cpu"
+    saves_early = job.recipe.checkpoint.saves_before_the_end(job.recipe.train)
+    return saves_early and job.recipe.checkpoint.background and hardware.device == "cpu"

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import check_shape
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.schedules import actions_of, most_in_flight
-from hyperlaunch.graph.ir.step import Target
-from hyperlaunch.models.build import BuiltModel
+from hyperlaunch.graph.ir.step import CompileSpec
+from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.optim.footprint import bytes_for_a_weight
 from hyperlaunch.plan.advice import SMALL_STATE, advise, built_with, ways_to_tune
 from hyperlaunch.plan.changes import Changes, as_overrides, read_key, with_changes
@@ -26,47 +26,47 @@ _LEANEST: Changes = {"recompute.policy": "full", "fsdp.reshard_after_forward": T
 
 
 def refuse_if_too_large(
-    run: Run, model: BuiltModel, batch: BatchShape, world_size: int, hardware: Hardware | None
+    job: Job, model: BuiltModel, batch: BatchShape, world_size: int, hardware: Hardware | None
 ) -> None:
-    machine = this_machine(run, world_size, hardware)
-    target = target_of(run, batch, machine)
-    least, state = least_bytes(run, model, target), _state_bytes(run, model, target)
+    machine = this_machine(job, world_size, hardware)
+    target = target_of(job, batch, machine)
+    least, state = least_bytes(job, model, target), _state_bytes(job, model, target)
     _refuse_too_much_pinned(
-        sum(state[kind] for kind in _offloaded(run)) * machine.hardware.devices_per_node, machine
+        sum(state[kind] for kind in _offloaded(job)) * machine.hardware.devices_per_node, machine
     )
     if sum(least.values()) > machine.usable_bytes:
-        raise _refusal(machine, least, "at least", _ways_to_hold_the_state(run, model, target, machine))
-    most = most_bytes(run, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
-    has_a_bound = model.objective.takes_tokens and not run.pass_config.offload.is_on
+        raise _refusal(machine, least, "at least", _ways_to_hold_the_state(job, model, target, machine))
+    most = most_bytes(job, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
+    has_a_bound = model.objective.takes_tokens and not job.recipe.pass_config.offload.is_on
     if most > machine.usable_bytes or not has_a_bound:
         # A choice by memory fits if the leanest does.
-        leanest = {key: lean for key, lean in _LEANEST.items() if read_key(run, key) == "auto"}
-        plan = make_plan(with_changes(run, leanest), model, batch, machine)
+        leanest = {key: lean for key, lean in _LEANEST.items() if read_key(job, key) == "auto"}
+        plan = make_plan(with_changes(job, leanest), model, batch, machine)
         _refuse_too_much_pinned(plan.host_needs, machine)
         if not plan.fits:
             raise _refusal(machine, plan.fullest.needs, "about", advise(plan, model))
 
 
-def least_bytes(run: Run, model: BuiltModel, target: Target) -> dict[str, float]:
+def least_bytes(job: Job, model: BuiltModel, target: CompileSpec) -> dict[str, float]:
     """What the fullest rank holds in the update, if every axis that can share the state shares it evenly."""
-    sizes = _state_bytes(run, model, target)
-    offloaded = _offloaded(run) if target.hardware.device == "cuda" else ()
+    sizes = _state_bytes(job, model, target)
+    offloaded = _offloaded(job) if target.hardware.device == "cuda" else ()
     return {kind: size for kind, size in sizes.items() if kind not in offloaded}
 
 
-def _state_bytes(run: Run, model: BuiltModel, target: Target) -> dict[str, float]:
+def _state_bytes(job: Job, model: BuiltModel, target: CompileSpec) -> dict[str, float]:
     num_shards, (trainable, _) = _num_shards(target), _count(model)
     sizes = {None: target.dtype.itemsize, "nf4": 0.5, "int8": 1}
     frozen = sum(
         x.numel() * sizes[getattr(x, "quantize", None)] for x in _parameters(model) if not x.requires_grad
     )
-    moments = bytes_for_a_weight(run.optimizer, run.search_path) * trainable
+    moments = bytes_for_a_weight(job.optimizer) * trainable
     whole = {"weights": 4 * trainable + frozen, "optimizer": moments, "gradients": 4 * trainable}
     return {kind: size / num_shards for kind, size in whole.items()}
 
 
-def _offloaded(run: Run) -> list[str]:
-    return [kind for kind in ("weights", "optimizer") if getattr(run.pass_config.offload, kind)]
+def _offloaded(job: Job) -> list[str]:
+    return [kind for kind in ("weights", "optimizer") if getattr(job.recipe.pass_config.offload, kind)]
 
 
 def _refuse_too_much_pinned(num_bytes: float, machine: Machine) -> None:
@@ -78,12 +78,12 @@ def _refuse_too_much_pinned(num_bytes: float, machine: Machine) -> None:
         )
 
 
-def most_bytes(run: Run, model: BuiltModel, target: Target) -> float:
+def most_bytes(job: Job, model: BuiltModel, target: CompileSpec) -> float:
     """A generous bound: nothing sharded or recomputed, and three copies of all that meets a matrix."""
     batch, (trainable, frozen) = target.batch, _count(model)
-    moments = max(bytes_for_a_weight(run.optimizer, run.search_path), 8 * (run.optimizer.kind != "sgd"))
+    moments = max(bytes_for_a_weight(job.optimizer), 8 * (job.recipe.optimizer.kind != "sgd"))
     state = trainable * (16 + moments) + 8 * frozen
-    if keeps_copy(run, target.hardware):
+    if keeps_copy(job, target.hardware):
         state += trainable * (4 + moments) + 4 * frozen
     matrices = [parameter for parameter in _parameters(model) if parameter.dim() > 1]
     widths = sum(len(matrix) + matrix[0].numel() for matrix in matrices if len(matrix))
@@ -103,9 +103,9 @@ def _count(model: BuiltModel) -> tuple[int, int]:
     return sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains)
 
 
-def _ways_to_hold_the_state(run: Run, model: BuiltModel, target: Target, machine: Machine) -> str:
+def _ways_to_hold_the_state(job: Job, model: BuiltModel, target: CompileSpec, machine: Machine) -> str:
     """Bounds alone, so that a model that is far too large is refused at once."""
-    total = sum(least_bytes(run, model, target).values()) * _num_shards(target)
+    total = sum(least_bytes(job, model, target).values()) * _num_shards(target)
     num_ranks = math.ceil(total / machine.usable_bytes)
     ways = (
         [] if num_ranks <= machine.world_size else [f"{num_ranks} or more ranks of this size (launch.nnodes)"]
@@ -118,13 +118,13 @@ def _ways_to_hold_the_state(run: Run, model: BuiltModel, target: Target, machine
 
     def fits(changes: Changes, changed: BuiltModel | None = model) -> bool:
         try:
-            changed_run = with_changes(run, changes)
-            check_shape(changed_run)
+            changed_job = with_changes(job, changes)
+            check_shape(changed_job.recipe)
         except InputError:
             return False
         return (
             changed is not None
-            and sum(least_bytes(changed_run, changed, target).values()) <= machine.usable_bytes
+            and sum(least_bytes(changed_job, changed, target).values()) <= machine.usable_bytes
         )
 
     exact: list[Changes] = [
@@ -136,13 +136,13 @@ def _ways_to_hold_the_state(run: Run, model: BuiltModel, target: Target, machine
         advice += f", or {' '.join(as_overrides(changes))}"
     if fits(SMALL_STATE):
         advice += ", or optimizer.state_dtype=int8, which rounds"
-    for changes in ways_to_tune(run):
-        if fits(changes, built_with(run, changes)):
+    for changes in ways_to_tune(job):
+        if fits(changes, built_with(job, changes)):
             return f"{advice}, or {' '.join(as_overrides(changes))} to fine-tune."
     return f"{advice}."
 
 
-def _num_shards(target: Target) -> int:
+def _num_shards(target: CompileSpec) -> int:
     mesh = target.mesh
     return mesh.pp * mesh.tp * (mesh.size(mesh.shard_axes) if target.config.fsdp.enabled else mesh.ep)
 

@@ -18,13 +18,13 @@ from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import Effect, base, effect, op_name
 from hyperlaunch.graph.ir.op_table import Kernel, is_attention, is_compute_bound, is_pointwise, rule_of
 from hyperlaunch.graph.ir.regions import Region
-from hyperlaunch.graph.ir.step import Target, named_arguments, num_bytes, tensors, value
+from hyperlaunch.graph.ir.step import CompileSpec, named_arguments, num_bytes, tensors, value
 from hyperlaunch.graph.lowering.attention import cudnn
 from hyperlaunch.graph.lowering.attention.flash import packed_attention_backward
 from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX, merge_pieces
 from hyperlaunch.graph.lowering.experts import kernel_ops as experts
 from hyperlaunch.graph.lowering.low_precision import expand_weight
-from hyperlaunch.quantized import ELEMENTS_AT_ONCE
+from hyperlaunch.nn.quantized import ELEMENTS_AT_ONCE
 
 _FUSED = (Kernel.POINTWISE, Kernel.LOOKUP, Kernel.FILL)
 _SPARE_ROWS = 128  # that flash attention adds to the queries' gradient, for each segment of variable length
@@ -39,7 +39,7 @@ class Work:
 
 
 class Kernels:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CompileSpec) -> None:
         self._target = target
         self._on_gpu = target.hardware.device == "cuda"
         self._op_s = 0.0 if target.config.inductor.cuda_graphs else 1e-6 * target.hardware.op_us

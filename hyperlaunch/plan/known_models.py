@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.schema.run import Run
-from hyperlaunch.models.hub.files import local_model
+from hyperlaunch.config.job import Job
+from hyperlaunch.hub.model_files import local_model
 
 # A hub id, and the overrides that give its shape.
 _SHAPES = {
@@ -13,13 +13,13 @@ _SHAPES = {
 }
 
 
-def with_known_shape(run: Run) -> Run:
+def with_known_shape(job: Job) -> Job:
     """A revision, a class of the user's or a folder of the same name may be another model, and is read."""
-    model = run.model
+    model = job.recipe.model
     if model.pretrained not in _SHAPES or model.revision or model.target or model.args:
-        return run
+        return job
     # How many rows added tokens need depends on the model's own tokenizer.
-    if local_model(model.pretrained, None) or run.data.add_tokens:
-        return run
+    if local_model(model.pretrained, None) or job.recipe.data.add_tokens:
+        return job
     shape = compose(_SHAPES[model.pretrained]).model
-    return replace(run, model=replace(shape, freeze=model.freeze, quantize=model.quantize))
+    return job.with_sections(model=replace(shape, freeze=model.freeze, quantize=model.quantize))

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hyperlaunch.card import abilities
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.hardware import Hardware, assumed_hardware
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.distributed.device import available_memory_bytes, device_name
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks, count_cores, count_gpus
-from hyperlaunch.runtime.device import available_memory_bytes, device_name
+from hyperlaunch.machine.card import abilities
 
 # On CPUs the rest is left to what is no tensor. A GPU's plan counts that, and leaves room for workspaces
 # alone.
@@ -42,16 +42,19 @@ def runtime_bytes(hardware: Hardware, num_communicators: int) -> int:
     return int(gib * 2**30) if hardware.device == "cuda" else 0
 
 
-def machine_for(run: Run) -> Machine:
+def machine_for(job: Job) -> Machine:
     """Of a range of nodes, a plan takes the fewest, where each rank holds the most."""
-    hardware, num_nodes = run.hardware, run.launch.node_counts[0]
+    hardware, num_nodes = job.recipe.hardware, job.recipe.launch.node_counts[0]
     if hardware is None:
-        if run.launch.device == "cuda" and not count_gpus():
+        if job.recipe.launch.device == "cuda" and not count_gpus():
             raise InputError(
                 "launch.device=cuda, and torch sees no GPU here. Name one to plan for: hardware=h100."
             )
-        return this_machine(run, num_nodes * choose_ranks(run.launch, run.pass_config)[1], None)
-    local_size, is_gpu = run.launch.nproc_per_node or hardware.devices_per_node, hardware.device == "cuda"
+        return this_machine(job, num_nodes * choose_ranks(job.recipe.launch, job.recipe.pass_config)[1], None)
+    local_size, is_gpu = (
+        job.recipe.launch.nproc_per_node or hardware.devices_per_node,
+        hardware.device == "cuda",
+    )
     if is_gpu and local_size > hardware.devices_per_node:
         raise InputError(
             f"launch.nproc_per_node={local_size} needs a GPU for each rank, and a node of {hardware.name} "
@@ -64,9 +67,9 @@ def machine_for(run: Run) -> Machine:
     return Machine(hardware, num_nodes * local_size, memory_bytes, crowding)
 
 
-def this_machine(run: Run, world_size: int, named: Hardware | None) -> Machine:
+def this_machine(job: Job, world_size: int, named: Hardware | None) -> Machine:
     """Where a launch would train. `named` gives the rates, and caps the memory, if it is of this kind."""
-    kind, local_size = choose_ranks(run.launch, run.pass_config)
+    kind, local_size = choose_ranks(job.recipe.launch, job.recipe.pass_config)
     device = torch.device(kind, 0) if kind == "cuda" else torch.device(kind)
     return machine_of_ranks(device, local_size, world_size, named)
 

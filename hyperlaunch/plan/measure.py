@@ -18,25 +18,25 @@ import torch
 import torch.nn.functional as F
 from torch.fx import map_arg
 
-from hyperlaunch.card import abilities
-from hyperlaunch.collectives import AllGather, ReduceScatter
+from hyperlaunch.config.collectives import AllGather, ReduceScatter
+from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.config.schema.keys import plain
-from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.config.schema.run import Run, RunConfig
 from hyperlaunch.config.yaml_file import dump_yaml
-from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.graph.ir.step import compute_dtype
-from hyperlaunch.launch.machine import count_cores, count_gpus
-from hyperlaunch.launch.start import launch
-from hyperlaunch.runtime.device import (
+from hyperlaunch.distributed.device import (
     available_memory_bytes,
     device_name,
     synchronize,
 )
-from hyperlaunch.runtime.world import World
+from hyperlaunch.distributed.world import World
+from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.graph.ir.step import compute_dtype
+from hyperlaunch.launch.machine import count_cores, count_gpus
+from hyperlaunch.launch.start import launch
+from hyperlaunch.machine.card import abilities
 
 _FIGURES = "figures.json"
 
@@ -44,9 +44,9 @@ _FIGURES = "figures.json"
 def measure_into(file: Path) -> None:
     size = count_gpus() or min(count_cores(), 2)
     with tempfile.TemporaryDirectory() as folder:
-        run = Run(RunConfig(dir=folder), LaunchConfig(nproc_per_node=size, max_restarts=0))
-        run = replace(run, train=replace(run.train, global_batch_size=size, micro_batch_size=1))
-        if status := launch(run, f"{__name__}:on_each_rank", own_folder=False):
+        keys = [f"launch.nproc_per_node={size}", "launch.max_restarts=0", f"train.global_batch_size={size}"]
+        job = Job(compose(keys)).in_folder(folder)
+        if status := launch(job, f"{__name__}:on_each_rank", own_folder=False):
             raise HyperlaunchError(f"Measuring ended with status {status}, and {file} was not written.")
         figures = json.loads((Path(folder) / _FIGURES).read_text())
     assumed = "network_gb_per_s is" if size > 1 else "The links and the latency are"
@@ -60,11 +60,11 @@ def measure_into(file: Path) -> None:
         raise HyperlaunchError(f"Cannot write {file}: {error.strerror}. Name another file.") from None
 
 
-def on_each_rank(run: Run, world: World, supervisor: Any) -> None:
+def on_each_rank(job: Job, world: World, supervisor: Any) -> None:
     with supervisor.busy("measuring"):
         hardware = measure(world)
     if world.rank == 0:
-        (Path(run.run.dir) / _FIGURES).write_text(json.dumps(plain(hardware)))
+        (job.folder / _FIGURES).write_text(json.dumps(plain(hardware)))
 
 
 def measure(world: World) -> Hardware:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from torch.fx import Node
 
-from hyperlaunch.collectives import ToHost
+from hyperlaunch.config.collectives import ToHost
 from hyperlaunch.graph.analysis.saved import is_weight
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import Mesh, check_depth
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.ir.step import Target
+from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.advice import SMALL_STATE, built_with, ways_to_tune
 from hyperlaunch.plan.changes import (
@@ -36,8 +36,8 @@ _SCHEDULES = (("1f1b", 1), ("zero_bubble", 1), ("interleaved", 2), ("interleaved
 @dataclass(frozen=True, eq=False)
 class Candidate:
     overrides: list[str]
-    run: Run
-    target: Target
+    job: Job
+    target: CompileSpec
     rough: RoughEstimate
 
     @property
@@ -47,7 +47,7 @@ class Candidate:
 
 
 def search(
-    run: Run,
+    job: Job,
     model: BuiltModel,
     packed: bool,
     machine: Machine,
@@ -60,14 +60,14 @@ def search(
     """
     say("Sketching every layout")
     try:
-        return _search(run, model, packed, machine, fixed, say)
+        return _search(job, model, packed, machine, fixed, say)
     except _NoneFits:
-        for changes in _further_savings(run, machine):
-            changed = built_with(run, changes) if changes.keys().isdisjoint(fixed) else None
+        for changes in _further_savings(job, machine):
+            changed = built_with(job, changes) if changes.keys().isdisjoint(fixed) else None
             with suppress(InputError):
                 if changed is not None:
                     found, summary = _search(
-                        with_changes(run, changes), changed, packed, machine, fixed, say, True
+                        with_changes(job, changes), changed, packed, machine, fixed, say, True
                     )
                     rounds = any(not name.startswith("offload.") for name in changes)
                     summary += (
@@ -81,21 +81,21 @@ class _NoneFits(InputError):
     pass
 
 
-def _further_savings(run: Run, machine: Machine) -> Iterator[Changes]:
+def _further_savings(job: Job, machine: Machine) -> Iterator[Changes]:
     if machine.hardware.device != "cuda":
         return
-    offload = run.pass_config.offload
+    offload = job.recipe.pass_config.offload
     offloads: Changes = {}
     for kind in ("activations", "optimizer", "weights"):
         if not getattr(offload, kind):
             yield (offloads := {**offloads, f"offload.{kind}": True})
-    for changes in (SMALL_STATE, *ways_to_tune(run)):
+    for changes in (SMALL_STATE, *ways_to_tune(job)):
         yield changes
         yield {**changes, **offloads}
 
 
 def _search(
-    run: Run,
+    job: Job,
     model: BuiltModel,
     packed: bool,
     machine: Machine,
@@ -103,8 +103,8 @@ def _search(
     say: Callable[[str], None],
     only_if_hopeful: bool = False,
 ) -> tuple[list[tuple[list[str], Plan]], str]:
-    sketch = sketch_of(run, model, packed, machine)
-    left = candidates(run, sketch, packed, machine, fixed)
+    sketch = sketch_of(job, model, packed, machine)
+    left = candidates(job, sketch, packed, machine, fixed)
     if only_if_hopeful and min(each.rough.peak_bytes for each in left) > machine.usable_bytes:
         raise _NoneFits
     total = len(left)
@@ -120,7 +120,7 @@ def _search(
         most = min(budget if num_planned <= budget else 2 * budget, total)
         say(f"Planning layout {num_planned} of at most {most}: {' '.join(candidate.overrides)}")
         try:
-            planned[candidate] = make_plan(candidate.run, model, candidate.target.batch, machine)
+            planned[candidate] = make_plan(candidate.job, model, candidate.target.batch, machine)
         except InputError as error:  # as for a model with an op that an axis cannot shard
             refusal, num_refused = refusal or error, num_refused + 1
             if candidate.target.mesh.size(["pp", "ep", "cp", "tp"]) > 1 or num_refused > budget:
@@ -166,23 +166,27 @@ def _most_promising(
 
 
 def candidates(
-    run: Run, sketch: Sketch, packed: bool, machine: Machine, fixed: Collection[str]
+    job: Job, sketch: Sketch, packed: bool, machine: Machine, fixed: Collection[str]
 ) -> list[Candidate]:
     """Every layout that the config allows, with the keys in `fixed` as the run has them."""
     found, refusal = [], None
-    for keys in _layouts(run, machine, fixed, sketch.num_experts):
-        changes = {name: value for name, value in keys.items() if value != read_key(run, name)}
-        if "pp.cuts" not in fixed and run.pass_config.pp.cuts and {"pp.stages", "pp.chunks"} & set(changes):
+    for keys in _layouts(job, machine, fixed, sketch.num_experts):
+        changes = {name: value for name, value in keys.items() if value != read_key(job, name)}
+        if (
+            "pp.cuts" not in fixed
+            and job.recipe.pass_config.pp.cuts
+            and {"pp.stages", "pp.chunks"} & set(changes)
+        ):
             changes["pp.cuts"] = ()
         try:
-            changed = with_changes(run, changes)
-            check_depth(changed.pass_config, sketch.num_blocks)
-            target = target_of(changed, changed.batch_shape(packed), machine)
+            changed = with_changes(job, changes)
+            check_depth(changed.recipe.pass_config, sketch.num_blocks)
+            target = target_of(changed, changed.recipe.batch_shape(packed), machine)
         except InputError as error:
             refusal = refusal or error
             continue
         if _is_distinct(target, fixed):
-            shown = {**changes, "train.micro_batch_size": changed.train.micro_batch_size}
+            shown = {**changes, "train.micro_batch_size": changed.recipe.train.micro_batch_size}
             found.append(Candidate(as_overrides(shown), changed, target, sketch.estimate(target)))
     if not found:
         raise InputError(
@@ -192,23 +196,23 @@ def candidates(
 
 
 def _layouts(
-    run: Run, machine: Machine, fixed: Collection[str], num_experts: int
+    job: Job, machine: Machine, fixed: Collection[str], num_experts: int
 ) -> Iterator[dict[str, Any]]:
     size, per_node = machine.world_size, machine.hardware.devices_per_node
-    is_auto = run.pass_config.recompute.policy == "auto"  # It covers the other policies.
-    reshard = run.pass_config.fsdp.reshard_after_forward or True  # as auto covers true
+    is_auto = job.recipe.pass_config.recompute.policy == "auto"  # It covers the other policies.
+    reshard = job.recipe.pass_config.fsdp.reshard_after_forward or True  # as auto covers true
 
     def values(name: str, options: Any) -> Any:
-        return [read_key(run, name)] if name in fixed else options
+        return [read_key(job, name)] if name in fixed else options
 
     def pinned(keys: dict[str, Any]) -> dict[str, Any]:
-        return {name: read_key(run, name) if name in fixed else value for name, value in keys.items()}
+        return {name: read_key(job, name) if name in fixed else value for name, value in keys.items()}
 
     meshes = [
         (pp, tp, cp, ep)
         for pp in values("pp.stages", _divisors(size, 16))
         for tp in values("tp.size", _divisors(size // pp, per_node))
-        for cp in values("cp.size", _divisors(size // (pp * tp), max(run.train.seq_len // 1024, 2)))
+        for cp in values("cp.size", _divisors(size // (pp * tp), max(job.recipe.train.seq_len // 1024, 2)))
         for ep in values("ep.size", _divisors(math.gcd(size // (pp * tp * cp), num_experts or 1), size))
     ]
     for pp, tp, cp, ep in meshes:
@@ -236,7 +240,7 @@ def _layouts(
             [*shardings, (False, 1, False, None)], _SCHEDULES[: None if pp > 1 else 1]
         )
         distinct = {tuple(pinned(dict(zip(names, (*a, *b), strict=True))).items()): None for a, b in options}
-        micro_batch_sizes = _divisors(run.train.global_batch_size // num_data_ranks, 64) or [1]
+        micro_batch_sizes = _divisors(job.recipe.train.global_batch_size // num_data_ranks, 64) or [1]
         for keys, policy, micro_batch_size in itertools.product(
             distinct,
             values("recompute.policy", ["auto"] if is_auto else ["none", "selective", "full"]),
@@ -251,7 +255,7 @@ def _layouts(
             }
 
 
-def _is_distinct(target: Target, fixed: Collection[str]) -> bool:
+def _is_distinct(target: CompileSpec, fixed: Collection[str]) -> bool:
     """Leaves out a layout that a plainer one equals, or beats in memory at the same speed."""
     config, mesh, count = target.config, target.mesh, target.num_micro_batches
     is_sharded = mesh.size(mesh.shard_axes) > 1

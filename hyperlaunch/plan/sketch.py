@@ -14,8 +14,8 @@ from functools import cache
 
 from torch.fx import Node
 
-from hyperlaunch.collectives import AllGather, AllReduce, AllToAll, Collective, Permute, ReduceScatter
 from hyperlaunch.compat import tree_leaves
+from hyperlaunch.config.collectives import AllGather, AllReduce, AllToAll, Collective, Permute, ReduceScatter
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.analysis.cost import arithmetic_seconds, compute_seconds, exchange_seconds
 from hyperlaunch.graph.analysis.saved import leaves_its_unit, trace_back
@@ -23,7 +23,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, base, effect
 from hyperlaunch.graph.ir.op_table import is_attention, is_compute_bound
 from hyperlaunch.graph.ir.schedules import most_in_flight, schedule
-from hyperlaunch.graph.ir.step import StepGraph, Target, label, num_bytes, state_name, value
+from hyperlaunch.graph.ir.step import CompileSpec, StepGraph, label, num_bytes, state_name, value
 
 _FP32 = 4  # bytes of a master weight, a gradient or a moment
 _FORWARD_AND_BACKWARD = 3  # times the cost of forward
@@ -92,7 +92,7 @@ class Sketch:
                 policy: self.kept_bytes[policy] + features for policy in ("none", "selective")
             }
 
-    def estimate(self, target: Target) -> RoughEstimate:
+    def estimate(self, target: CompileSpec) -> RoughEstimate:
         estimates = (RoughEstimate(self._step_seconds(x), self._peak_bytes(x)) for x in _choices(target))
         leaner = next(estimates)
         for faster in estimates if leaner.peak_bytes < self.room else ():
@@ -102,7 +102,7 @@ class Sketch:
             leaner = faster
         return leaner
 
-    def _peak_bytes(self, target: Target) -> float:
+    def _peak_bytes(self, target: CompileSpec) -> float:
         mesh, itemsize, num_shards = target.mesh, target.dtype.itemsize, _num_shards(target)
         trainable, held = self._whole_on_a_rank(target)
         offload, num_weights = target.config.offload, self.num_trainable + self.num_frozen
@@ -139,7 +139,7 @@ class Sketch:
             return state + running_block + max(kept, gradients)
         return state + running_block + kept + gradients
 
-    def _whole_on_a_rank(self, target: Target) -> tuple[float, float]:
+    def _whole_on_a_rank(self, target: CompileSpec) -> tuple[float, float]:
         """The trainable weights and all weights that a rank computes with. tp does not split the experts."""
         mesh, num_weights = target.mesh, self.num_trainable + self.num_frozen
         trainable = (
@@ -148,7 +148,7 @@ class Sketch:
         held = (num_weights - self.num_of_experts) / mesh.tp + self.num_of_experts / mesh.ep
         return trainable / mesh.pp, held / mesh.pp
 
-    def _activation_bytes(self, target: Target) -> float:
+    def _activation_bytes(self, target: CompileSpec) -> float:
         pp, recompute = target.config.pp, target.config.recompute
         in_flight = _in_flight(pp.schedule, pp.stages, pp.chunks, target.num_micro_batches)
         # What the deferred gradients of the weights read is never recomputed.
@@ -160,7 +160,7 @@ class Sketch:
             )
         return min(kept, 2**20 * (recompute.budget_mb or math.inf))
 
-    def _step_seconds(self, target: Target) -> float:
+    def _step_seconds(self, target: CompileSpec) -> float:
         pp = target.config.pp
         idle_micro_batches = (pp.stages - 1) / pp.chunks
         if pp.schedule == "zero_bubble":
@@ -171,7 +171,7 @@ class Sketch:
             exposed_s -= min(_HIDDEN_SHARE * exposed_s, compute_s)
         return max(compute_s, self._offload_seconds(target)) + exposed_s + self._update_seconds(target)
 
-    def _offload_seconds(self, target: Target) -> float:
+    def _offload_seconds(self, target: CompileSpec) -> float:
         """The copies in forward and backward, which run beside the compute."""
         config, mesh = target.config, target.mesh
         weights = (_FP32 * self.num_trainable + self.frozen_bytes) / (mesh.tp * _num_shards(target))
@@ -179,7 +179,7 @@ class Sketch:
         size = weights * config.offload.weights + activations * config.offload.activations
         return 2 * target.num_micro_batches * size / mesh.pp / (1e9 * target.hardware.host_gb_per_s)
 
-    def _micro_batch_seconds(self, target: Target) -> float:
+    def _micro_batch_seconds(self, target: CompileSpec) -> float:
         """One micro-batch's forward and backward on the slowest stage."""
         pp, mesh = target.config.pp, target.mesh
         blocks_s = self._blocks_seconds(target) + self._activation_traffic_seconds(target)
@@ -195,7 +195,7 @@ class Sketch:
         message_bytes = self._bytes_between_blocks(target) / (mesh.tp * mesh.cp)
         return stage_s + 2 * pp.chunks * _seconds(Permute(("pp",)), message_bytes, target)
 
-    def _blocks_seconds(self, target: Target) -> float:
+    def _blocks_seconds(self, target: CompileSpec) -> float:
         """A rank's compute in all blocks, for one micro-batch."""
         mesh, hardware, sequences = target.mesh, target.hardware, _sequences_on_a_rank(target)
         recomputed_s = self.recomputed_s[target.config.recompute.policy]
@@ -213,7 +213,7 @@ class Sketch:
             seconds += _FORWARD_AND_BACKWARD * self.num_calls * 1e-6 * hardware.op_us
         return seconds
 
-    def _activation_traffic_seconds(self, target: Target) -> float:
+    def _activation_traffic_seconds(self, target: CompileSpec) -> float:
         """The collectives along tp, cp and ep in all blocks, for one micro-batch."""
         mesh = target.mesh
         hidden_bytes = self._bytes_between_blocks(target) / mesh.cp
@@ -228,10 +228,10 @@ class Sketch:
         )
         return self.num_blocks * (tp_s + cp_s) + self.num_mixtures * ep_s
 
-    def _bytes_between_blocks(self, target: Target) -> float:
+    def _bytes_between_blocks(self, target: CompileSpec) -> float:
         return target.batch.micro_batch_size * self.kept_bytes["full"] / self.num_blocks
 
-    def _parameter_traffic_seconds(self, target: Target) -> float:
+    def _parameter_traffic_seconds(self, target: CompileSpec) -> float:
         mesh = target.mesh
         trainable, of_experts = self.num_trainable - self.num_trainable_of_experts, self.num_of_experts
         others = self.num_trainable + self.num_frozen - of_experts
@@ -241,7 +241,7 @@ class Sketch:
             self.num_trainable_of_experts / mesh.ep, of_experts / mesh.ep, mesh.expert_shard_axes, target
         )
 
-    def _update_seconds(self, target: Target) -> float:
+    def _update_seconds(self, target: CompileSpec) -> float:
         """It reads the gradient for the norm and again, and reads and writes the weight and each moment."""
         num_weights = self.num_trainable / (target.mesh.pp * target.mesh.tp * _num_shards(target))
         offload, hardware = target.config.offload, target.hardware
@@ -251,7 +251,7 @@ class Sketch:
         )
 
 
-def _choices(target: Target) -> Iterator[Target]:
+def _choices(target: CompileSpec) -> Iterator[CompileSpec]:
     """What a choice by memory may come to, from the leanest to the fastest."""
     config = target.config
     if config.recompute.policy != "auto":
@@ -266,7 +266,7 @@ def _choices(target: Target) -> Iterator[Target]:
 
 
 def _traffic_seconds(
-    num_trainable: float, num_weights: float, axes: tuple[str, ...], target: Target
+    num_trainable: float, num_weights: float, axes: tuple[str, ...], target: CompileSpec
 ) -> float:
     """For weights that FSDP shards over `axes`."""
     mesh, fsdp = target.mesh, target.config.fsdp
@@ -292,20 +292,20 @@ def _in_flight(name: str, num_stages: int, num_chunks: int, num_micro_batches: i
     return most_in_flight(first) / (num_stages * num_chunks)
 
 
-def _sequences_on_a_rank(target: Target) -> float:
+def _sequences_on_a_rank(target: CompileSpec) -> float:
     """Its share of a micro-batch."""
     return target.batch.micro_batch_size / (target.mesh.tp * target.mesh.cp)
 
 
-def _num_shards(target: Target) -> int:
+def _num_shards(target: CompileSpec) -> int:
     return target.mesh.size(target.mesh.shard_axes) if target.config.fsdp.enabled else 1
 
 
-def _reduces_once(target: Target) -> bool:
+def _reduces_once(target: CompileSpec) -> bool:
     return target.config.fsdp.reduces_once and target.num_micro_batches > 1
 
 
-def _seconds(collective: Collective, size: float, target: Target) -> float:
+def _seconds(collective: Collective, size: float, target: CompileSpec) -> float:
     return exchange_seconds(collective, size, target) if target.mesh.size(collective.axes) > 1 else 0.0
 
 

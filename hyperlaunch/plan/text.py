@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.graph.ir.step import PRECISIONS, ExpertLayers, Kept
+from hyperlaunch.graph.ir.step import PRECISIONS, ExpertLayers, SavedActivations
 from hyperlaunch.plan.estimate import Plan
 
 
@@ -47,7 +47,7 @@ def experts_text(layers: ExpertLayers, count: int) -> str:
     )
 
 
-def kept_lines(kept: Sequence[Kept], config: PassConfig) -> list[str]:
+def kept_lines(kept: Sequence[SavedActivations], config: PassConfig) -> list[str]:
     settings = " with ".join(config.chosen_by_memory)
     return [
         f"{settings} keeps {size_text(each.num_bytes)}{f' on stage {stage}' * (len(kept) > 1)}. "

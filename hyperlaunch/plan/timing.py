@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.collectives import Collective, HostCopy, ToDevice, ToHost
+from hyperlaunch.config.collectives import Collective, HostCopy, ToDevice, ToHost
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.analysis.cost import (
     collective_seconds,

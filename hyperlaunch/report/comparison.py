@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.from_environment import written_tree
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.config.values import shown
 from hyperlaunch.report.charts import Chart
@@ -44,7 +43,7 @@ def compare(runs: Sequence[RunResults]) -> Comparison:
         notes.append(
             "The runs were evaluated on different data or objectives, so those losses do not compare."
         )
-    configs = {number: run.run for number, run in numbered.items() if run.run is not None}
+    configs = {number: written_tree(run.run) for number, run in numbered.items() if run.run is not None}
     return Comparison(
         names,
         _results(numbered, names),
@@ -86,9 +85,9 @@ def _formatted(value: Any, form: str) -> str:
     return format(value, form if abs(value) < 1e9 else ".3g")
 
 
-def _differences(configs: dict[int, Run]) -> Table:
+def _differences(configs: dict[int, dict[str, Any]]) -> Table:
     """Empty if no key differs. The runs are the columns, unless there are many of them and few keys."""
-    trees = [written_tree(run) for run in configs.values()]
+    trees = configs.values()
     table = [["key", *(f"run {number}" for number in configs)]]
     for key in KEYS:
         # `hardware` is None as a whole where none is chosen.

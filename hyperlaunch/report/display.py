@@ -1,49 +1,67 @@
 """What the user sees: plain lines, and under them a live bar where there is a terminal."""
 
 import contextlib
+import logging
 import math
 import statistics
 import threading
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Self, TextIO
 
 from hyperlaunch.data.run_length import RunLength
-from hyperlaunch.report.step_log import Row
+from hyperlaunch.run_folder.step_log import Row
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 
+log = logging.getLogger(__name__)
+
+_PACKAGE = logging.getLogger("hyperlaunch")
+_STEPS_OF_A_SHORT_RUN = 50
 _NO_TERMS = ("loss", "perplexity", "tokens")
 
 
-def log(text: str) -> None:
-    """For the rank's log alone. One write, so that the lines of two threads stay apart."""
-    with contextlib.suppress(OSError):
-        print(f"{text}\n", end="", flush=True)
+class Display(logging.Handler):
+    """While it is entered, it takes all that the package logs. `console` is None on all ranks but the first.
 
-
-class Display:
-    """Lines also go to the rank's log. `console` is None on all ranks but the first."""
+    Every line goes to the rank's log, and all but those of `debug` go to the console too.
+    """
 
     def __init__(
         self,
         console: TextIO | None,
-        every: int = 1,
+        every: int | None = 1,
         with_names: Callable[[str], str] = str,
     ) -> None:
+        super().__init__()
         self.console, self.every = console, every
         self._with_names = with_names
         self._recent: deque[Row] = deque(maxlen=20)
         self._bar: Progress | None = None
         self._lock = threading.Lock()  # The checkpoint thread speaks too.
 
-    def say(self, text: str) -> None:
-        text = self._with_names(text)
-        log(text)
-        # A closed terminal or a full disk under the log is no reason to lose a run.
+    def __enter__(self) -> Self:
+        self._settings = _PACKAGE.level, _PACKAGE.propagate
+        _PACKAGE.setLevel(logging.DEBUG)
+        _PACKAGE.propagate = False  # The user's code may have a handler of its own.
+        _PACKAGE.addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _PACKAGE.removeHandler(self)
+        level, _PACKAGE.propagate = self._settings
+        _PACKAGE.setLevel(level)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """A closed terminal or a full disk under the log is no reason to lose a run."""
+        text = self._with_names(record.getMessage())
+        with contextlib.suppress(OSError):
+            print(text, flush=True)
+        if record.levelno <= logging.DEBUG:
+            return
         with self._lock, contextlib.suppress(OSError):
             if self._bar is not None:
                 self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -57,8 +75,9 @@ class Display:
             self._start_bar(self.console, step, length.last_step)
         if math.isinf(row["grad_norm"]):  # In any other case, the run has stopped.
             scale = row["loss_scale"] / 2
-            self.say(f"Step {step} overflowed fp16 and was skipped. The loss scale falls to {scale:,.0f}.")
-        prints = first or step % self.every == 0 or step == length.last_step
+            log.info(f"Step {step} overflowed fp16 and was skipped. The loss scale falls to {scale:,.0f}.")
+        every = self.every or (1 if length.last_step <= _STEPS_OF_A_SHORT_RUN else 10)
+        prints = first or step % every == 0 or step == length.last_step
         if not prints and self._bar is None:
             return
         # The median passes over the first step, which warms the device up.
@@ -77,7 +96,7 @@ class Display:
                 detail = f"accuracy {row['accuracy']:.3f}  {detail}"
             if length.by_epoch:
                 detail = f"{epoch}  {detail}"
-            self.say(f"{head}  {detail}  {speed}  {memory}" + ("" if self._bar else f"  {left}"))
+            log.info(f"{head}  {detail}  {speed}  {memory}" + ("" if self._bar else f"  {left}"))
         if self._bar is not None:
             task = self._bar.task_ids[0]
             tail = f"{speed}  {memory}  {left}"
@@ -103,7 +122,7 @@ class Display:
             bar.console.show_cursor(True)  # A killed rank could not give it back.
             self._bar = bar
 
-    def close(self) -> None:
+    def end_bar(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             bar, self._bar = self._bar, None
             if bar is not None:

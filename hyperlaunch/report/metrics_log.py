@@ -1,13 +1,16 @@
 """Everywhere that a run's rows go: the display, the two files and the trackers."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.report.display import Display, describe_evaluation
-from hyperlaunch.report.step_log import Row, StepLog
 from hyperlaunch.report.trackers import Tracker
+from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
+from hyperlaunch.run_folder.step_log import Row, StepLog
+
+log = logging.getLogger(__name__)
 
 
 class MetricsLog:
@@ -34,14 +37,14 @@ class MetricsLog:
             row["epoch"] = self._length.epoch_after(number)
         self._write(EVAL_FILE, row if data_id is None else row | {"eval_data_id": data_id})
         self._track(row)
-        self._display.say(describe_evaluation(number, row))
+        log.info(describe_evaluation(number, row))
 
     def sync(self) -> None:
         for file in self._files.values():
             file.sync()
 
     def close(self, failed: bool) -> None:
-        self._display.close()
+        self._display.end_bar()
         for tracker in self._trackers:
             tracker.close(failed)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
-from hyperlaunch.launch.lock import LOCK_FILE
+from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
+from hyperlaunch.run_folder.lock import LOCK_FILE
 
 Curve = list[tuple[int, float]]
 """Steps with their values. A value that was not finite is NaN."""
@@ -25,7 +25,7 @@ class RunResults:
     run: Run | None = None
     # By the name of a field of metrics.jsonl, or `eval_loss`.
     curves: dict[str, Curve] = field(default_factory=dict)
-    # What was evaluated on last. The first release does not say.
+    # What was evaluated on last.
     eval_data_id: Any = None
     problems: list[str] = field(default_factory=list)
 

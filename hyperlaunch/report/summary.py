@@ -4,19 +4,23 @@ from pathlib import Path
 
 from torch import nn
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
-from hyperlaunch.config.schema.objective import ObjectiveConfig
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.config.yaml_file import short_path
+from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.models.build import BuiltModel
 
 
-def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_name: str) -> list[str]:
+def summary(
+    job: Job, objective: str | None, model: BuiltModel, data: Data, world_size: int, device_name: str
+) -> list[str]:
+    """`objective` is the task's description."""
+    run = job.recipe
     mesh = Mesh.of(run.pass_config, world_size)
     facts = {
         "Model": _model(run.model, model),
@@ -26,13 +30,25 @@ def summary(run: Run, model: BuiltModel, data: Data, world_size: int, device_nam
         "Epochs": _epochs(run.train, run.data, data),
         "Layout": f"{world_size} x {device_name}" + (f" ({mesh.describe()})" if world_size > 1 else ""),
     }
-    if run.data.target:
+    if isinstance(data.train, DatasetSamples):
         held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
-        facts["Data"] = f"{run.data.target}: {len(data.train):,} samples{held_out}"
+        facts["Data"] = f"{run.data.target or _paths(run.data)}: {len(data.train):,} samples{held_out}"
         del facts["Tokenizer"]
-    if objective := _objective(run.objective):
+    if objective:
         facts["Objective"] = objective
-    return [*(f"{name:<12}{text}" for name, text in facts.items()), *_unused_vocabulary(model, data)]
+    lines = [f"{name:<12}{text}" for name, text in facts.items()]
+    return [*lines, *_why_eager(job), *_unused_vocabulary(model, data)]
+
+
+def _why_eager(job: Job) -> list[str]:
+    if not job.engine.is_eager:
+        return []
+    cost = (
+        "Nothing is compiled or fused, whole logits are held, and the host waits in every step, so it is "
+        "slower and takes more memory. Its memory is not checked ahead."
+    )
+    reason = [] if job.why_eager is None else [job.why_eager]
+    return [*reason, f"Training with the eager engine. {cost}"]
 
 
 def _model(config: ModelConfig, model: BuiltModel) -> str:
@@ -44,12 +60,6 @@ def _model(config: ModelConfig, model: BuiltModel) -> str:
     if config.pretrained is None:
         return text
     return config.pretrained + (f" at {config.revision}" if config.revision else "") + f" ({text})"
-
-
-def _objective(config: ObjectiveConfig) -> str | None:
-    if config.kind == "dpo":
-        return f"dpo, with the {config.loss} loss and beta {config.beta:g}"
-    return f"distill from {config.teacher}" if config.teacher else config.target
 
 
 def _parameters(config: LoraConfig, module: nn.Module) -> str:
@@ -67,13 +77,16 @@ def _tokenizer(data: Data) -> str:
     return f"{data.tokenizer_name} ({data.tokenizer_size:,} tokens)"
 
 
-def _data(config: DataConfig, seq_len: int, data: Data) -> str:
+def _paths(config: DataConfig) -> str:
     paths = config.path
     names = short_path(Path(paths[0])) if paths else "Python's standard library"
-    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return f"{names} and {len(paths) - 1} more" if len(paths) > 1 else names
+
+
+def _data(config: DataConfig, seq_len: int, data: Data) -> str:
     sequences = f"{len(data.train):,} sequence{'s' * (len(data.train) != 1)} of {seq_len:,}"
     held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
-    return f"{names}{more}: {data.num_tokens:,} tokens, in {sequences}{held_out}"
+    return f"{_paths(config)}: {data.num_tokens:,} tokens, in {sequences}{held_out}"
 
 
 def _epochs(train: TrainConfig, config: DataConfig, data: Data) -> str:

@@ -4,6 +4,7 @@ A tracker only mirrors `metrics.jsonl` and `eval.jsonl`, so it must never end or
 its library are made by a thread of its own, which the run waits for only briefly.
 """
 
+import logging
 import queue
 import threading
 import time
@@ -14,11 +15,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.training import LogConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.report.step_log import Row
 from hyperlaunch.report.wandb_writer import WandbWriter, end_service
+from hyperlaunch.run_folder.step_log import Row
+
+log = logging.getLogger(__name__)
 
 _START_PATIENCE_S = 5.0
 _PATIENCE_S = 60.0
@@ -44,17 +47,15 @@ def check_installed(config: LogConfig) -> None:
             )
 
 
-def open_trackers(
-    run: Run, resumed_step: int, say: Callable[[str], None] = print, folder: Path | None = None
-) -> list["Tracker"]:
+def open_trackers(job: Job, resumed_step: int, folder: Path | None = None) -> list["Tracker"]:
     """W&B gets the whole config. `folder` is the way to the run folder, if that is not `run.dir`."""
-    folder, trackers = folder or Path(run.run.dir), []
-    if run.log.wandb_project:
-        name = f"W&B (log.wandb_project={run.log.wandb_project})"
-        trackers.append(Tracker(name, partial(WandbWriter, run, folder, say), say, end_service))
-    if run.log.tensorboard:
-        name = f"TensorBoard ({Path(run.run.dir) / 'tensorboard'})"
-        trackers.append(Tracker(name, partial(_TensorBoardWriter, folder, resumed_step), say))
+    config, folder, trackers = job.recipe.log, folder or job.folder, []
+    if config.wandb_project:
+        name = f"W&B (log.wandb_project={config.wandb_project})"
+        trackers.append(Tracker(name, partial(WandbWriter, job, folder), end_service))
+    if config.tensorboard:
+        name = f"TensorBoard ({job.folder / 'tensorboard'})"
+        trackers.append(Tracker(name, partial(_TensorBoardWriter, folder, resumed_step)))
     return trackers
 
 
@@ -68,10 +69,9 @@ class Tracker:
         self,
         name: str,
         open_writer: Callable[[], Writer],
-        say: Callable[[str], None],
         abandon: Callable[[], None] = lambda: None,
     ) -> None:
-        self._name, self._say, self._abandon = name, say, abandon
+        self._name, self._abandon = name, abandon
         self._backlog: queue.SimpleQueue[Row | None] = queue.SimpleQueue()  # None ends it.
         self._last_progress = time.monotonic()
         self._has_given_up = self._is_late = self._run_failed = False
@@ -89,7 +89,7 @@ class Tracker:
             return
         if num_waiting and not self._is_late and time.monotonic() - self._last_progress > _PATIENCE_S:
             self._is_late = True
-            self._say(f"{self._name} does not answer. Training goes on, and the rows wait for it.")
+            log.warning(f"{self._name} does not answer. Training goes on, and the rows wait for it.")
         self._backlog.put(dict(row))
 
     def close(self, failed: bool) -> None:
@@ -127,7 +127,7 @@ class Tracker:
     def _give_up(self, what: str) -> None:
         if not self._has_given_up:
             self._has_given_up = True
-            self._say(f"{self._name} {what}. {_NOTHING_LOST}")
+            log.warning(f"{self._name} {what}. {_NOTHING_LOST}")
 
 
 def _describe(error: BaseException) -> str:

@@ -1,17 +1,19 @@
 """The calls into Weights & Biases. Any of them may fail or block, so only a `Tracker` makes them."""
 
+import logging
 import os
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import to_plain
-from hyperlaunch.report.step_log import Row
+from hyperlaunch.run_folder.step_log import Row
+
+log = logging.getLogger(__name__)
 
 _INIT_TIMEOUT_S = 25  # Two failed attempts and an offline one fit into the time that a finished run waits.
 _RESUMES_OFFLINE = (0, 31)  # Earlier releases start again at row 0, and the server drops those rows.
@@ -20,13 +22,13 @@ _RESUMES_OFFLINE = (0, 31)  # Earlier releases start again at row 0, and the ser
 class WandbWriter:
     """Continues the run's W&B run. Failing that it starts a new one, and failing that an offline one."""
 
-    def __init__(self, run: Run, folder: Path, say: Callable[[str], None]) -> None:
-        self._project, self._name = run.log.wandb_project, Path(run.run.dir).name
-        self._folder, self._say = folder, say
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._project, self._name = job.recipe.log.wandb_project, job.folder.name
+        self._folder = folder
         self._id_file = folder / "wandb_id"
-        self._upload = f"`wandb sync` uploads the offline-run folders in {Path(run.run.dir) / 'wandb'}."
+        self._upload = f"`wandb sync` uploads the offline-run folders in {job.folder / 'wandb'}."
         self._run = self._start()
-        self._run.config.update(to_plain(run), allow_val_change=True)
+        self._run.config.update(to_plain(job.recipe), allow_val_change=True)
         # W&B drops rows whose own step goes back, as it does after a crash. So ours is a plain metric.
         self._run.define_metric("*", step_metric="step")
 
@@ -42,7 +44,7 @@ class WandbWriter:
         if not stored_id:
             self._id_file.write_text(new_id)
         elif _is_offline_without_resume():
-            self._say(
+            log.warning(
                 f"This wandb cannot resume offline, so these steps go to a new W&B run, {new_id}, of the "
                 "same name. wandb 0.31 and later continue the same one."
             )
@@ -56,11 +58,13 @@ class WandbWriter:
             with suppress(Exception):
                 started = self._init(new_id)
                 self._id_file.write_text(new_id)
-                self._say(f"W&B did not resume its run {stored_id} ({reason}). The rows now go to {new_id}.")
+                log.warning(
+                    f"W&B did not resume its run {stored_id} ({reason}). The rows now go to {new_id}."
+                )
                 return started
         # An id of its own, so that an upload cannot collide with rows that later launches send.
         started = self._init(secrets.token_hex(6), mode="offline")
-        self._say(f"W&B could not start ({reason}), so this launch logs offline. {self._upload}")
+        log.warning(f"W&B could not start ({reason}), so this launch logs offline. {self._upload}")
         return started
 
     def _init(self, run_id: str, **options: Any) -> Any:

@@ -1,55 +1,52 @@
 """Loss and perplexity on held-out data, during training and of a checkpoint."""
 
-import json
+import logging
 import math
-import zlib
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from hyperlaunch.checkpoint.changes import model_changes
-from hyperlaunch.checkpoint.find import open_together
-from hyperlaunch.checkpoint.manifest import Progress
-from hyperlaunch.checkpoint.pretrained import check_pretrained, pretrained_checksums
-from hyperlaunch.checkpoint.provenance import code_changes
-from hyperlaunch.checkpoint.store import run_folder_of
-from hyperlaunch.config.from_environment import written_tree
-from hyperlaunch.config.schema.keys import plain
-from hyperlaunch.config.schema.objective import ObjectiveConfig
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.training import EvalConfig
-from hyperlaunch.data.load import Data
-from hyperlaunch.data.samples import Samples
+from hyperlaunch.data.samples import Samples, num_evaluated
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.batches import evaluation_batches
+from hyperlaunch.engine.engine import Engine
+from hyperlaunch.engine.loss_scale import WAY_OUT
 from hyperlaunch.errors import InputError
+from hyperlaunch.launch.ranks.stop_poll import StopPoll
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.report.display import Display, describe_evaluation
-from hyperlaunch.report.step_log import Row
-from hyperlaunch.runtime.loss_scale import WAY_OUT
-from hyperlaunch.runtime.step import Step
-from hyperlaunch.runtime.world import World
+from hyperlaunch.run_folder.changes import model_changes
+from hyperlaunch.run_folder.checkpoint.find import open_together
+from hyperlaunch.run_folder.checkpoint.store import run_folder_of
+from hyperlaunch.run_folder.initial_weights import InitialWeights
+from hyperlaunch.run_folder.pretrained import check_pretrained, pretrained_checksums
+from hyperlaunch.run_folder.provenance import code_changes
+from hyperlaunch.run_folder.step_log import Row
+from hyperlaunch.tasks.build import build_task
+from hyperlaunch.tasks.task import Launch
 from hyperlaunch.train.agreement import check_same_setup
-from hyperlaunch.train.assemble import Assembly
-from hyperlaunch.train.callbacks.stop_poll import StopPoll
-from hyperlaunch.train.feed import evaluation_batches, num_evaluated
 from hyperlaunch.train.preflight import check_eval_data
-from hyperlaunch.train.reference import ReferenceLogprobs
+from hyperlaunch.train.setup import load_model_and_data, start_engine
+from hyperlaunch.train.trained_tokens import as_it_starts
+
+log = logging.getLogger(__name__)
 
 
-def evaluate(
-    step: Step, samples: Samples, config: EvalConfig, batch_size: int, world: World, supervisor: Supervisor
-) -> Row:
+def evaluate(engine: Engine, samples: Samples, config: EvalConfig, supervisor: Supervisor) -> Row:
     """Each term over all samples, each once. Raises `Stopped` on all ranks if a signal comes first."""
+    world, batch_size = engine.world, engine.target.batch.global_batch_size
     count = num_evaluated(samples, config)
     stop_poll = StopPoll(world, supervisor)
     stop_poll.poll()
     totals: Any = None
-    for batch in evaluation_batches(samples, step.inputs, step.rows, batch_size, count):
+    for batch in evaluation_batches(samples, engine.inputs, engine.rows, batch_size, count):
         if stop_poll.signal is not None:
             raise Stopped(stop_poll.signal)
         with supervisor.busy("compiling") if totals is None else nullcontext():
-            totals = step.measure(batch) if totals is None else totals + step.measure(batch)
+            totals = engine.measure(batch) if totals is None else totals + engine.measure(batch)
         stop_poll.beat()
     figures = {**totals.means(), "loss": totals.loss(), "tokens": totals.num_tokens} if count else {}
     found = world.gather({name: x.item() for name, x in figures.items()})[0]  # The ranks must agree exactly.
@@ -61,45 +58,47 @@ def evaluate(
     row = {"eval_loss": found["loss"]}
     if (entropy := found.get("cross_entropy", None if totals.terms else found["loss"])) is not None:
         row["eval_perplexity"] = math.inf if entropy > 700 else math.exp(entropy)
-    if "tokens" in step.inputs and "labels" in step.inputs:
+    if "tokens" in engine.inputs and "labels" in engine.inputs:
         row["eval_tokens"] = int(num_tokens)
     return row | {f"eval_{name}": figure for name, figure in found.items()}
 
 
-def eval_data_id(data: Data, run: Run, progress: Progress) -> int | None:
-    """A number that stands for the sequences which an evaluation reads, and for the loss that it takes."""
-    if data.eval is None:
-        return None
-    text = f"{data.eval_fingerprint} {num_evaluated(data.eval, run.eval)}"
-    teacher = (progress.pretrained_sha256 or {}).get("objective.teacher")
-    keys = written_tree(run)["objective"] | {"teacher": teacher, "teacher_revision": None}
-    defaults = plain(ObjectiveConfig())
-    if objective := {name: value for name, value in keys.items() if value != defaults[name]}:
-        text += json.dumps(objective, sort_keys=True)
-    return zlib.crc32(text.encode())
-
-
-def evaluate_run(run: Run, world: World, supervisor: Supervisor) -> None:
+def evaluate_run(job: Job, world: World, supervisor: Supervisor) -> None:
     """`hyperlaunch eval`, on every rank. It writes nothing: the run may still be training."""
+    run, busy = job.recipe, supervisor.busy
     check_eval_data(run.data)
-    check_same_setup(run, world)
-    display = Display(supervisor.console)
-    assembly = Assembly(run, world, supervisor, display.say, training=False)
-    assert assembly.data.eval is not None
-    with supervisor.busy("checking a checkpoint"):
-        saved = open_together(Path(run.run.dir), world)
-        pretrained = pretrained_checksums(run, assembly.model.pretrained_dir, world)
-    # The run folder's config may be that of a later launch that saved nothing.
-    for change in model_changes(run, saved.folder):
-        display.say(f"Changed since the checkpoint: {change}.")
-    for line in (*check_pretrained(run, saved, pretrained), *code_changes(run, saved.folder)):
-        display.say(line)
-    step = assembly.build(saved)
-    if run.objective.has_reference:
-        ReferenceLogprobs(assembly, step, run_folder_of(saved.folder), saved.folder).supply_held_out(
-            saves=False
+    check_same_setup(job, world)
+    with Display(supervisor.console):
+        with busy("loading the model and the data"):
+            task = build_task(job.task)
+            model, data = load_model_and_data(job, task, world, training=False)
+        with busy("checking a checkpoint"):
+            saved = open_together(job.folder, world)
+            checksums = pretrained_checksums(model.pretrained_dir, task.side_models(), world)
+            # The run folder's config may be that of a later launch that saved nothing.
+            changes = [
+                f"Changed since the checkpoint: {change}." for change in model_changes(run, saved.folder)
+            ]
+            for line in (
+                *changes,
+                *check_pretrained(job, saved, checksums),
+                *code_changes(job, saved.folder),
+            ):
+                log.info(line)
+            if run.train.ema_decay is not None:
+                saved.use_average()
+                log.info("This is the average of the weights. train.ema_decay=null takes the last ones.")
+            weights = InitialWeights(
+                run.model, as_it_starts(model, saved), saved, run.checkpoint.allow_changes, world
+            )
+        with busy("compiling"):
+            engine = start_engine(job, weights.model, data, world, training=False)
+        task.prepare(
+            Launch(job, engine, data, weights, run_folder_of(saved.folder), saved.folder, None, supervisor)
         )
-    row = evaluate(step, assembly.data.eval, run.eval, run.train.global_batch_size, world, supervisor)
-    if step.dtype == torch.float16 and not math.isfinite(row["eval_loss"]):
-        raise InputError(f"The evaluation's loss is {row['eval_loss']}. {WAY_OUT}")
-    display.say(describe_evaluation(saved.step, row))
+        engine.restore_state(saved)
+        assert data.eval is not None
+        row = evaluate(engine, data.eval, run.eval, supervisor)
+        if engine.dtype == torch.float16 and not math.isfinite(row["eval_loss"]):
+            raise InputError(f"The evaluation's loss is {row['eval_loss']}. {WAY_OUT}")
+        log.info(describe_evaluation(saved.step, row))

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from hyperlaunch.engine.engine import Engine, StepResult
 from hyperlaunch.objectives.terms import Batch
-from hyperlaunch.optim.choose import AnyOptimizer
-from hyperlaunch.runtime.step import Step, StepResult
+from hyperlaunch.optim.build import AnyOptimizer
+
+
+class StopTraining(Exception):
+    """Raised on every rank, before the same step. The run saves, and ends as if it were done."""
 
 
 class Callback:
@@ -16,7 +20,7 @@ class Callback:
 
 
 def fit(
-    step: Step,
+    engine: Engine,
     optimizer: AnyOptimizer,
     batches: Iterable[tuple[int, Batch]],
     schedule: Callable[[int], float],
@@ -25,7 +29,7 @@ def fit(
     for number, batch in batches:
         for callback in callbacks:
             callback.before_step(number)
-        result = step(batch, index=number)
+        result = engine.step(batch, number)
         lr = schedule(number)
         optimizer.update(result, lr)
         for callback in callbacks:

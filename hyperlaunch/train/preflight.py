@@ -3,74 +3,64 @@
 Only a model that may not fit, the user's own, or one that grows by added tokens makes it import torch.
 """
 
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from hyperlaunch.checkpoint.changes import check_changes, check_steps, data_corrections
-from hyperlaunch.checkpoint.disk import EVAL_FILE, METRICS_FILE
-from hyperlaunch.checkpoint.manifest import MANIFEST, Damaged, Manifest
-from hyperlaunch.checkpoint.provenance import PROVENANCE
-from hyperlaunch.checkpoint.resume_point import newest_checkpoint, step_to_go_back_to
-from hyperlaunch.checkpoint.revisions import pin_revisions
-from hyperlaunch.checkpoint.store import CheckpointStore, locate
 from hyperlaunch.config.from_environment import require_variables
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import check_training
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.model import ModelConfig
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import CONFIG_FILE, load_run
-from hyperlaunch.data.load import Data, is_packed, load_data
-from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.data.load import Data
+from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
+from hyperlaunch.hub.model_files import resolve_pretrained, weight_files
 from hyperlaunch.launch.machine import choose_ranks
-from hyperlaunch.launch.notices import say
-from hyperlaunch.models.hub.adapter_config import pin_adapter
-from hyperlaunch.models.hub.config import builtin_shape
-from hyperlaunch.models.hub.files import resolve_pretrained, speaking_of_teacher, weight_files
-from hyperlaunch.plan.packing import with_safe_packing
+from hyperlaunch.models.pretrained.config import builtin_shape
+from hyperlaunch.optim.schedule import build_schedule
 from hyperlaunch.report.trackers import check_installed
-from hyperlaunch.runtime.toolchain import check_toolchain
+from hyperlaunch.run_folder.changes import check_changes, check_steps
+from hyperlaunch.run_folder.checkpoint.manifest import MANIFEST, Damaged, Manifest
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore, locate
+from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
+from hyperlaunch.run_folder.provenance import PROVENANCE
+from hyperlaunch.run_folder.resume import decide_start, newest_checkpoint, step_to_go_back_to
+from hyperlaunch.tasks.build import build_task, model_of
+from hyperlaunch.train.resolve import resolve
 
 _FITS_ANYWHERE_BYTES = 4 * 2**30
 
 
-def preflight(run: Run, world_size: int) -> Run:
-    """Returns the run with its hub commits and its adapter's settings pinned, and unsafe packing off."""
-    check_installed(run.log)
-    check_training(run)
-    _check_folder(Path(run.run.dir))
-    store = CheckpointStore(Path(run.run.dir))
-    saved = newest_checkpoint(store, step_to_go_back_to(run, store))
-    run = pin_revisions(run, _initial_checkpoint(run.checkpoint.init_from) if saved is None else saved[0])
-    run = replace(run, lora=pin_adapter(run.lora, None if saved is None else load_run(saved[0]).lora))
-    run = with_safe_packing(run, say)
-    if saved is not None:
-        check_changes(run, saved[0])
-        check_steps(run, saved[1].progress.step)
-    data = _prepare(run, world_size, training=True)
-    saved = newest_checkpoint(store, step_to_go_back_to(run, store, data.fingerprint))
-    length = RunLength(run.train, len(data.train))
-    if saved is not None:
-        folder, done = saved[0], saved[1].progress
-        is_new_data = data_corrections(data, folder, done.data_fingerprint) is None
-        if is_new_data:
-            check_changes(run, folder, new_data=data)
-        length = RunLength(run.train, len(data.train), done.step, 0 if is_new_data else done.num_samples)
-    length.check_not_past_the_end()
-    run.profile.check_within(length.last_step)
-    return run
+def preflight(job: Job, world_size: int) -> Job:
+    """Returns the job as it is resolved."""
+    check_installed(job.recipe.log)
+    check_training(job.recipe)
+    _check_folder(job.folder)
+    store = CheckpointStore(job.folder)
+    saved = newest_checkpoint(store, step_to_go_back_to(job, store))
+    if saved is None:
+        job = resolve(job, _initial_checkpoint(job.recipe.checkpoint.init_from))
+    else:
+        job = resolve(job, saved.folder, resumes=True)
+        check_changes(job.recipe, saved.folder)  # Ahead of any download.
+        check_steps(job.recipe, saved.step)
+    run, data = job.recipe, _prepare(job, world_size, training=True)
+    last_step = decide_start(job, store, data, partial(newest_checkpoint, store)).length.last_step
+    run.profile.check_within(last_step)
+    build_schedule(run.lr_schedule, run.optimizer.lr, last_step, run.search_path)
+    return job
 
 
-def preflight_eval(run: Run, world_size: int) -> Run:
-    check_eval_data(run.data)
-    held_out = "data.eval_path" if run.data.eval_path else "data."
-    require_variables(run, "model.", "objective.", held_out)
-    run = pin_revisions(run, _with_whole_config(locate(Path(run.run.dir))))
-    run = with_safe_packing(run, say, training=False)
-    _prepare(run, world_size, training=False)
-    return run
+def preflight_eval(job: Job, world_size: int) -> Job:
+    check_eval_data(job.recipe.data)
+    held_out = "data.eval_path" if job.recipe.data.eval_path else "data."
+    require_variables(job.recipe, "model.", "objective.", held_out)
+    job = resolve(job, _with_whole_config(locate(job.folder)), training=False)
+    _prepare(job, world_size, training=False)
+    return job
 
 
 def _initial_checkpoint(init_from: str | None) -> Path | None:
@@ -116,45 +106,45 @@ def _check_folder(folder: Path) -> None:
             return
 
 
-def _prepare(run: Run, world_size: int, training: bool) -> Data:
-    check_memory = training and run.train.check_memory  # The estimate is one of training.
+def _prepare(job: Job, world_size: int, training: bool) -> Data:
+    run, task = job.recipe, build_task(job.task)
     device, local_size = choose_ranks(run.launch, run.pass_config)
-    check_toolchain(run.pass_config, device)
+    if not job.engine.is_eager:
+        check_toolchain(run.pass_config, device)
+    # The estimate is one of training a captured step.
+    check_memory = training and run.train.check_memory and not job.engine.is_eager
     pretrained, revision = run.model.pretrained, run.model.revision
     folder = None if pretrained is None else resolve_pretrained(pretrained, weights=False, revision=revision)
     shape = builtin_shape(run.model, folder, run.train.seq_len)
     vocab_size = None if shape is None else shape.vocab_size
-    has_more = run.data.add_tokens or run.objective.teacher or run.objective.target
-    if shape is None or has_more or (check_memory and not _surely_fits(run, shape, local_size)):
-        from hyperlaunch.models.build import build_model
-
-        model = build_model(run, weights=False)
+    has_more = run.data.add_tokens or not task.is_standard
+    if shape is None or has_more or (check_memory and not _surely_fits(job, shape, local_size)):
+        model = model_of(job, weights=False, task=task)
         vocab_size = model.vocab_size
         if check_memory:
             from hyperlaunch.plan.fit import refuse_if_too_large
 
-            refuse_if_too_large(run, model, run.batch_shape(is_packed(run)), world_size, run.hardware)
+            batch = run.batch_shape(task.is_packed(job.data))
+            refuse_if_too_large(job, model, batch, world_size, run.hardware)
     # A broken record should not wait for a download of many gigabytes.
-    data = load_data(run, folder, vocab_size, show_progress=True, training=training)
+    data = task.load_data(job.data, folder, vocab_size, show_progress=True, training=training)
     if pretrained is not None:
         weight_files(resolve_pretrained(pretrained, revision=revision))
-    if run.objective.teacher is not None:
-        with speaking_of_teacher():
-            weight_files(resolve_pretrained(run.objective.teacher, revision=run.objective.teacher_revision))
+    task.side_models()
     return data
 
 
-def _surely_fits(run: Run, shape: ModelConfig, local_size: int) -> bool:
+def _surely_fits(job: Job, shape: ModelConfig, local_size: int) -> bool:
     """A bound far above the need of any layout, which spares small runs the cost of a plan."""
     attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_width
     widths = 4 * shape.dim + attention + 3 * shape.ffn_width
     widths += (shape.num_experts + shape.num_shared_experts) * (3 * shape.expert_width + 1)
     num_parameters = shape.dim * (shape.num_layers * widths + 2 * shape.vocab_size)
     per_token = shape.num_layers * 3 * widths + 4 * shape.vocab_size
-    num_tokens = run.train.global_batch_size * run.train.seq_len
+    num_tokens = job.recipe.train.global_batch_size * job.recipe.train.seq_len
     bound = 4 * (10 * num_parameters * local_size + per_token * num_tokens)
     return (
-        run.hardware is None
+        job.recipe.hardware is None
         and not shape.kv_rank
         and bound < min(_FITS_ANYWHERE_BYTES, psutil.virtual_memory().available / 2)
     )

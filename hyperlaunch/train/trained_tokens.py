@@ -12,16 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hyperlaunch.checkpoint.read import Reader
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.samples import IGNORED
+from hyperlaunch.distributed.world import World
 from hyperlaunch.models.built import BuiltModel
-from hyperlaunch.models.hub.adapter_config import read_adapter
-from hyperlaunch.models.hub.adapter_weights import AdapterWeights
 from hyperlaunch.models.multimodal import CARRIED, carry_factors
-from hyperlaunch.models.token_rows import ROWS, TOKENS, TokenRows, frozen_tables, table_of, with_token_rows
+from hyperlaunch.models.pretrained.adapter_config import read_adapter
+from hyperlaunch.models.pretrained.adapter_weights import AdapterWeights
+from hyperlaunch.models.token_rows import (
+    ROWS,
+    TOKENS,
+    TokenRows,
+    frozen_tables,
+    table_of,
+    token_rows_of,
+    with_token_rows,
+)
 from hyperlaunch.models.vocabulary import token_modules
-from hyperlaunch.runtime.world import World
+from hyperlaunch.run_folder.checkpoint.read import Reader
 
 _NUM_COLUMNS = 64  # Enough to tell rows apart, at a small part of the cost.
 _NUM_SEQUENCES, _NUM_FREQUENT = 64, 256
@@ -54,9 +62,8 @@ def with_new_tokens(model: BuiltModel, saved: Reader | None, data: Data, world: 
     if not tables:
         return model
     found = _untrained_tokens(model, saved, data) if has_learned and world.rank == 0 else []
-    names = [name for name, _ in model.module.named_parameters() if name.endswith(f".{ROWS}")]
-    earlier = TokenRows(model.trained_tokens, tuple(map(table_of, names)))
-    return with_token_rows(model, earlier.extended([*model.added_tokens, *world.gather(found)[0]], tables))
+    tokens = [*model.added_tokens, *world.gather(found)[0]]
+    return with_token_rows(model, token_rows_of(model).extended(tokens, tables))
 
 
 def describe_trained_tokens(model: BuiltModel, data: Data) -> str:
@@ -85,7 +92,7 @@ def _untrained_tokens(model: BuiltModel, saved: Reader | None, data: Data) -> li
     )
 
 
-def _frozen_rows(model: BuiltModel, saved: Reader | None, module: Any, kind: type) -> Tensor:
+def _frozen_rows(model: BuiltModel, saved: Reader | None, module: Any, kind: Any) -> Tensor:
     """The first columns of the module's table as the run starts. It has no rows unless it is frozen."""
     for name in frozen_tables(model):
         if isinstance(module, kind) and model.module.get_parameter(name) is module.weight:

@@ -1,5 +1,6 @@
 """The ranks of `hyperlaunch verify`: compare the layout with one plain process, and find the cause."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import astuple, replace
@@ -8,73 +9,97 @@ from typing import Any
 
 import torch
 
-from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.job import Job
+from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
-from hyperlaunch.config.schema.run import Run
-from hyperlaunch.data.load import is_packed, load_data
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.batches import as_tensors, check_inputs
+from hyperlaunch.engine.build import build_engine
+from hyperlaunch.engine.engine import Engine, StepResult
+from hyperlaunch.engine.graph.engine import GraphEngine
+from hyperlaunch.engine.hardware import hardware_of, stated_hardware
+from hyperlaunch.engine.loss_scale import is_scaled_too_far
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.capture.findings import CaptureFindings, generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
-from hyperlaunch.graph.ir.step import PRECISIONS, Target, compute_dtype
+from hyperlaunch.graph.ir.step import PRECISIONS, CompileSpec, compute_dtype
 from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.token_rows import token_rows_of, with_token_rows
+from hyperlaunch.objectives.documents import num_rows
 from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.optim.groups import assign_groups
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.report.display import Display
-from hyperlaunch.runtime.loss_scale import is_scaled_too_far
-from hyperlaunch.runtime.step import Step, StepResult
-from hyperlaunch.runtime.world import World
-from hyperlaunch.train.assemble import agreed_budgets, stated_hardware
-from hyperlaunch.train.feed import as_tensors, check_inputs
-from hyperlaunch.train.parallelize import build_step, hardware_of
+from hyperlaunch.tasks.build import build_task, model_of
+from hyperlaunch.train.setup import agreed_budgets
 from hyperlaunch.train.trained_tokens import with_new_tokens
-from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, num_rows, random_batch
+from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, random_batch
 from hyperlaunch.verify.perturb import perturbed
 from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients, PlainStep
 from hyperlaunch.verify.reference import Reference
 from hyperlaunch.verify.tolerance import Distance
 from hyperlaunch.verify.update import UpdateDistance, update_distance, update_shards
 
+log = logging.getLogger(__name__)
+
 _NUM_CALLS_TO_CAPTURE = 3  # of a step, until it is a CUDA graph
 
 
-def verify(run: Run, world: World, supervisor: Supervisor) -> None:
-    with supervisor.busy("verifying"):
-        model = build_model(run)
-        data = load_data(run, model.pretrained_dir, model.vocab_size)
+def verify(job: Job, world: World, supervisor: Supervisor) -> None:
+    with supervisor.busy("verifying"), Display(supervisor.console):
+        task = build_task(job.task)
+        model = model_of(job, task=task)
+        data = task.load_data(job.data, model.pretrained_dir, model.vocab_size)
         model = with_new_tokens(model, None, data, world)
-        inputs = model.objective.inputs(run.batch_shape(data.packed))
-        check_inputs(data.train, inputs, model.objective.is_own)
-        first = data.train.arrays(range(run.train.global_batch_size))
+        inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
+        check_inputs(data.train, inputs, model.objective.is_custom)
+        first = data.train.arrays(range(job.recipe.train.global_batch_size))
         batch = as_tensors(first, [name for name in inputs if name in first])
-        Verification(run, world, model, batch).run(Display(supervisor.console).say)
+        Verification(job, world, model, batch).run()
 
 
-def verify_on_random_tokens(run: Run, world: World, supervisor: Supervisor) -> None:
-    with supervisor.busy("verifying"):
-        model = build_model(run)
-        batch = random_batch(run, model.objective.inputs(run.batch_shape(is_packed(run))))
-        Verification(run, world, model, batch).run(Display(supervisor.console).say)
+def verify_on_random_tokens(job: Job, world: World, supervisor: Supervisor) -> None:
+    with supervisor.busy("verifying"), Display(supervisor.console):
+        model, shape = model_of(job), job.recipe.batch_shape(build_task(job.task).is_packed(job.data))
+        batch = random_batch(
+            shape, job.model.config.vocab_size, job.model.seed, model.objective.inputs(shape)
+        )
+        Verification(job, world, model, batch).run()
 
 
 class Verification:
     """Every rank takes part. The first alone runs the plain process, and tells the others what it finds."""
 
-    def __init__(self, run: Run, world: World, model: BuiltModel, batch: Batch) -> None:
-        self._run, self._world, self._model = run, world, model
+    def __init__(self, job: Job, world: World, model: BuiltModel, batch: Batch) -> None:
+        run = job.recipe
+        self._job, self._run, self._world, self._model = job, run, world, model
         self._is_packed = "positions" in batch and model.objective.takes_tokens
         inputs = model.objective.inputs(run.batch_shape(self._is_packed))
         self._batch = {name: x.to(inputs[name].dtype) for name, x in batch.items()}
 
-    def run(self, say: Callable[[str], None]) -> None:
+    def run(self) -> None:
         axes = Mesh.of(self._run.pass_config, self._world.size).describe()
-        say(f"Comparing {axes} with one plain process on the CPU, on {num_rows(self._batch)} sequences.")
+        log.info(f"Comparing {axes} with one plain process on the CPU, on {num_rows(self._batch)} sequences.")
+        if self._job.engine.is_eager:
+            self._compare_eagerly()
+        else:
+            self._compare_graphs()
+        log.info("The layout computes what one process would.")
+
+    def _compare_eagerly(self) -> None:
+        plain = PlainStep(self._model.module, self._model.objective, self._batch, [], self._run.run.seed)
+        if self._world.gather(self._world.rank == 0 and plain.draws_numbers(self._model.fill))[0]:
+            log.info("The model draws random numbers, which a row alone does not share. In eval mode:")
+            self._model.module.eval()
+        self._compare(self._batch, [])
+
+    def _compare_graphs(self) -> None:
         training, evaluation = self._capture(training=True), self._capture(training=False)
-        compare = partial(self._compare, say=say)
+        compare = self._compare
         for message in training.ignored:
-            say(message)
+            log.info(message)
         _refuse_layout_dependent(training.layout_dependent)
         packed = self._is_packed
         if evaluation.draws:
@@ -85,52 +110,57 @@ class Verification:
             )
             if packed:
                 raise InputError(f"{message} Until then, its packed documents can't be verified.")
-            say(message)
+            log.info(message)
         if packed and training.draws:
             # A document's random numbers follow from its place in the sequence, which it lacks when alone.
-            say("With random numbers, and each sequence as one document:")
+            log.info("With random numbers, and each sequence as one document:")
             compare(as_whole_rows(self._batch), training.draws)
-            say("In eval mode, with packed documents:")
+            log.info("In eval mode, with packed documents:")
             self._model.module.eval()
             compare(self._batch, [])
         else:
             compare(self._batch, training.draws)
-        say("The layout computes what one process would.")
 
     def _capture(self, training: bool) -> CaptureFindings:
         config, shape = self._run.pass_config, self._run.batch_shape(self._is_packed)
-        target = Target.of(config, shape, self._world.size, hardware_of(self._world), torch.device("cpu"))
+        target = CompileSpec.of(
+            config, shape, self._world.size, hardware_of(self._world), torch.device("cpu")
+        )
         model = self._model
         return capture_with_findings(model.module, replace(target, training=training), model.objective)[1]
 
-    def _compare(self, batch: Batch, draws: list[Draw], say: Callable[[str], None]) -> None:
-        trial = _Trial(self._run, self._world, self._model, batch, draws)
+    def _compare(self, batch: Batch, draws: list[Draw]) -> None:
+        trial = _Trial(self._job, self._world, self._model, batch, draws)
         config, world = self._run.pass_config, self._world
         if not trial.is_perturbed:
-            say("The model gives NaN at perturbed weights, so its own are used.")
+            log.info("The model gives NaN at perturbed weights, so its own are used.")
         narrow = PRECISIONS[compute_dtype(config, hardware_of(world))]
         if narrow == "fp32" and config.fsdp.reduce_dtype == "bf16":
             narrow = "bf16"
         in_fp32 = replace(config, precision="fp32", fsdp=replace(config.fsdp, reduce_dtype="fp32"))
-        trial.check(in_fp32, say)
+        trial.check(in_fp32)
         if narrow != "fp32":
-            trial.check(replace(config, precision=narrow), say)
+            trial.check(replace(config, precision=narrow))
         if config.precision == "fp8":
-            trial.check(config, say)
+            trial.check(config)
 
 
 class _Trial:
     """One batch, on the layout and in the plain process."""
 
-    def __init__(self, run: Run, world: World, model: BuiltModel, batch: Batch, draws: list[Draw]) -> None:
-        self._run, self._world, self._model, self._batch = run, world, model, batch
+    def __init__(self, job: Job, world: World, model: BuiltModel, batch: Batch, draws: list[Draw]) -> None:
+        run = job.recipe
+        self._job, self._run, self._world, self._model = job, run, world, model
         self._has_draws = bool(draws)
 
         plain = PlainStep(model.module, model.objective, batch, draws, run.run.seed, run.pass_config.moe)
-        if run.objective.has_reference:  # The model's own weights stand for the starting ones.
-            unknown = replace(plain, batch={**batch, "reference": batch["ends"].double()}, draws=())
-            known = self._on_first_rank(lambda: unknown.per_row(model.fill, "logprobs").tolist())
-            self._batch = {**batch, "reference": torch.tensor(known, dtype=torch.float64)}
+
+        def per_row(given: Batch, name: str) -> torch.Tensor:
+            step = replace(plain, batch=given, draws=())
+            values = self._on_first_rank(lambda: step.per_row(model.fill, name).tolist())
+            return torch.tensor(values, dtype=torch.float64)
+
+        self._batch = build_task(job.task).complete(batch, per_row)
 
         def make_reference() -> bool:
             self._reference = Reference(replace(plain, batch=self._batch), model.fill)
@@ -139,42 +169,46 @@ class _Trial:
         self.is_perturbed = self._on_first_rank(make_reference)
         self._fill = perturbed(model.module, model.fill, run.run.seed) if self.is_perturbed else model.fill
 
-    def check(self, config: PassConfig, say: Callable[[str], None]) -> None:
+    def check(self, config: PassConfig) -> None:
         found, step, result = self._measure(config, ())
         figures = f"In {config.precision} {found}."
         if found.is_off:
-            say("They differ. Looking for the first pass that causes it.")
+            log.info("They differ. Looking for the first pass that causes it.")
             cause = self._blame(config, lambda config, without: self._measure(config, without)[0].is_off)
             raise HyperlaunchError(f"The layout differs from one plain process. {figures} {cause}")
-        say(figures)
+        log.info(figures)
         if config.inductor.cuda_graphs:
-            say("That is a replay of a CUDA graph that was captured on another batch.")
+            log.info("That is a replay of a CUDA graph that was captured on another batch.")
         untested, loose = self._on_first_rank(
             lambda: [*map(self._reference.untested, ("fp32", _roughest(config)))]
         )
         if rough := [name for name in loose if name not in untested]:
-            say(
+            log.info(
                 f"Tested only roughly, as rounding to {_roughest(config)} moves them far: {', '.join(rough)}."
             )
         if untested:
-            say(f"Not tested, as their gradients are zero or mere rounding noise: {', '.join(untested)}.")
+            log.info(
+                f"Not tested, as their gradients are zero or mere rounding noise: {', '.join(untested)}."
+            )
         if config.precision == "fp32":
-            self._check_update(step, result, say)
+            self._check_update(step, result)
 
-    def _check_update(self, step: Step, result: StepResult, say: Callable[[str], None]) -> None:
-        run, groups = self._run, assign_groups(self._model.module, self._run.optimizer)
+    def _check_update(self, step: Engine, result: StepResult) -> None:
+        spec, groups = self._job.optimizer, assign_groups(self._model.module, self._run.optimizer)
         gradients, before = step.gradients(), step.state_dict()
-        update_shards(run, step, result, groups)
-        measure = partial(update_distance, run, step.graph, groups, gradients, (before, step.state_dict()))
+        update_shards(spec, step, result, groups)
+        measure = partial(update_distance, spec, step.layout, groups, gradients, (before, step.state_dict()))
         found = UpdateDistance(*self._on_first_rank(measure))
         if not found.error <= found.limit:
             raise HyperlaunchError(
                 f"The gradients agree with one plain process, but the optimizer does not: its {found}. "
                 "An optimizer of your own must treat each element alone, and draw no random numbers."
             )
-        say(f"The optimizer's {found}.")
+        log.info(f"The optimizer's {found}.")
 
     def _blame(self, config: PassConfig, differs: Callable[[PassConfig, Collection[str]], bool]) -> str:
+        if self._job.engine.is_eager:
+            return "The model's result depends on the other rows of its batch, or on its earlier calls."
         if config.inductor.cuda_graphs:
             config = replace(config, inductor=replace(config.inductor, cuda_graphs=False))
             if not differs(config, ()):
@@ -208,7 +242,7 @@ class _Trial:
             "other sequences or documents of a batch."
         )
 
-    def _measure(self, config: PassConfig, without: Collection[str]) -> tuple[Distance, Step, StepResult]:
+    def _measure(self, config: PassConfig, without: Collection[str]) -> tuple[Distance, Engine, StepResult]:
         run, world = self._run, self._world
         # Fewer ranks on the other axes leave more for data. Copies of the batch have its loss and gradients.
         copies = (
@@ -217,24 +251,13 @@ class _Trial:
         batch = copies_of(self._batch, copies, self._has_draws)  # a copy would draw other numbers
         is_packed = "positions" in batch and self._model.objective.takes_tokens
         shape = replace(run.batch_shape(is_packed), global_batch_size=num_rows(batch))
-        changed = replace(run, pass_config=config)
-        step = build_step(
-            self._model.module,
-            config,
-            shape,
-            world,
-            fill=self._fill,
-            objective=self._model.objective,
-            parallel_plan=self._model.parallel_plan,
-            hardware=stated_hardware(run.hardware, world),
-            seed=run.run.seed,
-            search_path=run.search_path,
-            without=without,
-            budgets=agreed_budgets(changed, self._model, shape, world),
-            warn=lambda _: None,  # each has been said, or is refused here
+        changed = self._job.with_sections(pass_config=config)
+        step = (
+            self._eager_engine(changed, shape)
+            if changed.engine.is_eager
+            else self._graph_engine(changed, shape, without)
         )
-        _refuse_layout_dependent(generator_draws(step.graph))
-        if config.inductor.cuda_graphs:
+        if isinstance(step, GraphEngine) and config.inductor.cuda_graphs:
             for _ in range(_NUM_CALLS_TO_CAPTURE):
                 _call(step, another(batch), STEP_INDEX + 1)
             for bias in filter(None, step.graph.loads.values()):  # those steps may have moved it
@@ -245,6 +268,34 @@ class _Trial:
         outcome = LossAndGradients(result.loss.item(), step.gradients())
         found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, _roughest(config))))
         return Distance(*found), step, result
+
+    def _graph_engine(self, job: Job, shape: BatchShape, without: Collection[str]) -> Engine:
+        model, spec = self._model, job.engine
+        engine = GraphEngine.build(
+            model.module,
+            spec.passes,
+            shape,
+            self._world,
+            fill=self._fill,
+            objective=model.objective,
+            parallel_plan=model.parallel_plan,
+            hardware=stated_hardware(spec.hardware, self._world),
+            seed=spec.seed,
+            search_path=spec.search_path,
+            without=without,
+            budgets=agreed_budgets(job, model, shape, self._world),
+            warn=lambda _: None,  # each has been said, or is refused here
+        )
+        _refuse_layout_dependent(generator_draws(engine.graph))
+        return engine
+
+    def _eager_engine(self, job: Job, shape: BatchShape) -> Engine:
+        """It takes its model over, so it gets a new one."""
+        model = with_token_rows(model_of(job), token_rows_of(self._model))
+        if not self._model.module.training:
+            model.module.eval()
+        sources: dict[str, Any] = {name: partial(self._fill, name) for name in model.sources}
+        return build_engine(job.engine, replace(model, sources=sources), shape, self._world)
 
     def _on_first_rank(self, function: Callable[[], Any]) -> Any:
         """Every rank gets the result, or the refusal."""
@@ -275,5 +326,5 @@ def _refuse_layout_dependent(messages: list[str]) -> None:
         raise InputError(f"The model's random numbers can't be verified. {messages[0]}")
 
 
-def _call(step: Step, batch: Batch, index: int) -> StepResult:
-    return step({name: x[step.rows.start : step.rows.stop] for name, x in batch.items()}, index=index)
+def _call(step: Engine, batch: Batch, index: int) -> StepResult:
+    return step.step({name: x[step.rows.start : step.rows.stop] for name, x in batch.items()}, index)

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from hyperlaunch.boxes import copy_box
+from hyperlaunch.engine.shards import WeightSource
 from hyperlaunch.models.random_weights import fill_normal
-from hyperlaunch.runtime.state import Fill
+from hyperlaunch.nn.slices import copy_slice
 
 _SHARE = 0.1  # of a tensor's size, by which its elements move
 
 
-def perturbed(module: nn.Module, fill: Fill, seed: int) -> Fill:
+def perturbed(module: nn.Module, fill: WeightSource, seed: int) -> WeightSource:
     """Each weight moves away from zero, so that one which has to be positive stays so."""
     weights = _weights(module)
 
@@ -24,12 +24,12 @@ def perturbed(module: nn.Module, fill: Fill, seed: int) -> Fill:
         # A tensor that starts at or near zero counts as large as a usual one: 1 / sqrt(fan-in).
         size = max(whole.square().mean().sqrt().item(), math.prod(whole.shape[1:]) ** -0.5)
         noise = _normal(seed, f"perturb {name}", whole) * (_SHARE * size)
-        copy_box(whole + noise.where(whole == 0, noise.copysign(whole)), offsets, out)
+        copy_slice(whole + noise.where(whole == 0, noise.copysign(whole)), offsets, out)
 
     return fill_perturbed
 
 
-def jittered(module: nn.Module, fill: Fill, seed: int) -> Fill:
+def jittered(module: nn.Module, fill: WeightSource, seed: int) -> WeightSource:
     """Each weight moves by about its last bit, which changes nothing but how results are rounded."""
     weights = _weights(module)
 

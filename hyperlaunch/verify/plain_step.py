@@ -1,6 +1,7 @@
 """One step of a model in plain eager PyTorch. It runs on the CPU, so it shares no fault with a GPU."""
 
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -13,22 +14,23 @@ from torch import Tensor, nn
 
 from hyperlaunch.compat import TorchDispatchMode
 from hyperlaunch.config.schema.pass_config import MoeConfig
-from hyperlaunch.experts.routed import Routing, observed_by
-from hyperlaunch.flex import intercept_flex_attention
+from hyperlaunch.engine.loss_scale import FIRST_SCALE
+from hyperlaunch.engine.shards import WeightSource
 from hyperlaunch.graph.capture.attention import written_out
+from hyperlaunch.graph.capture.python_state import restored, state_of
 from hyperlaunch.graph.ir.fp16_range import WithinFp16
 from hyperlaunch.graph.ir.source import running_line
 from hyperlaunch.graph.ir.step import tensors
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
-from hyperlaunch.logits import call_for_logits
+from hyperlaunch.nn.experts.routed import Routing, observed_by
+from hyperlaunch.nn.flex import intercept_flex_attention
+from hyperlaunch.nn.logits import call_for_logits
+from hyperlaunch.nn.quantized import rounded
 from hyperlaunch.objectives.balance import balance_terms, loads, with_models_weight
+from hyperlaunch.objectives.documents import joined_routings, parts_of, rows_of, with_each_answer_alone
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, CrossEntropy, Objective, Term, count_of
-from hyperlaunch.quantized import rounded
-from hyperlaunch.runtime.feeds import seed_of
-from hyperlaunch.runtime.loss_scale import FIRST_SCALE
-from hyperlaunch.runtime.state import Fill
-from hyperlaunch.verify.batches import joined_routings, parts_of, rows_of, with_each_answer_alone
+from hyperlaunch.user_code.generators import seed_of
 
 STEP_INDEX = 1  # whose random numbers are drawn
 State = dict[str, Tensor]
@@ -65,17 +67,18 @@ class PlainStep:
     def _moe(self) -> MoeConfig:
         return with_models_weight(self.moe, self.module, self.objective)
 
-    def __call__(self, fill: Fill, dtype: torch.dtype) -> LossAndGradients:
+    def __call__(self, fill: WeightSource, dtype: torch.dtype) -> LossAndGradients:
         """In fp16, at the highest loss scale at which no gradient overflows."""
         scale = FIRST_SCALE if dtype == torch.float16 else 1.0
         while True:
-            with WithinFp16() if dtype == torch.float16 else nullcontext():
+            kept = state_of(self.objective.beside(self.module))  # An eager model may count its calls.
+            with restored(kept), WithinFp16() if dtype == torch.float16 else nullcontext():
                 outcome = self._at_scale(fill, dtype, scale)
             if scale == 1 or not outcome.not_finite() or not math.isfinite(outcome.loss):
                 return outcome
             scale /= 2
 
-    def _at_scale(self, fill: Fill, dtype: torch.dtype, scale: float) -> LossAndGradients:
+    def _at_scale(self, fill: WeightSource, dtype: torch.dtype, scale: float) -> LossAndGradients:
         state, total = self._state(fill, dtype), 0.0
         sums: dict[str, Tensor] = {}
         # Balancing is a function of a whole row, so a row's documents then go through backward together.
@@ -87,7 +90,16 @@ class PlainStep:
                     tensor.grad = None
         return LossAndGradients(total, {name: x.div_(scale) for name, x in sums.items()})
 
-    def first_nan(self, fill: Fill) -> str | None:
+    @torch.no_grad()
+    def draws_numbers(self, fill: WeightSource) -> bool:
+        """Whether the model's forward takes any from torch's generator or from Python's."""
+        state, part = self._state(fill, torch.float32), next(parts_of(self.batch))
+        with self._plainly(0):
+            before = torch.get_rng_state(), random.getstate()
+            self._attempting(partial(self._terms, state, part))
+            return not torch.equal(before[0], torch.get_rng_state()) or before[1] != random.getstate()
+
+    def first_nan(self, fill: WeightSource) -> str | None:
         """The line and op of the model's forward that first give a NaN."""
         state, finder = self._state(fill, torch.float32), _NanFinder()
         for row, part in enumerate(parts_of(self.batch)):
@@ -97,7 +109,7 @@ class PlainStep:
         return finder.found
 
     @torch.no_grad()
-    def per_row(self, fill: Fill, name: str) -> Tensor:
+    def per_row(self, fill: WeightSource, name: str) -> Tensor:
         """The objective's `PerRow` of that name."""
         terms = partial(self._terms, self._state(fill, torch.float32))
         with self._plainly(0):
@@ -142,16 +154,16 @@ class PlainStep:
         return term.weight * of_row * term.values.double().mean() / count_of(IS_SAMPLE, self.batch)
 
     def _attempting(self, attempt: Callable[[bool], Any]) -> Any:
-        return attempt(False) if self.objective.is_own else call_for_logits(self.module, attempt)
+        return attempt(False) if self.objective.is_custom else call_for_logits(self.module, attempt)
 
     def _terms(self, state: State, part: Batch, with_targets: bool) -> Any:
         objective = self.objective
         if "branches" in part:
             objective = replace(objective, function=partial(with_each_answer_alone, objective.function))
         targets = {"targets": part["labels"].clamp(min=0)} if with_targets else {}
-        return objective.beside(self.module).call(state, {**part, **targets})
+        return objective.beside(self.module).call(state, {**part, **targets}, may_assign=True)
 
-    def _state(self, fill: Fill, dtype: torch.dtype) -> State:
+    def _state(self, fill: WeightSource, dtype: torch.dtype) -> State:
         state = {}
         for name, like in self.objective.beside(self.module).named_state().items():
             is_weight = isinstance(like, nn.Parameter) and like.is_floating_point()

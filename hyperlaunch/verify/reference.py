@@ -4,10 +4,10 @@ from contextlib import nullcontext
 
 import torch
 
+from hyperlaunch.engine.loss_scale import WAY_OUT
+from hyperlaunch.engine.shards import WeightSource
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.source import raised_at
-from hyperlaunch.runtime.loss_scale import WAY_OUT
-from hyperlaunch.runtime.state import Fill
 from hyperlaunch.verify.float8_noise import RoundingToFloat8
 from hyperlaunch.verify.perturb import jittered, perturbed
 from hyperlaunch.verify.plain_step import LossAndGradients, PlainStep
@@ -15,9 +15,9 @@ from hyperlaunch.verify.tolerance import Distance, Limits, distance, fp32_limits
 
 
 class Reference:
-    def __init__(self, step: PlainStep, fill: Fill) -> None:
+    def __init__(self, step: PlainStep, fill: WeightSource) -> None:
         module, seed, labels = step.module, step.seed, step.batch.get("labels")
-        if labels is not None and not step.objective.is_own and not (labels >= 0).any():
+        if labels is not None and not step.objective.is_custom and not (labels >= 0).any():
             raise InputError("The first batch has no counted token, so it tests nothing. Change run.seed.")
         self._module, self._seed, self._step = module, seed, step
         self._fill, self._outcome = fill, self._run(fill)
@@ -61,7 +61,7 @@ class Reference:
         self._limits[precision] = limits
         return limits
 
-    def _run(self, fill: Fill, dtype: torch.dtype = torch.float32) -> LossAndGradients:
+    def _run(self, fill: WeightSource, dtype: torch.dtype = torch.float32) -> LossAndGradients:
         try:
             return self._step(fill, dtype)
         except InputError:

@@ -6,30 +6,31 @@ from typing import Any
 
 import torch
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.model import ModelConfig
-from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import TrainConfig
+from hyperlaunch.distributed.device import available_memory_bytes
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import choose_ranks
-from hyperlaunch.models.build import BuiltModel, build_model
-from hyperlaunch.runtime.device import available_memory_bytes
+from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.tasks.build import build_task, model_of
 
 _MOST_FLOPS = 2e13  # of a step that is meant for GPUs: the plain process takes several such steps on the CPU
 
 
-def on_one_node(run: Run) -> Run:
+def on_one_node(job: Job) -> Job:
     """The layout's own axes, with as few data ranks as this machine's devices leave."""
-    run = replace(run, launch=replace(run.launch, nnodes="1"))
-    needed = run.pass_config.min_world_size
-    count = max(choose_ranks(run.launch, run.pass_config)[1] // needed, 1) * needed
-    return replace(run, launch=replace(run.launch, nproc_per_node=count))
+    launch, config = replace(job.recipe.launch, nnodes="1"), job.engine.passes
+    count = max(choose_ranks(launch, config)[1] // config.min_world_size, 1) * config.min_world_size
+    return job.with_sections(launch=replace(launch, nproc_per_node=count))
 
 
-def scaled_down(run: Run) -> Run | None:
+def scaled_down(job: Job) -> Job | None:
     """None where the run fits as it is. A scaled-down one keeps the layers, the heads and the layout."""
-    model, (kind, num_ranks) = build_model(run, weights=False), choose_ranks(run.launch, run.pass_config)
-    can_shrink = model.shape is not None and not (run.objective.teacher or run.objective.target)
+    run = job.recipe
+    model, (kind, num_ranks) = model_of(job, weights=False), choose_ranks(run.launch, run.pass_config)
+    can_shrink = model.shape is not None and build_task(job.task).is_standard
     for device, needed in _needs(run.train, model, kind, num_ranks).items():
         if needed >= (available := available_memory_bytes(device, 1)):
             break
@@ -56,7 +57,7 @@ def scaled_down(run: Run) -> Run | None:
         quantize=run.model.quantize,
     )
     # Added tokens would grow the small vocabulary to the tokenizer's.
-    return replace(run, model=small_model, train=train, data=replace(run.data, add_tokens=()))
+    return job.with_sections(model=small_model, train=train, data=replace(run.data, add_tokens=()))
 
 
 def _needs(train: TrainConfig, model: BuiltModel, kind: str, num_ranks: int) -> dict[torch.device, int]:

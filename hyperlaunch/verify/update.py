@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyperlaunch.config.schema.run import Run
-from hyperlaunch.graph.ir.step import StepGraph
-from hyperlaunch.optim.choose import optimizer_of
+from hyperlaunch.config.job import OptimizerSpec
+from hyperlaunch.engine.engine import Engine, StepResult
+from hyperlaunch.graph.ir.step import ModelLayout
+from hyperlaunch.optim.build import build_optimizer
+from hyperlaunch.optim.custom import build_custom, set_rate
 from hyperlaunch.optim.groups import Hyperparameters
 from hyperlaunch.optim.muon import orthogonalize
 from hyperlaunch.optim.muon_rounds import takes_muon
-from hyperlaunch.optim.own import build_own, set_rate
-from hyperlaunch.runtime.step import Step, StepResult
 from hyperlaunch.verify.tolerance import GRADIENT_TOLERANCE
 
 _RATE = 1.0  # A small update would vanish in the rounding of its weight.
@@ -34,17 +34,19 @@ class UpdateDistance(NamedTuple):
         return f"worst update, of {self.parameter}, is off by {self.error:.1e} (limit {self.limit:.1e})"
 
 
-def update_shards(run: Run, step: Step, result: StepResult, groups: Mapping[str, Hyperparameters]) -> None:
+def update_shards(
+    spec: OptimizerSpec, engine: Engine, result: StepResult, groups: Mapping[str, Hyperparameters]
+) -> None:
     """With the last step's gradients, and then their magnitudes, which have the same norm. Collective."""
-    optimizer, gradients = optimizer_of(step, run, groups), step.take_gradients()
-    for each in _in_turn(run, gradients):
-        step.set_gradients(each)
+    optimizer, gradients = build_optimizer(spec, engine, groups), engine.take_gradients()
+    for each in _in_turn(spec, gradients):
+        engine.set_gradients(each)
         optimizer.update(result, _RATE)
 
 
 def update_distance(
-    run: Run,
-    graph: StepGraph,
+    spec: OptimizerSpec,
+    layout: ModelLayout,
     groups: Mapping[str, Hyperparameters],
     gradients: Tensors,
     weights: tuple[Tensors, Tensors],
@@ -55,7 +57,7 @@ def update_distance(
         name: x.nextafter(1e30 * torch.randn(x.shape, generator=random)) for name, x in gradients.items()
     }
     jittered = {name: x.where(gradients[name] != 0, 0) for name, x in jittered.items()}
-    expected, other = (_updated_plainly(run, graph, groups, each, before) for each in (gradients, jittered))
+    expected, other = (_updated_plainly(spec, layout, groups, each, before) for each in (gradients, jittered))
     distances = []
     for name, weight in expected.items():
         size = max((weight - before[name]).norm().item(), 1e-30)
@@ -65,26 +67,30 @@ def update_distance(
     return max(distances, key=lambda each: each.error / each.limit)
 
 
-def _in_turn(run: Run, gradients: Tensors) -> list[dict[str, Tensor]]:
+def _in_turn(spec: OptimizerSpec, gradients: Tensors) -> list[dict[str, Tensor]]:
     """State in few bits is rounded after the first update, so only that one can be exact."""
-    changes = (torch.clone, torch.abs)[: 2 if run.optimizer.state_dtype == "fp32" else 1]
+    changes = (torch.clone, torch.abs)[: 2 if spec.config.state_dtype == "fp32" else 1]
     return [{name: change(x) for name, x in gradients.items()} for change in changes]
 
 
 @torch.no_grad()
 def _updated_plainly(
-    run: Run, graph: StepGraph, groups: Mapping[str, Hyperparameters], gradients: Tensors, before: Tensors
+    spec: OptimizerSpec,
+    layout: ModelLayout,
+    groups: Mapping[str, Hyperparameters],
+    gradients: Tensors,
+    before: Tensors,
 ) -> dict[str, Tensor]:
-    config, weights = run.optimizer, {name: before[name].clone().requires_grad_() for name in gradients}
+    config, weights = spec.config, {name: before[name].clone().requires_grad_() for name in gradients}
     momenta = {
         name: torch.zeros_like(x)
         for name, x in weights.items()
-        if config.kind == "muon" and takes_muon(graph, name)
+        if config.kind == "muon" and takes_muon(layout, name)
     }
     others = [{"params": [x], **groups[name]._asdict()} for name, x in weights.items() if name not in momenta]
     others = others or [{"params": [], "lr_scale": 1.0}]
     if config.target is not None:
-        optimizer = build_own(config, weights, groups, run.search_path)
+        optimizer = build_custom(config, weights, groups, spec.search_path)
     elif config.kind == "sgd":
         optimizer = torch.optim.SGD(others, momentum=config.momentum, foreach=False)
     else:
@@ -92,16 +98,16 @@ def _updated_plainly(
             others, betas=(config.betas[0], config.betas[1]), eps=config.eps, foreach=False
         )
     set_rate(optimizer, _RATE)
-    for each in _in_turn(run, gradients):
+    for each in _in_turn(spec, gradients):
         for name, weight in weights.items():
             weight.grad = each[name]
-        torch.nn.utils.clip_grad_norm_(weights.values(), run.train.max_grad_norm or torch.inf)
+        torch.nn.utils.clip_grad_norm_(weights.values(), spec.max_grad_norm or torch.inf)
         optimizer.step()
         for name, momentum in momenta.items():
             update = each[name].lerp(
                 momentum.lerp_(each[name], 1 - config.muon_momentum), config.muon_momentum
             )
-            orthogonalize(update, graph.state[name])
+            orthogonalize(update, layout.state[name])
             rate = _RATE * groups[name].lr_scale
             weights[name].mul_(1 - rate * groups[name].weight_decay).sub_(update, alpha=rate)
     return weights

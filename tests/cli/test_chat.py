@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.train.runs import run_here
 
 SMALL = ["model.dim=32", "model.num_layers=1", "train.global_batch_size=2", "train.micro_batch_size=2"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.config.stored import from_plain, save_run
-from hyperlaunch.launch.lock import lock_folder
+from hyperlaunch.run_folder.lock import lock_folder
 
 RELEASED = Path(__file__).parents[1] / "samples/0.1.0/run"
 

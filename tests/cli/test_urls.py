@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from hyperlaunch.checkpoint.own_loop import SavableStep
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
-from hyperlaunch.folders import cache_folder
+from hyperlaunch.machine.folders import cache_folder
+from hyperlaunch.train.custom_loop import Step
 
 URL = "s3://bucket/x"
 PATH_KEYS = [name for name, key in KEYS.items() if key.path]
@@ -62,7 +62,7 @@ def test_in_a_command(command, capsys):
     assert f"{URL} is a URL" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("method", [SavableStep.save, SavableStep.load])
+@pytest.mark.parametrize("method", [Step.save, Step.load])
 @pytest.mark.parametrize("kind", [str, Path])
 def test_in_python(method, kind):
     with pytest.raises(InputError, match="is a URL"):

@@ -9,14 +9,14 @@ import pytest
 import yaml
 from torch import nn
 
-from hyperlaunch.checkpoint.changes import check_changes
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import from_launcher, load_run, save_run, to_plain, to_ranks
 from hyperlaunch.errors import InputError
+from hyperlaunch.run_folder.changes import check_changes
 from hyperlaunch.train import assemble
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval
+from hyperlaunch.train.trainer import train
 from tests.train.runs import SMALL, EagerStep, column, run_here, token_file
 
 FIRST, SECOND = "/first+secret", "/second+secret"

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from hyperlaunch.config.targets import import_target
 from hyperlaunch.errors import InputError
+from hyperlaunch.user_code.targets import import_target
 
 
 @pytest.fixture(autouse=True)

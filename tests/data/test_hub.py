@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants
+from hyperlaunch.train.pins import pin_revisions
 
-from hyperlaunch.checkpoint.revisions import pin_revisions
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import CONFIG_FILE, save_run
 from hyperlaunch.data.load import is_packed, load_data

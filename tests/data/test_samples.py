@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hyperlaunch.data.order import Batching, dealt, mixed, shares_of, shuffled
+from hyperlaunch.engine.batches import training_batches
 from hyperlaunch.errors import InputError
-from hyperlaunch.train.feed import training_batches
 from tests.data.making import load
 
 

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from hyperlaunch.data import corrections
+from hyperlaunch.config import migrations
 from hyperlaunch.errors import InputError
 from tests.data.making import chat, load, marked, write_records, write_tokenizer
 from tests.data.templates import CALLS, call, said
@@ -92,7 +92,7 @@ TOOL = {"name": "tide", "parameters": SCHEMA}
 def test_another_spelling_gives_the_same_tokens_and_a_resume_can_say_so(read, stored, plain):
     (texts, data), (expected, clean) = read(stored), read(plain)
     assert texts == expected and not data.notes and not clean.corrections
-    assert data.corrections[0].partition("a.jsonl:1: ")[2] in corrections.CORRECTIONS
+    assert data.corrections[0].partition("a.jsonl:1: ")[2] in migrations.CORRECTIONS
 
 
 @pytest.mark.parametrize("answer", ['[{"type": "text", "text": "b", "box": [1, 2]}]', '["b"]', "[]"])

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from hyperlaunch.experts.routed import Activation, Experts
 from hyperlaunch.graph.lowering.experts.kernel_ops import local_experts
 from hyperlaunch.graph.lowering.experts.mlp import Schedule
+from hyperlaunch.nn.experts.routed import Activation, Experts
 from tests.experts.mixtures import dense_formula
 
 TOKENS, LOCAL, CHOICES, WIDTH, HIDDEN = 12, 3, 2, 24, 16

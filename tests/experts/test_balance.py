@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.routed import observed_by, routed_experts
-from hyperlaunch.runtime.world import World
+from hyperlaunch.nn.experts.routed import observed_by, routed_experts
 from tests.experts.mixtures import SIGMOID, SOFTMAX, Layer, built_in, ep, own, with_layers
 from tests.layouts import Case, assert_matches
 from tests.ranks import on_ranks

@@ -31,11 +31,11 @@ BUILT_IN = {
 def our_logits(run_keys, batch):
     """Of the model that these keys build, through the plain statement of the routed experts."""
     built = build_model(compose(run_keys))
-    together = type(NEXT_TOKEN)(lambda model, batch: model(batch)).beside(built.module)
-    state = {name: torch.empty_like(x, device="cpu") for name, x in together.named_state().items()}
+    model_with_loss = type(NEXT_TOKEN)(lambda model, batch: model(batch)).beside(built.module)
+    state = {name: torch.empty_like(x, device="cpu") for name, x in model_with_loss.named_state().items()}
     for name, x in state.items():
         built.fill(name, (0,) * x.dim(), x)
-    output = together.call(state, batch)
+    output = model_with_loss.call(state, batch)
     return getattr(output, "logits", output)
 
 

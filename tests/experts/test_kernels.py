@@ -3,7 +3,7 @@ import torch
 
 import hyperlaunch
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.routed import Experts
+from hyperlaunch.nn.experts.routed import Experts
 from tests.experts.kernels import FORMS, ROUTINGS, check, check_grouped_matmuls
 from tests.experts.mixtures import dense_formula
 

@@ -8,7 +8,7 @@ from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.changes import sketch_of
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.plan.search import candidates
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save

@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hyperlaunch.folders import local_cache_folder
+from hyperlaunch.machine.folders import local_cache_folder
 from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK
 
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from hyperlaunch.runtime.device import claim
+from hyperlaunch.distributed.device import claim
 
 NUM_COMMUNICATORS = 3
 

@@ -25,8 +25,8 @@ class Layout(NamedTuple):
 
     @property
     def overrides(self):
-        is_own = "model._target_" in self.keys
-        return [*(key for key in SMALL if not (is_own and key.startswith("model."))), *self.keys.split()]
+        is_custom = "model._target_" in self.keys
+        return [*(key for key in SMALL if not (is_custom and key.startswith("model."))), *self.keys.split()]
 
 
 ON_ONE_RANK = {

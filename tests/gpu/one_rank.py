@@ -11,12 +11,12 @@ import sys
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend "fake")
 
-from hyperlaunch.checkpoint import base
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.world import World
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.runtime.world import World
+from hyperlaunch.run_folder.checkpoint import base
 from hyperlaunch.train import assemble
-from hyperlaunch.train.parallelize import build_step
+from hyperlaunch.train.custom_loop import Step
 from tests.gpu import watched
 
 
@@ -72,7 +72,7 @@ def main(num_steps, *overrides):
     own = LoneWorld.join("cuda", 600)
     world = copy.copy(own)
     world.rank = 0
-    assemble.build_step = lambda model, config, batch, _, **more: build_step(
+    assemble.build_step = lambda model, config, batch, _, **more: Step.build(
         model, config, batch, own, **more
     )
     watched.train(run, world, Supervisor(), after_step=lambda: next(steps, None) or os._exit(0))

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hyperlaunch.card import features_of, shared_memory_bytes, why_no_kernels
 from hyperlaunch.config.places import group_files
 from hyperlaunch.config.schema.hardware import FEATURES, known_hardware
+from hyperlaunch.machine.card import features_of, shared_memory_bytes, why_no_kernels
 from tests.gpu.running import call
 from tests.gpu.stand_in.cards import CARDS
 

@@ -102,7 +102,7 @@ def test_no_compiled_kernel_adds_with_atomics(tmp_path):
 
 
 def claim_a_gpu_without_caches(expandable):
-    from hyperlaunch.runtime.device import claim
+    from hyperlaunch.distributed.device import claim
 
     del os.environ["TRITON_CACHE_DIR"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
     kept = torch.empty(2**22, device=claim("cuda", 0))

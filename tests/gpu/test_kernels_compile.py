@@ -7,13 +7,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from hyperlaunch.card import features_of, shared_memory_bytes
 from hyperlaunch.compat import compile_to_file, traced
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention import flex
 from hyperlaunch.graph.lowering.attention.flex_blocks import block_options
+from hyperlaunch.machine.card import features_of, shared_memory_bytes
 from tests.gpu.inputs import write_pretrained
 from tests.gpu.running import call, plan_of, python
 from tests.gpu.test_recipes import RECIPES

@@ -10,11 +10,11 @@ from functools import partial
 import torch
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.device import claim
+from hyperlaunch.distributed.host_link import HostLink
+from hyperlaunch.distributed.transport import nccl
 from hyperlaunch.graph.lowering.attention import cudnn
 from hyperlaunch.launch.start import launch
-from hyperlaunch.runtime.device import claim
-from hyperlaunch.runtime.host_link import HostLink
-from hyperlaunch.runtime.transport import nccl
 from hyperlaunch.verify import compare
 
 

@@ -10,13 +10,13 @@ import sys
 import torch
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.engine.graph.executor import Executor
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import tensors, value
 from hyperlaunch.launch.start import launch
-from hyperlaunch.optim.choose import OwnOptimizer
+from hyperlaunch.optim.build import CustomOptimizer
 from hyperlaunch.optim.optimizer import Optimizer
-from hyperlaunch.runtime.executor import Executor
-from hyperlaunch.train import job
+from hyperlaunch.train import trainer as job
 from hyperlaunch.train.preflight import preflight
 
 
@@ -31,7 +31,7 @@ def note_step():
 
 
 def train(run, world, supervisor, after_step=lambda: None):
-    kind = Optimizer if run.optimizer.target is None else OwnOptimizer
+    kind = Optimizer if run.optimizer.target is None else CustomOptimizer
     prepare, update = Executor._function, kind.update
 
     def noted_update(*args):

@@ -6,14 +6,25 @@ from torch.fx import Graph
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.graph.ir.step import Input, InputKind, Label, Split, StateSpec, StepGraph, Target, add_input
+from hyperlaunch.graph.ir.step import (
+    CompileSpec,
+    Input,
+    InputKind,
+    Label,
+    Split,
+    StateSpec,
+    StepGraph,
+    add_input,
+)
 
 
 class Builder:
     def __init__(self, keys=None, **mesh):
         mesh = Mesh(**mesh)
         batch = BatchShape(mesh.num_data_ranks, 1, 4)
-        target = Target(PassConfig(**keys or {}), mesh, batch, Hardware(), torch.float32, torch.device("cpu"))
+        target = CompileSpec(
+            PassConfig(**keys or {}), mesh, batch, Hardware(), torch.float32, torch.device("cpu")
+        )
         self.graph = Graph()
         self.graph.output(()).meta.update(val=None, label=Label())
         self.step = StepGraph(target, [self.graph])

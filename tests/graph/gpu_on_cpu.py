@@ -10,13 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.engine.graph import runner
+from hyperlaunch.engine.graph.engine import GraphEngine
+from hyperlaunch.engine.graph.regions import module_of
 from hyperlaunch.graph.lowering.attention import cudnn, flash, replayed
-from hyperlaunch.graph.lowering.attention.choose import KernelChooser
-from hyperlaunch.runtime import runner
-from hyperlaunch.runtime.compiled import module_of
-from hyperlaunch.runtime.step import Step
+from hyperlaunch.graph.lowering.attention.kernels import KernelChooser
+from hyperlaunch.nn.slices import copy_slice
 
 
 def _segments(q, k, query_ends, key_ends, max_q, max_k, dropout, is_causal, scale, **window):
@@ -157,6 +157,8 @@ def with_a_gpus_graph(world, cases, least_tile=cudnn.LEAST_TILE):
 def _run(world, case):
     graph, model = case.graph(world.size, hardware=Hardware(device="cuda")), case.model()
     state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    step = Step(graph, None, world, lambda name, offsets, out: copy_box(state[name], offsets, out), 0)
+    step = GraphEngine(
+        graph, None, world, lambda name, offsets, out: copy_slice(state[name], offsets, out), 0
+    )
     result = step(*case.feed(step), index=1)
     return result.loss.item(), result.grad_norm.item(), dict(step.gradients())

@@ -7,6 +7,7 @@ import torch
 
 from hyperlaunch.compat import FLASH_ATTENTION
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
@@ -16,7 +17,6 @@ from hyperlaunch.graph.ir.step import tensors, value
 from hyperlaunch.graph.lowering.attention import cudnn, flash, flex
 from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX
 from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
-from hyperlaunch.runtime.world import World
 from tests.attention_models import WAYS, WINDOW, Transformer, dropped
 from tests.graph.gpu_on_cpu import with_a_gpus_graph
 from tests.layouts import Case, assert_matches, run_cases

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hyperlaunch.card import features_of
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention import flash
+from hyperlaunch.machine.card import features_of
 
 pytestmark = pytest.mark.gpu
 LENGTH = 6144

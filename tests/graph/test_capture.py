@@ -4,11 +4,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
-from hyperlaunch.graph.capture.blocks import find_blocks
+from hyperlaunch.graph.capture.model_layout import find_blocks
 from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.models.deferred import construct
-from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
 from tests.zoo import Doing, HalfGradient, Mixing
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from hyperlaunch.collectives import AllGather, AllToAll, Permute, RaggedAllToAll
+from hyperlaunch.config.collectives import AllGather, AllToAll, Permute, RaggedAllToAll
 from hyperlaunch.config.compose import compose
-from hyperlaunch.experts.routed import Experts
 from hyperlaunch.graph.analysis.cost import exchange_seconds
-from hyperlaunch.graph.lowering.experts.choose import Layer
+from hyperlaunch.graph.lowering.experts.layer import Layer
+from hyperlaunch.nn.experts.routed import Experts
 from hyperlaunch.plan.estimate import target_of
 from hyperlaunch.plan.machine import machine_for
 

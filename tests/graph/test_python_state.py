@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
-from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases
 from tests.zoo import Doing
 

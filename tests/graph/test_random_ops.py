@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hyperlaunch.distributed.world import World
 from hyperlaunch.graph.ir.effects import Effect, effect
 from hyperlaunch.graph.lowering.random_ops import Draw
-from hyperlaunch.runtime.world import World
 from hyperlaunch.verify.plain_step import _SameDraws
 from tests.layouts import Case, assert_matches, run_cases
 from tests.ranks import on_ranks

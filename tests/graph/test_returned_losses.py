@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from transformers.modeling_outputs import CausalLMOutput
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
-from hyperlaunch.objectives.choose import objective_of
-from hyperlaunch.runtime.world import World
+from hyperlaunch.tasks.build import objective_of
 from tests.layouts import Case, assert_matches, run_cases
 from tests.zoo import Doing
 

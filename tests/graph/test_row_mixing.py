@@ -7,10 +7,10 @@ import transformers
 from torch import nn
 
 from benchmarks.tiny_families import tiny_config
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.python_state import has_users_code
 from hyperlaunch.models.transformers_model import prepare
-from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases, small_llama
 from tests.zoo import Doing
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.launch import lock
-from hyperlaunch.launch.lock import lock_folder
+from hyperlaunch.run_folder import lock
+from hyperlaunch.run_folder.lock import lock_folder
 from tests.launch.launchers import eventually
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from hyperlaunch.checkpoint.manifest import MANIFEST
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.cli import cluster
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.cluster.restart_command import train_arguments
 from hyperlaunch.launch.cluster.slurm import slurm_script
+from hyperlaunch.run_folder.checkpoint.manifest import MANIFEST
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from tests.launch.launchers import eventually
 
 ODD = "a b=c,[é] 'q' \"d\" $HOME $(touch x) `y` \\ {z}\n#SBATCH --mem=1"

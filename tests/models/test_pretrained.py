@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks.tiny_families import save_tiny
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.hub.model_files import resolve_pretrained
 from hyperlaunch.models.build import build_model
-from hyperlaunch.models.hub.config import builtin_shape
-from hyperlaunch.models.hub.files import resolve_pretrained
+from hyperlaunch.models.pretrained.config import builtin_shape
 from tests.hub_server import NAME, serving_hub
 from tests.layouts import Case
 from tests.models.hub_folders import (

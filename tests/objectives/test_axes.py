@@ -2,7 +2,7 @@
 
 import pytest
 
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save

@@ -13,8 +13,8 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
+from hyperlaunch.train.trainer import train
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save
 from tests.train.runs import column, rows, run_here

@@ -15,7 +15,7 @@ from hyperlaunch.models.build import build_model
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.estimate import make_plan, target_of
 from hyperlaunch.plan.machine import machine_for
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.layouts import Case
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import run_of, save

@@ -11,7 +11,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.models.build import build_model
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.data.making import write_tokenizer
 from tests.models.hub_folders import save_random

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from hyperlaunch import GraphPass
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import label
-from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases
 from tests.ranks import on_ranks
 

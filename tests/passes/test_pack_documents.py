@@ -7,11 +7,11 @@ from torch import nn
 
 from hyperlaunch.compat import TorchDispatchMode
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.document_leaks import CannotPack
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from hyperlaunch.models.build import build_model
-from hyperlaunch.runtime.world import World
 from tests.layouts import Case, assert_matches, run_cases
 from tests.zoo import HalfGradient, Noisy
 

@@ -6,7 +6,7 @@ import torch
 from hyperlaunch.compat import CAST
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.graph.ir.step import label, value
-from hyperlaunch.graph.lowering import products
+from hyperlaunch.graph.lowering import matmuls as products
 from tests.layouts import Case
 
 

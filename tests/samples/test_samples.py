@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from hyperlaunch.checkpoint import provenance
-from hyperlaunch.checkpoint.manifest import FORMAT
-from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
-from hyperlaunch.train.job import train
+from hyperlaunch.run_folder import provenance
+from hyperlaunch.run_folder.checkpoint.manifest import FORMAT
+from hyperlaunch.run_folder.checkpoint.read import open_weights
 from hyperlaunch.train.preflight import preflight
+from hyperlaunch.train.trainer import train
 from tests.samples.write import own_loop, take_steps
 from tests.train.runs import column, rows, run_here
 

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.observed import observe
-from hyperlaunch.runtime.toolchain import has_float8_on_cpus
-from hyperlaunch.train.job import train
+from hyperlaunch.engine.toolchain import has_float8_on_cpus
+from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.plan.planning import SMALL, plan_of
 from tests.ranks import on_ranks

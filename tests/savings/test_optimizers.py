@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from hyperlaunch.config.schema.training import OptimizerConfig
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.ir.step import StateSpec
 from hyperlaunch.optim import formats
 from hyperlaunch.optim.muon import orthogonalize
 from hyperlaunch.optim.muon_rounds import flops_of, rounds_of
 from hyperlaunch.optim.optimizer import Optimizer
-from hyperlaunch.runtime.world import World
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.layouts import Case
 from tests.savings.small import graph_of, run_of

@@ -5,6 +5,7 @@ import torch
 
 from hyperlaunch.compat import SCALED_MM
 from hyperlaunch.config.compose import compose
+from hyperlaunch.engine import toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.lowering.low_precision import FLOAT8, float8_linear, weight_in_float8
 from hyperlaunch.models.build import build_model
@@ -13,7 +14,6 @@ from hyperlaunch.plan.advice import advise
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.known_models import with_known_shape
 from hyperlaunch.plan.machine import machine_for
-from hyperlaunch.runtime import toolchain
 from tests.layouts import launches
 from tests.plan.planning import SMALL, WIDE, plan_of
 from tests.savings.small import graph_of

@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
-from hyperlaunch.boxes import copy_box, slices
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.engine.shards import LocalShard, pieces_of
 from hyperlaunch.graph.ir.step import Split, StateSpec
-from hyperlaunch.quantized import rounded
-from hyperlaunch.runtime.state import LocalShard, pieces_of
+from hyperlaunch.nn.quantized import rounded
+from hyperlaunch.nn.slices import copy_slice, slices
 from tests.layouts import launches
 from tests.models.hub_folders import materialize, save_random
 from tests.savings.small import graph_of
@@ -47,7 +47,7 @@ def test_a_shard_holds_the_values_of_the_whole_matrix(shape, splits, kind):
         shard = LocalShard(
             "", shape, pieces_of(spec, mesh, rank), words, False, True, True, spec.packing(mesh)
         )
-        shard.fill(lambda _, offsets, out: copy_box(weight, offsets, out), "", words)
+        shard.fill(lambda _, offsets, out: copy_slice(weight, offsets, out), "", words)
         for offsets, box in shard.boxes(words):
             whole[slices(offsets, box.shape)] = box
     assert whole.equal(rounded(weight, kind))

@@ -1,18 +1,18 @@
-import pytest
-import torch
+from dataclasses import replace
 
-from hyperlaunch.train import assemble
-from hyperlaunch.train.job import train
-from tests.train.runs import EagerStep, run_here, small_run
+import pytest
+
+from hyperlaunch.config.job import Job
+from hyperlaunch.engine.eager.engine import EagerEngine
+from hyperlaunch.train.trainer import train
+from tests.train.runs import run_here, small_run
 
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(assemble, "build_step", EagerStep)
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # On a busy machine, threads spend far longer waiting for each other.
-    yield
-    torch.set_num_threads(num_threads)
+    """Every job of this process takes the eager engine, which needs no capture and trains in milliseconds."""
+    as_resolved = Job.engine.fget
+    monkeypatch.setattr(Job, "engine", property(lambda job: replace(as_resolved(job), is_eager=True)))
 
 
 @pytest.fixture
@@ -23,4 +23,15 @@ def go(tmp_path):
 
 @pytest.fixture
 def on_step(monkeypatch):
-    return lambda hook: monkeypatch.setattr(EagerStep, "on_step", staticmethod(hook))
+    """Takes `hook(index, tokens, result)`, which may spoil the tensors of a result, or send a signal."""
+    step = EagerEngine.step
+
+    def install(hook):
+        def hooked(engine, batch, index):
+            result = step(engine, batch, index)
+            hook(index, batch["tokens"], result)
+            return result
+
+        monkeypatch.setattr(EagerEngine, "step", hooked)
+
+    return install

@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.compose import compose
 from hyperlaunch.export.command import export
-from hyperlaunch.train.job import train
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.train.preflight import preflight
+from hyperlaunch.train.trainer import train
 from tests.data.making import write_tokenizer
 from tests.models.hub_folders import save_random
 from tests.ranks import on_ranks

@@ -11,9 +11,9 @@ import torch
 
 from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
+from hyperlaunch.launch.ranks import stop_poll
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.agreement import check_same_data, check_same_setup, check_shared_folder
-from hyperlaunch.train.callbacks import stop_poll
 from tests.train.runs import small_run, token_file
 
 

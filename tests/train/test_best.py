@@ -6,11 +6,11 @@ import signal
 
 import pytest
 
-from hyperlaunch.checkpoint.choose import choose_checkpoint
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
-from hyperlaunch.train import job
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
+from hyperlaunch.run_folder.named_step import choose_checkpoint
+from hyperlaunch.train import trainer as job
 from tests.train.runs import column, token_file
 
 pytestmark = pytest.mark.usefixtures("eager")

@@ -6,13 +6,13 @@ import itertools
 import numpy as np
 import pytest
 
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.training import CheckpointConfig, TrainConfig
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.train.preflight import preflight
 from tests.train.runs import EagerStep, column, rows, small_run, token_file
 

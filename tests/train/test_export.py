@@ -7,16 +7,16 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from hyperlaunch.checkpoint.box import Box
-from hyperlaunch.checkpoint.manifest import Progress
-from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.stored import save_run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.export import weights as exporting
 from hyperlaunch.export.command import export
-from tests.checkpoint.saving import alone
+from hyperlaunch.run_folder.checkpoint.manifest import Progress
+from hyperlaunch.run_folder.checkpoint.saver import Saver
+from hyperlaunch.run_folder.checkpoint.snapshot import TensorSlice
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from tests.models.hub_folders import FAMILIES, SHAPE, edit_config, make_run, materialize, save_random, tokens
+from tests.run_folder.saving import alone
 
 
 def save_checkpoint(folder, run, model=None, precision="fp32"):
@@ -25,7 +25,7 @@ def save_checkpoint(folder, run, model=None, precision="fp32"):
     folder.mkdir()
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     boxes = {
-        name: [Box(tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())]
+        name: [TensorSlice(tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())]
         for name, tensor in tensors.items()
         if name in model.state_dict()
     }

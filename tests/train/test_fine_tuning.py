@@ -12,9 +12,9 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
 from hyperlaunch.export.command import export
+from hyperlaunch.run_folder.checkpoint.read import open_weights
 from tests.models.hub_folders import materialize, save_random
 
 pytestmark = pytest.mark.ranks

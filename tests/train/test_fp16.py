@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from hyperlaunch.checkpoint.health import Diverged
-from hyperlaunch.checkpoint.manifest import Manifest
 from hyperlaunch.config.compose import compose
-from hyperlaunch.runtime import loss_scale
-from hyperlaunch.runtime.world import World
-from hyperlaunch.train.job import train
-from hyperlaunch.train.run_folder import read_health
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine import loss_scale
+from hyperlaunch.run_folder.checkpoint.manifest import Manifest
+from hyperlaunch.run_folder.folder import read_health
+from hyperlaunch.run_folder.health import Diverged
+from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify_on_random_tokens
 from tests.objectives.pair_files import run_of
 from tests.plan.planning import plan_of
@@ -79,7 +79,7 @@ def test_verify_checks_fp16_at_a_scale_that_does_not_overflow(tmp_path, monkeypa
 
 
 def test_verify_takes_a_model_that_masks_with_a_number_beyond_fp16():
-    keys = ("model._target_=tests.runtime.test_fp16.Masking", "+model.args.gain=1", "train.seq_len=8")
+    keys = ("model._target_=tests.engine.test_fp16.Masking", "+model.args.gain=1", "train.seq_len=8")
     run = compose([*keys, "train.global_batch_size=3", "inductor.mode=none", "launch.device=cpu", *FP16])
     assert "In fp16 the loss is off by" in run_here(verify_on_random_tokens, run)
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.models.hub import tensors
-from hyperlaunch.models.hub.tensors import TensorFiles
+from hyperlaunch.models.pretrained import tensors
+from hyperlaunch.models.pretrained.tensors import TensorFiles
+from hyperlaunch.run_folder.checkpoint.read import open_weights
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.data.making import write_tokenizer
 from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import edit_config, save_random, tokens

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.run_folder.checkpoint.read import open_weights
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.train.preflight import preflight
-from tests.checkpoint.saving import SHARD, flip
+from tests.run_folder.saving import SHARD, flip
 from tests.train.runs import column, small_run, token_file
 
 pytestmark = pytest.mark.usefixtures("eager")

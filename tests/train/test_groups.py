@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.training import OptimizerConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.optim.groups import assign_groups
-from tests.checkpoint.saving import read
+from hyperlaunch.run_folder.checkpoint.read import open_weights
+from tests.run_folder.saving import read
 from tests.train.runs import EagerStep
 
 

@@ -17,16 +17,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
+from hyperlaunch.run_folder.checkpoint.read import open_weights
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.train import assemble
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.preflight import preflight_eval
-from tests.checkpoint.saving import SHARD, flip, read
+from tests.run_folder.saving import SHARD, flip, read
 from tests.train.runs import column, rows, run_here, small_run, token_file
 
 pytestmark = pytest.mark.usefixtures("eager")

@@ -11,15 +11,15 @@ import sys
 import pytest
 import torch
 
-from hyperlaunch.checkpoint.choose import choose_checkpoint
-from hyperlaunch.checkpoint.read import open_weights
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
+from hyperlaunch.run_folder.checkpoint.read import open_weights
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
+from hyperlaunch.run_folder.named_step import choose_checkpoint
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
-from tests.checkpoint.saving import flip, read
+from hyperlaunch.train.trainer import train
 from tests.ranks import on_ranks
+from tests.run_folder.saving import flip, read
 from tests.train.runs import column, rows, run_here, small_overrides, small_run, token_file
 
 pytestmark = pytest.mark.ranks

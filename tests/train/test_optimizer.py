@@ -24,7 +24,7 @@ RULES = {
 }
 
 
-def optimizer_of(weights, config, max_grad_norm):
+def build_optimizer(weights, config, max_grad_norm):
     tensors = {str(index): weight.requires_grad_() for index, weight in enumerate(weights)}
     return Optimizer(WholeShards().hold(tensors, PassConfig()), config, max_grad_norm)
 
@@ -37,7 +37,7 @@ def test_updates_equal_clipping_and_a_plain_optimizer(rule, max_grad_norm, devic
     ours = [torch.randn(shape, device=device) for shape in ((37, 5), (3,), (0, 4), (2, 2))]
     theirs = [weight.clone() for weight in ours]
     config, make_plain = RULES[rule]
-    optimizer, plain = optimizer_of(ours, config, max_grad_norm), make_plain(theirs)
+    optimizer, plain = build_optimizer(ours, config, max_grad_norm), make_plain(theirs)
     for lr in (0.1, 0.05, 0.2):
         for mine, other in zip(ours[:3], theirs, strict=False):  # The last is unused.
             other.grad = torch.randn_like(other)
@@ -56,7 +56,7 @@ def test_updates_equal_clipping_and_a_plain_optimizer(rule, max_grad_norm, devic
 @pytest.mark.parametrize("rule", RULES)
 def test_what_is_not_finite_changes_nothing(rule, loss, norm, max_grad_norm, device):
     weight = torch.ones(40, device=device)
-    optimizer = optimizer_of([weight], RULES[rule][0], max_grad_norm)
+    optimizer = build_optimizer([weight], RULES[rule][0], max_grad_norm)
     weight.grad = torch.full_like(weight, torch.nan)
     loss, norm = torch.tensor([loss, norm], device=device)
     optimizer.update(SimpleNamespace(loss=loss, grad_norm=norm), 0.1)
@@ -68,14 +68,14 @@ def test_a_rank_may_have_nothing_to_train():
     weight = torch.ones(0, 4)
     weight.grad = torch.ones(0, 4)
     result = SimpleNamespace(loss=torch.ones(()), grad_norm=torch.ones(()))
-    optimizer_of([weight], OptimizerConfig(), 1.0).update(result, 0.1)
+    build_optimizer([weight], OptimizerConfig(), 1.0).update(result, 0.1)
     assert weight.grad is None
 
 
 @pytest.mark.gpu
 def test_an_update_does_not_wait_for_the_gpu():
     weight = torch.ones(40, device="cuda")
-    optimizer = optimizer_of([weight], OptimizerConfig(), 1.0)
+    optimizer = build_optimizer([weight], OptimizerConfig(), 1.0)
     weight.grad = torch.ones_like(weight)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -6,16 +6,16 @@ import random
 import numpy as np
 import pytest
 import torch
+from hyperlaunch.run_folder.checkpoint.trained import collect
 from torch import nn
 
 from hyperlaunch import PassConfig, parallelize
-from hyperlaunch.checkpoint.manifest import OPTIMIZERS
-from hyperlaunch.checkpoint.trained import collect
 from hyperlaunch.config.compose import compose
-from hyperlaunch.data.own_dataset import OwnDataset
+from hyperlaunch.data.custom_dataset import CustomDataset
 from hyperlaunch.errors import InputError
+from hyperlaunch.run_folder.checkpoint.manifest import OPTIMIZERS
 from hyperlaunch.train.callbacks import checkpointing
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.train.runs import column, run_here, small_overrides, small_run
 from tests.zoo import Doing
 
@@ -116,7 +116,7 @@ class Counting(Drawing):
 
 
 def dataset(kind, **args):
-    return OwnDataset(f"{__name__}.{kind.__name__}", args, 0, (), None)
+    return CustomDataset(f"{__name__}.{kind.__name__}", args, 0, (), None)
 
 
 def test_a_data_sets_own_generators_draw_by_the_sample_and_not_by_what_was_read_before():

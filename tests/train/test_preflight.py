@@ -4,13 +4,13 @@ import sys
 import pytest
 
 from hyperlaunch.config.schema.pass_config import PassConfig, PassesConfig
+from hyperlaunch.engine import toolchain
+from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.report import trackers
-from hyperlaunch.runtime import toolchain
-from hyperlaunch.runtime.toolchain import check_toolchain
 from hyperlaunch.train import assemble
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval
+from hyperlaunch.train.trainer import train
 from tests.train.runs import EagerStep, run_here, small_overrides, small_run, token_file
 
 

@@ -6,11 +6,11 @@ from importlib import metadata
 
 import pytest
 
-from hyperlaunch.checkpoint.provenance import code_changes
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.run_folder.provenance import code_changes
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.train.runs import run_here, token_file
 
 FILES = {

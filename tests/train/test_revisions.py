@@ -13,8 +13,8 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.train.evaluate import evaluate_run
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight, preflight_eval
+from hyperlaunch.train.trainer import train
 from tests.data.making import write_tokenizer
 from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import edit_config, save_random

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from hyperlaunch.checkpoint.find import open_newest
-from hyperlaunch.checkpoint.store import CheckpointStore
 from hyperlaunch.errors import HyperlaunchError, InputError
-from tests.checkpoint.saving import SHARD, alone, flip, read, store_with
+from hyperlaunch.run_folder.checkpoint.find import open_newest
+from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
+from tests.run_folder.saving import SHARD, alone, flip, read, store_with
 from tests.train.runs import column, small_overrides
 
 pytestmark = pytest.mark.usefixtures("eager")

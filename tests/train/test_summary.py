@@ -7,7 +7,7 @@ import torch
 
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train import assemble
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.train.runs import run_here, small_run
 
 

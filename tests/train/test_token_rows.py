@@ -9,11 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from benchmarks.tiny_families import tiny_config
-from hyperlaunch.checkpoint.read import open_weights
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.models.build import build_model
+from hyperlaunch.run_folder.checkpoint.read import open_weights
 from tests.models.hub_folders import materialize, save_random
 from tests.train.runs import column
 from tests.train.test_added_tokens import prepare

@@ -9,7 +9,7 @@ import pytest
 
 from hyperlaunch.config.stored import from_plain
 from hyperlaunch.report import trackers
-from hyperlaunch.train.job import train
+from hyperlaunch.train.trainer import train
 from tests.train.runs import column, run_here, small_run
 
 ROWS = [{"step": step, "loss": 1 / step} for step in (1, 2, 3)]

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.train.job import train
 from hyperlaunch.train.preflight import preflight
+from hyperlaunch.train.trainer import train
 from tests.train.runs import run_here, token_file
 
 KEYS = [

@@ -12,15 +12,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hyperlaunch import GraphPass
-from hyperlaunch.boxes import copy_box
 from hyperlaunch.config.compose import compose
+from hyperlaunch.distributed import cuda_graph
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.graph import runner
+from hyperlaunch.engine.graph.engine import GraphEngine
+from hyperlaunch.engine.graph.feeds import Feeds
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.models.build import BuiltModel, build_model
-from hyperlaunch.runtime import cuda_graph, runner
-from hyperlaunch.runtime.feeds import Feeds
-from hyperlaunch.runtime.step import Step
-from hyperlaunch.runtime.world import World
+from hyperlaunch.nn.slices import copy_slice
 from hyperlaunch.verify import compare as verify
 from hyperlaunch.verify.plain_step import LossAndGradients
 from hyperlaunch.verify.tolerance import distance
@@ -41,7 +42,7 @@ def comparison(make, *overrides, packed=False, world=None):
         torch.manual_seed(0)
         module = make()
         values = dict([*module.named_parameters(), *module.named_buffers()])
-        model = BuiltModel(module, {name: partial(copy_box, x) for name, x in values.items()}, None, 257)
+        model = BuiltModel(module, {name: partial(copy_slice, x) for name, x in values.items()}, None, 257)
     tokens, labels, positions = Case(rows=4, packed=packed).data()
     batch = {
         "tokens": tokens % 256,
@@ -158,7 +159,7 @@ def test_a_cuda_graph_is_replayed_on_another_batch(monkeypatch, reads_its_input)
             model, replace(config, inductor=replace(config.inductor, cuda_graphs=False)), *args, **options
         )
         step.graph.target = replace(step.graph.target, config=config)
-        return Step(step.graph, None, step.world, options["fill"], options["seed"])
+        return GraphEngine(step.graph, None, step.world, options["fill"], options["seed"])
 
     build_step = verify.build_step
     monkeypatch.setattr(runner, "CudaGraphed", Graphed)

@@ -3,13 +3,23 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from difflib import get_close_matches
+from enum import StrEnum, auto
 from functools import cache
 from typing import Any, ClassVar, Self, cast, get_type_hints
 
 from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.folders import refuse_url
+from hyperlaunch.machine.folders import refuse_url
+
+
+class OnResume(StrEnum):
+    """What a resume does when a key differs from its checkpoint's."""
+
+    ACCEPT = auto()  # It does not change what is computed, or the data's fingerprint speaks for it.
+    MENTION = auto()  # It decides which checkpoints stay or where the run ends, and leaves the steps alone.
+    REPORT = auto()  # It tunes the training.
+    REFUSE = auto()  # It changes what is trained, and needs checkpoint.allow_changes.
 
 
 def key(
@@ -23,12 +33,13 @@ def key(
     path: bool = False,
     or_name: bool | Callable[[str], bool] = False,
     name: str | None = None,
+    on_resume: OnResume | None = None,
 ) -> Any:
     """Declare a key.
 
     `path` marks a file or folder, and `or_name` one that may also be a name, such as a hub id. Where
     most values are paths, `or_name` is a function that says whether a value has the form of a name.
-    `name` is the key's spelling where Python forbids that.
+    `name` is the key's spelling where Python forbids that. `on_resume` defaults to the section's.
     """
     metadata = {
         "help": help,
@@ -39,6 +50,7 @@ def key(
         "path": path or bool(or_name),
         "or_name": or_name,
         "name": name,
+        "on_resume": on_resume,
     }
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
@@ -60,6 +72,7 @@ class Key:
     above: float | None = None
     path: bool = False
     or_name: bool | Callable[[str], bool] = False
+    on_resume: OnResume = OnResume.ACCEPT
 
     def convert(self, value: Any) -> Any:
         """`value` in this key's type, or an error if it breaks the key's rules."""
@@ -87,6 +100,7 @@ class Section:
     """A group of keys. It converts what it is given, dicts for sections too, and refuses bad values."""
 
     prefix: ClassVar[str] = ""
+    on_resume: ClassVar[OnResume] = OnResume.ACCEPT
 
     def __post_init__(self) -> None:
         for declared in keys_of(type(self)).values():
@@ -125,6 +139,7 @@ def _keys_of(section: Any) -> dict[str, Key]:
     for declared in fields(section):
         rules = dict(declared.metadata)
         name = rules.pop("name", None) or declared.name
+        rules["on_resume"] = rules.get("on_resume") or section.on_resume
         default = declared.default if declared.default_factory is MISSING else declared.default_factory()
         keys[name] = Key(_full_name(section, name), declared.name, kinds[declared.name], default, **rules)
     return keys
@@ -148,7 +163,7 @@ def unknown_key(name: str, known: Iterable[str]) -> InputError:
     namesakes = get_close_matches(name, namesakes, n=1, cutoff=0.8) or namesakes
     hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else did_you_mean(name.lower(), names)
     hint = suggestion(name) or hint
-    return InputError(f"unknown key {shown(name)}.{hint or ' `hyperlaunch --help` lists the keys.'}")
+    return InputError(f"unknown key {shown(name)}.{hint or ' `hyperlaunch keys` lists the keys.'}")
 
 
 def _full_name(section: type[Section], name: str) -> str:

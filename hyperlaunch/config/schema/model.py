@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.schema.keys import OnResume, Section, key
 from hyperlaunch.errors import InputError
 
 # For each kind of RoPE scaling, the keys that it reads.
@@ -37,6 +37,7 @@ SHAPE_KEYS = (
 @dataclass(frozen=True)
 class ModelConfig(Section):
     prefix = "model"
+    on_resume = OnResume.REFUSE
     pretrained: str | None = key(
         None, "A Hugging Face folder or hub id. Its config replaces the shape.", or_name=True
     )
@@ -211,6 +212,7 @@ class ModelConfig(Section):
 @dataclass(frozen=True)
 class LoraConfig(Section):
     prefix = "lora"
+    on_resume = OnResume.REFUSE
     rank: int = key(0, "The rank of the adapters, which freeze the rest of the model. 0: no LoRA.", minimum=0)
     gate_up_rank: int | None = key(
         None, "Another rank for each gate_up_proj, at the same scale. PEFT doubles it for experts.", minimum=1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hyperlaunch.config.schema.keys import Section, key, keys_of
+from hyperlaunch.config.schema.keys import OnResume, Section, key, keys_of
 from hyperlaunch.errors import InputError
 
 _KEYS_OF_KIND = {
@@ -16,9 +16,15 @@ _KEYS_OF_KIND = {
 @dataclass(frozen=True)
 class ObjectiveConfig(Section):
     prefix = "objective"
-    kind: str = key("next_token", "The built-in objective.", choices=tuple(_KEYS_OF_KIND))
+    on_resume = OnResume.REPORT
+    kind: str = key(
+        "next_token", "The built-in objective.", choices=tuple(_KEYS_OF_KIND), on_resume=OnResume.REFUSE
+    )
     target: str | None = key(
-        None, "Your own objective: a function, as module.name, of the model and a batch.", name="_target_"
+        None,
+        "Your own objective, as module.name: a function of the model and a batch, or a Task.",
+        name="_target_",
+        on_resume=OnResume.REFUSE,
     )
     args: dict[str, Any] = key({}, "Further keyword arguments for objective._target_.")
     aux_losses: dict[str, float | None] = key(
@@ -30,7 +36,12 @@ class ObjectiveConfig(Section):
     label_smoothing: float = key(
         0.0, "next_token: the share of each label that is spread over the vocabulary.", minimum=0, maximum=1
     )
-    loss: str = key("sigmoid", "dpo: the loss of a pair.", choices=("sigmoid", "ipo", "simpo", "orpo"))
+    loss: str = key(
+        "sigmoid",
+        "dpo: the loss of a pair.",
+        choices=("sigmoid", "ipo", "simpo", "orpo"),
+        on_resume=OnResume.REFUSE,
+    )
     beta: float = key(0.1, "dpo: the scale of the rewards. For orpo, the weight of the odds ratio.", above=0)
     margin: float = key(0.5, "dpo with simpo: the lead that the chosen answer's reward should have.")
     cross_entropy_weight: float | None = key(
@@ -39,8 +50,15 @@ class ObjectiveConfig(Section):
         "null: 1 for orpo, and else 0.",
         minimum=0,
     )
-    teacher: str | None = key(None, "distill: the teacher, as a Hugging Face folder or hub id.", or_name=True)
-    teacher_revision: str | None = key(None, "distill: the teacher's branch, tag or commit. null: main.")
+    teacher: str | None = key(
+        None,
+        "distill: the teacher, as a Hugging Face folder or hub id.",
+        or_name=True,
+        on_resume=OnResume.REFUSE,
+    )
+    teacher_revision: str | None = key(
+        None, "distill: the teacher's branch, tag or commit. null: main.", on_resume=OnResume.REFUSE
+    )
     temperature: float = key(1.0, "distill: both models' logits are divided by this.", above=0)
     divergence: str = key(
         "forward", "distill: forward is KL(teacher || student).", choices=("forward", "reverse")

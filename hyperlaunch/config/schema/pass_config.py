@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from hyperlaunch.collectives import KINDS
-from hyperlaunch.config.schema.keys import Section, key, keys_of
-from hyperlaunch.config.values import SwitchOrAuto
+from hyperlaunch.config.collectives import KINDS
+from hyperlaunch.config.schema.keys import OnResume, Section, key, keys_of, plain
+from hyperlaunch.config.values import SwitchOrAuto, shown
 from hyperlaunch.errors import InputError, did_you_mean
 
 SHARDING_STYLES = ("column", "row", "vocabulary")
@@ -155,6 +155,7 @@ class ExpertParallelConfig(Section):
 @dataclass(frozen=True)
 class MoeConfig(Section):
     prefix = "moe"
+    on_resume = OnResume.REPORT
 
     aux_loss_weight: float | None = key(
         None,
@@ -318,11 +319,19 @@ class PassesConfig(Section):
 class PassConfig(Section):
     """Everything that the passes read. In a recipe these sections stand at the top level."""
 
+    engine: str = key(
+        "auto",
+        "graph captures the step. eager runs the model as it is, with data parallelism only. auto: graph, "
+        "unless the model cannot be captured.",
+        choices=("auto", "graph", "eager"),
+        on_resume=OnResume.REPORT,
+    )
     precision: str = key(
         "auto",
         "The type of compute. Master weights are fp32. auto: bf16 on GPUs that have it, fp16 on other GPUs, "
         "and fp32 on CPUs. fp16 scales the loss. fp8: bf16, with the blocks' large matmuls in Float8.",
         choices=("auto", "fp32", "bf16", "fp16", "fp8"),
+        on_resume=OnResume.REPORT,
     )
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     pp: PipelineConfig = field(default_factory=PipelineConfig)
@@ -366,7 +375,32 @@ class PassConfig(Section):
         """The ranks that the axes of a fixed size take. A world is a multiple of it."""
         return self.pp.stages * self.fsdp.replicas * self.ep.size * self.cp.size * self.tp.size
 
+    @property
+    def needing_a_graph(self) -> list[str]:
+        """The settings that only passes can honour, as overrides."""
+        of_passes: list[Section] = [self.pp, self.tp, self.cp, self.ep, self.offload]
+        of_passes += [self.overlap, self.bucketing, self.loss, self.audit]
+        keys = [(section, each) for section in of_passes for each in keys_of(type(section)).values()]
+        values = {each.name: getattr(section, each.attribute) for section, each in keys}
+        changed = {each.name: values[each.name] for _, each in keys if values[each.name] != each.default}
+        others = {
+            "precision": self.precision == "fp8" and "fp8",
+            "fsdp.symmetric_memory": self.fsdp.symmetric_memory,
+            "inductor.mode": self.inductor.mode == "full" and "full",
+            "inductor.cuda_graphs": self.inductor.cuda_graphs,
+            "recompute.budget_mb": self.recompute.budget_mb,
+            "recompute.slice_tokens": self.recompute.slice_tokens,
+            "passes.extra": [extra.target for extra in self.passes.extra],
+            "passes.dump": self.passes.dump,
+        }
+        changed |= {name: value for name, value in others.items() if value}
+        return [f"{name}={shown(plain(value))}" for name, value in changed.items()]
+
     def check(self) -> None:
+        if self.engine == "eager" and (settings := self.needing_a_graph):
+            raise InputError(
+                f"{settings[0]} needs a captured step, and engine=eager captures none. Remove one of them."
+            )
         if self.inductor.cuda_graphs and self.fsdp.symmetric_memory:
             raise InputError(
                 "inductor.cuda_graphs=true keeps a step's tensors in a pool of its own, so they cannot lie "

@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.hardware import Hardware
-from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.schema.keys import OnResume, Section, key
 from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
@@ -32,7 +32,12 @@ class RunConfig(Section):
         "null: a new folder under ./runs.",
         path=True,
     )
-    seed: int = key(0, "Decides the initial weights, the order of the data and dropout.", minimum=0)
+    seed: int = key(
+        0,
+        "Decides the initial weights, the order of the data and dropout.",
+        minimum=0,
+        on_resume=OnResume.REFUSE,
+    )
 
 
 @dataclass(frozen=True)

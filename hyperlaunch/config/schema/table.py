@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard, get_args, get_origin, get_type_hints
 
-from hyperlaunch.config.schema.keys import Key, Section, keys_of, plain, unknown_key
+from hyperlaunch.config.schema.keys import Key, OnResume, Section, keys_of, plain, unknown_key
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.values import without_none
@@ -37,6 +37,12 @@ GROUPS: dict[str, tuple[str, ...]] = {
     "optimizer": ("lr", "weight_decay", "groups", "state_dtype"),
     "hardware": (),
 }
+
+
+def on_resume(name: str) -> OnResume:
+    """Of a key, or of an entry of a key that is a mapping."""
+    holders = (key for key in KEYS.values() if f"{name}.".startswith(f"{key.name}."))
+    return next((key.on_resume for key in holders), OnResume.ACCEPT)
 
 
 def run_to_tree(run: Run) -> dict[str, Any]:

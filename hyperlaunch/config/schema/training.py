@@ -3,19 +3,38 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from hyperlaunch.config.schema.keys import Section, key
+from hyperlaunch.config.schema.keys import OnResume, Section, key
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
 
 _OTHER_KIND = "Remove it, or choose another kind"
 NORMS_AND_BIASES = "norms_and_biases"
+BUILT_IN_SCHEDULE_KEYS = ("kind", "warmup_steps", "warmup_ratio", "decay_steps", "min_ratio")
+
+
+@dataclass(frozen=True)
+class CallbackConfig(Section):
+    prefix = "train.callbacks"
+    target: str = key("", "The Callback class, as module.Class.", name="_target_")
+    args: dict[str, Any] = key({}, "Its keyword arguments.")
+
+    def check(self) -> None:
+        if not self.target:
+            raise InputError("Each entry of train.callbacks needs a class: {_target_: my_file.MyCallback}.")
+
+    @classmethod
+    def from_plain(cls, given: Any) -> Self:
+        return super().from_plain({"_target_": given} if isinstance(given, str) else given)
 
 
 @dataclass(frozen=True)
 class TrainConfig(Section):
     prefix = "train"
     steps: int | None = key(
-        100, "The step to stop at. A resume may raise or lower it. null: train.epochs decides.", minimum=0
+        100,
+        "The step to stop at. A resume may raise or lower it. null: train.epochs decides.",
+        minimum=0,
+        on_resume=OnResume.REPORT,
     )
     epochs: float | None = key(
         None,
@@ -23,14 +42,33 @@ class TrainConfig(Section):
         "With both set, the run ends at whichever comes first.",
         above=0,
         maximum=10**6,
+        on_resume=OnResume.REPORT,
     )
-    seq_len: int = key(256, "Tokens in a sequence.", minimum=1, maximum=2**24)
-    global_batch_size: int = key(8, "Sequences in a step, over all ranks.", minimum=1)
+    seq_len: int = key(256, "Tokens in a sequence.", minimum=1, maximum=2**24, on_resume=OnResume.REFUSE)
+    global_batch_size: int = key(
+        8, "Sequences in a step, over all ranks.", minimum=1, on_resume=OnResume.REFUSE
+    )
     micro_batch_size: int = key(1, "Sequences that a rank works on at one time.", minimum=1)
-    max_grad_norm: float | None = key(1.0, "Clip the gradient to this norm. null: no clipping.", above=0)
+    max_grad_norm: float | None = key(
+        1.0, "Clip the gradient to this norm. null: no clipping.", above=0, on_resume=OnResume.REPORT
+    )
     check_memory: bool = key(True, "Refuse to start a run that is estimated not to fit in memory.")
+    callbacks: tuple[CallbackConfig, ...] = key(
+        (),
+        "Your own callbacks, each as module.Class or {_target_: module.Class, args: {NAME: VALUE}}.",
+        on_resume=OnResume.REPORT,
+    )
+    ema_decay: float | None = key(
+        None,
+        "Keep a moving average of the weights with this decay, such as 0.999, and evaluate and export that. "
+        "null: none.",
+        above=0,
+        on_resume=OnResume.REFUSE,
+    )
 
     def check(self) -> None:
+        if self.ema_decay is not None and self.ema_decay >= 1:
+            raise InputError(f"train.ema_decay={self.ema_decay:g} would never move. Use less than 1.")
         if self.steps is None and self.epochs is None:
             raise InputError("train.steps and train.epochs are both null, so the run has no end. Set one.")
 
@@ -63,13 +101,18 @@ class ParameterGroup(Section):
 @dataclass(frozen=True)
 class OptimizerConfig(Section):
     prefix = "optimizer"
+    on_resume = OnResume.REPORT
     kind: str = key(
         "adamw",
         "The update rule. muon is for the blocks' matrices, with AdamW for the rest.",
         choices=("adamw", "sgd", "muon"),
+        on_resume=OnResume.REFUSE,
     )
     target: str | None = key(
-        None, "Your own torch optimizer, as module.Class. It must treat each element alone.", name="_target_"
+        None,
+        "Your own torch optimizer, as module.Class. It must treat each element alone.",
+        name="_target_",
+        on_resume=OnResume.REFUSE,
     )
     args: dict[str, Any] = key({}, "Keyword arguments for optimizer._target_, beside lr and weight_decay.")
     state_dtype: str = key(
@@ -126,11 +169,19 @@ class OptimizerConfig(Section):
 @dataclass(frozen=True)
 class LrScheduleConfig(Section):
     prefix = "lr_schedule"
+    on_resume = OnResume.REPORT
     kind: str = key(
         "constant",
         "The shape after warm-up. wsd holds the peak, then falls in a line.",
         choices=("constant", "linear", "cosine", "wsd"),
     )
+    target: str | None = key(
+        None,
+        "Your own schedule, as module.name: a function of step and num_steps that gives a share of "
+        "optimizer.lr, or a torch scheduler.",
+        name="_target_",
+    )
+    args: dict[str, Any] = key({}, "Further keyword arguments for lr_schedule._target_.")
     warmup_steps: int = key(0, "Steps over which the rate rises to optimizer.lr.", minimum=0)
     warmup_ratio: float | None = key(
         None, "The warm-up as a share of all steps, in place of warmup_steps.", minimum=0, maximum=1
@@ -142,6 +193,11 @@ class LrScheduleConfig(Section):
     min_ratio: float = key(0.1, "The share of optimizer.lr at which the decay ends.", minimum=0)
 
     def check(self) -> None:
+        if self.target is not None:
+            fix = "Remove it. Your schedule reads lr_schedule.args"
+            self.refuse_unused(BUILT_IN_SCHEDULE_KEYS, "lr_schedule._target_", fix)
+            return
+        self.refuse_unused(["args"], "lr_schedule._target_=null")
         if self.min_ratio > 1:
             raise InputError(f"lr_schedule.min_ratio={self.min_ratio} is too large. Use 1 or less.")
         if self.warmup_ratio and self.warmup_steps:
@@ -165,7 +221,11 @@ class CheckpointConfig(Section):
         "How many of the newest checkpoints stay, beside the last that gave a healthy step. 0: all.",
         minimum=0,
     )
-    keep_best: bool = key(False, "Save the step with the lowest evaluation loss, and never remove it.")
+    keep_best: bool = key(
+        False,
+        "Save the step with the lowest evaluation loss, and never remove it.",
+        on_resume=OnResume.MENTION,
+    )
     resume_from: int | None = key(
         None, "Go back to the checkpoint of this step, and set later ones aside. null: the newest.", minimum=0
     )
@@ -190,7 +250,10 @@ class EvalConfig(Section):
     every: int = key(0, "Steps between evaluations. 0: none. The last step is always evaluated.", minimum=0)
     per_epoch: int = key(1, "With train.epochs, also evaluate this many times in each epoch.", minimum=0)
     patience: int | None = key(
-        None, "Stop when this many evaluations in a row have not lowered the loss. null: never.", minimum=1
+        None,
+        "Stop when this many evaluations in a row have not lowered the loss. null: never.",
+        minimum=1,
+        on_resume=OnResume.MENTION,
     )
     max_samples: int | None = key(None, "Evaluate on the first sequences only. null: all.", minimum=1)
 
@@ -198,7 +261,12 @@ class EvalConfig(Section):
 @dataclass(frozen=True)
 class LogConfig(Section):
     prefix = "log"
-    every: int = key(10, "Steps between printed lines. metrics.jsonl has every step.", minimum=1)
+    every: int | None = key(
+        None,
+        "Steps between printed lines. null: 10, or 1 in a run of up to 50 steps. "
+        "metrics.jsonl has every step.",
+        minimum=1,
+    )
     tensorboard: bool = key(False, "Also write metrics to RUN_DIR/tensorboard.")
     wandb_project: str | None = key(None, "Also send metrics to this Weights & Biases project.")
 

@@ -7,8 +7,8 @@ A message has a `role` of `ROLES` and a `content`, which is text unless it is a 
 from dataclasses import dataclass
 from typing import Any
 
+from hyperlaunch.config import migrations
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data import corrections
 from hyperlaunch.data.chat.stored_text import decoded_call, decoded_content, decoded_tool
 from hyperlaunch.data.chat.template import Message, to_json
 from hyperlaunch.data.records.fields import (
@@ -140,7 +140,7 @@ class _Reader:
         prompt, completion = self.messages[:num_asked], self.messages[num_asked:]
         kept = not_repeated(prompt, completion[:-1], FieldsConfig())
         if len(kept) < len(prompt):
-            self._findings.note(corrections.PROMPT_TWICE)
+            self._findings.note(migrations.PROMPT_TWICE)
             self.messages[:num_asked], self.counted[:num_asked] = kept, [False] * len(kept)
 
     def add(self, raw: dict, counted: bool) -> None:
@@ -222,7 +222,7 @@ class _Reader:
             if flag == off:
                 allowed = False
                 if is_answer and isinstance(given, str):
-                    self._findings.note(corrections.FLAG_AS_TEXT)
+                    self._findings.note(migrations.FLAG_AS_TEXT)
             elif not is_answer:
                 self._findings.note(f"{name} asks to count a message that is not the assistant's. It is not.")
         return allowed

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from hyperlaunch.data import corrections
+from hyperlaunch.config import migrations
 from hyperlaunch.data.chat.conversation import TOOL_ROLES, Conversation, function_of, other_fields
 from hyperlaunch.data.chat.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
 from hyperlaunch.data.chat.dialect import Dialect, sample_tool
@@ -131,7 +131,7 @@ class Chat:
                 findings.note(
                     "the later answers of a long chat are dropped, as they lie beyond train.seq_len."
                 )
-                findings.note(corrections.LATE_ANSWERS)
+                findings.note(migrations.LATE_ANSWERS)
                 break
             if not turn.as_generated:
                 findings.note(_NOT_AS_GENERATED)

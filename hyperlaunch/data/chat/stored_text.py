@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from hyperlaunch.data import corrections
+from hyperlaunch.config import migrations
 from hyperlaunch.data.records.fields import BadRecord, parsed, parsed_or_literal, shown
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.media import MEDIA_FIELDS, is_media_part
@@ -24,7 +24,7 @@ def decoded_content(content: Any, is_result: bool, findings: Findings) -> Any:
     parts = [parsed(part) for part in given]
     if parts == content or not all(_is_part(part, only_text=is_result) for part in parts):
         return content
-    findings.note(corrections.PARTS_AS_TEXT)
+    findings.note(migrations.PARTS_AS_TEXT)
     return parts
 
 
@@ -67,7 +67,7 @@ def _object(value: Any, findings: Findings) -> Any:
         text = json.loads(text) if text.startswith('"') else text
     if isinstance(found := parsed_or_literal(text), str):
         return value
-    findings.note(corrections.TOOL_AS_TEXT)
+    findings.note(migrations.TOOL_AS_TEXT)
     return found
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyperlaunch.config import migrations
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data import corrections
 from hyperlaunch.data.chat.conversation import CHAT_FIELDS, ends_in_answer, holds_messages, read_conversation
 from hyperlaunch.data.chat.render import Span
 from hyperlaunch.data.records.fields import (
@@ -134,7 +134,7 @@ class RecordReader:
         is_chat = isinstance(prompt, list) or holds_messages(prompt, self._fields)
         answers = not is_chat and ends_in_answer(values["completion"][0], self._fields)
         if (is_chat and isinstance(parsed(prompt), str)) or (answers and not self._fields.as_chat):
-            self._findings.note(corrections.MESSAGES_AS_TEXT)
+            self._findings.note(migrations.MESSAGES_AS_TEXT)
         return "chat of prompt" if self._fields.as_chat or is_chat or answers else "completion"
 
     def _check_verdict(self, record: dict, kind: str) -> None:

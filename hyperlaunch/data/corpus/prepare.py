@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from hyperlaunch.config.migrations import CORRECTIONS
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
 from hyperlaunch.data.corpus.documents import DOCUMENT, TokenTooWide, write_documents
 from hyperlaunch.data.corpus.passages import Passage, read_passages
-from hyperlaunch.data.corrections import CORRECTIONS
 from hyperlaunch.data.prefetch import prefetch
 from hyperlaunch.data.progress import progress
 from hyperlaunch.data.records.findings import Findings, NeedsSeqLen

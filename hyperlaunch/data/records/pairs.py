@@ -3,8 +3,8 @@
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from hyperlaunch.config import migrations
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data import corrections
 from hyperlaunch.data.chat.conversation import not_repeated, role_of
 from hyperlaunch.data.records.fields import (
     BadRecord,
@@ -46,7 +46,7 @@ def read_pair(record: Any, fields: FieldsConfig, findings: Findings) -> Pair:
     if isinstance(chosen, list) and isinstance(rejected, list):
         prompt, chosen, rejected = _after_shared_messages(Pair(prompt, chosen, rejected), fields, findings)
     elif not fields.as_chat and _begins_with(chosen, prompt) and _begins_with(rejected, prompt):
-        findings.note(corrections.PROMPT_TWICE)
+        findings.note(migrations.PROMPT_TWICE)
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     elif not prompt and isinstance(chosen, str) and isinstance(rejected, str) and chosen and rejected:
         # The answers begin with a whole word, and with the space ahead of it.
@@ -116,7 +116,7 @@ def _after_shared_messages(pair: Pair, fields: FieldsConfig, findings: Findings)
     if isinstance(pair.prompt, list):
         prompt = not_repeated(pair.prompt, shared, fields)
         if len(prompt) < len(pair.prompt) and not all(message in shared for message in pair.prompt):
-            findings.note(corrections.PROMPT_TWICE)
+            findings.note(migrations.PROMPT_TWICE)
         return Pair([*prompt, *shared], chosen, rejected)
     texts = [str(message.get(fields.content)).strip() for message in shared]
     if not pair.prompt or pair.prompt.strip() in texts:
@@ -126,7 +126,7 @@ def _after_shared_messages(pair: Pair, fields: FieldsConfig, findings: Findings)
         question = {fields.role: "user", fields.content: pair.prompt}
         return Pair([*shared[:at], question, *shared[at:]], chosen, rejected)
     # The answers are whole conversations. As in TRL, a text beside them only says what they are about.
-    findings.note(corrections.PROMPT_TWICE)
+    findings.note(migrations.PROMPT_TWICE)
     if not any(pair.prompt.strip() in text for text in texts):
         findings.unused(f"the field {shown_name(prompt_fields(fields)[0])}")
     return Pair(shared, chosen, rejected)

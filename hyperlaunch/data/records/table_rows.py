@@ -8,8 +8,8 @@ import json
 import re
 from typing import Any
 
+from hyperlaunch.config import migrations
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data import corrections
 from hyperlaunch.data.chat.conversation import is_tool_role
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.sources.columnar import JsonCell
@@ -56,5 +56,5 @@ class TableRows:
             value = json.loads(cell)
         except (ValueError, RecursionError):
             return str(cell)
-        self._findings.note(corrections.JSON_COLUMN)
+        self._findings.note(migrations.JSON_COLUMN)
         return value

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.data.cache import cached, digest_of
-from hyperlaunch.downloads import TIMEOUT_S, commit_of, first_line, warn_once
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.folders import cache_folder
+from hyperlaunch.hub.downloads import TIMEOUT_S, commit_of, first_line, warn_once
+from hyperlaunch.machine.folders import cache_folder
 
 _MOST_CSV_COLUMNS = 1024
 

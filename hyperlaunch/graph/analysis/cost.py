@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.collectives import Collective, HostCopy
+from hyperlaunch.config.collectives import Collective, HostCopy
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir import ops
@@ -22,8 +22,8 @@ from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.op_table import Kernel, flops, is_attention, is_costed, is_pointwise, rule_of
 from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.step import (
+    CompileSpec,
     StepGraph,
-    Target,
     num_bytes,
     state_name,
     tensors,
@@ -64,7 +64,7 @@ def model_flops(step: StepGraph) -> float:
     return total
 
 
-def arithmetic_seconds(node: Node, target: Target) -> float:
+def arithmetic_seconds(node: Node, target: CompileSpec) -> float:
     if not (count := flops(node)):
         return 0.0
     dtypes = {x.dtype for source in node.all_input_nodes for x in tensors(value(source))}
@@ -83,13 +83,13 @@ def peak_flops(hardware: Hardware, dtype: torch.dtype) -> float:
     return 1e12 * (hardware.bf16_tflops if dtype.itemsize == 2 else hardware.fp32_tflops)
 
 
-def product_seconds(num_flops: float, dtype: torch.dtype, of_attention: bool, target: Target) -> float:
+def product_seconds(num_flops: float, dtype: torch.dtype, of_attention: bool, target: CompileSpec) -> float:
     hardware = target.hardware
     share = hardware.sustained_share * (hardware.attention_share if of_attention else hardware.matmul_share)
     return num_flops / (share * peak_flops(hardware, dtype))
 
 
-def compute_seconds(node: Node, target: Target) -> float:
+def compute_seconds(node: Node, target: CompileSpec) -> float:
     """The longer of its arithmetic and its memory traffic. Pointwise ops mostly fuse."""
     if effect(node) not in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE) or node.target is operator.getitem:
         return 0.0
@@ -99,7 +99,7 @@ def compute_seconds(node: Node, target: Target) -> float:
     return max(arithmetic_seconds(node, target), traffic / (1e9 * target.hardware.memory_gb_per_s))
 
 
-def route(collective: Collective, target: Target) -> tuple[int, int]:
+def route(collective: Collective, target: CompileSpec) -> tuple[int, int]:
     """The ranks and the nodes in the first group."""
     return _route(collective, target.mesh, target.hardware.devices_per_node)
 
@@ -110,7 +110,7 @@ def _route(collective: Collective, mesh: Mesh, devices_per_node: int) -> tuple[i
     return len(members), len({rank // devices_per_node for rank in members})
 
 
-def link_bytes_per_second(members: Sequence[int], target: Target) -> float:
+def link_bytes_per_second(members: Sequence[int], target: CompileSpec) -> float:
     """What each member can send. A ring over several nodes uses the network cards of all its ranks there."""
     hardware = target.hardware
     num_nodes = len({rank // hardware.devices_per_node for rank in members})
@@ -118,11 +118,11 @@ def link_bytes_per_second(members: Sequence[int], target: Target) -> float:
     return 1e9 * hardware.link_share * min(hardware.link_gb_per_s, across)
 
 
-def collective_seconds(collective: Collective, inputs: Sequence[Tensor], target: Target) -> float:
+def collective_seconds(collective: Collective, inputs: Sequence[Tensor], target: CompileSpec) -> float:
     return exchange_seconds(collective, collective.num_bytes(target.mesh, inputs), target)
 
 
-def exchange_seconds(collective: Collective, size: float, target: Target) -> float:
+def exchange_seconds(collective: Collective, size: float, target: CompileSpec) -> float:
     """The latency and the time on the wire, for whole tensors of `size` bytes."""
     hardware = target.hardware
     if isinstance(collective, HostCopy):

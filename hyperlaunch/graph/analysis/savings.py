@@ -20,7 +20,7 @@ from hyperlaunch.graph.analysis.saved import (
 )
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input
-from hyperlaunch.graph.ir.step import Target, label, num_bytes, value
+from hyperlaunch.graph.ir.step import CompileSpec, label, num_bytes, value
 
 _HIDDEN_COST = 0.05  # of its time, for a gather beside compute: its kernel takes some of the device
 
@@ -41,7 +41,7 @@ def activation_bytes(saved: list[Node]) -> int:
     return sum(num_bytes(node) for node in saved if not is_weight(node))
 
 
-def of_activations(block: list[Node], num_in_flight: float, target: Target) -> Iterator[Saving]:
+def of_activations(block: list[Node], num_in_flight: float, target: CompileSpec) -> Iterator[Saving]:
     """A block's kept values, the cheapest first. Each is worked out after the one before has been taken."""
     candidates = {node: None for node in block if is_candidate(node)}
     seconds = {node: _seconds(node, target) for node in candidates}
@@ -63,7 +63,7 @@ def of_activations(block: list[Node], num_in_flight: float, target: Target) -> I
         yield min(savings, key=operator.attrgetter("price"))
 
 
-def of_weights(run: list[Node], is_at_an_edge: bool, target: Target) -> Saving | None:
+def of_weights(run: list[Node], is_at_an_edge: bool, target: CompileSpec) -> Saving | None:
     """That of gathering a stretch's weights for each use. At a virtual stage's edge, nothing hides it."""
     gathers = [x for x in run if gathers_a_weight(x) and label(x).recompute and _takes_memory(x)]
     if not gathers:
@@ -83,7 +83,7 @@ def _takes_memory(gather: Node) -> bool:
     return _is_sent(gather) or bool(value(gather).dtype != value(first_input(gather)).dtype)
 
 
-def _seconds(node: Node, target: Target) -> float:
+def _seconds(node: Node, target: CompileSpec) -> float:
     if effect(node) is Effect.COLLECTIVE:
         return collective_seconds(ops.collective_of(node), [value(first_input(node))], target)
     return compute_seconds(node, target)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hyperlaunch.compat import is_in_autograd_function
-from hyperlaunch.errors import InputError
+from hyperlaunch.errors import CannotCapture
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import is_the_models, running_line
 from hyperlaunch.graph.ir.step import state_name
@@ -23,11 +23,11 @@ class AutogradGuard(TorchFunctionMode):
         if func == Tensor.requires_grad.__get__ and is_the_models(sys._getframe(1).f_code.co_filename):  # type: ignore[attr-defined]
             return self._learns(args[0])
         if func in (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook):
-            raise InputError(
+            raise CannotCapture(
                 f"{running_line()}: a gradient hook can't be captured. Use an autograd.Function."
             )
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise InputError(
+            raise CannotCapture(
                 f"{running_line()}: assigning to .data can't be captured. Use x + (new - x).detach()."
             )
         return func(*args, **kwargs or {})

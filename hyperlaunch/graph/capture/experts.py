@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from hyperlaunch.config.schema.pass_config import MoeConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.experts.routed import Experts, Routing
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, op_name
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import running_line
-from hyperlaunch.graph.ir.step import OBJECTIVE, StepGraph, Target, TermSpec, label, state_name
+from hyperlaunch.graph.ir.step import OBJECTIVE, CompileSpec, StepGraph, TermSpec, label, state_name
+from hyperlaunch.nn.experts.routed import Experts, Routing
 from hyperlaunch.objectives.balance import (
     ROUTER_LOSS,
     balance_terms,
     loads,
     weight_in_config,
+    why_not_balanced,
     with_models_weight,
 )
 from hyperlaunch.objectives.terms import TEACHER, Objective
@@ -35,8 +36,7 @@ def record_balance(recorder: Recorder, routing: Routing) -> None:
     step, before = recorder.step, recorder.label
     config, count = step.target.config.moe, step.counts[0]
     bias = None if routing.bias is None else state_name(recorder.node(routing.bias))
-    _check_router(step, routing, bias)
-    _check_what_is_balanced(recorder, routing)
+    _check_router(recorder, routing, bias)
     recorder.label = replace(before, module=OBJECTIVE)
     batch = {name: recorder.feed(name) for name in step.inputs}
     load, name = loads(routing, batch), f"load of layer {len(step.loads)}"
@@ -48,30 +48,11 @@ def record_balance(recorder: Recorder, routing: Routing) -> None:
     recorder.label = before
 
 
-def _check_router(step: StepGraph, routing: Routing, bias: str | None) -> None:
-    config = step.target.config.moe
-    if config.has_terms and routing.logits is None:
-        raise InputError(
-            f"{running_line()}: moe.aux_loss_weight and moe.z_loss_weight need the router's logits. In a "
-            "model of your own, pass logits= to routed_experts. Or use 0 for both."
-        )
-    spec = step.state[bias] if bias else None
-    if config.bias_rate and (spec is None or spec.is_parameter or not spec.persistent):
-        raise InputError(
-            f"{running_line()}: moe.bias_rate={config.bias_rate:g} needs a router that adds a saved buffer "
-            "to its scores, as DeepSeek-V3's and model.router=sigmoid do. In a model of your own, pass that "
-            "as bias= to routed_experts. Or balance with moe.aux_loss_weight."
-        )
-
-
-def _check_what_is_balanced(recorder: Recorder, routing: Routing) -> None:
-    target = recorder.step.target
-    config, num_rows = target.config.moe, target.batch.micro_batch_size
-    if (config.has_terms or config.bias_rate) and not routing.is_by_row(num_rows):
-        raise InputError(
-            f"{running_line()}: the keys of moe balance each sequence, and the experts got tokens of shape "
-            f"{list(routing.shape)} for {num_rows} sequences. Make the batch their first dim."
-        )
+def _check_router(recorder: Recorder, routing: Routing, bias: str | None) -> None:
+    target, spec = recorder.step.target, recorder.step.state[bias] if bias else None
+    config, is_saved = target.config.moe, spec is not None and spec.persistent and not spec.is_parameter
+    if reason := why_not_balanced(config, routing, is_saved, target.batch.micro_batch_size):
+        raise InputError(f"{running_line()}: {reason}")
     if not config.has_terms or routing.logits is None:
         return
     source = recorder.node(routing.logits)
@@ -84,7 +65,7 @@ def _check_what_is_balanced(recorder: Recorder, routing: Routing) -> None:
         )
 
 
-def with_router_loss(target: Target, model: nn.Module, objective: Objective) -> Target:
+def with_router_loss(target: CompileSpec, model: nn.Module, objective: Objective) -> CompileSpec:
     """The router's loss of `transformers` mixes the rows of a batch, so ours stands in for it."""
     if weight_in_config(model) is not None and objective.reads.get(ROUTER_LOSS) is not None:
         raise InputError(

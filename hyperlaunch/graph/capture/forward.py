@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -13,18 +14,15 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from hyperlaunch.compat import DEPENDS_ON_DATA, gradient_hooks, intercept_autograd_functions
-from hyperlaunch.data.generators import GENERATORS
-from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.experts.routed import mixed_by, observed_by
-from hyperlaunch.flex import intercept_flex_attention
+from hyperlaunch.errors import CannotCapture, HyperlaunchError, InputError
 from hyperlaunch.graph.analysis.cost import model_flops
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.capture.attention.describe import describe_attention
 from hyperlaunch.graph.capture.autograd_guard import AutogradGuard
 from hyperlaunch.graph.capture.batch_dims import growing_dim, sizes_with_rows_interleaved
-from hyperlaunch.graph.capture.blocks import find_blocks
 from hyperlaunch.graph.capture.experts import check_mixture, record_balance, record_experts, with_router_loss
 from hyperlaunch.graph.capture.findings import CaptureFindings
+from hyperlaunch.graph.capture.model_layout import describe_state
 from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.capture.python_state import has_users_code, refuse_changing_state, restored, state_of
 from hyperlaunch.graph.capture.returned_losses import labels_keyword, refuse_dropped_losses
@@ -35,32 +33,35 @@ from hyperlaunch.graph.ir.effects import Effect, remove_dead
 from hyperlaunch.graph.ir.source import raised_at
 from hyperlaunch.graph.ir.step import (
     OBJECTIVE,
+    CompileSpec,
     Input,
     InputKind,
     Label,
-    StateSpec,
     StepGraph,
-    Target,
     label,
     tensors,
 )
 from hyperlaunch.graph.sharding.projections import projection_of, sections_of
-from hyperlaunch.logits import NoLogits, call_for_logits, logits_in
+from hyperlaunch.nn.experts.routed import mixed_by, observed_by
+from hyperlaunch.nn.flex import intercept_flex_attention
+from hyperlaunch.nn.logits import NoLogits, call_for_logits, logits_in
 from hyperlaunch.objectives.balance import ROUTER_LOSS, weight_in_config
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.scores import scored_by
-from hyperlaunch.objectives.terms import Batch, Objective, Together
+from hyperlaunch.objectives.terms import Batch, ModelWithLoss, Objective
+from hyperlaunch.user_code.generators import GENERATORS
 
+_OF_FAKE_TENSORS = re.compile("fake|meta |subclass|data pointer|UnsupportedOperator", re.IGNORECASE)
 Recorded = Callable[[int], tuple[StepGraph, CaptureFindings]]
 
 
-def capture(model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN) -> StepGraph:
+def capture(model: nn.Module, target: CompileSpec, objective: Objective = NEXT_TOKEN) -> StepGraph:
     """The forward graph of one micro-batch, whole. Parameters are inputs in the type of compute."""
     return capture_with_findings(model, target, objective)[0]
 
 
 def capture_with_findings(
-    model: nn.Module, target: Target, objective: Objective = NEXT_TOKEN
+    model: nn.Module, target: CompileSpec, objective: Objective = NEXT_TOKEN
 ) -> tuple[StepGraph, CaptureFindings]:
     given, target = target.config.moe, with_router_loss(target, model, objective)
     record = partial(_record, model, objective)
@@ -92,15 +93,15 @@ def capture_with_findings(
 
 def runs_users_code(model: nn.Module, objective: Objective) -> bool:
     """Only such code is recorded again to be checked, since that takes some times as long as a capture."""
-    return objective.is_own or any(map(has_users_code, objective.beside(model).by_prefix().values()))
+    return objective.is_custom or any(map(has_users_code, objective.beside(model).by_prefix().values()))
 
 
-def _with_rows(target: Target, num_rows: int) -> Target:
+def _with_rows(target: CompileSpec, num_rows: int) -> CompileSpec:
     return replace(target, batch=replace(target.batch, micro_batch_size=num_rows))
 
 
 def _check_rows(recorded: Recorded, micro_batch_size: int, objective: Objective) -> None:
-    num_rows, is_strict = max(micro_batch_size, 2), objective.is_own  # One row would broadcast.
+    num_rows, is_strict = max(micro_batch_size, 2), objective.is_custom  # One row would broadcast.
     try:
         (smaller, findings), (larger, _) = recorded(num_rows), recorded(2 * num_rows)
     except InputError:
@@ -112,13 +113,20 @@ def _check_rows(recorded: Recorded, micro_batch_size: int, objective: Objective)
         refuse_mixed_rows(smaller, larger, findings.summed)
 
 
-def _check_further_calls(model: nn.Module, objective: Objective, target: Target, with_targets: bool) -> None:
+def _check_further_calls(
+    model: nn.Module, objective: Objective, target: CompileSpec, with_targets: bool
+) -> None:
     """What the one call of a step does not show. This recording is thrown away."""
-    together = objective.beside(model)
-    with _recording(together, objective, target) as recorder:
-        state, batch = _inputs(recorder, with_targets)
-        refuse_changing_state(state_of(together), recorder, lambda: together.call(state, batch))
-        if objective.is_own or with_targets or not (keyword := labels_keyword(model)):
+    model_with_loss = objective.beside(model)
+    with _recording(model_with_loss, objective, target) as recorder:
+        state, batch = _inputs(recorder, with_targets=False)
+
+        def call() -> Any:
+            # Each call gets targets of its own, or the second would seem to read what the first has left.
+            return model_with_loss.call(state, batch | _targets(batch, with_targets))
+
+        refuse_changing_state(state_of(model_with_loss), recorder, call)
+        if objective.is_custom or with_targets or not (keyword := labels_keyword(model)):
             return
         labelled = replace(objective, function=partial(_run_with_labels, keyword)).beside(model)
         try:
@@ -170,51 +178,53 @@ def _batch_dims(recorded: Recorded, step: StepGraph, findings: CaptureFindings) 
 
 
 def _record(
-    model: nn.Module, objective: Objective, target: Target, batch_dims: Sequence[int | None] = ()
+    model: nn.Module, objective: Objective, target: CompileSpec, batch_dims: Sequence[int | None] = ()
 ) -> tuple[StepGraph, CaptureFindings]:
     attempt = partial(_record_once, model, objective, target, batch_dims)
-    return attempt(False) if objective.is_own else call_for_logits(model, attempt)
+    return attempt(False) if objective.is_custom else call_for_logits(model, attempt)
 
 
 def _record_once(
     model: nn.Module,
     objective: Objective,
-    target: Target,
+    target: CompileSpec,
     batch_dims: Sequence[int | None],
     with_targets: bool,
 ) -> tuple[StepGraph, CaptureFindings]:
-    together, outputs = objective.beside(model), []
-    with _recording(together, objective, target, batch_dims) as recorder:
+    model_with_loss, outputs = objective.beside(model), []
+    with _recording(model_with_loss, objective, target, batch_dims) as recorder:
         with (
             model.register_forward_hook(lambda _module, _args, output: outputs.append(output)),
             model.register_forward_pre_hook(partial(_note_inputs, recorder), with_kwargs=True),
             observed_by(partial(record_balance, recorder) if target.training else None),
         ):
-            terms = together.call(*_inputs(recorder, with_targets))
+            terms = model_with_loss.call(*_inputs(recorder, with_targets))
         recorder.label = replace(recorder.label, source="")
         summed = [recorder.node(values) for values in record_terms(recorder, terms)]
-        if not objective.is_own:
+        if not objective.is_custom:
             _check_losses(recorder, model, outputs[-1])
     step = recorder.step
-    if objective.is_own:  # It may call a part of the model, or a method other than forward.
+    if objective.is_custom:  # It may call a part of the model, or a method other than forward.
         _note_sources(step, [node for node in step.nodes() if label(node).module not in ("", OBJECTIVE)])
     return step, CaptureFindings(recorder.draws, summed=summed, with_targets=with_targets)
 
 
 @contextmanager
 def _recording(
-    together: Together, objective: Objective, target: Target, batch_dims: Sequence[int | None] = ()
+    model_with_loss: ModelWithLoss,
+    objective: Objective,
+    target: CompileSpec,
+    batch_dims: Sequence[int | None] = (),
 ) -> Iterator[CaptureRecorder]:
     step = StepGraph(target, objective=objective)
-    for prefix, module in together.by_prefix().items():
-        step.blocks += tuple(find_blocks(module, prefix and f"{prefix}."))
-        _describe_state(module, prefix, step)
+    _refuse_gradient_hooks(model_with_loss)
+    describe_state(model_with_loss, step)
     recorder = CaptureRecorder(step, batch_dims)
     recorder.label = Label(module="" if objective.is_plain else OBJECTIVE)
     with (
         _explained(),
-        _in_mode(together, target.training),
-        _labelled(together, recorder),
+        _in_mode(model_with_loss, target.training),
+        _labelled(model_with_loss, recorder),
         intercept_flex_attention(recorder.flex_attention),
         scored_by(record_scores),
         mixed_by(record_experts),
@@ -226,27 +236,16 @@ def _recording(
         yield recorder
 
 
-def _describe_state(model: nn.Module, prefix: str, step: StepGraph) -> None:
-    """A model that has a `prefix` is the objective's, and no checkpoint holds it."""
-    names: dict[int, str] = {}
-    saved = set() if prefix else set(model.state_dict(keep_vars=True))
-    for name, tensor in (*model.named_parameters(prefix), *model.named_buffers(prefix)):
-        names[id(tensor)] = name
-        is_parameter = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-        trainable = is_parameter and tensor.requires_grad
-        dtype = torch.float32 if trainable else step.target.dtype if is_parameter else tensor.dtype
-        step.state[name] = StateSpec(tuple(tensor.shape), dtype, trainable, is_parameter, name in saved)
-        step.state[name].quantize = getattr(tensor, "quantize", None)
-    for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
-        if hooks := gradient_hooks(module):
-            code = getattr(hooks[0], "__code__", None)
-            line = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
-            raise InputError(
-                f"{line}{path or 'the model'} has a gradient hook, which can't be captured. Change a "
-                "gradient in an autograd.Function, and update the weights in an optimizer."
-            )
-        step.modules[path] = {name: names[id(x)] for name, x in module.named_parameters(recurse=False)}
-        step.shards_with_weight[path] = dict(getattr(module, "shards_with_weight", {}))
+def _refuse_gradient_hooks(model_with_loss: ModelWithLoss) -> None:
+    for prefix, model in model_with_loss.by_prefix().items():
+        for path, module in model.named_modules(prefix=prefix):
+            if hooks := gradient_hooks(module):
+                code = getattr(hooks[0], "__code__", None)
+                line = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
+                raise CannotCapture(
+                    f"{line}{path or 'the model'} has a gradient hook, which can't be captured. Change a "
+                    "gradient in an autograd.Function, and update the weights in an optimizer."
+                )
 
 
 def _inputs(recorder: CaptureRecorder, with_targets: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -259,7 +258,11 @@ def _inputs(recorder: CaptureRecorder, with_targets: bool) -> tuple[dict[str, Te
         for name, spec in step.state.items()
     }
     batch = {name: recorder.feed(name) for name in step.inputs}
-    return state, batch | ({"targets": batch["labels"].clamp(min=0)} if with_targets else {})
+    return state, batch | _targets(batch, with_targets)
+
+
+def _targets(batch: Batch, with_targets: bool) -> dict[str, Tensor]:
+    return {"targets": batch["labels"].clamp(min=0)} if with_targets else {}
 
 
 def _note_inputs(recorder: CaptureRecorder, _module: Any, args: Any, kwargs: Any) -> None:
@@ -272,16 +275,16 @@ def _note_sources(step: StepGraph, of_model: list[Node]) -> None:
 
 
 @contextmanager
-def _in_mode(together: Together, training: bool) -> Iterator[None]:
+def _in_mode(model_with_loss: ModelWithLoss, training: bool) -> Iterator[None]:
     """Training keeps each module's own mode. No data set reseeds the generators meanwhile."""
-    with GENERATORS, restored(state_of(together)):
+    with GENERATORS, restored(state_of(model_with_loss)):
         if not training:
-            together.eval()
+            model_with_loss.eval()
         yield
 
 
 @contextmanager
-def _labelled(together: Together, recorder: CaptureRecorder) -> Iterator[None]:
+def _labelled(model_with_loss: ModelWithLoss, recorder: CaptureRecorder) -> Iterator[None]:
     blocks, outer = set(recorder.step.blocks), []
 
     def enter(path: str, *_: Any) -> None:
@@ -297,7 +300,7 @@ def _labelled(together: Together, recorder: CaptureRecorder) -> Iterator[None]:
         recorder.label = replace(before, unit=now.unit + (now.block != before.block))
 
     with ExitStack() as hooks:
-        named = (model.named_modules(prefix=prefix) for prefix, model in together.by_prefix().items())
+        named = (model.named_modules(prefix=prefix) for prefix, model in model_with_loss.by_prefix().items())
         for path, module in itertools.chain(*named):
             hooks.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True))
             hooks.enter_context(module.register_forward_hook(leave))
@@ -311,13 +314,17 @@ def _explained() -> Iterator[None]:
     except HyperlaunchError:
         raise
     except Exception as error:
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        opening, reason = (
+            f"{raised_at(error)}: the model can't be captured",
+            f"{type(error).__name__}: {first_line}",
+        )
         if isinstance(error, DEPENDS_ON_DATA):
-            reason = (
-                "it needs a tensor's values (as `if`, .item(), .nonzero() and boolean indexing do), and the "
-                "step is captured once, without data. Use torch.where and shapes that do not depend on values"
-            )
-        else:
-            reason = (
-                f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
-            )
-        raise InputError(f"{raised_at(error)}: the model can't be captured: {reason.rstrip('.')}.") from error
+            raise CannotCapture(
+                f"{opening}: it needs a tensor's values (as `if`, .item(), .nonzero() and boolean indexing "
+                "do), and the step is captured once, without data. Use torch.where and shapes that do not "
+                "depend on values."
+            ) from error
+        # Any other error would come again with real tensors.
+        refusal = CannotCapture if _OF_FAKE_TENSORS.search(reason) else InputError
+        raise refusal(f"{opening}: {reason}.") from error

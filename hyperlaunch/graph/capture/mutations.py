@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from hyperlaunch.compat import OpOverload, schema
-from hyperlaunch.errors import InputError
+from hyperlaunch.errors import CannotCapture
 from hyperlaunch.graph.ir.effects import first_input, op_name
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.step import StepGraph, label, value, where
@@ -86,7 +86,7 @@ class _Rewriter:
             view, node = node, self.parents[steps[0]]
             old = self.read(node)
             if op_name(view) == "detach" and op_name(self.root(view)) != "detach":
-                raise InputError(
+                raise CannotCapture(
                     f"{where(cause)}: {op_name(cause)} changes a value behind autograd's back. Compute a new "
                     "tensor instead."
                 )
@@ -110,7 +110,7 @@ class _Rewriter:
                     places = self.derive(taken, places)
                 new = old.flatten().index_put((places.flatten(),), new.flatten()).reshape(old.shape)
         if node.op == "placeholder":
-            raise InputError(
+            raise CannotCapture(
                 f"{where(cause)}: {op_name(cause)} changes {node.meta['input'].name} in place. State that "
                 "changes in forward would differ from layout to layout. Work on a copy, or leave it constant."
             )
@@ -154,5 +154,7 @@ def _out_of_place(node: Node, args: Any, kwargs: Any) -> Tensor:
     plain = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     op = getattr(aten, f"{plain}_functional", None) or getattr(aten, plain, None)
     if op is None or plain == name:
-        raise InputError(f"{where(node)}: {name} writes into one of its arguments. Use a form that does not.")
+        raise CannotCapture(
+            f"{where(node)}: {name} writes into one of its arguments. Use a form that does not."
+        )
     return op(*args, **kwargs).to(old.dtype)

@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from hyperlaunch.compat import tree_leaves
-from hyperlaunch.errors import InputError
+from hyperlaunch.errors import CannotCapture
 from hyperlaunch.graph.capture.dataflow import is_trainable, owner, reached
 from hyperlaunch.graph.capture.mutations import mutates
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import is_the_models
 from hyperlaunch.graph.ir.step import InputKind, value, where
-from hyperlaunch.objectives.terms import Together
-from hyperlaunch.reachable import Reachable, Route, is_of_library, name_of
+from hyperlaunch.objectives.terms import ModelWithLoss
+from hyperlaunch.user_code.reachable import Reachable, Route, is_of_library, name_of
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARED_GENERATORS = {
@@ -44,14 +44,14 @@ def has_users_code(model: nn.Module) -> bool:
     return type(model).__module__.startswith("torch.") or not all(map(is_of_library, parts))
 
 
-def state_of(together: Together) -> Reachable:
+def state_of(model_with_loss: ModelWithLoss) -> Reachable:
     roots: dict[str, Any] = {
         path or type(module).__name__: module
-        for prefix, model in together.by_prefix().items()
+        for prefix, model in model_with_loss.by_prefix().items()
         for path, module in model.named_modules(prefix=prefix)
     }
     return Reachable(
-        {**roots, "objective": together, **_SHARED_GENERATORS}, lambda x: isinstance(x, nn.Module)
+        {**roots, "objective": model_with_loss, **_SHARED_GENERATORS}, lambda x: isinstance(x, nn.Module)
     )
 
 
@@ -115,7 +115,7 @@ def refuse_changing_state(state: Reachable, recorder: Recorder, call: Callable[[
     for route, found in after_second.items():
         if route in summaries and _summary(found) != summaries[route]:
             line = _line_that_changes(lambda: _summary(state.at(route)), call)  # noqa: B023
-            raise InputError(f"{line}: {_fault_of(route, found)}")
+            raise CannotCapture(f"{line}: {_fault_of(route, found)}")
     tensors = {route: x for route, x in after_first.items() if isinstance(x, Tensor)}
     replaced = {id(x) for route, x in tensors.items() if after_second.get(route) is not x}
     _refuse_memory(recorder, first, second, tensors, replaced)
@@ -191,7 +191,7 @@ def _refuse_memory(
                 or (mutates(node) and owner(node) in earlier)
             ):
                 name = next((name_of(route) for route, x in kept.items() if x is value(source)), "a tensor")
-                raise InputError(
+                raise CannotCapture(
                     f"{where(node)}: this reads {name}, which the call before has left behind. {_ONCE}, and "
                     "carries nothing from one batch to the next. Compute it anew in each call."
                 )
@@ -203,7 +203,7 @@ def _refuse_other_ops(first: list[Node], second: list[Node]) -> None:
     calls = ([x for x in each if x in of_batch and x.op != "placeholder"] for each in (first, second))
     for one, other in itertools.zip_longest(*calls):
         if _as_text(one) != _as_text(other):
-            raise InputError(
+            raise CannotCapture(
                 f"{where(one or other)}: the model computes something else here when it is called again. "
                 f"{_ONCE}, so every step would be like the first. Make each call do the same."
             )

@@ -38,7 +38,7 @@ def refuse_dropped_losses(
     recorder: Recorder, output: Any, logits: Tensor | None, named: Collection[str]
 ) -> None:
     """`output` is the model's. `named` are those of its items that the run has a use for, or leaves out."""
-    losses = [(name, recorder.node(x)) for name, x in _losses(output)]
+    losses = [(name, recorder.node(x)) for name, x in losses_in(output) if isinstance(x, FakeTensor)]
     if all(name in named for name, _ in losses):
         return
     given = [recorder.node(x) for name, item in _items(output) if name in named for x in _tensors(item)]
@@ -49,14 +49,19 @@ def refuse_dropped_losses(
     )
     for name, node in losses:
         if not coverage.covers(node):
-            what = f"item {name} of the model's result" if name.isdigit() else f"the model's {name}"
-            balance = " moe.aux_loss_weight balances routed experts." if recorder.step.loads else ""
-            raise InputError(
-                f"{where(node)}: {what} is a loss other than the cross entropy of its logits, and the run "
-                "would not train on it. Return each further term by itself, with a value for each row, and "
-                f"give its weight, as in +objective.aux_losses.{name}=0.01. Or write your own objective."
-                f"{balance} To train without this loss, add +objective.aux_losses.{name}=null."
-            )
+            raise InputError(f"{where(node)}: {dropped_loss(name, bool(recorder.step.loads))}")
+
+
+def dropped_loss(name: str, has_experts: bool) -> str:
+    """The message for an item of the model's result that the run would not train on."""
+    what = f"item {name} of the model's result" if name.isdigit() else f"the model's {name}"
+    balance = " moe.aux_loss_weight balances routed experts." if has_experts else ""
+    return (
+        f"{what} is a loss other than the cross entropy of its logits, and the run would not train on it. "
+        "Return each further term by itself, with a value for each row, and give its weight, as in "
+        f"+objective.aux_losses.{name}=0.01. Or write your own objective.{balance} To train without this "
+        f"loss, add +objective.aux_losses.{name}=null."
+    )
 
 
 def _items(output: Any) -> list[tuple[str, Any]]:
@@ -75,11 +80,11 @@ def _tensors(item: Any) -> list[Tensor]:
     return [x for x in tree_leaves(item) if isinstance(x, FakeTensor)]
 
 
-def _losses(output: Any) -> Iterator[tuple[str, Tensor]]:
+def losses_in(output: Any) -> Iterator[tuple[str, Tensor]]:
     """Single numbers, a number for each row, and one for each token if the name says that it is a loss."""
     for name, item in _items(output):
         most_dims = 2 if re.search("loss|aux|penalty", name, re.IGNORECASE) else 1
-        yield from ((name, x) for x in _tensors(item) if x.dim() <= most_dims)
+        yield from ((name, x) for x in tree_leaves(item) if isinstance(x, Tensor) and x.dim() <= most_dims)
 
 
 def _origin(node: Node) -> Node:

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from hyperlaunch.compat import UNSAFE_VIEW, apply_autograd_function, is_in_autograd_function, tree_map_only
-from hyperlaunch.errors import InputError
-from hyperlaunch.flex import FlexCall
+from hyperlaunch.errors import CannotCapture
 from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.recorder import Recorder
@@ -20,6 +19,7 @@ from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors
 from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
+from hyperlaunch.nn.flex import FlexCall
 
 aten = torch.ops.aten
 # torch writes these with `bernoulli_`.
@@ -47,7 +47,7 @@ class CaptureRecorder(Recorder):
         self.label = replace(self.label, source=running_line() + self._source_ending)
         name = func.__name__.partition(".")[0]
         if is_in_autograd_function():
-            raise InputError(
+            raise CannotCapture(
                 f"{self.label.source}: this autograd.Function is called through a stored `apply`, "
                 "which hides its backward from capture in this torch. "
                 "Write MyFunction.apply(...) where it is called."
@@ -59,7 +59,7 @@ class CaptureRecorder(Recorder):
             with self:
                 return func.decompose(*args, **kwargs)
         if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
-            raise InputError(
+            raise CannotCapture(
                 f"{self.label.source}: {name} is given a generator, whose state no checkpoint holds and no "
                 "two layouts share. Remove generator=, and run.seed decides the numbers. For numbers that "
                 "never change, draw them in __init__, into a buffer."

@@ -40,7 +40,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 def refuse_mixed_rows(step: StepGraph, larger: StepGraph, summed: Sequence[Node]) -> None:
     """`summed` are the values of the terms in `step`. Both graphs are as they were recorded."""
     if other_op := first_other_op(step, larger):
-        fix = "" if step.objective.is_own else " A loop over the rows works with train.micro_batch_size=1."
+        fix = "" if step.objective.is_custom else " A loop over the rows works with train.micro_batch_size=1."
         raise _refusal(other_op, "runs other ops for another number of rows", fix)
     if changed := [name for name, term in step.terms.items() if term != larger.terms.get(name)]:
         raise _refusal(summed[0], f"gives a term, and the weight of {changed[0]} uses the number of rows")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.collectives import (
+from hyperlaunch.config.collectives import (
     KINDS,
     AllGather,
     AllReduce,
@@ -22,7 +22,7 @@ from hyperlaunch.collectives import (
     ReduceScatter,
 )
 from hyperlaunch.config.schema.layout import Mesh
-from hyperlaunch.experts.routed import Activation, Experts, mix_plainly
+from hyperlaunch.nn.experts.routed import Activation, Experts, mix_plainly
 
 
 def _define(signature: str, fake: Callable[..., Any], adjoint: Callable[..., Tensor] | None = None) -> Any:

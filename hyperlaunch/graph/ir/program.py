@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from hyperlaunch.collectives import AllReduce, Collective, HostCopy
+from hyperlaunch.config.collectives import AllReduce, Collective, HostCopy
 from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import is_sole_use

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hyperlaunch.graph.ir.step import Phase, Target
+from hyperlaunch.graph.ir.step import CompileSpec, Phase
 
 
 class Action(NamedTuple):
@@ -34,14 +34,14 @@ def schedule(name: str, num_stages: int, num_chunks: int, num_micro_batches: int
     return [_for_stage(name, stage, num_stages, num_chunks, num_micro_batches) for stage in range(num_stages)]
 
 
-def actions_of(target: Target, num_micro_batches: int | None = None) -> list[list[Action]]:
+def actions_of(target: CompileSpec, num_micro_batches: int | None = None) -> list[list[Action]]:
     pp = target.config.pp
     name = pp.schedule if pp.stages > 1 else "1f1b"
     stages = schedule(name, pp.stages, pp.chunks, num_micro_batches or target.num_micro_batches)
     return stages if target.training else [[a for a in stage if a.phase is Phase.FORWARD] for stage in stages]
 
 
-def shortened(target: Target) -> int:
+def shortened(target: CompileSpec) -> int:
     """The micro-batches that show all that a step does. Any more only repeat the steady state."""
     pp, count = target.config.pp, target.num_micro_batches
     enough = 3 * pp.stages * math.ceil(4 / pp.stages)

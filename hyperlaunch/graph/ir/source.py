@@ -8,12 +8,8 @@ from types import FrameType
 
 import torch
 
-_NOT_THE_MODEL = (
-    str(Path(torch.__file__).parent) + "/",
-    *(f"{Path(__file__).parents[2] / name}/" for name in ("experts", "graph", "passes", "train", "verify")),
-    *(str(Path(__file__).parents[2] / name) for name in ("compat.py", "flex.py", "logits.py")),
-    "<",
-)
+_TORCH, _OURS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
+OUR_MODELS = (f"{_OURS}models/", f"{_OURS}objectives/")
 
 
 def running_line() -> str:
@@ -30,4 +26,5 @@ def raised_at(error: BaseException) -> str:
 
 
 def is_the_models(file: str) -> bool:
-    return not file.startswith(_NOT_THE_MODEL) and file != contextlib.__file__
+    is_machinery = file.startswith((_TORCH, _OURS, "<")) or file == contextlib.__file__
+    return file.startswith(OUR_MODELS) or not is_machinery

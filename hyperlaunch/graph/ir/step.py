@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_batch
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
+from hyperlaunch.nn.quantized import Packing
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
-from hyperlaunch.objectives.terms import IS_SAMPLE, Objective, Row
-from hyperlaunch.quantized import Packing
+from hyperlaunch.objectives.terms import Objective, Row, first_count
 
 OBJECTIVE = "the objective"  # in a label, in place of a module
 LOSS_SCALE = "the loss scale"  # the name of its feed
@@ -177,7 +177,7 @@ class ExpertLayers(NamedTuple):
     most_bytes: int  # of the tokens that arrive, their results, and the rows that are kept or worked on
 
 
-class Kept(NamedTuple):
+class SavedActivations(NamedTuple):
     """What a stage holds from forward to backward, where that is chosen by memory."""
 
     num_bytes: float
@@ -193,7 +193,7 @@ def compute_dtype(config: PassConfig, hardware: Hardware) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Target:
+class CompileSpec:
     """What a step is built for. `hardware.device` picks kernels; `device` is where tensors claim to be."""
 
     config: PassConfig
@@ -214,7 +214,7 @@ class Target:
         world_size: int,
         hardware: Hardware,
         device: torch.device,
-    ) -> "Target":
+    ) -> "CompileSpec":
         mesh = Mesh.of(config, world_size)
         check_batch(batch, config, mesh)
         if config.fsdp.symmetric_memory and hardware.device != "cuda":
@@ -249,23 +249,41 @@ class Target:
 
 
 @dataclass
-class StepGraph:
+class ModelLayout:
+    """A model's parameters and buffers, and how the ranks share them."""
+
+    target: CompileSpec
+    _: KW_ONLY
+    state: dict[str, StateSpec] = field(default_factory=dict)
+    modules: dict[str, dict[str, str]] = field(default_factory=dict)  # path -> attribute -> name in `state`
+    # path -> attribute -> the dim of that parameter which runs along the same dim of the module's weight
+    shards_with_weight: dict[str, dict[str, int]] = field(default_factory=dict)
+    blocks: tuple[str, ...] = ()
+    joined: list[tuple[str, ...]] = field(default_factory=list)  # parameters that lie end to end
+
+    @property
+    def num_parameters(self) -> int:
+        """The model's own, without a teacher's."""
+        return sum(math.prod(x.shape) for x in self.state.values() if x.is_parameter and x.persistent)
+
+    def rows_of(self, names: Sequence[str]) -> list[int]:
+        """Those of a rank's part of each parameter."""
+        return [self.state[name].local_shape(self.target.mesh)[0] for name in names]
+
+
+@dataclass
+class StepGraph(ModelLayout):
     """One micro-batch's work. It is one graph until the pipeline pass leaves one for each virtual stage."""
 
-    target: Target
     graphs: list[Graph] = field(default_factory=list)
     objective: Objective = NEXT_TOKEN
     terms: dict[str, TermSpec] = field(default_factory=dict)  # beside the cross entropy, which has no name
     has_cross_entropy: bool = False
     model_inputs: set[str] = field(default_factory=set)  # the tensors of the batch that the model is given
-    state: dict[str, StateSpec] = field(default_factory=dict)
     constants: dict[str, Constant] = field(default_factory=dict)
-    modules: dict[str, dict[str, str]] = field(default_factory=dict)  # path -> attribute -> name in `state`
-    # path -> attribute -> the dim of that parameter which runs along the same dim of the module's weight
-    shards_with_weight: dict[str, dict[str, int]] = field(default_factory=dict)
-    blocks: tuple[str, ...] = ()
-    joined: list[tuple[str, ...]] = field(default_factory=list)  # parameters that one placeholder reads
-    kept: list[Kept] = field(default_factory=list)  # on each stage, where that is chosen by memory
+    kept: list[SavedActivations] = field(
+        default_factory=list
+    )  # on each stage, where that is chosen by memory
     cuts: tuple[int, ...] = ()  # how many blocks have run where each later virtual stage begins
     parallel_plan: dict[str, str] = field(default_factory=dict)  # the one that tensor parallelism has used
     cp_modes: str = ""  # how many attention ops run in each mode of context parallelism
@@ -274,7 +292,7 @@ class StepGraph:
     flops: float = 0.0  # of the plain model's forward and backward, over the global batch
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
     gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running
-    capture_again: "Callable[[Target], StepGraph] | None" = None  # the same model, for another target
+    capture_again: "Callable[[CompileSpec], StepGraph] | None" = None  # the same model, for another target
     rank: int = 0  # for `audit` alone: every rank must build the same graphs
 
     @property
@@ -297,14 +315,7 @@ class StepGraph:
     @property
     def counts(self) -> list[str]:
         """The tensors that the terms are counted by. The first counts the step's tokens, or else its rows."""
-        labels = self.inputs.get("labels")
-        first = "labels" if labels and not labels.dtype.is_floating_point else IS_SAMPLE
-        return list(dict.fromkeys([first, *(term.count for term in self.terms.values())]))
-
-    @property
-    def num_parameters(self) -> int:
-        """The model's own, without a teacher's."""
-        return sum(math.prod(x.shape) for x in self.state.values() if x.is_parameter and x.persistent)
+        return list(dict.fromkeys([first_count(self.inputs), *(term.count for term in self.terms.values())]))
 
     def is_model_input(self, node: Node) -> bool:
         """Whether it is the tokens, or whatever else of the batch the model starts from."""
@@ -324,10 +335,6 @@ class StepGraph:
             new.output(()).meta.update(old.output_node().meta)
         state = {name: replace(spec) for name, spec in self.state.items()}
         return replace(self, graphs=graphs, state=state, constants=dict(self.constants), kept=list(self.kept))
-
-    def rows_of(self, names: Sequence[str]) -> list[int]:
-        """Those of a rank's part of each parameter."""
-        return [self.state[name].local_shape(self.target.mesh)[0] for name in names]
 
     def insert(self, before: Node, op: Any, *args: Any, at: Label | None = None, **kwargs: Any) -> Node:
         """Add a call in front of `before`, with that node's label unless `at` gives another."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.lowering.products import Chunk, CountedFirst
+from hyperlaunch.graph.lowering.matmuls import Chunk, CountedFirst
 
 
 def cross_entropy(

@@ -8,7 +8,7 @@ from torch import Tensor
 from hyperlaunch.compat import SCALED_MM
 from hyperlaunch.graph.ir.ops import define_kernel
 from hyperlaunch.graph.ir.regions import IN_REGIONS
-from hyperlaunch.quantized import Packing
+from hyperlaunch.nn.quantized import Packing
 
 FLOAT8 = torch.float8_e4m3fn
 _EXPONENT, _MANTISSA = 0x7F800000, 0x007FFFFF  # the bits of an fp32 number

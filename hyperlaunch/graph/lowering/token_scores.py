@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.lowering.loss import capped
-from hyperlaunch.graph.lowering.products import Chunk, CountedFirst
+from hyperlaunch.graph.lowering.matmuls import Chunk, CountedFirst
 
 Scores = dict[str, Tensor]  # each [tokens, 1]
 

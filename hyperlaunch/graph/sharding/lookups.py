@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.collectives import AllGather, ReduceScatter
+from hyperlaunch.config.collectives import AllGather, ReduceScatter
 from hyperlaunch.graph.analysis.cost import exchange_seconds
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
@@ -117,16 +117,16 @@ class _Rows:
     def look_up(self, shard: Tensor, tokens: Tensor, *_: Any) -> Tensor:
         """A token that names no row gives NaN, since the host does not wait to check it."""
         self._tokens = self._exchanged(ops.all_gather, tokens)
-        rows, is_own = self._own_rows()
+        rows, is_custom = self._own_rows()
         found = aten.embedding(shard, rows.clamp(0, self._num_rows - 1)).to(self._dtype)
         is_known = (self._tokens >= 0) & (self._tokens < self._num_in_all)
-        found = found.where(is_own[..., None], 0).where(is_known[..., None], math.nan)
+        found = found.where(is_custom[..., None], 0).where(is_known[..., None], math.nan)
         return self._exchanged(ops.reduce_scatter, found)
 
     def gradient(self, of_result: Tensor, padding: int) -> Tensor:
         """The other ranks' tokens go to a further row, which gets no gradient."""
-        (rows, is_own), spare = self._own_rows(), self._num_rows
-        rows = rows.where(is_own & (self._tokens != padding), spare)
+        (rows, is_custom), spare = self._own_rows(), self._num_rows
+        rows = rows.where(is_custom & (self._tokens != padding), spare)
         of_all = self._exchanged(ops.all_gather, of_result)
         return aten.embedding_dense_backward(of_all, rows, spare + 1, spare, False)[:spare]
 

@@ -32,7 +32,7 @@ class Agent(SimpleElasticAgent):
     def __init__(self, ranks: RankProcesses, nodes: Nodes, signals: StopSignals, num_restarts: int) -> None:
         spec = WorkerSpec(
             role="rank",
-            local_world_size=ranks.job.num_local_ranks,
+            local_world_size=ranks.node.num_local_ranks,
             rdzv_handler=nodes.next_rendezvous(),
             entrypoint=sys.executable,
             max_restarts=0,
@@ -53,7 +53,7 @@ class Agent(SimpleElasticAgent):
             return {}
         interface = interfaces()[setup.own_address]
         environment = {
-            "WORLD_SIZE": setup.num_working * ranks.job.num_local_ranks,
+            "WORLD_SIZE": setup.num_working * ranks.node.num_local_ranks,
             "GROUP_RANK": index,
             "GROUP_WORLD_SIZE": setup.num_working,
             "MASTER_ADDR": LOOPBACK,
@@ -95,7 +95,7 @@ class Agent(SimpleElasticAgent):
                 return result
 
     def _limit_restarts(self, result: RoundResult) -> RoundResult:
-        limit = self.ranks.job.run.launch.max_restarts
+        limit = self.ranks.node.config.max_restarts
         return replace(result, again=False) if result.failed and self.num_restarts >= limit else result
 
     def _exit_barrier(self) -> None:

@@ -7,23 +7,23 @@ from typing import Any
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.cluster.endpoint import Endpoint
-from hyperlaunch.launch.ranks.processes import Job
+from hyperlaunch.launch.ranks.processes import NodeLaunch
 from hyperlaunch.version import __version__
 
 
-def describe_launch(job: Job) -> dict[str, Any]:
-    launch = job.run.launch
+def describe_launch(node: NodeLaunch) -> dict[str, Any]:
+    launch = node.config
     settings = {
         "The version of hyperlaunch": __version__,
-        "The command": job.entry,
-        "launch.device": job.device,
-        "launch.nproc_per_node": job.num_local_ranks,
+        "The command": node.entry,
+        "launch.device": node.device,
+        "launch.nproc_per_node": node.num_local_ranks,
         "launch.nnodes": launch.nnodes,
         "launch.max_restarts": launch.max_restarts,
         "launch.timeout_s": launch.timeout_s,
-        "The set of node counts that the layout and the batch allow": list(job.node_counts),
+        "The set of node counts that the layout and the batch allow": list(node.node_counts),
     }
-    return {"settings": settings, "run_dir": job.run.run.dir}
+    return {"settings": settings, "run_dir": node.job.recipe.run.dir}
 
 
 def check_same_launch(own: dict[str, Any], hosts: dict[str, Any], endpoint: Endpoint) -> None:

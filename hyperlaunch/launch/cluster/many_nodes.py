@@ -35,7 +35,7 @@ from hyperlaunch.launch.cluster.round_store import RoundStart, RoundStore
 from hyperlaunch.launch.cluster.secret import secret_folder
 from hyperlaunch.launch.nodes import Nodes, RoundMissed, RoundSetup, serve_store
 from hyperlaunch.launch.notices import say
-from hyperlaunch.launch.ranks.processes import Job, RankProcesses
+from hyperlaunch.launch.ranks.processes import NodeLaunch, RankProcesses
 from hyperlaunch.launch.ranks.round_result import RankState, RoundResult, lost_node
 
 _STATUS_EVERY_S = 0.25
@@ -51,9 +51,9 @@ class ManyNodes(Nodes):
     _monitor: NodeMonitor
     _status_written_at: float
 
-    def __init__(self, job: Job, endpoint: Endpoint) -> None:
-        super().__init__(job.run.launch.timeout_s)
-        self._job, self._endpoint = job, endpoint
+    def __init__(self, node: NodeLaunch, endpoint: Endpoint) -> None:
+        super().__init__(node.config.timeout_s)
+        self._node, self._endpoint = node, endpoint
         self._connected = False
         self._round_relays = ExitStack()
         # Without it, the rendezvous opens a store for the ranks on every interface.
@@ -94,7 +94,7 @@ class ManyNodes(Nodes):
             self._rendezvous.meet(join)
 
     def start_round(self, index: int, num_nodes: int) -> RoundSetup:
-        num_working = max(count for count in self._job.node_counts if count <= num_nodes)
+        num_working = max(count for count in self._node.node_counts if count <= num_nodes)
         answer_s = self._endpoint.answer_timeout_s
         self._index, self._status_written_at = index, 0.0
         self._watched = range(1, num_nodes) if index == 0 else [0]
@@ -110,7 +110,7 @@ class ManyNodes(Nodes):
                 self._store.announce_start(RoundStart(address, gate.port, num_nodes))
             start = self._store.wait_for_start()
             statuses = self._store.read_statuses(self._watched)
-        fewest_nodes = self._job.node_counts[0]
+        fewest_nodes = self._node.node_counts[0]
         self._monitor = NodeMonitor(statuses, num_working, fewest_nodes, self.timeout_s, answer_s)
         say(f"This is node {index + 1} of {num_nodes}. {_describe_role(index, num_working, start)}")
         tunnel = Tunnel(start.address, start.port, secret)
@@ -162,16 +162,16 @@ class ManyNodes(Nodes):
         self._endpoint.close()
 
     def _connect(self) -> None:
-        job = self._job
-        own = describe_launch(job)
-        hosts = self._endpoint.connect(own, secret_folder(job.run, has_run_folder=job.scratch is None))
+        node = self._node
+        own = describe_launch(node)
+        hosts = self._endpoint.connect(own, secret_folder(node.job, has_run_folder=node.scratch is None))
         self._store, self._connected = RoundStore(self._endpoint), True
         check_same_launch(own, hosts, self._endpoint)
-        if job.run.dir_is_generated:
-            job.run = replace(job.run, run=replace(job.run.run, dir=hosts["run_dir"]), dir_is_generated=False)
+        if node.job.recipe.dir_is_generated:
+            node.job = node.job.in_folder(hosts["run_dir"]).with_sections(dir_is_generated=False)
 
     def _open_rendezvous(self) -> Rendezvous:
-        return Rendezvous(self._endpoint, self._store, self._job.node_counts, self.timeout_s)
+        return Rendezvous(self._endpoint, self._store, self._node.node_counts, self.timeout_s)
 
     def _skip_finished_rounds(self) -> RoundResult | None:
         """Go to the first round that is not over. If the run is over, return its last result."""

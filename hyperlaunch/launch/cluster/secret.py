@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
-from hyperlaunch.folders import cache_folder
+from hyperlaunch.machine.folders import cache_folder
 
 VARIABLE = "HYPERLAUNCH_SECRET"
 ID_BYTES, SIGNATURE_BYTES = 8, 32
@@ -48,11 +48,11 @@ def given_key() -> bytes | None:
     return os.fsencode(text) or None
 
 
-def secret_folder(run: Run, has_run_folder: bool) -> Path:
+def secret_folder(job: Job, has_run_folder: bool) -> Path:
     """A folder that a node can name before it has heard from the others."""
     if not has_run_folder:
         return cache_folder("launches")
-    return Path.cwd() / "runs" if run.dir_is_generated else Path(run.run.dir)
+    return Path.cwd() / "runs" if job.recipe.dir_is_generated else job.folder
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from shutil import get_terminal_size
 
-from hyperlaunch.config.schema.run import Run
+from hyperlaunch.config.job import Job
+from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.stored import to_ranks
 from hyperlaunch.launch.machine import count_cores
 from hyperlaunch.launch.ranks.process import RankProcess
@@ -18,10 +19,10 @@ from hyperlaunch.launch.ranks.round_result import RankState
 
 
 @dataclass
-class Job:
+class NodeLaunch:
     """What one launch starts on this node."""
 
-    run: Run
+    job: Job
     entry: str
     device: str
     num_local_ranks: int
@@ -33,8 +34,12 @@ class Job:
     """The descriptor that holds the run folder's lock. The ranks keep it open too."""
 
     @property
+    def config(self) -> LaunchConfig:
+        return self.job.recipe.launch
+
+    @property
     def logs(self) -> Path:
-        return self.scratch or Path(self.run.run.dir) / "logs"
+        return self.scratch or self.job.folder / "logs"
 
 
 class Clock:
@@ -49,25 +54,25 @@ class Clock:
 
 
 class RankProcesses:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, node: NodeLaunch) -> None:
+        self.node = node
         self._clock = Clock()
         self.processes: list[RankProcess] = []
         self._asked_to_stop = False
 
     def start(self) -> None:
         """Have processes ready for the next round."""
-        job, self._asked_to_stop = self.job, False
-        held = () if job.lock is None else (job.lock,)
-        for local_rank in range(len(self.processes), job.num_local_ranks):
-            self.processes.append(RankProcess(job.entry, _environment(job, local_rank), held))
+        node, self._asked_to_stop = self.node, False
+        held = () if node.lock is None else (node.lock,)
+        for local_rank in range(len(self.processes), node.num_local_ranks):
+            self.processes.append(RankProcess(node.entry, _environment(node, local_rank), held))
 
     def assign(self, first_rank: int, environment: Mapping[str, str]) -> None:
-        job = self.job
+        node = self.node
         for rank, process in enumerate(self.processes, first_rank):
             own = {**environment, "RANK": str(rank)}
-            assignment = {"environment": own, "device": job.device, **to_ranks(job.run)}
-            process.assign(rank, job.logs / f"rank{rank}.log", job.scratch is None, assignment)
+            assignment = {"environment": own, "device": node.device, **to_ranks(node.job)}
+            process.assign(rank, node.logs / f"rank{rank}.log", node.scratch is None, assignment)
         self._clock.lap()
 
     def watch(self) -> list[RankState]:
@@ -92,18 +97,18 @@ class RankProcesses:
             self.processes.pop().close()
 
 
-def _environment(job: Job, local_rank: int) -> dict[str, str]:
+def _environment(node: NodeLaunch, local_rank: int) -> dict[str, str]:
     """What a rank must know before its imports. The user's own settings win over the defaults."""
     defaults: dict[str, object] = {
-        "OMP_NUM_THREADS": max(1, count_cores() // job.num_local_ranks),
+        "OMP_NUM_THREADS": max(1, count_cores() // node.num_local_ranks),
         "COLUMNS": get_terminal_size().columns,  # A rank's own streams are no terminal.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
     }
     place = {
         "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": job.num_local_ranks,
+        "LOCAL_WORLD_SIZE": node.num_local_ranks,
     }
-    if job.run.launch.rdzv_endpoint is None:
-        place |= {"RANK": local_rank, "WORLD_SIZE": job.num_local_ranks}
+    if node.config.rdzv_endpoint is None:
+        place |= {"RANK": local_rank, "WORLD_SIZE": node.num_local_ranks}
     return {name: str(value) for name, value in {**defaults, **os.environ, **place}.items()}

@@ -19,7 +19,7 @@ from torch.fx import Node
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, op_name, remove_dead
-from hyperlaunch.graph.ir.step import Label, StepGraph, Target, label, named_arguments, value, where
+from hyperlaunch.graph.ir.step import CompileSpec, Label, StepGraph, label, named_arguments, value, where
 from hyperlaunch.passes.base import GraphPass
 
 _DEFAULT_MB = {"cpu": 64, "cuda": 1024}
@@ -82,7 +82,7 @@ def _fuse(step: StepGraph, loss: Node) -> str:
     return f"{size_mb:.0f} MiB of logits in {num_chunks} chunks"
 
 
-def _needs_padding(logits: Node, columns: Node | None, target: Target) -> bool:
+def _needs_padding(logits: Node, columns: Node | None, target: CompileSpec) -> bool:
     # Naming the columns says that the ranks along tp share them out, which must then be so.
     may_name_columns = columns is not None or target.mesh.tp == 1
     is_unaligned = value(logits).shape[-1] % _ALIGNMENT > 0

@@ -19,8 +19,8 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import StepGraph
-from hyperlaunch.graph.lowering.attention.choose import KernelChooser, LocalAttention, Results
 from hyperlaunch.graph.lowering.attention.exchange import Exchange
+from hyperlaunch.graph.lowering.attention.kernels import KernelChooser, LocalAttention, Results
 from hyperlaunch.passes.base import GraphPass
 
 

@@ -21,8 +21,8 @@ from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import ExpertLayers, Split, StepGraph, state_name, value, where
-from hyperlaunch.graph.lowering.experts.choose import Layer
 from hyperlaunch.graph.lowering.experts.dispatch import Dispatch
+from hyperlaunch.graph.lowering.experts.layer import Layer
 from hyperlaunch.passes.base import GraphPass
 
 

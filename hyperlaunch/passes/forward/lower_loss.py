@@ -24,7 +24,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import InputKind, Phase, StepGraph, TermSpec, When, label, reorder, state_name
 from hyperlaunch.graph.lowering import loss
-from hyperlaunch.graph.lowering.products import count_labels
+from hyperlaunch.graph.lowering.matmuls import count_labels
 from hyperlaunch.graph.lowering.token_scores import Scoring, token_scores
 from hyperlaunch.passes.base import GraphPass
 

@@ -25,11 +25,11 @@ from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input, is_sole_use
 from hyperlaunch.graph.ir.step import (
+    CompileSpec,
     Label,
     Split,
     StateSpec,
     StepGraph,
-    Target,
     When,
     label,
     state_name,
@@ -260,16 +260,16 @@ def _axes_to_scatter(spec: StateSpec, sink: Node) -> tuple[str, ...]:
     return () if sink.meta.get(IS_SHARD) else _shard_axes(spec)
 
 
-def _scatters_each(target: Target, axes: tuple[str, ...]) -> bool:
+def _scatters_each(target: CompileSpec, axes: tuple[str, ...]) -> bool:
     """Whether each micro-batch's gradient is reduced by itself."""
     return target.mesh.size(axes) > 1 and not target.config.fsdp.reduces_once
 
 
-def _is_sent(target: Target, spec: StateSpec, axes: tuple[str, ...]) -> bool:
+def _is_sent(target: CompileSpec, spec: StateSpec, axes: tuple[str, ...]) -> bool:
     return target.mesh.size((*axes, *target.mesh.replicated_axes(spec.split_axes))) > 1
 
 
-def _wire_dtype(target: Target) -> torch.dtype:
+def _wire_dtype(target: CompileSpec) -> torch.dtype:
     return torch.bfloat16 if target.config.fsdp.reduce_dtype == "bf16" else torch.float32
 
 

@@ -13,8 +13,8 @@ import torch
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import StepGraph, label, state_name, value
 from hyperlaunch.graph.lowering.low_precision import expand_weight
+from hyperlaunch.nn.quantized import TABLES
 from hyperlaunch.passes.base import GraphPass
-from hyperlaunch.quantized import TABLES
 
 
 class Quantize(GraphPass):

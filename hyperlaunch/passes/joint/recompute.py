@@ -35,7 +35,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, remove_dead
 from hyperlaunch.graph.ir.op_table import is_compute_bound
 from hyperlaunch.graph.ir.schedules import actions_of, most_in_flight
-from hyperlaunch.graph.ir.step import Kept, StepGraph, label, relabel, stretches
+from hyperlaunch.graph.ir.step import SavedActivations, StepGraph, label, relabel, stretches
 from hyperlaunch.passes.base import GraphPass
 from hyperlaunch.passes.joint.reshard_after_forward import keep_gathered
 
@@ -60,7 +60,9 @@ class Recompute(GraphPass):
             if target.budgets:
                 stage.spend(target.budgets[index])
             if is_auto:
-                step.kept.append(Kept(stage.activation_bytes() + stage.gathered_bytes, stage.choices()))
+                step.kept.append(
+                    SavedActivations(stage.activation_bytes() + stage.gathered_bytes, stage.choices())
+                )
         kept = activation_bytes(saved_values(step.nodes()))
         count = _repeat_in_backward(step)
         return f"{count} ops repeated; {kept / 2**20:.1f} MiB kept for each micro-batch"

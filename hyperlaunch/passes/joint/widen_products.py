@@ -11,7 +11,7 @@ from hyperlaunch.graph.analysis.saved import is_forward
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.step import StepGraph, named_arguments, value
-from hyperlaunch.graph.lowering.products import wide_product
+from hyperlaunch.graph.lowering.matmuls import wide_product
 from hyperlaunch.passes.base import GraphPass
 
 

@@ -13,11 +13,11 @@ from typing import Any, cast
 
 from torch.fx import Node
 
-from hyperlaunch.collectives import AllGather, ReduceScatter
+from hyperlaunch.config.collectives import AllGather, ReduceScatter
 from hyperlaunch.graph.analysis.cost import link_bytes_per_second
 from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.step import StepGraph, Target, label, restore_order, value
+from hyperlaunch.graph.ir.step import CompileSpec, StepGraph, label, restore_order, value
 from hyperlaunch.passes.base import GraphPass
 from hyperlaunch.passes.rank.launch_and_wait import start
 
@@ -46,7 +46,7 @@ class Bucketing(GraphPass):
         return f"{before} collectives to {sum(node.target is ops.launch for node in step.nodes())}"
 
 
-def _merge(timeline: Timeline, depth: int, target: Target) -> bool:
+def _merge(timeline: Timeline, depth: int, target: CompileSpec) -> bool:
     """Whether any were merged."""
     buckets: dict[tuple[Any, ...], list[_Bucket]] = defaultdict(lambda: [_Bucket()])
     for launch in timeline.launches:
@@ -90,7 +90,7 @@ def _join(launches: list[Node], before: Node) -> None:
         launch.graph.erase_node(launch)
 
 
-def _has_room(bucket: _Bucket, launch: Node, size: int, target: Target) -> bool:
+def _has_room(bucket: _Bucket, launch: Node, size: int, target: CompileSpec) -> bool:
     limit_mb = target.config.bucketing.size_mb
     if limit_mb is not None:
         return bucket.num_bytes + size <= limit_mb * 2**20

@@ -14,12 +14,12 @@ from hyperlaunch.graph.analysis.timeline import wait_of
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect
 from hyperlaunch.graph.ir.op_table import is_compute_bound
-from hyperlaunch.graph.ir.step import Target, label, stretches, value
+from hyperlaunch.graph.ir.step import CompileSpec, label, stretches, value
 
 _FIXED = (Effect.BARRIER, Effect.RANDOM, Effect.MESSAGE)
 
 
-def fill_waits(graph: Graph, target: Target, axis: str) -> None:
+def fill_waits(graph: Graph, target: CompileSpec, axis: str) -> None:
     """For the collectives of activations along `axis`."""
     for run in stretches(graph):
         launches = [
@@ -40,7 +40,7 @@ def fill_waits(graph: Graph, target: Target, axis: str) -> None:
 
 
 class _Order:
-    def __init__(self, part: list[Node], launches: list[Node], target: Target) -> None:
+    def __init__(self, part: list[Node], launches: list[Node], target: CompileSpec) -> None:
         self._part, self._launches, self._target = part, launches, target
         self._place = {node: index for index, node in enumerate(part)}
         self._done: dict[Node, None] = {}

@@ -10,7 +10,7 @@ import torch
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.step import StepGraph, label
-from hyperlaunch.graph.lowering.products import wide_product
+from hyperlaunch.graph.lowering.matmuls import wide_product
 from hyperlaunch.passes.base import GraphPass
 
 

@@ -8,7 +8,7 @@ from operator import getitem
 
 from torch.fx import Node
 
-from hyperlaunch.collectives import AllGather, Collective
+from hyperlaunch.config.collectives import AllGather, Collective
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.step import Label, StepGraph, label, value

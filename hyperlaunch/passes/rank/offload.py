@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from hyperlaunch.collectives import HostCopy, ToDevice, ToHost
+from hyperlaunch.config.collectives import HostCopy, ToDevice, ToHost
 from hyperlaunch.graph.analysis.saved import is_forward, is_weight
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect

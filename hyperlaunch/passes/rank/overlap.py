@@ -14,14 +14,14 @@ from operator import getitem
 
 from torch.fx import Graph, Node
 
-from hyperlaunch.collectives import ToHost
+from hyperlaunch.config.collectives import ToHost
 from hyperlaunch.graph.analysis.cost import collective_seconds, compute_seconds
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.analysis.timeline import Timeline, wait_of
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input
 from hyperlaunch.graph.ir.op_table import is_compute_bound
-from hyperlaunch.graph.ir.step import StepGraph, Target, label, value
+from hyperlaunch.graph.ir.step import CompileSpec, StepGraph, label, value
 from hyperlaunch.passes.base import GraphPass
 from hyperlaunch.passes.rank.fill_waits import fill_waits
 
@@ -43,7 +43,7 @@ class Overlap(GraphPass):
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: CompileSpec) -> None:
         self.target = target
         self.timeline = timeline = Timeline(graph)
         anchors = timeline.anchors

@@ -15,7 +15,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_ours, remove_dead
 from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.regions import IN_REGIONS, Region
-from hyperlaunch.graph.ir.step import StepGraph, Target, When, label, restore_order, value
+from hyperlaunch.graph.ir.step import CompileSpec, StepGraph, When, label, restore_order, value
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -35,14 +35,14 @@ class RegionalInductor(GraphPass):
         return f"{count} regions, {len(known)} distinct"
 
 
-def _stays_eager(node: Node, target: Target) -> bool:
+def _stays_eager(node: Node, target: CompileSpec) -> bool:
     """On a GPU, Inductor would add an embedding's rows with atomics, in no fixed order. torch sorts them."""
     is_unordered = rule_of(node.target).compiles_to_atomics and target.hardware.device == "cuda"
     is_ours_alone = is_ours(node) and node.target not in IN_REGIONS
     return is_unordered or is_ours_alone or label(node).when is not When.EVERY
 
 
-def _runs(graph: Graph, target: Target) -> list[list[Node]]:
+def _runs(graph: Graph, target: CompileSpec) -> list[list[Node]]:
     by_block = target.config.inductor.mode == "regional"
     runs: list[list[Node]] = [[]]
     run_of: dict[Node, list[Node]] = {}

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.collectives import AllGather, Permute, ReduceScatter
 from hyperlaunch.compat import CAST
+from hyperlaunch.config.collectives import AllGather, Permute, ReduceScatter
 from hyperlaunch.graph.analysis.cost import arithmetic_seconds, collective_seconds, exchange_seconds
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.analysis.timeline import wait_of

@@ -1,39 +1,33 @@
 """Save a checkpoint when one is due."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from hyperlaunch.checkpoint.health import Health
-from hyperlaunch.checkpoint.saver import Saver
-from hyperlaunch.checkpoint.trained import collect
 from hyperlaunch.config.schema.training import CheckpointConfig
-from hyperlaunch.data.run_length import RunLength
-from hyperlaunch.graph.ir.step import PRECISIONS
+from hyperlaunch.engine.engine import StepResult
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.optim.choose import AnyOptimizer
-from hyperlaunch.runtime.step import Step, StepResult
+from hyperlaunch.run_folder.checkpoint.saver import Saver
+from hyperlaunch.run_folder.checkpoint.snapshot import HasState
+from hyperlaunch.run_folder.folder import RunFolder
 from hyperlaunch.train.callbacks.metrics import Metrics
 from hyperlaunch.train.loop import Callback
-from hyperlaunch.train.start import Start
 
 
 class Checkpointing(Callback):
     def __init__(
         self,
         config: CheckpointConfig,
-        start: Start,
-        length: RunLength,
-        step: Step,
-        optimizer: AnyOptimizer,
+        folder: RunFolder,
+        parts: Sequence[HasState],
         saver: Saver,
-        health: Health,
         metrics: Metrics,
         supervisor: Supervisor,
     ) -> None:
-        self.config, self.start, self.length = config, start.progress, length
-        self.step, self.optimizer, self.saver = step, optimizer, saver
-        self.health, self.metrics, self.supervisor = health, metrics, supervisor
-        self.current_step = start.progress.step
-        self.saved_step = start.progress.step if start.resumes else None
+        self.config, self.parts, self.saver = config, parts, saver
+        self.start, self.length, self.health = folder.start.progress, folder.start.length, folder.health
+        self.metrics, self.supervisor = metrics, supervisor
+        self.current_step = self.start.step
+        self.saved_step = self.start.step if folder.start.resumed else None
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         self.current_step = number
@@ -59,16 +53,14 @@ class Checkpointing(Callback):
         """Save the current step, unless that has been done."""
         with self.metrics.paused(), self.supervisor.busy("saving"):
             if self.saved_step != self.current_step:
-                boxes, num_updates, records = collect(self.step, self.optimizer, self.saver.left_out)
+                num_samples = self.length.samples_after(self.current_step)
                 progress = replace(
-                    self.start,
-                    step=self.current_step,
-                    num_samples=self.length.samples_after(self.current_step),
-                    num_updates=num_updates,
-                    precision=PRECISIONS[self.step.dtype],
-                    loss_scale=self.step.loss_scale.to_plain() if self.step.loss_scale else None,
+                    self.start, step=self.current_step, num_samples=num_samples, num_updates={}
                 )
-                self.saver.save(boxes, progress, background, records)
+                snapshot = self.saver.snapshot(progress)
+                for part in self.parts:
+                    part.save_state(snapshot)
+                self.saver.save(snapshot, background)
                 self.saved_step = self.current_step
                 self.health.add_checkpoint(self.current_step)
             if not background:

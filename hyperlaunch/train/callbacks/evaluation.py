@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-from hyperlaunch.checkpoint.evaluations import EvalHistory
 from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.engine.engine import StepResult
+from hyperlaunch.optim.average import WeightAverage
 from hyperlaunch.report.metrics_log import MetricsLog
-from hyperlaunch.report.step_log import Row
-from hyperlaunch.runtime.step import StepResult
+from hyperlaunch.run_folder.evaluations import EvalHistory
+from hyperlaunch.run_folder.step_log import Row
 from hyperlaunch.train.callbacks.metrics import Metrics
-from hyperlaunch.train.loop import Callback
+from hyperlaunch.train.loop import Callback, StopTraining
 
 
 class Evaluation(Callback):
@@ -24,9 +25,11 @@ class Evaluation(Callback):
         metrics: Metrics,
         log: MetricsLog,
         on_best: Callable[[], None],
+        afterwards: Callable[[int, Row], None],
     ) -> None:
         self.config, self.length, self.history = config, length, history
         self.evaluate, self.metrics, self.log, self.on_best = evaluate, metrics, log, on_best
+        self.afterwards = afterwards
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         self.evaluate_if_due(number)
@@ -40,10 +43,16 @@ class Evaluation(Callback):
             self.history.add(number, row["eval_loss"])
         if self.history.num_since_best() == 0:
             self.on_best()
+        with self.metrics.paused():
+            self.afterwards(number, row)
 
 
-class OutOfPatience(Exception):
-    """Raised on every rank, before the same step."""
+class Averaging(Callback):
+    def __init__(self, average: WeightAverage) -> None:
+        self.average = average
+
+    def after_step(self, number: int, result: StepResult, lr: float) -> None:
+        self.average.update()
 
 
 class EarlyStopping(Callback):
@@ -53,7 +62,7 @@ class EarlyStopping(Callback):
     def before_step(self, number: int) -> None:
         may_have_changed = number == self.first or number - 1 in self.history
         if may_have_changed and (reason := reason_to_stop(self.config, self.history)):
-            raise OutOfPatience(reason)
+            raise StopTraining(reason)
 
 
 def is_evaluation_due(step: int, config: EvalConfig, length: RunLength, history: EvalHistory) -> bool:

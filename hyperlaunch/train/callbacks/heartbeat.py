@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 
+from hyperlaunch.engine.engine import StepResult
 from hyperlaunch.graph.ir.garbage_collection import freeze_survivors
+from hyperlaunch.launch.ranks.stop_poll import StopPoll
 from hyperlaunch.launch.ranks.supervisor import Stopped
-from hyperlaunch.runtime.step import StepResult
-from hyperlaunch.train.callbacks.stop_poll import StopPoll
 from hyperlaunch.train.loop import Callback
 
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from hyperlaunch.checkpoint.health import Diverged
 from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.engine.engine import Engine, StepResult
+from hyperlaunch.engine.loss_scale import WAY_OUT, is_scaled_too_far
 from hyperlaunch.graph.analysis.cost import peak_flops
-from hyperlaunch.report.step_log import Row
-from hyperlaunch.runtime.loss_scale import WAY_OUT, is_scaled_too_far
-from hyperlaunch.runtime.step import Step, StepResult
+from hyperlaunch.run_folder.health import Diverged
+from hyperlaunch.run_folder.step_log import Row
 from hyperlaunch.train.loop import Callback
 
 _READ_LATE = ("cuda",)  # Devices that work behind the host.
 
 
-def ideal_step_s(step: Step, hardware: Hardware | None, world_size: int) -> float | None:
+def ideal_step_s(engine: Engine, hardware: Hardware | None, world_size: int) -> float | None:
     """The step time at which MFU would be 1."""
-    if hardware is None:
+    if hardware is None or not engine.flops:
         return None
-    return step.flops / (peak_flops(hardware, step.dtype) * world_size)
+    return engine.flops / (peak_flops(hardware, engine.dtype) * world_size)
 
 
 class _Moment:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
-from hyperlaunch.checkpoint.disk import writing
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.engine import StepResult
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.runtime.step import StepResult
-from hyperlaunch.runtime.world import World
+from hyperlaunch.run_folder.disk import writing
 from hyperlaunch.train.callbacks.metrics import Metrics
 from hyperlaunch.train.loop import Callback
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from hyperlaunch.compat import SAFE_SOFTMAX
-from hyperlaunch.flex import FlexCall, for_every_score
 from hyperlaunch.graph.ir.step import label
+from hyperlaunch.nn.flex import FlexCall, for_every_score
 
 # Ends the source line of the nodes that stand for a call of FlexAttention.
 FROM_FLEX = ", FlexAttention"

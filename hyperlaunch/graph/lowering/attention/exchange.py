@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperlaunch.collectives import AllToAll
+from hyperlaunch.config.collectives import AllToAll
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
-from hyperlaunch.graph.lowering.attention.choose import KernelChooser, LocalAttention, Results, Stretches
+from hyperlaunch.graph.lowering.attention.kernels import KernelChooser, LocalAttention, Results, Stretches
 from hyperlaunch.graph.lowering.attention.modes import choose_mode
 from hyperlaunch.graph.sharding.placement import Placed, gather
 from hyperlaunch.graph.sharding.sequence import Moved, SequenceLayout

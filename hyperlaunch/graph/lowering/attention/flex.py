@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from hyperlaunch.card import features_of, shared_memory_bytes
 from hyperlaunch.compat import FLEX_ATTENTION, flex_attention_backward
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention.banded import finite
 from hyperlaunch.graph.lowering.attention.flex_blocks import block_options
+from hyperlaunch.machine.card import features_of, shared_memory_bytes
 
 BLOCK = 128  # queries, and keys, that the kernel skips or takes as a whole
 LEAST_WIDTH = 16

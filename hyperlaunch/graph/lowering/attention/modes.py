@@ -2,18 +2,18 @@
 
 import math
 
-from hyperlaunch.collectives import AllGather, AllToAll, Permute
+from hyperlaunch.config.collectives import AllGather, AllToAll, Permute
 from hyperlaunch.config.schema.layout import divisors
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.cost import exchange_seconds, product_seconds
-from hyperlaunch.graph.ir.step import Target
-from hyperlaunch.graph.lowering.attention.choose import LocalAttention
+from hyperlaunch.graph.ir.step import CompileSpec
+from hyperlaunch.graph.lowering.attention.kernels import LocalAttention
 
 _KINDS = {"all_gather": {"all_gather", "reduce_scatter"}, "all_to_all": {"all_to_all"}, "ring": {"permute"}}
 _OPS_FOR_A_PIECE = 40  # that the host starts, in forward and backward
 
 
-def choose_mode(split: LocalAttention, target: Target, source: str) -> str:
+def choose_mode(split: LocalAttention, target: CompileSpec, source: str) -> str:
     """One of the modes, or `halo`. `auto` keeps to the collectives that `audit.allow` gives `cp`."""
     config, size, heads = target.config, target.mesh.cp, split.query.shape[2]
     allowed = set(config.audit.allow.get("cp", set().union(*_KINDS.values())))
@@ -32,7 +32,7 @@ def choose_mode(split: LocalAttention, target: Target, source: str) -> str:
     )
 
 
-def added_seconds(split: LocalAttention, target: Target) -> dict[str, float]:
+def added_seconds(split: LocalAttention, target: CompileSpec) -> dict[str, float]:
     """For each mode that can serve: its exposed communication, and its copies in memory."""
     size, hardware, axes = target.mesh.cp, target.hardware, ("cp",)
     query, key, value = split.query, split.key, split.value

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperlaunch.experts.routed import NO_EXPERT
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
-from hyperlaunch.graph.lowering.experts.choose import Layer
 from hyperlaunch.graph.lowering.experts.kernel_ops import local_experts
+from hyperlaunch.graph.lowering.experts.layer import Layer
+from hyperlaunch.nn.experts.routed import NO_EXPERT
 
 
 class Dispatch:

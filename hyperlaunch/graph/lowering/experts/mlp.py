@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hyperlaunch.experts.routed import Experts
 from hyperlaunch.graph.lowering.experts import rows as torch_rows
-from hyperlaunch.graph.lowering.experts.products import GroupedProducts, LoopedProducts, Products
+from hyperlaunch.graph.lowering.experts.matmuls import GroupedMatmuls, LoopedMatmuls, Matmuls
 from hyperlaunch.graph.lowering.experts.rows import Window
+from hyperlaunch.nn.experts.routed import Experts
 
 _ONES = 8  # columns, which grouped matmuls need to be a multiple of
 
@@ -86,7 +86,7 @@ class ExpertsMlp:
         first_of_down, gradient = len(experts.gate_up), gradient.contiguous()
 
         def add_gradients(
-            products: Products, first: int, projection: list[Tensor], of_out: Tensor, x: Tensor
+            products: Matmuls, first: int, projection: list[Tensor], of_out: Tensor, x: Tensor
         ) -> None:
             pairs = {0: (of_out, x)}
             if len(projection) > 1:
@@ -126,25 +126,25 @@ class ExpertsMlp:
             sums[-1] = sums[-1][..., 0].contiguous()
         return [total for total in sums if total is not None]
 
-    def _windows(self) -> Iterator[tuple[Window, Products]]:
+    def _windows(self) -> Iterator[tuple[Window, Matmuls]]:
         sources, places, ends, host_ends = self._order
         schedule, known = self._schedule, [] if host_ends is None else host_ends.tolist()
         for start, stop in schedule.windows(schedule.most if schedule.is_grouped else known[-1]):
             window = Window(start, stop, sources, places, ends[-1:])
             if not schedule.is_grouped:
-                yield window, LoopedProducts(known, start, stop)
+                yield window, LoopedMatmuls(known, start, stop)
             elif start and known and start >= known[-1]:
                 return
             else:
                 own_ends = ends if stop - start == schedule.most else (ends - start).clamp_(0, stop - start)
-                yield window, GroupedProducts(own_ends, by_torch=schedule.has_grouped_mm and not start)
+                yield window, GroupedMatmuls(own_ends, by_torch=schedule.has_grouped_mm and not start)
 
-    def _recall(self, window: Window, products: Products, kept: Tensor) -> Tensor:
+    def _recall(self, window: Window, products: Matmuls, kept: Tensor) -> Tensor:
         return (
             kept[window.start : window.stop] if window.start < len(kept) else self._features(window, products)
         )
 
-    def _features(self, window: Window, products: Products, out: Tensor | None = None) -> Tensor:
+    def _features(self, window: Window, products: Matmuls, out: Tensor | None = None) -> Tensor:
         rows, bias = self._rows.take(window, self._x, self._order.sources), self._experts.gate_up_bias
         features = self._project(window, products, rows, self._experts.gate_up, out)
         if bias is None:
@@ -157,7 +157,7 @@ class ExpertsMlp:
     def _project(
         self,
         window: Window,
-        products: Products,
+        products: Matmuls,
         rows: Tensor,
         projection: list[Tensor],
         out: Tensor | None = None,

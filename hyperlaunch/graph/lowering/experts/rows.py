@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyperlaunch.experts.routed import Activation
+from hyperlaunch.nn.experts.routed import Activation
 
 aten = torch.ops.aten
 

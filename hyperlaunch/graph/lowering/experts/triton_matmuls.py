@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyperlaunch.card import shared_memory_bytes
+from hyperlaunch.machine.card import shared_memory_bytes
 
 _LEAST_TILE = 16  # what `tl.dot` takes
 _PROGRAMS_TO_CLEAR = 16  # one expert's matrix

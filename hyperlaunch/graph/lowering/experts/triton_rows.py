@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hyperlaunch.experts.routed import Activation
 from hyperlaunch.graph.lowering.experts.rows import Window
+from hyperlaunch.nn.experts.routed import Activation
 
 _MOST_PROGRAMS = 8192  # each goes on to the row that lies this far ahead
 _MOST_COLUMNS = 2048  # at one time

@@ -1,1 +1,0 @@
-"""Saving, finding, checking and loading checkpoints."""

@@ -1,0 +1,1 @@
+"""The engine that runs the model itself, under torch's FSDP2."""

@@ -1,0 +1,207 @@
+"""Run the model as it is, a micro-batch at a time. It may branch on values, keep state, and have hooks."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hyperlaunch.compat import divide_each
+from hyperlaunch.config.schema.pass_config import MoeConfig
+from hyperlaunch.distributed.device import sum_of_squares
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.eager.attributes import ChangingState, copies_of_attributes, with_attributes
+from hyperlaunch.engine.eager.calls import around_call, recomputed
+from hyperlaunch.engine.eager.first_call import needs_targets
+from hyperlaunch.engine.eager.loss import StepLoss
+from hyperlaunch.engine.eager.weights import LocalWeights
+from hyperlaunch.engine.engine import Engine
+from hyperlaunch.engine.shards import WeightSource
+from hyperlaunch.engine.totals import Totals
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.graph.capture.attention import written_out
+from hyperlaunch.graph.capture.model_layout import describe_state
+from hyperlaunch.graph.capture.python_state import has_users_code, restored, state_of
+from hyperlaunch.graph.ir.fp16_range import WithinFp16
+from hyperlaunch.graph.ir.source import raised_at
+from hyperlaunch.graph.ir.step import CompileSpec, ModelLayout
+from hyperlaunch.nn.experts.stacked import as_routed_experts, stacked_experts
+from hyperlaunch.nn.flex import intercept_flex_attention
+from hyperlaunch.objectives.balance import with_models_weight
+from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective
+from hyperlaunch.run_folder.checkpoint.read import Reader
+from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
+from hyperlaunch.user_code.generators import generators_of, seed_of, seeded
+from hyperlaunch.user_code.reachable import name_of
+
+log = logging.getLogger(__name__)
+
+
+class EagerEngine(Engine):
+    """It takes `model` over: the module gets real weights, and on several ranks FSDP2's."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        target: CompileSpec,
+        world: World,
+        fill: WeightSource,
+        seed: int = 0,
+    ) -> None:
+        self._model, self._objective, self._seed = objective.beside(model), objective, seed
+        self._is_users = objective.is_custom or has_users_code(model)
+        self._moe = with_models_weight(target.config.moe, model, objective)
+        layout = ModelLayout(target)
+        describe_state(self._model, layout)
+        for path in stacked_experts(model):
+            for name in layout.modules[path].values():
+                layout.state[name].of_experts = len(layout.state[name].shape) == 3
+        if (policy := target.config.recompute.policy) != "none":
+            for block in map(self._model.module_at, layout.blocks):
+                around_call(block, partial(recomputed, block, policy == "selective"))
+        self._weights = _weights_for(world)(self._model, layout, world, fill)
+        super().__init__(layout, objective.inputs(target.batch), self._weights.shards, world)
+        self._state = ChangingState(self._model, self._weights.saved_buffers, world.device)
+        self._generators = generators_of(self._model) if self._is_users else []
+        self._with_targets: bool | None = None if self._is_users and not objective.is_custom else False
+        self._has_stepped = False
+
+    def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
+        buffers = self._weights.saved_buffers
+        before = {} if self._has_stepped else {name: self.shards[name].tensor.clone() for name in buffers}
+        totals = self._run(batch, self._moe, self.index)
+        gradients = self._weights.take_gradients()
+        self._weights.settle_buffers()
+        if self.loss_scale is not None and gradients:
+            divide_each(list(gradients.values()), self.loss_scale.value)
+        if not self._has_stepped:
+            self._check_first_step(totals, before)
+        self._has_stepped = True
+        owned = [gradient for name, gradient in gradients.items() if self.shards[name].owner]
+        squares = self.world.gather(sum_of_squares(owned, self.world.device).item())
+        return totals, torch.tensor(sum(squares), device=self.world.device), gradients
+
+    def measure(self, batch: Batch) -> Totals:
+        with self._leaving_no_trace(), torch.no_grad():
+            self._model.eval()
+            totals = self._run(batch, MoeConfig(), index=0)
+        self._weights.end_evaluation()
+        return totals
+
+    def save_state(self, snapshot: Snapshot) -> None:
+        super().save_state(snapshot)
+        snapshot.local["model"] = self._state.changed()
+
+    def restore_state(self, saved: Reader) -> None:
+        super().restore_state(saved)
+        self._state.restore(saved.local("model", self.world.rank) or {})
+
+    def _run(self, batch: Batch, moe: MoeConfig, index: int) -> Totals:
+        batch = {name: batch[name].to("cpu", row.dtype) for name, row in self.inputs.items() if name in batch}
+        if IS_SAMPLE in self.inputs:
+            batch.setdefault(IS_SAMPLE, torch.ones(len(self.rows), dtype=torch.bool))
+        buffers = {id(self.shards[name].tensor): name for name in self._weights.saved_buffers}
+        loss = StepLoss(self._model, self._objective, self.inputs, batch, self.world, moe, buffers)
+        size = self.target.batch.micro_batch_size
+        with self._as_plain_code():
+            if self._with_targets is None:
+                self._with_targets = self._try_model(batch)
+            for first in range(0, len(self.rows), size):
+                row, micro_batch = (
+                    self.rows[first],
+                    {name: x[first : first + size] for name, x in batch.items()},
+                )
+                with self._seeded(seed_of(self._seed, index, row)):
+                    with self._autocast():
+                        compute = partial(loss.of, micro_batch, row, self._with_targets)
+                        share = self._weights.forward(compute, is_last=first + size == len(self.rows))
+                    if share.requires_grad:
+                        (share * self.loss_scale.value if self.loss_scale else share).backward()
+        return loss.totals()
+
+    def _try_model(self, batch: Batch) -> bool:
+        size, found = self.target.batch.micro_batch_size, []
+        rows = {name: batch[name][:size].to(self.world.device) for name in ("tokens", "labels")}
+
+        def attempt() -> Tensor:
+            found.append(needs_targets(self._model.model, self._objective, rows))
+            return torch.zeros((), device=self.world.device)
+
+        with self._leaving_no_trace(), self._seeded(self._seed), self._autocast():
+            self._weights.forward(attempt, is_last=True)
+        self._weights.end_evaluation()
+        return found[0]
+
+    def _check_first_step(self, totals: Totals, buffers_before: dict[str, Tensor]) -> None:
+        """Refuse keys that have had no effect, and say what makes the result depend on the layout."""
+        if not totals.loads:
+            self.target.config.moe.refuse_without_experts()
+        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+        norms = [path for path, x in self._model.model.named_modules() if isinstance(x, kinds) and x.training]
+        if norms:
+            log.info(
+                f"{norms[0]} normalizes over a micro-batch, so the result depends on train.micro_batch_size."
+            )
+        elif self._is_users and self.target.batch.micro_batch_size > 1:
+            log.info("If the model mixes the rows of a batch, the result depends on train.micro_batch_size.")
+        changed = [name for name, x in buffers_before.items() if not torch.equal(x, self.shards[name].tensor)]
+        changed += map(name_of, self._state.changed())
+        if changed := [name for names in self.world.gather(changed) for name in names]:
+            log.info(
+                f"The model changes {changed[0]} as it runs, so the result may depend on the number of "
+                "ranks: each sees its own rows, and after a step all take the first one's buffers."
+            )
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        """By the step and the first row, so that no number of ranks and no resume changes the numbers."""
+        with seeded(seed, self._generators):
+            if self.world.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            yield
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """An evaluation follows its step's checkpoint, so what it changed would be lost on a resume."""
+        with restored(state_of(self._model)), with_attributes(copies_of_attributes(self._model)):
+            yield
+
+    @contextmanager
+    def _as_plain_code(self) -> Iterator[None]:
+        """This spans backward too, which may recompute. A fault of the first step would only come again."""
+        with ExitStack() as stack:
+            stack.enter_context(as_routed_experts(self._model))
+            if self.dtype == torch.float16:
+                stack.enter_context(WithinFp16())
+            if self.world.device.type == "cpu" and self._is_users:  # FlexAttention has no backward there.
+                stack.enter_context(intercept_flex_attention(written_out.flex_attention))
+            try:
+                yield
+            except (HyperlaunchError, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                if self._has_stepped or "allocate" in str(error):
+                    raise
+                raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> InputError:
+        reason, fix = str(error).strip().partition("\n")[0].rstrip("."), ""
+        if "DTensor" in reason:
+            fix = " It reads a block's weights outside of its call. Use fsdp.reshard_after_forward=false."
+        elif self.target.batch.packed:
+            fix = " It gets each document at its own length. With data.pack=false, all have train.seq_len."
+        return InputError(f"{raised_at(error)}: the model fails: {type(error).__name__}: {reason}.{fix}")
+
+
+def _weights_for(world: World) -> type[LocalWeights]:
+    if world.size == 1:
+        return LocalWeights
+    from hyperlaunch.engine.eager.sharded import ShardedWeights  # FSDP2 takes a second to import.
+
+    return ShardedWeights

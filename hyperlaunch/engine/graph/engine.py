@@ -1,0 +1,113 @@
+"""Capture a model's step, run the passes on it, and run the result."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor, nn
+
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.engine import Engine
+from hyperlaunch.engine.graph.runner import Runner
+from hyperlaunch.engine.hardware import hardware_of
+from hyperlaunch.engine.shards import WeightSource, allocate
+from hyperlaunch.engine.totals import Totals
+from hyperlaunch.errors import InputError
+from hyperlaunch.graph.capture.findings import generator_draws
+from hyperlaunch.graph.ir.garbage_collection import without_collection
+from hyperlaunch.graph.ir.step import CompileSpec, StepGraph
+from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.objectives.terms import Batch, Objective
+from hyperlaunch.passes.base import PassReport
+from hyperlaunch.passes.order import PassPipeline
+
+
+class GraphEngine(Engine):
+    def __init__(
+        self,
+        graph: StepGraph,
+        eval_graph: Callable[[], StepGraph],
+        world: World,
+        fill: WeightSource,
+        seed: int,
+    ) -> None:
+        super().__init__(graph, graph.inputs, allocate(graph, world.rank, fill), world)
+        self.graph, self.flops = graph, graph.flops
+        self.runner = Runner(graph, self.shards, world, seed, self.loss_scale)
+        self._eval_graph, self._seed = eval_graph, seed
+
+    @classmethod
+    def build(
+        cls,
+        model: nn.Module,
+        config: PassConfig,
+        batch: BatchShape,
+        world: World,
+        *,
+        fill: WeightSource,
+        objective: Objective = NEXT_TOKEN,
+        parallel_plan: Mapping[str, str] | None = None,
+        hardware: Hardware | None = None,
+        seed: int = 0,
+        on_pass: Callable[[PassReport], None] = lambda _: None,
+        warn: Callable[[str], None] = warnings.warn,
+        dump_dir: Path | None = None,
+        search_path: Sequence[str | Path] = (),
+        without: Collection[str] = (),
+        training: bool = True,
+        budgets: tuple[float, ...] = (),
+    ) -> Self:
+        """`hardware` gives the rates that bucketing and overlap work from; by default, those of this device.
+
+        `without` names passes to leave out, also ones that `passes.disable` does not take. An engine that is
+        not for `training` only evaluates. `warn` is told what the model does that the step does not honour.
+        `budgets` are those of a choice by memory, which keeps the least without them.
+        """
+        if config.inductor.cuda_graphs and world.device.type != "cuda":
+            raise InputError("inductor.cuda_graphs=true needs GPUs, and this run is on CPUs. Use false.")
+        target = CompileSpec.of(config, batch, world.size, hardware_of(world, hardware), world.device)
+        target = replace(target, budgets=budgets)
+
+        @without_collection()
+        def lower(target: CompileSpec, report: Callable[[PassReport], None], dump: Path | None) -> StepGraph:
+            pipeline = PassPipeline.from_config(config, parallel_plan, search_path=search_path, fill=fill)
+            pipeline.passes = [each for each in pipeline.passes if each.name not in without]
+            graph, findings, captured = pipeline.capture(model, target, objective)
+            report(captured)
+            graph.gather, graph.rank = world.gather, world.rank
+            pipeline.run(graph, report, dump)
+            if target.training == training:
+                for message in (*findings.ignored, *findings.layout_dependent, *generator_draws(graph)):
+                    warn(message)
+            return graph
+
+        def for_evaluation() -> StepGraph:
+            return lower(replace(target, cuts=graph.cuts, training=False), lambda _: None, None)
+
+        graph = lower(replace(target, training=training), on_pass, dump_dir if world.rank == 0 else None)
+        engine = cls(graph, for_evaluation, world, fill, seed)
+        if (runner := engine.runner).num_regions:
+            reused = runner.num_regions - runner.num_compiled
+            effect = f"{runner.num_regions} regions: {runner.num_compiled} compiled here, {reused} reused"
+            on_pass(PassReport("compile", runner.compile_s, effect))
+        return engine
+
+    def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
+        vector, gradients = self.runner(batch, self.index)
+        return Totals.of(self.graph, vector[1:]), vector[0], gradients
+
+    def measure(self, batch: Batch) -> Totals:
+        vector, _ = self._evaluator(batch, 0)
+        return Totals.of(self._evaluator.graph, vector[1:])
+
+    @cached_property
+    def _evaluator(self) -> Runner:
+        if not self.target.training:
+            return self.runner
+        return Runner(self._eval_graph(), self.shards, self.world, self._seed)

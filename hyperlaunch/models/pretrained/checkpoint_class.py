@@ -1,0 +1,81 @@
+"""The class of `transformers` that a checkpoint names, which is the one that servers and PEFT's users load.
+
+Of a multimodal checkpoint a run may hold only the text model, in which the same modules have other paths.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.multimodal import is_multimodal
+from hyperlaunch.models.pretrained.transformers_names import names_in_module
+from hyperlaunch.models.pretrained.weights import saved_names
+from hyperlaunch.models.transformers_model import is_transformers_class
+
+
+def checkpoint_class(built: BuiltModel) -> Any:
+    import transformers
+
+    assert built.hub_config is not None
+    if is_transformers_class(type(built.module)) and not is_multimodal(built.hub_config):
+        return type(built.module)
+    named = getattr(transformers, (built.hub_config.get("architectures") or [""])[0], None)
+    if named is not None and named.can_generate():
+        return named
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
+        transformers.CONFIG_MAPPING[built.hub_config["model_type"]]
+    ]
+
+
+def without_weights(model_class: Any, folder: Path) -> Any:
+    """The model that the folder's config describes, on the meta device."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if not isinstance(config, model_class.config_class):
+        config = config.get_text_config()
+    with torch.device("meta"):
+        return model_class(config)
+
+
+class ModulePaths:
+    """Translates between the paths of modules in the run's model and in the checkpoint's class."""
+
+    def __init__(self, built: BuiltModel) -> None:
+        self.whole_model: nn.Module = built.module
+        """With the parts for pictures and sound, if the checkpoint has any."""
+        self._theirs = {path: path for path, _ in built.module.named_modules(remove_duplicate=False)}
+        if is_multimodal(built.hub_config) and built.pretrained is not None:
+            assert built.pretrained_dir is not None
+            self.whole_model = without_weights(checkpoint_class(built), built.pretrained_dir)
+            self._match(built.module, built.pretrained.stored_as)
+        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+
+    def theirs(self, path: str) -> str:
+        return self._theirs[path]
+
+    def ours(self, path: str) -> str:
+        """`path` may be the run's own, the class's, or the older one that its files have.
+
+        For a module that the run lacks, the result is the class's path.
+        """
+        if (
+            path not in self._theirs
+            and path not in self._ours
+            and is_transformers_class(type(self.whole_model))
+        ):
+            name = f"{path}.weight"
+            path = names_in_module(self.whole_model, [name])[name].removesuffix(".weight")
+        return self._ours.get(path, path)
+
+    def _match(self, module: nn.Module, stored_as: dict[str, str]) -> None:
+        """Two modules are the same if they load the same stored tensor."""
+        loaded_as = names_in_module(self.whole_model, set(stored_as.values()))
+        tied = {name: names for names in saved_names(self.whole_model) for name in names}
+        for names in saved_names(module):
+            if names[0] in stored_as:
+                for ours, theirs in zip(names, tied.get(loaded_as[stored_as[names[0]]], ()), strict=False):
+                    self._theirs[ours.rpartition(".")[0]] = theirs.rpartition(".")[0]

@@ -1,0 +1,113 @@
+"""Read boxes and checksums of the tensors in safetensors files."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hyperlaunch.hub.model_files import unreadable_weights
+from hyperlaunch.models.pretrained.expert_stacks import find_stacks
+from hyperlaunch.models.pretrained.prequantized import find_quantized, shape_of, values_of
+from hyperlaunch.nn.slices import overlap, slices
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_ELEMENTS_AT_ONCE = 2**24
+
+
+class TensorFiles:
+    """`key` is the config key that led to the files."""
+
+    def __init__(self, key: str, files: Iterable[Path]) -> None:
+        self._key = key
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
+        for file in files:
+            with self._opened(file) as tensors:
+                self.metadata |= tensors.metadata() or {}
+                for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                    header = tensors.get_slice(name)
+                    self._files[name] = file
+                    self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
+        self.quantized = find_quantized(self.shapes)
+        """Those that bitsandbytes has packed, with the tensors that describe each. They read as fp32."""
+        for name, parts in self.quantized.items():
+            self.shapes[name], self.dtypes[name] = shape_of(parts, self._stored, self.shapes[name]), "F32"
+            for part in parts:
+                del self.shapes[part]
+        self.stacks = find_stacks(self.shapes)
+        """Those that the files hold as a matrix for each expert. They are read like any other tensor."""
+        self.stored_names = list(self.shapes)
+        for name, experts in self.stacks.items():
+            num_rows, num_columns = self.shapes[experts[0][0]]
+            self.shapes[name] = (len(experts), len(experts[0]) * num_rows, num_columns)
+            self.dtypes[name] = self.dtypes[experts[0][0]]
+
+    def is_float(self, name: str) -> bool:
+        return self.dtypes[name] in _FLOATS
+
+    def fill(self, name: str, offsets: Sequence[int], out: Tensor) -> None:
+        if name in self.stacks:
+            for parts, matrix in zip(self.stacks[name][offsets[0] :], out.detach(), strict=False):
+                self._fill_from_parts(parts, offsets[1:], matrix)
+        elif out.numel():
+            out.detach().copy_(self.read(name, offsets, out.shape))
+
+    def _fill_from_parts(self, parts: list[str], offsets: Sequence[int], out: Tensor) -> None:
+        for number, part in enumerate(parts):
+            shape = self.shapes[part]
+            if shared := overlap(slices((number * shape[0], 0), shape), slices(offsets, out.shape)):
+                self.fill(part, [each.start for each in shared[0]], out[shared[1]])
+
+    def read(self, name: str, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+        """The file is mapped, and opened for each box, so that only this box's pages are ever resident."""
+        box = slices(offsets, sizes)
+        if name in self.quantized:
+            return values_of(name, self.quantized[name], self._stored)[box]
+        with self._opened(self._files[name]) as tensors:
+            return tensors.get_slice(name)[box] if box else tensors.get_tensor(name)
+
+    def whole(self, name: str) -> Tensor:
+        return self.read(name, [0] * len(self.shapes[name]), self.shapes[name])
+
+    def sha256(self, name: str) -> str:
+        """Of the tensor's type, shape and bytes, so it does not matter which file holds it."""
+        digest = hashlib.sha256(f"{self.dtypes[name]} {list(self.shapes[name])}".encode())
+        for part in itertools.chain(*self.stacks.get(name, [])):
+            digest.update(self.sha256(part).encode())
+        for rows in () if name in self.stacks else self._in_parts(name):
+            digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def _stored(self, name: str) -> Tensor:
+        with self._opened(self._files[name]) as tensors:
+            return tensors.get_tensor(name)
+
+    def _in_parts(self, name: str) -> Iterator[Tensor]:
+        shape = self.shapes[name]
+        if name in self.quantized:
+            yield from map(self._stored, (name, *self.quantized[name]))
+            return
+        if math.prod(shape) <= _ELEMENTS_AT_ONCE:
+            yield self.whole(name)
+            return
+        num_rows, *rest = shape
+        stride = max(_ELEMENTS_AT_ONCE // math.prod(rest), 1)
+        for start in range(0, num_rows, stride):
+            yield self.read(name, [start, *[0] * len(rest)], [min(stride, num_rows - start), *rest])
+
+    @contextmanager
+    def _opened(self, file: Path) -> Iterator[Any]:
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                yield tensors
+        except (SafetensorError, OSError) as error:
+            raise unreadable_weights(self._key, file, error) from None

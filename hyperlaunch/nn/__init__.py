@@ -1,0 +1,1 @@
+"""Layers and weights that a plain model may use, and that the compiler knows."""

@@ -1,0 +1,1 @@
+"""All that a run keeps: its lock, checkpoints, logs and records."""

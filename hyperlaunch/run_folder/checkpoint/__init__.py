@@ -1,0 +1,1 @@
+"""The format of a checkpoint, and writing, finding and reading one."""

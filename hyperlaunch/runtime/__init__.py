@@ -1,1 +1,0 @@
-"""What runs a program on a rank: process groups, sharded state and transports."""

@@ -1,0 +1,135 @@
+"""From a recipe as it was asked for to the job that every command works on.
+
+Only a model that is not built in, or a loss that is not standard, makes this import torch.
+"""
+
+import logging
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from hyperlaunch.config.job import Job
+from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import Mesh
+from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.sources.find import hub_revisions
+from hyperlaunch.data.sources.hub import dataset_commit
+from hyperlaunch.data.tokenizer_files import local_tokenizer
+from hyperlaunch.errors import CannotCapture, InputError
+from hyperlaunch.hub.model_files import local_model, resolve_pretrained
+from hyperlaunch.hub.pins import pin, pin_model
+from hyperlaunch.models.pretrained.adapter_config import pin_adapter
+from hyperlaunch.models.pretrained.config import builtin_shape
+from hyperlaunch.tasks.build import build_task, model_of
+
+log = logging.getLogger(__name__)
+
+
+def resolve(
+    job: Job, earlier: Path | None = None, resumes: bool = False, training: bool = True, weights: bool = True
+) -> Job:
+    """Pin hub commits and an adapter's settings, choose the engine, and turn unsafe packing off.
+
+    `earlier` is the checkpoint that the job starts from, and with `resumes` it is the run's own. Without
+    `weights`, none are downloaded, and a trial makes up the model's buffers.
+    """
+    job = pin_revisions(job, earlier)
+    stored = load_run(earlier).lora if earlier and resumes else None
+    return after_trial(job.with_sections(lora=pin_adapter(job.recipe.lora, stored)), training, weights)
+
+
+def pin_revisions(job: Job, checkpoint: Path | None) -> Job:
+    """The job with a commit in each revision. It keeps those of `checkpoint` for the same repositories."""
+    run = job.recipe
+    earlier, model, data = run if checkpoint is None else load_run(checkpoint), run.model, run.data
+    if model.pretrained is not None and local_model(model.pretrained, model.revision) is None:
+        stored = earlier.model.revision if earlier.model.pretrained == model.pretrained else None
+        model = replace(
+            model, revision=pin_model("model.pretrained", model.pretrained, model.revision, stored)
+        )
+    if data.tokenizer is not None and data.tokenizer != "bytes" and local_tokenizer(data.tokenizer) is None:
+        stored = earlier.data.tokenizer_revision if earlier.data.tokenizer == data.tokenizer else None
+        revision = pin_model("data.tokenizer", data.tokenizer, data.tokenizer_revision, stored)
+        data = replace(data, tokenizer_revision=revision)
+    data = replace(data, revision=_pin_data_sets(data, earlier.data))
+    objective = build_task(job.task).pinned(run.objective, earlier.objective)
+    return job.with_sections(model=model, data=data, objective=objective)
+
+
+def _pin_data_sets(data: DataConfig, earlier: DataConfig) -> tuple[str, ...]:
+    stored = [(earlier.path[at], revision) for at, revision in hub_revisions(earlier).items()]
+    pinned = []
+    for at, asked in hub_revisions(data).items():
+        # A data set may be named twice, for two subsets. Then its entries are matched in order.
+        match = next((entry for entry in stored if entry[0] == data.path[at]), None)
+        if match:
+            stored.remove(match)
+        pinned.append(pin(asked, match[1] if match else None, partial(dataset_commit, data.path[at])))
+    return tuple(pinned)
+
+
+def after_trial(job: Job, training: bool = True, weights: bool = True) -> Job:
+    """One capture tells whether the model needs the eager engine, and whether it keeps documents apart.
+
+    Packing is decided alike for both engines, so that a run which changes its engine keeps its data.
+    """
+    run, task = job.recipe, build_task(job.task)
+    packed, engine, name = task.is_packed(job.data, training), run.pass_config.engine, run.model.pretrained
+    folder = None if name is None else resolve_pretrained(name, False, run.model.revision)
+    shape = builtin_shape(run.model, folder, run.train.seq_len)
+    if shape is not None and task.is_standard and (shape.has_attention or not packed):
+        return job
+    if engine == "eager" and not packed:
+        return job
+    try:
+        reason = _why_not_packed(job, packed, weights)
+    except CannotCapture as error:
+        return _on_the_eager_engine(job, str(error))
+    except InputError:
+        if engine != "eager":
+            raise
+        return job  # That engine has checks of its own.
+    if reason is None:
+        return job
+    log.warning(f"Packing is off, as with data.pack=false. {reason}")
+    return job.with_sections(data=replace(run.data, pack=False))
+
+
+def _on_the_eager_engine(job: Job, reason: str) -> Job:
+    config = job.recipe.pass_config
+    if config.engine == "graph":
+        raise InputError(f"{reason} Or use engine=auto, which trains this model eagerly.")
+    if settings := config.needing_a_graph:
+        raise InputError(f"{reason} Or remove {settings[0]}, which needs a captured step, to train eagerly.")
+    return replace(job, why_eager=reason) if config.engine == "auto" else job
+
+
+def _why_not_packed(job: Job, packed: bool, weights: bool) -> str | None:
+    import torch
+
+    from hyperlaunch.graph.analysis.document_leaks import CannotPack
+    from hyperlaunch.graph.capture.forward import capture, runs_users_code
+    from hyperlaunch.graph.ir.garbage_collection import without_collection
+    from hyperlaunch.graph.ir.step import CompileSpec
+    from hyperlaunch.passes.forward.pack_documents import PackDocuments
+
+    with_weights = cache(lambda: model_of(job))
+
+    def fill(*args: Any) -> None:
+        with_weights().fill(*args)
+
+    run, cpu = job.recipe, torch.device("cpu")
+    target = CompileSpec(run.pass_config, Mesh(), run.batch_shape(packed), Hardware(), torch.float32, cpu)
+    with without_collection():
+        model = model_of(job, weights=False)
+        try:
+            step = capture(model.module, target, model.objective)
+            if run.data.has_eval and runs_users_code(model.module, model.objective):
+                capture(model.module, replace(target, training=False), model.objective)
+            if packed:
+                PackDocuments(fill if weights else None).run(step)
+        except CannotPack as error:
+            return error.reason
+    return None

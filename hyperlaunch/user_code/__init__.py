@@ -1,0 +1,1 @@
+"""Importing the user's own code, and finding the state that it keeps."""
