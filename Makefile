@@ -32,9 +32,9 @@ test: setup
 test-only: bytecode
 	$(PARALLEL_PYTEST) -m "not slow and not rehearsal"
 
-# The tests that start no ranks.
+# The short tests that start no ranks.
 test-quick: bytecode
-	$(PARALLEL_PYTEST) -m "not slow and not rehearsal and not ranks"
+	$(PARALLEL_PYTEST) -m "not slow and not rehearsal and not ranks and not long"
 
 test-all: lint bytecode
 	$(BIN)/pytest -m "not rehearsal"
