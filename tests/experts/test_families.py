@@ -8,14 +8,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from benchmarks.families import EXPERT_LAYOUTS, MIXTURES, try_family
-from benchmarks.tiny_families import save_tiny
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.models.build import build_model
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from tests.family_trial import EXPERT_LAYOUTS, MIXTURES, try_family
 from tests.models.hub_folders import edit_config, tokens
+from tests.tiny_families import save_tiny
 from tests.train.runs import rows
 from tests.train.tuning import assert_same_logits, load_model, save_peft_adapter, tune
 

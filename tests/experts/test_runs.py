@@ -2,7 +2,6 @@
 
 import pytest
 
-from benchmarks.observed import observe
 from hyperlaunch.config.compose import compose
 from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.changes import sketch_of
@@ -12,6 +11,7 @@ from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save
+from tests.observed import observe
 from tests.plan.planning import SMALL, plan_of
 from tests.ranks import on_ranks
 from tests.train.runs import column, run_here, small_run

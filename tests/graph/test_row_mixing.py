@@ -6,12 +6,12 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from benchmarks.tiny_families import tiny_config
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.python_state import has_users_code
 from hyperlaunch.models.transformers_model import prepare
 from tests.layouts import Case, assert_matches, run_cases, small_llama
+from tests.tiny_families import tiny_config
 from tests.zoo import Doing
 
 

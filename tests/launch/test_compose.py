@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from benchmarks.namespaces import linked_hosts, why_unavailable
 from hyperlaunch import __version__
 from hyperlaunch.config.compose import compose
 from hyperlaunch.launch.cluster.compose import compose_file
 from hyperlaunch.launch.cluster.service_settings import USUAL
 from tests.launch.launchers import ROOT, SMALL_TRAINING, Launcher, losses
+from tests.launch.namespaces import linked_hosts, why_unavailable
 
 ODD = "a b=c,[é]: #1 $HOME 'q'"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.faults import run_trials
+from tests.launch.kills import run_trials
 from tests.launch.launchers import Launcher, losses, train_command
 
 pytestmark = pytest.mark.ranks

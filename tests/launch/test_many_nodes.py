@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.namespaces import linked_hosts, why_unavailable
 from tests.launch.launchers import (
     Launcher,
     all_gone,
@@ -16,6 +15,7 @@ from tests.launch.launchers import (
     take_note,
     train_command,
 )
+from tests.launch.namespaces import linked_hosts, why_unavailable
 
 pytestmark = pytest.mark.ranks
 

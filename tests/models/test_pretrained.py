@@ -7,7 +7,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.tiny_families import save_tiny
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.hub.model_files import resolve_pretrained
@@ -24,6 +23,7 @@ from tests.models.hub_folders import (
     save_random,
     tokens,
 )
+from tests.tiny_families import save_tiny
 
 AUTO = "transformers.AutoModelForCausalLM"
 

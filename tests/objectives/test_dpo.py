@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from benchmarks.tiny_families import save_tiny
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
@@ -17,6 +16,7 @@ from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save
+from tests.tiny_families import save_tiny
 from tests.train.runs import column, rows, run_here
 
 BETA, RATE = 0.3, 0.02

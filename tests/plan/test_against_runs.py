@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.observed import observe
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.plan.measure import measure_into
+from tests.observed import observe
 from tests.plan.planning import SMALL, plan_of
 from tests.ranks import on_ranks
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks.observed import observe
 from hyperlaunch.engine.toolchain import has_float8_on_cpus
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
+from tests.observed import observe
 from tests.plan.planning import SMALL, plan_of
 from tests.ranks import on_ranks
 from tests.savings.small import MIXTURE, OFFLOADS, run_of

@@ -9,13 +9,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from benchmarks.tiny_families import save_tiny
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.export import adapter, checks, command
 from hyperlaunch.export.command import export
 from hyperlaunch.export.trained import TrainedWeights
 from tests.data.making import write_tokenizer
 from tests.models.hub_folders import edit_config, make_run, materialize, save_random, tokens
+from tests.tiny_families import save_tiny
 from tests.train.runs import rows
 from tests.train.test_export import load, save_checkpoint, save_tokenizer
 from tests.train.tuning import load_model, tune

@@ -8,11 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from benchmarks.families import try_family
-from benchmarks.tiny_families import save_tiny
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
+from tests.family_trial import try_family
 from tests.models.hub_folders import edit_config, tokens
+from tests.tiny_families import save_tiny
 from tests.train.tuning import assert_same_logits, load_model, tune
 
 MULTIMODAL = ["gemma3", "qwen3_5"]

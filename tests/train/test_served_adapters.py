@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.tiny_families import save_tiny
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from tests.models.hub_folders import save_random, tokens
+from tests.tiny_families import save_tiny
 from tests.train.runs import rows
 from tests.train.test_export import save_tokenizer
 from tests.train.test_fine_tuning import hyperlaunch

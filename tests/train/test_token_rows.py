@@ -8,13 +8,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.tiny_families import tiny_config
 from hyperlaunch.config.compose import compose
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.models.build import build_model
 from hyperlaunch.run_folder.checkpoint.read import open_weights
 from tests.models.hub_folders import materialize, save_random
+from tests.tiny_families import tiny_config
 from tests.train.runs import column
 from tests.train.test_added_tokens import prepare
 from tests.train.test_export import save_checkpoint

@@ -1,15 +1,14 @@
 """What real ranks do in a step, observed from outside. Nothing here reads a graph or an estimate."""
 
 import itertools
-import statistics
-import time
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.models.build import build_model
+from hyperlaunch.config.job import Job
 from hyperlaunch.optim.optimizer import Optimizer
+from hyperlaunch.tasks.build import model_of
 from hyperlaunch.train.custom_loop import Step
 
 
@@ -60,11 +59,11 @@ class Training:
     def __init__(self, world, overrides):
         if not isinstance(world.transport, CountingTransport):
             world._transport = CountingTransport(world.transport)
-        run = compose(overrides)
-        model, self.world = build_model(run), world
+        job = Job(compose(overrides))
+        run, model, self.world = job.recipe, model_of(job), world
         options = {"fill": model.fill, "parallel_plan": model.parallel_plan, "hardware": run.hardware}
         self.step = Step.build(model.module, run.pass_config, run.batch_shape(False), world, **options)
-        self.optimizer = Optimizer(self.step, run.optimizer, run.train.max_grad_norm)
+        self.optimizer = Optimizer(self.step, job.optimizer)
         self.batch = torch.randint(model.vocab_size, (2, len(self.step.rows), run.train.seq_len))
         self()
 
@@ -88,21 +87,3 @@ class Training:
 
 def observe(world, layouts):
     return [Training(world, overrides).traffic_and_peak() for overrides in layouts]
-
-
-def observe_and_time(world, layouts, num_rounds):
-    trainings = [Training(world, overrides) for overrides in layouts]
-    seen = [training.traffic_and_peak() for training in trainings]
-    return seen, median_seconds(world, trainings, num_rounds)
-
-
-def median_seconds(world, trainings, num_rounds):
-    """Rounds go through all the trainings in turn, so that a slow spell of the machine meets them alike."""
-    samples = [[] for _ in trainings]
-    for _ in range(num_rounds):
-        for training, seconds in zip(trainings, samples, strict=True):
-            world.gather(None)
-            started = time.perf_counter()
-            training()
-            seconds.append(max(world.gather(time.perf_counter() - started)))
-    return [statistics.median(seconds) for seconds in samples]

@@ -8,11 +8,13 @@ The first run also compiles; later ones reuse the regions.
 
 import argparse
 import pickle
+import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks.observed import observe_and_time
+from tests.observed import Training
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.yaml_file import dump_yaml
@@ -60,6 +62,24 @@ def do_job(run, world, supervisor):
     function, args = pickle.loads(Path(run.run.dir, "job").read_bytes())
     with supervisor.busy("measuring"):
         Path(run.run.dir, str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
+
+
+def observe_and_time(world, layouts, num_rounds):
+    trainings = [Training(world, overrides) for overrides in layouts]
+    seen = [training.traffic_and_peak() for training in trainings]
+    return seen, median_seconds(world, trainings, num_rounds)
+
+
+def median_seconds(world, trainings, num_rounds):
+    """Rounds go through all the trainings in turn, so that a slow spell of the machine meets them alike."""
+    samples = [[] for _ in trainings]
+    for _ in range(num_rounds):
+        for training, seconds in zip(trainings, samples, strict=True):
+            world.gather(None)
+            started = time.perf_counter()
+            training()
+            seconds.append(max(world.gather(time.perf_counter() - started)))
+    return [statistics.median(seconds) for seconds in samples]
 
 
 def planned(command):
