@@ -89,7 +89,8 @@ def _needed_for(step: StepGraph, results: Sequence[Node]) -> set[Node]:
 def _refusal(node: Node, fault: str, fix: str = "") -> InputError:
     return InputError(
         f"{where(node)}: {op_name(node)} {fault}, so the result would depend on train.micro_batch_size and "
-        f"the layout. Treat each row alone, and put what belongs together into one row.{fix}"
+        f"the layout. Treat each row alone, and put what belongs together into one row.{fix} Or accept "
+        "that with engine=eager."
     )
 
 
