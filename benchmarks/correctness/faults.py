@@ -1,6 +1,6 @@
 """Kill ranks and launchers at random moments, and compare each run with an undisturbed one.
 
-    python benchmarks/faults.py [--kills 50] [--kills-per-run 5] [--seed 0] [OVERRIDES]
+    python -m benchmarks faults [--kills 50] [--kills-per-run 5] [--seed 0] [OVERRIDES]
 
 A kill is SIGKILL to a random rank or to the launcher, which is then started again. It comes during
 start-up, during training, or while a checkpoint is being written. The exit status is 1 unless every run

@@ -1,6 +1,6 @@
 """What fewer bits and Muon do to the loss.
 
-    python benchmarks/rounding.py [tuning] [muon] [float8] [--folder runs/rounding]
+    python -m benchmarks rounding [tuning] [muon] [float8] [--folder runs/rounding]
 
 Runs that the folder holds already are read, or resumed. It prints Markdown, and exits with 1 on a missed
 target. No figure is a time, so sections may run side by side.
@@ -13,8 +13,6 @@ import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
-
-import peft_qlora
 
 RATES = {"adamw": (5e-4, 1e-3, 2e-3, 4e-3), "muon": (2e-3, 4e-3, 8e-3)}
 NF4 = "model.quantize=nf4"
@@ -32,6 +30,8 @@ def smoothed(losses: list[float]) -> list[float]:
 
 
 def tuning(folder: Path) -> bool:
+    from benchmarks.harness import peft_qlora  # Only this section needs PEFT.
+
     texts = folder / "topics.jsonl"
     texts.write_text("".join(json.dumps({"text": text}) + "\n" for text in sorted(set(topics.values()))))
     common = f"model.pretrained=HuggingFaceTB/SmolLM2-135M data.path={texts} data.eval_fraction=0.2"

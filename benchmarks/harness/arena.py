@@ -18,12 +18,12 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from contenders import Contender
-from namespaces import INTERFACE, Host
 
+from benchmarks.harness.contenders import Contender
 from hyperlaunch.distributed.device import synchronize
 from hyperlaunch.distributed.world import World
 from hyperlaunch.graph.ir.garbage_collection import freeze_survivors
+from tests.launch.namespaces import INTERFACE, Host
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NUM_RANKS = torch.cuda.device_count() if DEVICE == "cuda" else 2
@@ -66,7 +66,7 @@ def ready(
 ) -> Iterator[list[Team]]:
     """Start the teams in turn, up to their first step. `fresh` ranks import everything themselves."""
     context = multiprocessing.get_context("spawn" if fresh or DEVICE == "cuda" else "forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "contenders"])
+    context.set_forkserver_preload(["torch", "torch._dynamo", Contender.__module__])
     teams: list[Team] = []
     try:
         for contender in contenders:

@@ -21,12 +21,13 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.distributed.transport.nccl import NcclTransport
 from hyperlaunch.distributed.world import World
 from hyperlaunch.models import llama
-from hyperlaunch.models.build import build_model
+from hyperlaunch.tasks.build import model_of
 
 Train = Callable[[int], Tensor]
 
@@ -72,32 +73,24 @@ def ours(
     gloo: bool = False,
     packed: bool = False,
 ) -> Train:
+    from hyperlaunch.engine.build import build_engine
     from hyperlaunch.optim.optimizer import Optimizer
-    from hyperlaunch.train.custom_loop import Step
 
     if gloo:  # the transport that GPUs get, over the collectives that the rivals use
         world._transport = NcclTransport(world.rank, world.device, "gloo", world.timeout_s)
     if silent:
         world.transport.collective = _silent_collective
-    model = build_model(run)
-    step = Step.build(
-        model.module,
-        run.pass_config,
-        run.batch_shape(packed),
-        world,
-        fill=model.fill,
-        parallel_plan=model.parallel_plan,
-        hardware=run.hardware,
-    )
-    optimizer = Optimizer(step, run.optimizer, run.train.max_grad_norm)
+    job = Job(run)
+    engine = build_engine(job.engine, model_of(job), run.batch_shape(packed), world)
+    optimizer = Optimizer(engine, job.optimizer)
 
     def train(index: int) -> Tensor:
         tokens, labels = batch_of(run, world, index)
-        positions = None
+        batch = {"tokens": tokens, "labels": labels}
         if packed:
             row = [torch.arange(stop - start) for start, stop in pairwise(document_ends(run, index))]
-            positions = torch.cat(row).expand(tokens.shape)
-        result = step(tokens, labels, positions)
+            batch["positions"] = torch.cat(row).expand(tokens.shape)
+        result = engine.step(batch, index)
         if always_update:  # the optimizer would skip its work on a loss that is not finite
             result = replace(
                 result, loss=result.loss.nan_to_num(0, 0, 0), grad_norm=result.grad_norm.nan_to_num(1, 1, 1)
@@ -124,7 +117,7 @@ def _silent_collective(mesh: Mesh, collective: Any, likes: Any, donated: Any) ->
 
 def _plain(run: Run, world: World, compiled: bool) -> tuple[Any, Callable[[nn.Module], None]]:
     """The model on the meta device, and a function that gives (its shards of) it the run's weights."""
-    built = build_model(run)
+    built = model_of(Job(run))
     model: Any = built.module
     if run.pass_config.recompute.policy != "none":
         kept = [torch.ops.aten.mm.default, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
@@ -229,7 +222,7 @@ def library(run: Run, world: World, compiled: bool) -> Train:
     """The same shape in `transformers`, with its grouped matmuls, on FSDP2. It draws no weights."""
     import transformers
 
-    config = transformers.AutoConfig.for_model(**build_model(run).hub_config | {"use_cache": False})
+    config = transformers.AutoConfig.for_model(**model_of(Job(run)).hub_config | {"use_cache": False})
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, experts_implementation="grouped_mm"

@@ -6,7 +6,7 @@ from pathlib import Path
 import transformers
 
 Row = tuple[str, ...]  # what the reference is, and then a word for each layout
-_MANUAL = Path(__file__).parent.parent / "docs/models.md"
+_MANUAL = Path(__file__).parents[2] / "docs/models.md"
 _START, _END = "<!-- families -->\n", "<!-- end of families -->\n"
 _UNTRIED = ("none",)
 

@@ -9,9 +9,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.data.load import load_data
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.samples import Samples
 from hyperlaunch.optim.schedule import learning_rate
+from hyperlaunch.tasks.build import build_task
 
 
 def held_out_loss(keys: str) -> float:
@@ -21,9 +22,8 @@ def held_out_loss(keys: str) -> float:
     base = transformers.AutoModelForCausalLM.from_pretrained(
         run.model.pretrained, quantization_config=in_nf4, dtype=torch.float32, device_map="cpu"
     ).dequantize(torch.float32)  # Its own matmul is slow on CPUs.
-    data = load_data(
-        run, Path(hf_hub_download(run.model.pretrained, "config.json")).parent, base.config.vocab_size
-    )
+    job, folder = Job(run), Path(hf_hub_download(run.model.pretrained, "config.json")).parent
+    data = build_task(job.task).load_data(job.data, folder, base.config.vocab_size)
     torch.manual_seed(0)
     adapter = peft.LoraConfig(
         r=run.lora.rank, lora_alpha=run.lora.alpha_or_default, target_modules="all-linear"

@@ -1,4 +1,4 @@
-"""`python benchmarks/roofline_rank.py FILE KIND RANKS [packed] OVERRIDES...`, as `roofline.py` starts it."""
+"""`python -m benchmarks.harness.roofline_rank FILE KIND RANKS [packed] OVERRIDES...`, for `roofline`."""
 
 import json
 import os
@@ -7,9 +7,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from contenders import Contender, lone_rank
-from launches import recording
 
+from benchmarks.harness.contenders import Contender, lone_rank
+from benchmarks.harness.launches import recording
 from hyperlaunch.distributed.device import claim
 from hyperlaunch.models.built import BuiltModel
 from tests.gpu.one_rank import join_alone

@@ -1,6 +1,6 @@
 """Hold `hyperlaunch plan` against real runs on 2 CPU ranks, and its search against their measured order.
 
-    python -m benchmarks.plan_accuracy
+    python -m benchmarks plan_accuracy
 
 Run it from the repository's root, on a quiet machine. It prints Markdown, and exits with 1 on a miss.
 The first run also compiles; later ones reuse the regions.
@@ -8,22 +8,21 @@ The first run also compiles; later ones reuse the regions.
 
 import argparse
 import pickle
-import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from tests.observed import Training
+from benchmarks.harness.step_times import observe_and_time
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.launch.start import launch
-from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.plan.measure import measure
 from hyperlaunch.plan.search import search
+from hyperlaunch.tasks.build import model_of
 
 BASE = [
     *("model.dim=256", "model.num_layers=4", "model.vocab_size=2048"),
@@ -50,41 +49,23 @@ COMPILED = ["inductor.mode=regional", "inductor.mode=regional fsdp.reshard_after
 def on_two_ranks(function, *args):
     """What `function(world, *args)` returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job").write_bytes(pickle.dumps((function, args)))
+        Path(folder, "call").write_bytes(pickle.dumps((function, args)))
         keys = ("device=cpu", "nproc_per_node=2", "max_restarts=0")
         run = compose([f"run.dir={folder}", *(f"launch.{key}" for key in keys)])
-        if status := launch(run, "benchmarks.plan_accuracy:do_job", own_folder=False):
+        if status := launch(Job(run), "benchmarks.planning.plan_accuracy:do_job", own_folder=False):
             sys.exit(status)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(2)]
 
 
-def do_job(run, world, supervisor):
-    function, args = pickle.loads(Path(run.run.dir, "job").read_bytes())
+def do_job(job, world, supervisor):
+    function, args = pickle.loads((job.folder / "call").read_bytes())
     with supervisor.busy("measuring"):
-        Path(run.run.dir, str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
-
-
-def observe_and_time(world, layouts, num_rounds):
-    trainings = [Training(world, overrides) for overrides in layouts]
-    seen = [training.traffic_and_peak() for training in trainings]
-    return seen, median_seconds(world, trainings, num_rounds)
-
-
-def median_seconds(world, trainings, num_rounds):
-    """Rounds go through all the trainings in turn, so that a slow spell of the machine meets them alike."""
-    samples = [[] for _ in trainings]
-    for _ in range(num_rounds):
-        for training, seconds in zip(trainings, samples, strict=True):
-            world.gather(None)
-            started = time.perf_counter()
-            training()
-            seconds.append(max(world.gather(time.perf_counter() - started)))
-    return [statistics.median(seconds) for seconds in samples]
+        (job.folder / str(world.rank)).write_bytes(pickle.dumps(function(world, *args)))
 
 
 def planned(command):
-    run = compose(command)
-    return make_plan(run, build_model(run), run.batch_shape(False), machine_for(run))
+    job = Job(compose(command))
+    return make_plan(job, model_of(job), job.recipe.batch_shape(False), machine_for(job))
 
 
 def main():
@@ -100,8 +81,8 @@ def main():
         file.write_text(dump_yaml(plain(on_two_ranks(measure)[0])))
         print(f"```yaml\n{file.read_text()}```\n", flush=True)
         base = [*BASE, *given.overrides, f"hardware={file}"]
-        run = compose(base)
-        found, _ = search(run, build_model(run), False, machine_for(run), (), lambda _: None)
+        job = Job(compose(base))
+        found, _ = search(job, model_of(job), False, machine_for(job), (), lambda _: None)
         chosen = [" ".join(overrides) for overrides, _ in found]
         layouts = list(dict.fromkeys([*LAYOUTS, *chosen, *([] if given.no_compile else COMPILED)]))
         commands = [[*base, *layout.split()] for layout in layouts]

@@ -1,12 +1,13 @@
 """`plan` beside published runs on GPUs. Some fit its two shares, and the others check them.
 
-    python benchmarks/published.py
+    python -m benchmarks published
 
 Each run is planned as its trainer's program, without the passes that the trainer lacks. It prints Markdown:
 the shares that fit best, and each estimate under the shares of `configs/hardware`. It exits with 1 if a run
 that was left out of the fit is more than 20% off.
 """
 
+import argparse
 import itertools
 import math
 import sys
@@ -17,16 +18,17 @@ from typing import NamedTuple
 from unittest import mock
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.program import turns
-from hyperlaunch.models.build import build_model
 from hyperlaunch.optim.footprint import footprint
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.estimate import target_of
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.plan.timing import time_step
+from hyperlaunch.tasks.build import model_of
 
 LLAMA2 = "model.vocab_size=32000 train.seq_len=4096"
 MODELS = {
@@ -95,13 +97,13 @@ def estimator(row: Published) -> Callable[..., float]:
     keys += f" launch.nnodes={row.num_gpus // 8} train.micro_batch_size={row.micro_batch_size}"
     keys += f" train.global_batch_size={num_data_ranks * row.micro_batch_size}"
     run = compose(list({key.partition("=")[0]: key for key in keys.split()}.values()))
-    model, batch = build_model(run, weights=False), run.batch_shape(False)
-    target = target_of(run, batch, machine_for(run))
+    job, batch = Job(run), run.batch_shape(False)
+    model, target = model_of(job, weights=False), target_of(job, batch, machine_for(job))
     step = capture(model.module, target)
     # None of these trainers moves its matmuls in between the start and the end of a collective along tp.
     with mock.patch("hyperlaunch.passes.rank.overlap.fill_waits"):
         PassPipeline.from_config(target.config, model.parallel_plan).run(step)
-    program, update = list(turns(step, 0)), footprint(step, 0, run.optimizer, ())
+    program, update = list(turns(step, 0)), footprint(step, 0, job.optimizer)
 
     def ratio(**changes: float) -> float:
         step.target = replace(target, hardware=replace(target.hardware, **changes))
@@ -137,6 +139,7 @@ def fit(rows: list[Published]) -> dict[str, float]:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
     for card, rows in itertools.groupby(FITTED, card_of):
         print(f"The best fit for {card} is {fit(list(rows))}.", flush=True)
     print("\n| source | GPUs | model | micro-batch | recomputation | keys | tokens/s | plan | fitted |")

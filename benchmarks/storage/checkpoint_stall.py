@@ -1,6 +1,6 @@
 """How long a checkpoint holds training up, in the background and blocking.
 
-    python benchmarks/checkpoint_stall.py [OVERRIDES]
+    python -m benchmarks checkpoint_stall [OVERRIDES]
 
 The default is a Llama of 100M parameters with AdamW on 2 ranks. It writes to run.dir if one is given,
 else to a temporary folder: measure on the disk that real runs use.
@@ -9,17 +9,17 @@ else to a temporary folder: measure on the disk that real runs use.
 goes on, which matters where the writer has no core of its own.
 """
 
+import argparse
 import itertools
-import os
 import statistics
 import sys
 import tempfile
 import threading
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.launch.start import launch
 
 NUM_ROUNDS = 5
@@ -30,25 +30,26 @@ DEFAULTS = (
 )
 
 
-def measure(run, world, supervisor):
-    from hyperlaunch.run_folder.checkpoint.trained import collect
-    from hyperlaunch.train.assemble import Assembly
-
-    from hyperlaunch.distributed.device import synchronize
+def measure(job, world, supervisor):
+    from hyperlaunch.data.run_length import RunLength
+    from hyperlaunch.distributed.device import device_name, synchronize
     from hyperlaunch.engine.batches import training_batches
     from hyperlaunch.optim.optimizer import Optimizer
     from hyperlaunch.run_folder.checkpoint.manifest import Progress
     from hyperlaunch.run_folder.checkpoint.saver import Saver
     from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
+    from hyperlaunch.tasks.build import build_task
+    from hyperlaunch.train.setup import load_model_and_data, start_engine
 
-    assembly = Assembly(run, world, supervisor, print)
-    step = assembly.build(None)
-    optimizer = Optimizer(step, run.optimizer, run.train.max_grad_norm)
-    batches = training_batches(
-        assembly.data.train, step.inputs, step.rows, run.train.global_batch_size, range(1, 10**9), 0
-    )
+    run = job.recipe
+    with supervisor.busy("compiling"):
+        model, data = load_model_and_data(job, build_task(job.task), world)
+        engine = start_engine(job, model, data, world)
+    optimizer = Optimizer(engine, job.optimizer)
+    endless = RunLength(replace(run.train, steps=10**9, epochs=None), len(data.train))
+    batches = training_batches(data.train, engine.inputs, engine.rows, endless)
     committed, numbers = threading.Event(), itertools.count(1)
-    saver = Saver(CheckpointStore(Path(run.run.dir)), 1, world, after_commit=lambda folder: committed.set())
+    saver = Saver(CheckpointStore(job.folder), 1, world, after_commit=lambda folder: committed.set())
 
     def timed(work):
         started = time.perf_counter()
@@ -59,11 +60,13 @@ def measure(run, world, supervisor):
 
     def one_step():
         number, batch = next(batches)
-        optimizer.update(step(batch, index=number), run.optimizer.lr)
+        optimizer.update(engine.step(batch, number), run.optimizer.lr)
 
     def save(background):
-        boxes, num_updates, _ = collect(step, optimizer)
-        saver.save(boxes, Progress(next(numbers), 0, "", num_updates), background)
+        snapshot = saver.snapshot(Progress(next(numbers), 0, "", {}))
+        engine.save_state(snapshot)
+        optimizer.save_state(snapshot)
+        saver.save(snapshot, background)
 
     def cost(background):
         step_s = statistics.median(timed(one_step) for _ in range(3))
@@ -80,11 +83,10 @@ def measure(run, world, supervisor):
     rounds = [(cost(False), cost(True)) for _ in range(NUM_ROUNDS)]
     if world.rank:
         return
-    size = sum(file.stat().st_size for file in Path(run.run.dir).rglob("*.distcp"))
+    size = sum(file.stat().st_size for file in job.folder.rglob("*.distcp"))
     blocking = [pair[0][0] for pair in rounds]
-    lines = [
-        f"{step.num_parameters:,} parameters, {size / 2**30:.2f} GiB, {world.size} x {assembly.device_name}"
-    ]
+    devices = f"{world.size} x {device_name(world.device)}"
+    lines = [f"{engine.num_parameters:,} parameters, {size / 2**30:.2f} GiB, {devices}"]
     for name, seconds in (
         ("blocking: stall", blocking),
         ("background: stall", [pair[1][0] for pair in rounds]),
@@ -99,14 +101,13 @@ def measure(run, world, supervisor):
     print("\n".join(lines), file=supervisor.console)
 
 
-def main(overrides):
-    run = compose([*DEFAULTS, *overrides])
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
-    )
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("overrides", nargs="*")
+    run = compose([*DEFAULTS, *parser.parse_args().overrides])
     with tempfile.TemporaryDirectory(dir=None if run.dir_is_generated else run.run.dir) as folder:
-        return launch(replace(run, run=replace(run.run, dir=folder)), "checkpoint_stall:measure")
+        return launch(Job(run).in_folder(folder), "benchmarks.storage.checkpoint_stall:measure")
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

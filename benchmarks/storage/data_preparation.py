@@ -1,6 +1,6 @@
 """How preparing data scales, and how near it comes to the tokenizer's own speed.
 
-    python benchmarks/data_preparation.py [--megabytes 5] [--formats jsonl txt] [--tokenizer FOLDER_OR_ID]
+    python -m benchmarks data_preparation [--megabytes 5] [--formats jsonl txt] [--tokenizer FOLDER_OR_ID]
 
 Each format is prepared at two sizes, ten times apart, in a fresh process with an empty cache. That time
 covers everything from the files to packed samples, loading the tokenizer included. The rival is the
@@ -21,14 +21,15 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.data.corpus.passages import read_passages
-from hyperlaunch.data.load import load_data
 from hyperlaunch.data.sources.files import default_source
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
+from hyperlaunch.tasks.build import build_task
 
 FILES = {"jsonl": "text.jsonl", "txt": "text.txt", "parquet": "text.parquet", "chat": "chat.jsonl"}
 
@@ -62,8 +63,9 @@ def write(file: Path, kind: str, num_chars: int) -> None:
 
 def prepare(file: Path, tokenizer: str) -> dict[str, float]:
     run = Run(data=DataConfig(path=(str(file),), tokenizer=tokenizer), train=TrainConfig(seq_len=4096))
+    job = Job(run)
     start = time.perf_counter()
-    load_data(run, None, None)
+    build_task(job.task).load_data(job.data, None, None)
     seconds = time.perf_counter() - start
     unit = 1 if sys.platform == "darwin" else 1024
     return {"seconds": seconds, "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
@@ -90,7 +92,8 @@ def tokenize_only(file: Path, tokenizer: str) -> dict[str, float]:
 
 def in_fresh_process(job: str, file: Path, tokenizer: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, __file__, "--tokenizer", tokenizer, "--job", job, str(file)]
+        command = [sys.executable, "-m", "benchmarks", "data_preparation"]
+        command += ["--tokenizer", tokenizer, "--job", job, str(file)]
         return json.loads(subprocess.check_output(command, env=os.environ | {"HYPERLAUNCH_CACHE": cache}))
 
 

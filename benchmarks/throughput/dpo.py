@@ -1,6 +1,6 @@
 """`objective=dpo` beside TRL's `DPOTrainer`, on all of SmolLM2-135M in fp32. It needs `pip install trl`.
 
-    python benchmarks/dpo.py [--steps 5] [--rounds 1]
+    python -m benchmarks dpo [--steps 5] [--rounds 1]
 
 Each contender has a process and all cores to itself, and they take turns. A step has about four pairs, whose
 prompts are as long as their answers. Both trainers compute the reference ahead of training, and that time
@@ -70,6 +70,7 @@ def result_of(step_s: list[float], reference_s: list[float], num_pairs: int, fir
 
 def with_hyperlaunch(folder: Path, num_pairs: int) -> Result:
     from hyperlaunch.config.compose import compose
+    from hyperlaunch.config.job import Job
     from hyperlaunch.distributed.world import World
     from hyperlaunch.engine.graph.engine import GraphEngine
     from hyperlaunch.launch.ranks.supervisor import Supervisor
@@ -80,7 +81,7 @@ def with_hyperlaunch(folder: Path, num_pairs: int) -> Result:
     run_dir, reference_s = Path(tempfile.mkdtemp(dir=folder)), timed(GraphEngine, "measure")
     run = compose([*keys.split(), f"data.path={folder / 'pairs.jsonl'}", f"run.dir={run_dir}"])
     with redirect_stdout(io.StringIO()):
-        train(run, World.join("cpu", 600), Supervisor(io.StringIO()))
+        train(Job(run), World.join("cpu", 600), Supervisor(io.StringIO()))
     rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     return result_of([row["step_s"] for row in rows], reference_s, num_pairs, rows[0]["loss"])
 
@@ -89,8 +90,8 @@ def with_trl(micro_batch_size: int, folder: Path, num_pairs: int) -> Result:
     import datasets
     import transformers
     import trl
-    from trl_clock import StepClock
 
+    from benchmarks.harness.trl_clock import StepClock
     from hyperlaunch.distributed.device import keep_freed_memory
 
     keep_freed_memory()  # as hyperlaunch's ranks do

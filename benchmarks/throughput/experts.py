@@ -1,6 +1,6 @@
 """A mixture of experts on 2 ranks: hyperlaunch beside `transformers`, and with 8 times the experts.
 
-    python benchmarks/experts.py
+    python -m benchmarks experts
 
 All train one random Qwen3-MoE checkpoint on the same batches, with fused AdamW and clipping. `transformers`
 uses its grouped matmuls, with its FSDP2 or its expert parallelism, eager or with compiled blocks. A set-up of
@@ -14,15 +14,16 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import contenders
 import torch
 import transformers
-from arena import race, ready
-from contenders import Contender, Train
 
+from benchmarks.harness import contenders
+from benchmarks.harness.arena import race, ready
+from benchmarks.harness.contenders import Contender, Train
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.world import World
-from hyperlaunch.models.build import build_model
+from hyperlaunch.tasks.build import model_of
 from hyperlaunch.train.custom_loop import Step
 
 SHAPE = (
@@ -63,14 +64,14 @@ class Library(Contender):
 class WithoutUpdate(Contender):
     def build(self, world: World) -> Train:
         run = compose(self.overrides)
-        model = build_model(run)
+        model = model_of(Job(run))
         step = Step.build(model.module, run.pass_config, run.batch_shape(False), world, fill=model.fill)
         return lambda index: step(*contenders.batch_of(run, world, index)).loss
 
 
 def save_checkpoint(folder: Path) -> None:
     """With the weights that hyperlaunch draws for SHAPE."""
-    built = build_model(compose(SHAPE))
+    built = model_of(Job(compose(SHAPE)))
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**built.hub_config)
     )

@@ -1,6 +1,6 @@
 """LoRA on packed chats beside TRL's `SFTTrainer` with PEFT, on SmolLM2-135M in fp32.
 
-    python benchmarks/lora.py [--steps 5] [--rounds 1]
+    python -m benchmarks lora [--steps 5] [--rounds 1]
 
 It needs `pip install trl`. The variable MODEL may name another chat model, or a folder.
 Each contender has a process and all cores to itself, and they take turns. All train one epoch of the same
@@ -48,6 +48,7 @@ def read_chats(file: Path) -> list[list[dict[str, str]]]:
 
 def with_hyperlaunch(file: Path) -> list[float]:
     from hyperlaunch.config.compose import compose
+    from hyperlaunch.config.job import Job
     from hyperlaunch.distributed.world import World
     from hyperlaunch.launch.ranks.supervisor import Supervisor
     from hyperlaunch.train.trainer import train
@@ -57,7 +58,7 @@ def with_hyperlaunch(file: Path) -> list[float]:
     run_dir = Path(tempfile.mkdtemp(dir=file.parent))
     run = compose([*keys.split(), f"data.path={file}", f"run.dir={run_dir}"])
     with redirect_stdout(io.StringIO()):
-        train(run, World.join("cpu", 600), Supervisor(io.StringIO()))
+        train(Job(run), World.join("cpu", 600), Supervisor(io.StringIO()))
     return [json.loads(line)["step_s"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -67,8 +68,8 @@ def with_trl(micro_batch_size: int, file: Path) -> list[float]:
     import peft
     import transformers
     import trl
-    from trl_clock import StepClock
 
+    from benchmarks.harness.trl_clock import StepClock
     from hyperlaunch.distributed.device import keep_freed_memory
 
     keep_freed_memory()  # as hyperlaunch's ranks do

@@ -1,6 +1,6 @@
 """Rank 0 of llama8b on a fake group of 8 ranks, beside compiled FSDP2 on the same. It needs one 80 GB GPU.
 
-    python benchmarks/one_gpu.py [OVERRIDES]
+    python -m benchmarks one_gpu [OVERRIDES]
 
 The fake group sends nothing, so this measures compute, memory and host overhead, and not the network. Its
 gathers copy the rank's own shard, which both contenders pay for and the plan leaves out. Its reductions give
@@ -9,24 +9,25 @@ Two contenders do not fit at once, so they take turns in fresh processes. Both g
 settings.
 """
 
+import argparse
 import multiprocessing
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from contenders import Contender, Train, lone_rank
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.harness.contenders import Contender, Train, lone_rank
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.device import claim
-from hyperlaunch.models.build import build_model
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.tasks.build import model_of
 
 
 class Figures(NamedTuple):
@@ -64,8 +65,8 @@ def longest_kernels(train: Train) -> str:
 
 
 def planned(keys: tuple[str, ...]) -> Figures:
-    run = compose(["hardware=h100", *keys])
-    plan = make_plan(run, build_model(run, weights=False), run.batch_shape(False), machine_for(run))
+    job = Job(compose(["hardware=h100", *keys]))
+    plan = make_plan(job, model_of(job, weights=False), job.recipe.batch_shape(False), machine_for(job))
     rank, context_bytes = plan.ranks[0], int(plan.machine.hardware.context_gib * 2**30)
     return Figures([rank.clock.compute_s], rank.peak_bytes, rank.reserved_bytes, context_bytes)
 
@@ -77,7 +78,10 @@ def row(name: str, figures: Figures) -> str:
 
 
 def main() -> None:
-    keys = ("+recipe=llama8b", "recompute.policy=selective", "fsdp.reshard_after_forward=true", *sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("overrides", nargs="*", help="such as model.num_layers=8 on a small card")
+    overrides = parser.parse_args().overrides
+    keys = ("+recipe=llama8b", "recompute.policy=selective", "fsdp.reshard_after_forward=true", *overrides)
     contenders = [
         Contender("hyperlaunch", "ours", keys, {"always_update": True}),
         Contender("FSDP2, compiled", "fsdp2", keys, {"compiled": True}),

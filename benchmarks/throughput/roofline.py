@@ -1,14 +1,14 @@
 """A step's time on an H100 by roofline, from the FLOPs and bytes of its kernels, beside the rivals'.
 
-    .venv-cuda-2.14.1/bin/python -m benchmarks.roofline [dense] [packed] [int8] [mixture] [passes]
+    .venv-cuda-2.14.1/bin/python -m benchmarks roofline [dense] [packed] [int8] [mixture] [passes]
 
 It runs the first rank on the stand-in GPU. A kernel takes the longer of its arithmetic and its traffic, at
 the assumed rates below. Communication counts as hidden, and the host as never late. `mixture` needs
 `transformers` in that environment. It prints Markdown, and exits with 1 on a missed target.
 """
 
+import argparse
 import json
-import os
 import sys
 import tempfile
 from collections import Counter
@@ -35,10 +35,8 @@ TRAINERS = {"ours": "hyperlaunch", "fsdp2": "FSDP2, compiled", "transformers": "
 def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
     """It prints a row, and on stderr the other kernels that take longest."""
     with tempfile.TemporaryDirectory() as folder:
-        script, file = Path(__file__).with_name("roofline_rank.py"), Path(folder, "step.json")
-        path = os.pathsep.join(filter(None, [".", os.environ.get("PYTHONPATH")]))
-        variables = {"RANK": "0", "PYTHONPATH": path}
-        python(script, file, kind, num_ranks, *keys.split(), variables=variables, mib=2**18)
+        file, command = Path(folder, "step.json"), ("-m", "benchmarks.harness.roofline_rank")
+        python(*command, file, kind, num_ranks, *keys.split(), variables={"RANK": "0"}, mib=2**18)
         step = json.loads(file.read_text())
     seconds, others, exchanged = Counter(), Counter(), 0
     for what, name, flops, num_bytes in step["launches"]:
@@ -81,11 +79,17 @@ def passes() -> bool:
     return True
 
 
-if __name__ == "__main__":
-    names = sys.argv[1:] or [*JOBS, "passes"]
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", help=", ".join([*JOBS, "passes"]))
+    names = parser.parse_args().sections or [*JOBS, "passes"]
     if unknown := set(names) - {*JOBS, "passes"}:
-        sys.exit(f"{unknown.pop()} is none of {', '.join(JOBS)} and passes.")
+        parser.error(f"{unknown.pop()} is none of {', '.join(JOBS)} and passes")
     print("| | matmuls, ms | attention, ms | all else, ms | step, ms | allocated, GiB | exchanged, GiB |")
     print("|---|---|---|---|---|---|---|")
     met = [passes() if name == "passes" else race(name) for name in names]
-    sys.exit(int(not all(met)))
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,11 +1,12 @@
 """hyperlaunch beside FSDP2, DDP and torch.distributed.pipelining, on 2 CPU ranks or on every GPU.
 
-    python benchmarks/speed.py                 every section
-    python benchmarks/speed.py tiny pipeline   only these
+    python -m benchmarks speed                 every section
+    python -m benchmarks speed tiny pipeline   only these
 
 It prints Markdown. Run it on a quiet machine. `link` needs root, for network namespaces.
 """
 
+import argparse
 import os
 import statistics
 import sys
@@ -14,11 +15,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from arena import DEVICE, NUM_RANKS, Team, race, ready
-from contenders import Contender
-from namespaces import linked_hosts, why_unavailable
-
+from benchmarks.harness.arena import DEVICE, NUM_RANKS, Team, race, ready
+from benchmarks.harness.contenders import Contender
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
+from tests.launch.namespaces import linked_hosts, why_unavailable
 
 TINY = ("+recipe=tiny", "optimizer.lr=1e-4", f"train.global_batch_size={12 * NUM_RANKS}")
 SMOL = (
@@ -79,6 +80,9 @@ def data_parallel(name: str, base: tuple[str, ...], rounds: int, steps: int) -> 
             with ready(rivals) as teams:
                 race([*teams, *ours], rounds, steps)
                 table(f"{name}, `{policy}`", [*teams, *ours])
+            with ready([Contender("hyperlaunch, `engine=eager`", "ours", (*keys, "engine=eager"))]) as teams:
+                race([*teams, *ours], rounds, steps)
+                table(f"{name}, `{policy}`, beside the eager engine", [*teams, *ours])
             with ready([Contender("no communication", "ours", keys, {"silent": True})]) as teams:
                 race([*teams, *ours], rounds, steps)
                 table(f"{name}, `{policy}`, against the limit", [*teams, *ours], same_maths=False)
@@ -163,11 +167,11 @@ def slow_link(name: str, keys: tuple[str, ...], rounds: int) -> None:
 
     At most three contenders are in memory at once.
     """
-    from hyperlaunch.models.build import build_model
+    from hyperlaunch.tasks.build import model_of
 
     keys = (*keys, RESHARD)
     # Two gathers and a reduction each send half of the weights' bytes.
-    num_bytes = 1.5 * 4 * sum(p.numel() for p in build_model(compose(keys)).module.parameters())
+    num_bytes = 1.5 * 4 * sum(p.numel() for p in model_of(Job(compose(keys))).module.parameters())
     with linked_hosts() as hosts, ExitStack() as kept, ExitStack() as bounds:
 
         def start(stack: ExitStack, *contender: Any) -> Team:
@@ -255,8 +259,16 @@ SECTIONS = {
     },
 }
 
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    names = parser.parse_args().sections
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"{unknown.pop()} is none of {', '.join(SECTIONS)}")
+    for name in names or SECTIONS:
+        SECTIONS[name]()
+
+
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(SECTIONS):
-        sys.exit(f"{', '.join(sorted(unknown))}: no such section. Use any of {', '.join(SECTIONS)}.")
-    for chosen in sys.argv[1:] or SECTIONS:
-        SECTIONS[chosen]()
+    main()

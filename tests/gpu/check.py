@@ -1,7 +1,7 @@
 """`make gpu-check`: what the stand-in cannot show, on one real card. docs/gpus.md says how to run it.
 
-1  the loss and gradients of one rank against the CPU, and the tests marked `gpu`
-2  the same for each axis and schedule over NCCL, with both ranks on the one card; and a communicator's memory
+1  the tests marked `gpu`; then pipelines over NCCL, fp16, FlexAttention and the eager engine against the CPU
+2  a communicator's memory, and every other layout against the CPU. Two ranks share the one card.
 3  the time and memory of the 8B's first rank, beside compiled FSDP2 and beside the plan
 """
 
@@ -19,10 +19,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hyperlaunch.machine.folders import local_cache_folder
-from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK
+from tests.gpu.layouts import LAYOUTS
 
 ROOT = Path(__file__).parents[2]
-LIMITS_S = {"1": 300, "2": 420, "3": 450}  # With the start, 20 minutes in all.
+LIMITS_S = {"1": 300, "2": 540, "3": 450}  # With the start, 22 minutes in all.
+# The stand-in says least about these, so a check that is cut short must have reached them.
+FIRST = [
+    *("1f1b", "interleaved", "zero_bubble"),
+    *("fp16", "fsdp_fp16", "pp_fp16"),
+    *("flex", "flex_table", "flex_dropout"),
+    *("eager", "fsdp_eager"),
+]
+OTHERS = [name for name in LAYOUTS if name not in FIRST]
 _SHOWN_CHARACTERS = 30_000
 _SHOWN_OF_A_LOG = 4_000
 _HANG_S = 60  # The launcher then names the rank that hangs, long before the part is out of time.
@@ -49,14 +57,14 @@ def cases_of(part, overrides, patience):
             str(file) for file in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in file.read_text()
         )
         tests = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", *files]
-        layouts = [_verify(name, layout, patience) for name, layout in ON_ONE_RANK.items()]
-        return [Case("pytest -m gpu", [(tests, {})]), *layouts]
+        return [Case("pytest -m gpu", [(tests, {})]), *(_verify(name, patience) for name in FIRST)]
     if part == "2":
-        return [_communicators(), *(_verify(name, layout, patience) for name, layout in ON_EACH_AXIS.items())]
-    return [Case("llama8b", [(["benchmarks/one_gpu.py", *overrides], {})])]
+        return [_communicators(), *(_verify(name, patience) for name in OTHERS)]
+    return [Case("llama8b", [(["-m", "benchmarks", "one_gpu", *overrides], {})])]
 
 
-def _verify(name, layout, patience):
+def _verify(name, patience):
+    layout = LAYOUTS[name]
     command = ["-m", "hyperlaunch", "verify", *layout.overrides, "launch.nproc_per_node=1"]
     command += [f"launch.timeout_s={_HANG_S * patience}", "launch.max_restarts=0"]
     if layout.num_ranks == 1:

@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 from huggingface_hub import hf_hub_download
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.models.build import build_model
+from hyperlaunch.config.job import Job
+from hyperlaunch.tasks.build import model_of
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "\n\n".join(topics.values())  # Python's language reference
@@ -42,7 +43,7 @@ def write_chats(file, count=1000):
 
 def write_pretrained(folder, shape, *keys):
     """A Hugging Face folder of a built-in shape. Its weights are a hole in the file, and read as zeros."""
-    model = build_model(compose([f"model={shape}", "train.seq_len=8192", *keys]), weights=False)
+    model = model_of(Job(compose([f"model={shape}", "train.seq_len=8192", *keys])), weights=False)
     folder.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / name)

@@ -12,6 +12,7 @@ EXPERTS = "model.num_experts=8 model.expert_dim=128 model.router=sigmoid model.n
 BALANCED = f"{EXPERTS} moe.aux_loss_weight=0.01 moe.z_loss_weight=0.001 moe.bias_rate=0.001"
 OFFLOADS = "offload.optimizer=true offload.activations=true offload.weights=true"
 GRAPHS = "inductor.cuda_graphs=true"
+EAGER = "engine=eager"
 
 
 def attending_by(way):
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
 
 
 ON_ONE_RANK = {
-    "eager": Layout(1, "inductor.mode=none"),
+    "uncompiled": Layout(1, "inductor.mode=none"),
     "compiled": Layout(1, "model.vocab_size=50257"),
     "packed": Layout(1, f"{CHATS} train.micro_batch_size=2 recompute.policy=selective"),
     "replayed": Layout(1, f"{CHATS} {GRAPHS}"),
@@ -43,6 +44,8 @@ ON_ONE_RANK = {
     "offload": Layout(1, f"{OFFLOADS} optimizer.state_dtype=int8 recompute.policy=full"),
     "offload_replayed": Layout(1, f"{OFFLOADS} optimizer=muon {GRAPHS}"),
     "fp8": Layout(1, f"precision=fp8 optimizer=muon optimizer.state_dtype=bf16 {GRAPHS}"),
+    "fp16": Layout(1, "precision=fp16"),
+    "eager": Layout(1, f"{EAGER} recompute.policy=selective {CHATS}"),
     "own_optimizer": Layout(1, "optimizer._target_=torch.optim.RMSprop inductor.mode=none"),
 }
 ON_EACH_AXIS = {
@@ -61,10 +64,14 @@ ON_EACH_AXIS = {
         2, f"{BALANCED} ep.size=2 ep.mode=all_to_all model.kv_rank=64 model.num_kv_heads=4"
     ),
     "fsdp_fp8": Layout(2, "precision=fp8 optimizer=muon fsdp.reshard_after_forward=true"),
+    "fsdp_fp16": Layout(2, "precision=fp16 fsdp.reshard_after_forward=true"),
+    "fsdp_eager": Layout(2, f"{EAGER} fsdp.reshard_after_forward=true"),
     "fsdp_offload": Layout(2, f"{OFFLOADS} model.quantize=int8 lora.rank=16"),
     "dpo": Layout(2, f"{PAIRS} tp.size=2 model.vocab_size=50257 loss.chunk_mb=16"),
     "gpipe": Layout(2, "pp.stages=2 pp.schedule=gpipe"),
     "1f1b": Layout(2, f"pp.stages=2 pp.schedule=1f1b model.tie_embeddings=true {CHATS}"),
     "interleaved": Layout(2, "pp.stages=2 pp.schedule=interleaved pp.chunks=2 recompute.policy=full"),
     "zero_bubble": Layout(2, "pp.stages=2 pp.schedule=zero_bubble"),
+    "pp_fp16": Layout(2, "precision=fp16 pp.stages=2"),
 }
+LAYOUTS = ON_ONE_RANK | ON_EACH_AXIS

@@ -12,11 +12,12 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend "fake")
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.world import World
+from hyperlaunch.engine.build import build_engine
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.run_folder.checkpoint import base
-from hyperlaunch.train import assemble
-from hyperlaunch.train.custom_loop import Step
+from hyperlaunch.train import setup
 from tests.gpu import watched
 
 
@@ -63,19 +64,17 @@ def join_alone(backend, rank, world_size):
 
 
 def main(num_steps, *overrides):
-    run, steps = compose(list(overrides)), iter(range(1, int(num_steps)))
+    job, steps = Job(compose(list(overrides))), iter(range(1, int(num_steps)))
     join_alone("fake", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    os.makedirs(run.run.dir, exist_ok=True)
+    os.makedirs(job.folder, exist_ok=True)
     # The other ranks would read their shares of a frozen base.
     base._checksums = lambda files, names, world: dict.fromkeys(names, "")
-    # The step is this rank's own. Around it, the process also does rank 0's work on the run folder.
+    # The engine is this rank's own. Ahead of it, the process also does rank 0's work on the run folder.
     own = LoneWorld.join("cuda", 600)
     world = copy.copy(own)
     world.rank = 0
-    assemble.build_step = lambda model, config, batch, _, **more: Step.build(
-        model, config, batch, own, **more
-    )
-    watched.train(run, world, Supervisor(), after_step=lambda: next(steps, None) or os._exit(0))
+    setup.build_engine = lambda spec, model, batch, _, **more: build_engine(spec, model, batch, own, **more)
+    watched.train(job, world, Supervisor(), after_step=lambda: next(steps, None) or os._exit(0))
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.data.load import is_packed
-from hyperlaunch.models.build import build_model
+from hyperlaunch.config.job import Job
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.tasks.build import build_task, model_of
 from tests.gpu import stand_in
 
 ROOT = Path(__file__).parents[2]
@@ -37,12 +37,13 @@ def call(function, *arguments, **options):
 
 
 def plan_of(*overrides, card="h100"):
-    run = compose([*overrides, f"hardware={card}"])
-    return make_plan(run, build_model(run, weights=False), run.batch_shape(is_packed(run)), machine_for(run))
+    job = Job(compose([*overrides, f"hardware={card}"]))
+    batch = job.recipe.batch_shape(build_task(job.task).is_packed(job.data))
+    return make_plan(job, model_of(job, weights=False), batch, machine_for(job))
 
 
 def reads_on_host(plan):
     """How often a rank may read from its device in a step: for an own optimizer, or the experts' loads."""
     if not any(layers.kernel == "looped" or layers.mode == "all_to_all" for layers in plan.expert_layers):
-        return int(plan.run.optimizer.target is not None)
-    return math.ceil(plan.run.model.num_layers / plan.target.mesh.pp) * plan.target.num_micro_batches
+        return int(plan.job.recipe.optimizer.target is not None)
+    return math.ceil(plan.job.recipe.model.num_layers / plan.target.mesh.pp) * plan.target.num_micro_batches

@@ -7,10 +7,12 @@ from unittest import mock
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.launch.start import launch
 from hyperlaunch.verify import compare
 from hyperlaunch.verify.tolerance import Distance
-from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK
+from tests.gpu.check import FIRST, OTHERS
+from tests.gpu.layouts import ON_ONE_RANK
 from tests.gpu.running import call, python
 
 pytestmark = pytest.mark.rehearsal
@@ -25,7 +27,7 @@ def dry_run(part, folder, status, *overrides):
     return dict(re.findall(r"^### (.*)\n\n((?:    .*\n)*)", report, re.MULTILINE))
 
 
-@pytest.mark.parametrize(("part", "layouts"), [(1, ON_ONE_RANK), (2, ON_EACH_AXIS)], ids=["1", "2"])
+@pytest.mark.parametrize(("part", "layouts"), [(1, FIRST), (2, OTHERS)], ids=["1", "2"])
 def test_each_layout_gets_as_far_as_its_comparison_which_zeros_fail(part, layouts, tmp_path):
     outputs = dry_run(part, tmp_path, 1)
     for name in layouts:
@@ -43,13 +45,13 @@ def test_each_layout_gets_as_far_as_its_comparison_which_zeros_fail(part, layout
         assert errors <= {"AssertionError", "hyperlaunch.errors.InputError"}, outputs["pytest -m gpu"]
 
 
-def verify_blindly(run, world, supervisor):
+def verify_blindly(job, world, supervisor):
     with mock.patch.object(Distance, "is_off", False):
-        compare.verify(run, world, supervisor)
+        compare.verify(job, world, supervisor)
 
 
 def launch_blindly(*overrides):
-    sys.exit(launch(compose(overrides), f"{__name__}:verify_blindly", own_folder=False))
+    sys.exit(launch(Job(compose(overrides)), f"{__name__}:verify_blindly", own_folder=False))
 
 
 @pytest.mark.parametrize("name", ["packed", "replayed", "experts"])

@@ -17,18 +17,18 @@ from tests.gpu.trace import Trace
 from tests.layouts import small_llama
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.quick]
-EAGER = ["-m", "hyperlaunch", *SMALL, "inductor.mode=none", "train.steps=2"]
+UNCOMPILED = ["-m", "hyperlaunch", *SMALL, "inductor.mode=none", "train.steps=2"]
 
 
 def test_running_out_of_memory_gets_advice_and_no_restart(tmp_path):
-    said = python(*EAGER, f"run.dir={tmp_path}", "train.check_memory=false", status=1, gpus=1, mib=100)
+    said = python(*UNCOMPILED, f"run.dir={tmp_path}", "train.check_memory=false", status=1, gpus=1, mib=100)
     assert "out of memory. Tried to allocate" in said and "recompute.policy=full" in said
     assert "Traceback" not in said and "Restarting" not in said
 
 
 def test_a_host_that_blocks_in_a_launch_in_the_first_step_is_noticed(tmp_path):
     limits = ["launch.timeout_s=20", "launch.max_restarts=0"]
-    said = python(*EAGER, f"run.dir={tmp_path}", *limits, status=1, gpus=2, queue=50)
+    said = python(*UNCOMPILED, f"run.dir={tmp_path}", *limits, status=1, gpus=2, queue=50)
     assert "20 s (launch.timeout_s)" in said
     assert "executor.py" in (tmp_path / "logs/rank0.log").read_text()  # Its stack, as it stood.
 

@@ -20,6 +20,7 @@ SMALL = [
     ),
     *("model.vocab_size=264", "train.seq_len=128", "train.global_batch_size=4"),
     *("optimizer.lr=3e-3", "lr_schedule.kind=constant", "lr_schedule.warmup_steps=0", "checkpoint.every=2"),
+    "train.ema_decay=0.5",  # The export then holds the average, which the resume has to carry over.
 ]
 HEADLINE = ["-m", "hyperlaunch", "+recipe=llama8b", "fsdp.reshard_after_forward=true", *SMALL]
 ON_THE_CPU = ["launch.device=cpu", "launch.nproc_per_node=1", "inductor.mode=none"]

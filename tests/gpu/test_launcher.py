@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.gpu.inputs import write_pretrained
-from tests.gpu.layouts import CHATS, GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
+from tests.gpu.layouts import CHATS, EAGER, GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
 from tests.gpu.running import plan_of, python, reads_on_host
 from tests.gpu.trace import Trace
 
@@ -18,13 +18,27 @@ LAYOUTS = {
     "three_axes": Layout(8, "pp.stages=2 tp.size=2 inductor.mode=none"),
 }
 QUICK = ("cp", "replayed")
+ON_THE_EAGER_ENGINE = [name for name, layout in LAYOUTS.items() if EAGER in layout.overrides]
+CAPTURED = [name for name in LAYOUTS if name not in ON_THE_EAGER_ENGINE]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in LAYOUTS]
+    "name", [pytest.param(name, marks=[pytest.mark.quick] * (name in QUICK)) for name in CAPTURED]
 )
 def test_a_layout_steps_without_a_fault(name, tmp_path):
     assert_no_fault(LAYOUTS[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", ON_THE_EAGER_ENGINE)
+def test_the_eager_engine_trains_saves_and_resumes(name, tmp_path):
+    """It has no plan, and reads from the device in each step, so it runs on the stand-in that computes."""
+    layout = LAYOUTS[name]
+    command = ["-m", "hyperlaunch", *layout.overrides, "model.dim=128", "model.num_layers=2"]
+    command += [f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0", f"run.dir={tmp_path}"]
+    python(*command, "train.steps=2", values=True)
+    assert "Resuming after step 2" in python(*command, "train.steps=4", values=True)
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert len(losses) == 4 and losses[-1] < losses[0]
 
 
 def test_a_student_and_its_teacher_step_without_a_fault(tmp_path):

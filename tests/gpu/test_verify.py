@@ -4,11 +4,10 @@ import math
 
 import pytest
 
-from tests.gpu.layouts import ON_EACH_AXIS, ON_ONE_RANK, Layout
+from tests.gpu.layouts import LAYOUTS, Layout
 from tests.gpu.running import python
 
 pytestmark = pytest.mark.rehearsal
-LAYOUTS = ON_ONE_RANK | ON_EACH_AXIS
 # Most of a run's time goes into compiling, so layouts whose keys agree share one. Their ranks multiply.
 COMBINED = [
     "fsdp+compiled+packed+replayed",
@@ -20,7 +19,8 @@ COMBINED = [
     "cp_all_to_all+zero_bubble",
     "replicas+qlora",
     "cp_permutes+offload_replayed",
-    "eager+own_optimizer",
+    "uncompiled+own_optimizer",
+    "fsdp_fp16+fp16",
 ]
 ALONE = [name for name in LAYOUTS if not any(name in each.split("+") for each in COMBINED)]
 # The others run on an H100. A T4 has no bf16, and an A100 multiplies for experts in Triton.
@@ -61,7 +61,7 @@ def verify(names, fault="none", status=0):
 def test_a_layout_computes_what_one_process_would(names):
     said = verify(names)
     print(said)
-    assert ("In fp16" if CARDS.get(names) == "t4" else "In bf16") in said
+    assert ("In fp16" if "fp16" in names or CARDS.get(names) == "t4" else "In bf16") in said
     assert "computes what one process would" in said
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.device import claim
 from hyperlaunch.distributed.host_link import HostLink
 from hyperlaunch.distributed.transport import nccl
@@ -18,14 +19,14 @@ from hyperlaunch.launch.start import launch
 from hyperlaunch.verify import compare
 
 
-def none(run, world, supervisor):
+def none(job, world, supervisor):
     world.device = claim("cuda", 0)
     cudnn.LEAST_TILE = 32
     compare._Trial._blame = lambda *_: ""
-    compare.verify(run, world, supervisor)
+    compare.verify(job, world, supervisor)
 
 
-def wrong_argument(*job):
+def wrong_argument(*arguments):
     """The matmul that adds a micro-batch's weight gradient to the sum overwrites the sum instead."""
     plain = torch.addmm
 
@@ -33,21 +34,21 @@ def wrong_argument(*job):
         return (partial(plain, beta=0) if "out_dtype" in kwargs else plain)(*args, **kwargs)
 
     torch.addmm = addmm
-    none(*job)
+    none(*arguments)
 
 
-def missing_wait(*job):
+def missing_wait(*arguments):
     """Compute goes on without waiting for NCCL."""
     plain = nccl._wait_for
     nccl._wait_for = lambda works, *tensors: plain([], *tensors)
-    none(*job)
+    none(*arguments)
 
 
-def early_free(*job):
+def early_free(*arguments):
     """A copy to the host does not hold its source, so the allocator hands that on too early."""
     plain = HostLink.to_host
     HostLink.to_host = lambda link, tensors, *into: plain(link, list(map(_not_held, tensors)), *into)
-    none(*job)
+    none(*arguments)
 
 
 def _not_held(x):
@@ -58,4 +59,4 @@ def _not_held(x):
 
 if __name__ == "__main__":
     fault, *overrides = sys.argv[1:]
-    sys.exit(launch(compose(overrides), f"tests.gpu.verifying:{fault}", own_folder=False))
+    sys.exit(launch(Job(compose(overrides)), f"tests.gpu.verifying:{fault}", own_folder=False))

@@ -10,13 +10,14 @@ import sys
 import torch
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.engine.graph.executor import Executor
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import tensors, value
 from hyperlaunch.launch.start import launch
 from hyperlaunch.optim.build import CustomOptimizer
 from hyperlaunch.optim.optimizer import Optimizer
-from hyperlaunch.train import trainer as job
+from hyperlaunch.train import trainer
 from hyperlaunch.train.preflight import preflight
 
 
@@ -30,8 +31,8 @@ def note_step():
     note("step", json.dumps([*figures, stats["num_alloc_retries"]]))
 
 
-def train(run, world, supervisor, after_step=lambda: None):
-    kind = Optimizer if run.optimizer.target is None else CustomOptimizer
+def train(job, world, supervisor, after_step=lambda: None):
+    kind = Optimizer if job.optimizer.config.target is None else CustomOptimizer
     prepare, update = Executor._function, kind.update
 
     def noted_update(*args):
@@ -41,7 +42,7 @@ def train(run, world, supervisor, after_step=lambda: None):
 
     Executor._function = lambda executor, node: _checked(node, prepare(executor, node))
     kind.update = noted_update
-    job.train(run, world, supervisor)
+    trainer.train(job, world, supervisor)
 
 
 def _checked(node, function):
@@ -69,4 +70,4 @@ def _layout(x):
 
 
 if __name__ == "__main__":
-    sys.exit(launch(compose(sys.argv[1:]), "tests.gpu.watched:train", preflight=preflight))
+    sys.exit(launch(Job(compose(sys.argv[1:])), "tests.gpu.watched:train", preflight=preflight))
