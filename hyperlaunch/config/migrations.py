@@ -12,6 +12,8 @@ A field that is only missing takes its default where it is read. tests/samples h
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from hyperlaunch.config.values import guess
+
 CONFIG_FORMAT = 2
 CHECKPOINT_FORMAT = 3
 
@@ -20,15 +22,21 @@ def upgrade_config(tree: dict[Any, Any], version: int) -> None:
     """Rewrite a stored config of `version`, in place, to say the same in today's keys."""
     if version < 2:
         moe, fsdp, recompute = (_section(tree, name) for name in ("moe", "fsdp", "recompute"))
-        if moe.get("aux_loss_weight") == 0:  # That was the default, which now follows the model's config.
+        if _value(moe, "aux_loss_weight") == 0:  # That was the default, which now follows the model's config.
             moe["aux_loss_weight"] = None
-        if fsdp.get("reshard_after_forward") is True and recompute.get("policy") == "auto":
+        if _value(fsdp, "reshard_after_forward") is True and recompute.get("policy") == "auto":
             fsdp["reshard_after_forward"] = "auto"
 
 
 def _section(tree: Mapping[Any, Any], name: str) -> dict[Any, Any]:
     section = tree.get(name)
     return section if isinstance(section, dict) else {}
+
+
+def _value(section: Mapping[Any, Any], name: str) -> Any:
+    """The scalars of a file are still text."""
+    value = section.get(name)
+    return guess(value) if isinstance(value, str) else value
 
 
 def learned_by_optimizer(record: Mapping[str, Any], settings: Collection[str]) -> Mapping[str, Any]:
@@ -54,6 +62,8 @@ RENDERED_ANEW = (
     "fingerprint of the result. Training goes on with the files as they are now, at the same count of "
     "samples. Sequences may be packed and shuffled anew, so the current epoch may repeat or skip some."
 )
+# `data=alpaca` has set this since the correction, so the same command now gives it another value.
+KEYS_OF_NEW_RENDERING = ("data.fields.as_chat",)
 
 
 def is_rendered_anew(checkpoint_format: int, has_records: bool) -> bool:

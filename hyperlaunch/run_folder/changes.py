@@ -73,8 +73,9 @@ def _shapes_training_data(key: str) -> bool:
 
 
 def names_same_data(run: Run, checkpoint: Path) -> bool:
-    """Whether the keys of the data are the checkpoint's, but for the folder that its files lie in."""
-    keys = set(filter(_shapes_training_data, _changed_keys(run, checkpoint))) - {"data.path"}
+    """Whether the keys of the data are those of a checkpoint of format 1, but for its files' folder."""
+    keys = set(filter(_shapes_training_data, _changed_keys(run, checkpoint)))
+    keys -= {"data.path", *migrations.KEYS_OF_NEW_RENDERING}
     old, new = ([Path(x).name for x in each.data.path] for each in (load_run(checkpoint), run))
     return not keys and old == new
 
