@@ -7,6 +7,8 @@ stops the parser at once, and an alias counts as everything that it stands for.
 import json
 import os
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,11 @@ def short_path(file: Path) -> str:
 
 def read_yaml(file: Path, slack: int = 1) -> dict[Name, Any]:
     """The file's mapping. `slack` multiplies the limits, for a file that several recipes were merged into."""
-    label = short_path(file)
-    text = read_text(file, MAX_BYTES * slack)
+    return deepcopy(_parse(read_text(file, MAX_BYTES * slack), short_path(file), slack))
+
+
+@lru_cache(maxsize=16)  # A resume reads its checkpoint's config a dozen times.
+def _parse(text: str, label: str, slack: int) -> dict[Name, Any]:
     try:
         return _Tree(yaml.parse(text, yaml.SafeLoader), label, slack).document()
     except yaml.reader.ReaderError as error:

@@ -81,7 +81,7 @@ def after_trial(job: Job, training: bool = True, weights: bool = True) -> Job:
     shape = builtin_shape(run.model, folder, run.train.seq_len)
     if shape is not None and task.is_standard and (shape.has_attention or not packed):
         return job
-    if engine == "eager" and not packed:
+    if job.engine.is_eager and not packed:
         return job
     try:
         reason = _why_not_packed(job, packed, weights)
