@@ -5,8 +5,9 @@ import random
 import sys
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,25 @@ def seeded(seed: int, own: list[Any], salt: object = "") -> Iterator[None]:
         for number, generator in enumerate(own):
             _seed(generator, zlib.crc32(f"{seed} {number} {salt}".encode()))
         yield
+
+
+def bookmark(own: list[Any]) -> Callable[[], None]:
+    """Returns a function that puts these, and the global ones of Python and NumPy, back to now."""
+    setters: list[Callable[[], Any]] = []
+    generators: list[Any] = [random, np.random, *own]
+    for generator in generators:
+        if isinstance(generator, np.random.Generator):
+            setters.append(partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
+        elif hasattr(generator, "getstate"):
+            setters.append(partial(generator.setstate, generator.getstate()))
+        else:
+            setters.append(partial(generator.set_state, generator.get_state()))
+
+    def rewind() -> None:
+        for setter in setters:
+            setter()
+
+    return rewind
 
 
 def _seed(generator: Any, seed: int) -> None:

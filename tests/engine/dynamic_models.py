@@ -1,6 +1,7 @@
 """Models that cannot be captured."""
 
 import random
+from collections import defaultdict
 
 import torch
 from torch import nn
@@ -24,9 +25,9 @@ class Block(nn.Module):
 class Branching(nn.Module):
     """Few rows have a token below 2. So in most steps some rank skips a block, and some weights of others."""
 
-    def __init__(self):
+    def __init__(self, size=VOCABULARY):
         super().__init__()
-        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.embed, self.head = nn.Embedding(size, WIDTH), nn.Linear(WIDTH, size, bias=False)
         self.blocks = nn.ModuleList(Block() for _ in range(3))
         self.head.weight, self.gain = self.embed.weight, nn.Parameter(torch.tensor(0.3))
 
@@ -80,13 +81,56 @@ def _drop_first_row(weight):
     weight.grad[0] = 0
 
 
-class ClampsItself(Branching):
-    def forward(self, tokens):
-        self.blocks[0].inner.weight.data.clamp_(-0.01, 0.01)
-        return super().forward(tokens)
-
-
 class WithPenalty(Branching):
     def forward(self, tokens):
         logits = super().forward(tokens)
-        return logits, logits.square().mean((1, 2))
+        return logits, 0.5 * logits.square().mean()
+
+
+class Schedule:
+    num_calls = 0
+
+
+class Noisy(nn.Module):
+    """Its state lies in a generator, an object and a defaultdict."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.schedule = nn.Linear(WIDTH, WIDTH), Schedule()
+        self.generator, self.counts = torch.Generator(), defaultdict(int)
+
+    def forward(self, x):
+        self.schedule.num_calls += 1
+        self.counts["calls"] += 1
+        gain = 1 / self.schedule.num_calls + 1 / self.counts["calls"]
+        return x + gain * self.linear(x) * torch.rand(x.shape, generator=self.generator)
+
+
+class WithHelpers(Stateful):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Noisy(), Noisy())
+
+
+class MovesItsWeight(Branching):
+    def forward(self, tokens):
+        weight = self.blocks[0].inner.weight
+        weight.data = weight.data.clamp(-0.2, 0.2)
+        return super().forward(tokens)
+
+
+class ClampsLate(Branching):
+    num_calls = 0
+
+    def forward(self, tokens):
+        self.num_calls += 1
+        if self.num_calls > 4:
+            self.blocks[0].inner.weight.data.clamp_(-0.01, 0.01)
+        return super().forward(tokens)
+
+
+class MergesInEval(Branching):
+    def train(self, mode=True):
+        if mode != self.training:
+            self.blocks[0].inner.bias.data += -1.0 if mode else 1.0
+        return super().train(mode)

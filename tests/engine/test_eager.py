@@ -86,6 +86,7 @@ def each_in_turn(world, jobs):
         ("Branching", ["train.micro_batch_size=2"]),
         ("Branching", ["recompute.policy=selective"]),
         ("Hooked", []),
+        ("MovesItsWeight", []),
         ("Stateful", ["train.micro_batch_size=2"]),
         ("Stateful", ["train.micro_batch_size=2", "recompute.policy=full"]),
     ],
@@ -156,7 +157,40 @@ def test_a_plan_and_the_graph_engine_are_refused_with_that_line(tmp_path, capsys
     assert re.search(r"dynamic_models\.py:\d+: .*A plan reads the captured step", capsys.readouterr().err)
 
 
+def test_recomputing_and_resuming_follow_generators_and_objects(tmp_path):
+    run_here(train, run_of(tmp_path, "plain", "WithHelpers"))
+    for steps in (3, NUM_STEPS):
+        run_here(
+            train, run_of(tmp_path, "again", "WithHelpers", "recompute.policy=full", f"train.steps={steps}")
+        )
+    assert column(tmp_path / "again") == column(tmp_path / "plain")
+
+
+def test_a_model_gets_back_to_training_after_an_evaluation(tmp_path):
+    held_out = token_file(tmp_path / "held_out.npy", 5, seed=1)
+    run_here(train, run_of(tmp_path, "run", "MergesInEval", f"data.eval_path={held_out}", "eval.every=1"))
+    assert column(tmp_path / "run") == pytest.approx(plain_pytorch(tmp_path, "MergesInEval")[0], rel=1e-5)
+
+
+@pytest.mark.parametrize(("micro_batch_size", "num_calls"), [(1, 5), (2, 2)])
+def test_batch_norm_sees_no_padding_and_no_lone_row(tmp_path, micro_batch_size, num_calls):
+    keys = f"data.path={token_file(tmp_path / 'five.npy', 5)}", f"train.micro_batch_size={micro_batch_size}"
+    said = run_here(train, run_of(tmp_path, "run", "Stateful", *keys, "train.epochs=1"))
+    assert ("Step 2 leaves out its last sample" in said) == (micro_batch_size == 2)
+    assert open_weights(tmp_path / "run").whole("blocks.0.norm.num_batches_tracked", torch.int64) == num_calls
+
+
+def test_it_recomputes_packed_documents_in_bf16(tmp_path):
+    keys = *CHATS, "engine=eager", "precision=bf16", "train.steps=2", "train.global_batch_size=2"
+    for policy in ("none", "selective"):
+        run_here(train, small_run(tmp_path, policy, *keys, f"recompute.policy={policy}"))
+    assert column(tmp_path / "selective") == column(tmp_path / "none")
+
+
 def test_a_loss_that_the_model_returns_is_not_dropped(tmp_path):
+    with pytest.raises(InputError, match=r"item 1 of the model's result is a loss"):
+        pairs = "data.path=examples/pairs.jsonl", "objective=dpo", "train.seq_len=256", "+model.args.size=256"
+        run_here(train, run_of(tmp_path, "dpo", "WithPenalty", *pairs, "train.steps=1"))
     with pytest.raises(InputError, match=r"item 1 of the model's result is a loss"):
         run_here(train, run_of(tmp_path, "run", "WithPenalty"))
     run_here(train, run_of(tmp_path, "run", "WithPenalty", "+objective.aux_losses.1=0.5"))
@@ -189,9 +223,11 @@ def test_ranks_that_take_different_branches_match_plain_pytorch(tmp_path):
             "fsdp.reshard_after_forward=true",
         )
         jobs.append((train, small_run(tmp_path, engine, *keys, f"engine={engine}", "train.steps=2")))
+    in_16_bits = [run_of(tmp_path, f"{x} in bf16", x, "precision=bf16") for x in ("Branching", "Stateful")]
+    jobs += [(train, run) for run in in_16_bits]
     for precision in ("bf16", "fp16"):
         jobs.append((verify, run_of(tmp_path, "unused", "Branching", f"precision={precision}")))
-    jobs.append((train, run_of(tmp_path, "clamped", "ClampsItself")))
+    jobs.append((train, run_of(tmp_path, "clamped", "ClampsLate")))
     *trained, in_bf16, in_fp16, clamped = on_ranks(2, each_in_turn, [(x, job_of(run)) for x, run in jobs])[0]
     assert all("Done." in said for said in trained), trained
     assert "computes what one process would" in in_bf16 and "In bf16" in in_bf16
@@ -208,5 +244,7 @@ def test_ranks_that_take_different_branches_match_plain_pytorch(tmp_path):
     assert len(evaluated) == 1
     shutil.rmtree(tmp_path / "start")
     assert column(tmp_path / "hooked") == pytest.approx(plain_pytorch(tmp_path, "Hooked")[0], rel=1e-5)
+    run_here(train, run_of(tmp_path, "one in bf16", "Branching", "precision=bf16"))
+    assert column(tmp_path / "Branching in bf16") == pytest.approx(column(tmp_path / "one in bf16"), rel=1e-4)
     assert column(tmp_path / "stateful") == column(tmp_path / "stateful at once")
     assert column(tmp_path / "eager") == pytest.approx(column(tmp_path / "graph"), rel=1e-5)

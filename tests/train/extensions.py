@@ -3,6 +3,8 @@
 import random
 from pathlib import Path
 
+import numpy as np
+
 from hyperlaunch import Callback
 
 
@@ -30,7 +32,8 @@ class Tally(Callback):
             self.training.stop("the tally is full")
 
     def after_evaluation(self, number, row):
-        self.state["evaluations"].append(row["eval_loss"])
+        self.state["evaluations"].append(np.float64(row["eval_loss"]))
+        self.training.log(seen=len(self.state["evaluations"]))
 
     def state_dict(self):
         return self.state

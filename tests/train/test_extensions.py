@@ -69,7 +69,9 @@ def test_a_callback_keeps_its_state_and_can_stop_the_run(tmp_path, go):
     go("whole", *keys, f"train.callbacks={OWN}.Tally")
     go("parts", *keys, tally, "train.steps=2")  # Its last evaluation follows its checkpoint.
     assert "Stopping early after step 3: the tally is full." in go("parts", *keys, tally)
-    go("parts", *keys, tally)
+    assert "Stopping early after step 3" in go("parts", *keys, tally)
+    go("parts", *keys, f"train.callbacks={OWN}.Tally")
+    assert [row["seen"] for row in rows(tmp_path / "parts", "eval")] == [1, 2, 3]
     assert column(tmp_path / "whole", "evaluations") == [0, 0, 1, 1, 2, 2]
     for key in ("total", "evaluations", "norm"):
         assert column(tmp_path / "parts", key) == column(tmp_path / "whole", key)
@@ -122,8 +124,8 @@ def test_they_move_between_layouts(tmp_path, go):
     jobs = [(train, Job(small_run(tmp_path, name, *keys, layout))) for name, layout in layouts.items()]
     for said in on_ranks(2, each_in_turn, jobs)[0]:
         assert "Stopping early after step 3" in said
-    for name in ("one", "one", *layouts):
-        go(name, *keys, EAGER)
+    for name in ("one", *layouts):
+        go(name, *keys[:-1], f"train.callbacks={OWN}.Tally", EAGER)
     for name in layouts:
         assert column(tmp_path / name, "total") == pytest.approx(column(tmp_path / "one", "total"), rel=1e-5)
         losses = ([row["eval_loss"] for row in rows(tmp_path / each, "eval")] for each in (name, "one"))

@@ -1,9 +1,10 @@
 """What a model keeps from call to call beside its weights: counters, memories, and unsaved buffers."""
 
 import copy
-from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -14,34 +15,50 @@ from torch import Tensor, nn
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.python_state import state_of
 from hyperlaunch.objectives.terms import ModelWithLoss
-from hyperlaunch.user_code.reachable import Route, name_of
+from hyperlaunch.user_code.reachable import Reachable, Route, name_of
 
-Attributes = Mapping[nn.Module, Mapping[str, Any]]
+Attributes = list[tuple[Any, dict[str, Any]]]
 _OF_EVERY_MODULE = {f".{name}" for name in vars(nn.Module())}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
-_MAPPINGS = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
 
 
-def copies_of_attributes(model: nn.Module) -> Attributes:
-    """Of each of its modules, with their buffers. Parameters and activations are not copied."""
-    return {module: {name: _copied(x) for name, x in vars(module).items()} for module in model.modules()}
+def holders_of(module: nn.Module) -> list[Any]:
+    """Its modules, and the user's objects that these reach."""
+    reachable = Reachable({"": module}, lambda x: isinstance(x, nn.Module))
+    objects = (
+        x for _, x in reachable if reachable.has_attributes(x) and not isinstance(x, type | ModuleType)
+    )
+    return list({id(x): x for x in (*module.modules(), *objects)}.values())
+
+
+def copies_of_attributes(holders: Iterable[Any]) -> Attributes:
+    """With their buffers. Parameters and activations are not copied."""
+    return [(holder, {name: _copied(x) for name, x in vars(holder).items()}) for holder in holders]
 
 
 def _copied(value: Any) -> Any:
+    if (
+        isinstance(value, Tensor) and value.grad_fn is not None
+    ):  # It would keep an earlier call's graph alive.
+        return value.detach().requires_grad_()
     if isinstance(value, Tensor):
         return value if value.requires_grad or isinstance(value, nn.Parameter) else value.clone()
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
-    return copy.copy(value) if type(value) in (list, set, deque, np.ndarray) else value
+    return (
+        copy.copy(value)
+        if isinstance(value, list | set | deque | Counter | defaultdict | np.ndarray)
+        else value
+    )
 
 
 @contextmanager
 def with_attributes(attributes: Attributes) -> Iterator[None]:
-    """The modules have these meanwhile, and then their own again. Their parameters stay as they are."""
+    """The holders have these meanwhile, and then their own again. Their parameters stay as they are."""
     with ExitStack() as stack:
-        for module, values in attributes.items():
-            own = {name: x for name, x in vars(module).items() if name == "_parameters"}
-            stack.enter_context(patch.dict(vars(module), {**values, **own}, clear=True))
+        for holder, values in attributes:
+            own = {name: x for name, x in vars(holder).items() if name == "_parameters"}
+            stack.enter_context(patch.dict(vars(holder), {**values, **own}, clear=True))
         yield
 
 
@@ -64,7 +81,7 @@ class ChangingState:
     def restore(self, values: Mapping[Route, Any]) -> None:
         for route, value in values.items():
             try:
-                self._reachable.put(route, _from_plain(value, self._device))
+                self._reachable.put(route, _from_plain(value, self._reachable.at(route), self._device))
             except (AttributeError, KeyError) as error:
                 raise InputError(
                     f"The checkpoint holds {name_of(route)}, which this model has no place for. Make what "
@@ -100,16 +117,18 @@ def _to_plain(value: Any) -> Any:
         return "on the host" if value.is_cpu else "on the device", value.detach().to("cpu", copy=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return "array" if isinstance(value, np.ndarray) else "number", torch.from_numpy(np.array(value))
-    if type(value) in _SEQUENCES.values():
-        return type(value).__name__, [_to_plain(item) for item in value]
+    for name, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return name, [_to_plain(item) for item in value]
     if type(value) is deque:
         return "deque", [_to_plain(list(value)), value.maxlen]
-    if type(value) in (dict, Counter, OrderedDict):
-        return type(value).__name__, [_to_plain(item) for item in value.items()]
+    if isinstance(value, dict):
+        return "dict", [_to_plain(item) for item in value.items()]
     raise _Unsavable
 
 
-def _from_plain(plain: Any, device: torch.device) -> Any:
+def _from_plain(plain: Any, present: Any, device: torch.device) -> Any:
+    """`present` is the value that this replaces, if any. It has the class of a dict or a named tuple."""
     if not isinstance(plain, tuple):
         return plain
     kind, content = plain
@@ -117,10 +136,19 @@ def _from_plain(plain: Any, device: torch.device) -> Any:
         if kind in ("array", "number"):
             return content.numpy() if kind == "array" else content.numpy()[()]
         return content.to(device if kind == "on the device" else "cpu")
-    items = [_from_plain(item, device) for item in content]
+    if kind == "dict":
+        mapping = copy.copy(present) if isinstance(present, dict) else {}
+        mapping.clear()
+        for _, (plain_key, item) in content:
+            key = _from_plain(plain_key, None, device)
+            mapping[key] = _from_plain(
+                item, mapping[key] if isinstance(mapping, defaultdict) else None, device
+            )
+        return mapping
+    items = [_from_plain(item, None, device) for item in content]
     if kind == "deque":
         return deque(*items)
-    return _SEQUENCES[kind](items) if kind in _SEQUENCES else _MAPPINGS[kind](dict(items))
+    return type(present)(*items) if hasattr(present, "_fields") else _SEQUENCES[kind](items)
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -12,8 +12,13 @@ from hyperlaunch.compat import divide_each
 from hyperlaunch.config.schema.pass_config import MoeConfig
 from hyperlaunch.distributed.device import sum_of_squares
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.eager.attributes import ChangingState, copies_of_attributes, with_attributes
-from hyperlaunch.engine.eager.calls import around_call, recomputed
+from hyperlaunch.engine.eager.attributes import (
+    ChangingState,
+    copies_of_attributes,
+    holders_of,
+    with_attributes,
+)
+from hyperlaunch.engine.eager.calls import Recomputed, around_call
 from hyperlaunch.engine.eager.first_call import needs_targets
 from hyperlaunch.engine.eager.loss import StepLoss
 from hyperlaunch.engine.eager.weights import LocalWeights
@@ -30,7 +35,7 @@ from hyperlaunch.graph.ir.step import CompileSpec, ModelLayout
 from hyperlaunch.nn.experts.stacked import as_routed_experts, stacked_experts
 from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.objectives.balance import with_models_weight
-from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective
+from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Row
 from hyperlaunch.run_folder.checkpoint.read import Reader
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
 from hyperlaunch.user_code.generators import generators_of, seed_of, seeded
@@ -61,19 +66,23 @@ class EagerEngine(Engine):
                 layout.state[name].of_experts = len(layout.state[name].shape) == 3
         if (policy := target.config.recompute.policy) != "none":
             for block in map(self._model.module_at, layout.blocks):
-                around_call(block, partial(recomputed, block, policy == "selective"))
-        self._weights = _weights_for(world)(self._model, layout, world, fill)
-        super().__init__(layout, objective.inputs(target.batch), self._weights.shards, world)
+                around_call(block, Recomputed(block, is_selective=policy == "selective"))
+        self._weights = _weights_for(world)(self._model, layout, world, fill, self._is_users)
+        inputs = objective.inputs(target.batch) | {IS_SAMPLE: Row(torch.bool)}
+        super().__init__(layout, inputs, self._weights.shards, world)
         self._state = ChangingState(self._model, self._weights.saved_buffers, world.device)
         self._generators = generators_of(self._model) if self._is_users else []
-        self._with_targets: bool | None = None if self._is_users and not objective.is_custom else False
-        self._has_stepped = False
+        self._holders = holders_of(self._model)
+        self._needs_trial = self._is_users and not objective.is_custom
+        self._with_targets = self._has_stepped = False
+        self._needs_two_rows = any(isinstance(x, nn.BatchNorm1d) and x.training for x in model.modules())
 
     def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
         buffers = self._weights.saved_buffers
         before = {} if self._has_stepped else {name: self.shards[name].tensor.clone() for name in buffers}
-        totals = self._run(batch, self._moe, self.index)
-        gradients = self._weights.take_gradients()
+        self._weights.begin()
+        totals = self._run(self._without_lone_row(self._on_host(batch)), self._moe, self.index)
+        gradients = self._weights.end_step()
         self._weights.settle_buffers()
         if self.loss_scale is not None and gradients:
             divide_each(list(gradients.values()), self.loss_scale.value)
@@ -85,10 +94,13 @@ class EagerEngine(Engine):
         return totals, torch.tensor(sum(squares), device=self.world.device), gradients
 
     def measure(self, batch: Batch) -> Totals:
+        model, was_training = self._model.model, self._model.model.training
+        self._weights.begin()
         with self._leaving_no_trace(), torch.no_grad():
-            self._model.eval()
-            totals = self._run(batch, MoeConfig(), index=0)
-        self._weights.end_evaluation()
+            model.eval()
+            totals = self._run(self._on_host(batch), MoeConfig(), index=0)
+            self._weights.end_evaluation()
+            model.train(was_training)  # It may undo more than a flag, as a layer does that has merged LoRA.
         return totals
 
     def save_state(self, snapshot: Snapshot) -> None:
@@ -99,15 +111,25 @@ class EagerEngine(Engine):
         super().restore_state(saved)
         self._state.restore(saved.local("model", self.world.rank) or {})
 
+    def _on_host(self, batch: Batch) -> Batch:
+        given = {IS_SAMPLE: torch.ones(len(self.rows), dtype=torch.bool), **batch}
+        return {name: given[name].to("cpu", row.dtype) for name, row in self.inputs.items()}
+
+    def _without_lone_row(self, batch: Batch) -> Batch:
+        """The last micro-batch of an epoch may have one sample, over which BatchNorm cannot normalize."""
+        is_sample = batch[IS_SAMPLE].view(-1, self.target.batch.micro_batch_size)
+        is_alone = is_sample & (is_sample.sum(1, keepdim=True) == 1) & (is_sample.shape[1] > 1)
+        if not self._needs_two_rows or not any(self.world.gather(bool(is_alone.any()))):
+            return batch
+        log.info(f"Step {self.index} leaves out its last sample, since BatchNorm needs two in a micro-batch.")
+        return {**batch, IS_SAMPLE: (is_sample & ~is_alone).flatten()}
+
     def _run(self, batch: Batch, moe: MoeConfig, index: int) -> Totals:
-        batch = {name: batch[name].to("cpu", row.dtype) for name, row in self.inputs.items() if name in batch}
-        if IS_SAMPLE in self.inputs:
-            batch.setdefault(IS_SAMPLE, torch.ones(len(self.rows), dtype=torch.bool))
         buffers = {id(self.shards[name].tensor): name for name in self._weights.saved_buffers}
         loss = StepLoss(self._model, self._objective, self.inputs, batch, self.world, moe, buffers)
         size = self.target.batch.micro_batch_size
         with self._as_plain_code():
-            if self._with_targets is None:
+            if self._needs_trial and not self._has_stepped:
                 self._with_targets = self._try_model(batch)
             for first in range(0, len(self.rows), size):
                 row, micro_batch = (
@@ -156,7 +178,10 @@ class EagerEngine(Engine):
             )
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        """A cached cast would be missing from what a recomputed block repeats."""
+        return torch.autocast(
+            self.world.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False
+        )
 
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
@@ -169,7 +194,7 @@ class EagerEngine(Engine):
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
         """An evaluation follows its step's checkpoint, so what it changed would be lost on a resume."""
-        with restored(state_of(self._model)), with_attributes(copies_of_attributes(self._model)):
+        with restored(state_of(self._model)), with_attributes(copies_of_attributes(self._holders)):
             yield
 
     @contextmanager
@@ -194,6 +219,8 @@ class EagerEngine(Engine):
         reason, fix = str(error).strip().partition("\n")[0].rstrip("."), ""
         if "DTensor" in reason:
             fix = " It reads a block's weights outside of its call. Use fsdp.reshard_after_forward=false."
+        elif "selective activation checkpoint" in reason.lower():
+            fix = " Use recompute.policy=full."
         elif self.target.batch.packed:
             fix = " It gets each document at its own length. With data.pack=false, all have train.seq_len."
         return InputError(f"{raised_at(error)}: the model fails: {type(error).__name__}: {reason}.{fix}")

@@ -66,7 +66,7 @@ class StepLoss:
 
     def of(self, batch: Batch, first_row: int, with_targets: bool) -> Tensor:
         """What a micro-batch adds to the loss. Rows that only fill the batch are left out."""
-        is_sample = batch.get(IS_SAMPLE, torch.ones(num_rows(batch), dtype=torch.bool))
+        is_sample = batch[IS_SAMPLE]
         places = first_row + is_sample.nonzero().flatten()
         batch = {name: x[is_sample].to(self._world.device) for name, x in batch.items()}
         shares = [torch.zeros((), device=self._world.device)]
@@ -150,11 +150,12 @@ class StepLoss:
 
 
 def _sum_of(name: str, term: Term, num_rows: int) -> Tensor:
-    """Over the rows. A mean of all elements, or a sum that names its count, may be reduced already."""
+    """Over the rows. One number is the micro-batch's mean, or its sum if the term names a count."""
     values = term.values if term.values.dtype == torch.float64 else term.values.float()
-    reduction = "MeanBackward0" if term.count is None else "SumBackward0"
-    if not values.dim() and (term.values.grad_fn is None or term.values.grad_fn.name() == reduction):
-        return values * num_rows if term.count is None else values
+    if not values.dim() and term.count is None:
+        return values * num_rows
+    if not values.dim() and (term.values.grad_fn is None or term.values.grad_fn.name() == "SumBackward0"):
+        return values
     if not values.dim() or len(values) != num_rows:
         raise InputError(f"In the objective, {without_rows(name, values)}")
     by_row = values.reshape(num_rows, -1)

@@ -18,6 +18,7 @@ work of a block happens between its two links. A parameter that got no gradient 
 from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -54,23 +55,22 @@ class _Unit(nn.Module):
 
 
 class ShardedWeights(LocalWeights):
-    """Scalars and quantized weights, which FSDP2 does not take, are whole on every rank."""
+    """Scalars, quantized weights and those that stay in fp32 are whole on every rank, outside of FSDP2."""
 
-    def __init__(self, model: ModelWithLoss, layout: ModelLayout, world: World, fill: WeightSource) -> None:
+    def __init__(
+        self, model: ModelWithLoss, layout: ModelLayout, world: World, fill: WeightSource, may_write: bool
+    ) -> None:
         self._reshards = bool(layout.target.config.fsdp.reshard_after_forward)
         self._link: Tensor | None = None  # the chain's end, while the model runs outside of a block
-        self._watched: set[str] = set()
+        self._gathered: dict[str, Tensor] = {}  # FSDP2 keeps each of these, and only frees its memory
         self._used: set[str] = set()
-        self._is_first_step = True
-        super().__init__(model, layout, world, fill)
+        self._is_written: dict[str, Tensor] = {}
+        super().__init__(model, layout, world, fill, may_write)
 
     def _allocate(self, fill: WeightSource) -> dict[str, LocalShard]:
         layout, state = self._layout, self._layout.state
-        self._sharded = [
-            name
-            for name, x in state.items()
-            if x.is_parameter and x.shape and all(x.shape) and not x.quantize
-        ]
+        matrices = (name for name, x in state.items() if x.is_parameter and x.shape and all(x.shape))
+        self._sharded = dict.fromkeys(x for x in matrices if not state[x].quantize and x not in self._in_fp32)
         self._mesh, self._units, left = _device_mesh(layout, self._world), list[Any](), set(self._sharded)
         for block in map(self._model.module_at, layout.blocks):
             modules = set(block.modules())
@@ -100,9 +100,6 @@ class ShardedWeights(LocalWeights):
             self._put(name, nn.Parameter(whole, spec.trainable))
         unit: Any = _Unit(modules, names, self._on_gathered)
         others = set(unit.parameters()) - {self.parameters.pop(name) for name in names}
-        for module in unit.modules():  # FSDP2 would move them, and they get their values later.
-            for attribute, buffer in module.named_buffers(recurse=False):
-                setattr(module, attribute, torch.empty_like(buffer, device="meta"))
         reduce_dtype = torch.bfloat16 if target.config.fsdp.reduce_dtype == "bf16" else torch.float32
         fully_shard(
             unit,
@@ -115,9 +112,14 @@ class ShardedWeights(LocalWeights):
         unit.set_force_sum_reduction_for_comms(True)
         return unit
 
-    def forward(self, compute: Callable[[], Tensor], is_last: bool) -> Tensor:
+    def begin(self) -> None:
         for name in self._padded:
             self._local(name).copy_(self.shards[name].tensor.detach()[: len(self._local(name))])
+        self._whole = {
+            name: x.detach().clone() for name, x in self.parameters.items() if name not in self._sharded
+        }
+
+    def forward(self, compute: Callable[[], Tensor], is_last: bool) -> Tensor:
         self._root.set_requires_gradient_sync(is_last or not self._layout.target.config.fsdp.reduces_once)
         self._root.set_reshard_after_backward(is_last or self._reshards)
 
@@ -140,21 +142,39 @@ class ShardedWeights(LocalWeights):
         for unit in (self._root, *self._units):
             unit.reshard()
 
-    def take_gradients(self) -> dict[str, Tensor]:
-        used = {name for names in self._world.gather(sorted(self._used)) for name in names}
-        self._used, self._is_first_step, gradients = set(), False, {}
-        for name, parameter in self.parameters.items():
-            gradient: Any = parameter.grad
-            parameter.grad, shard = None, self.shards[name].tensor
-            if name in used and name in self._sharded:
-                local = gradient.to_local()
+    def end_step(self) -> dict[str, Tensor]:
+        for name, before in self._whole.items():
+            self._refuse_replaced(name, self.parameters[name])
+            self._note_writes(name, self.parameters[name].detach(), before)
+        flags = torch.stack(list(self._is_written.values())).tolist() if self._is_written else []
+        reports = self._world.gather([sorted(self._used), list(compress(self._is_written, flags))])
+        self._used, self._is_written = set(), {}
+        if written := [name for _, names in reports for name in names]:
+            raise InputError(
+                f"The model changes its parameter {written[0]} by itself, which works on one rank only. Make "
+                "it a buffer, or leave the change to an optimizer or a callback."
+            )
+        used = {name for names, _ in reports for name in names}
+        gradients = self._summed([name for name in self._whole if name in used])
+        for name in self._sharded:
+            sharded: Any = self.parameters[name]
+            gradient, sharded.grad = sharded.grad, None
+            if name in used:
+                local, shard = gradient.to_local(), self.shards[name].tensor
                 padding = (*[0] * (2 * shard.dim() - 1), len(shard) - len(local))
-                gradients[name] = F.pad(local, padding) if name in self._padded else local
-            elif name in used:
-                total = torch.zeros(shard.shape) if gradient is None else gradient.cpu()
-                self._world.add_up(total)
-                gradients[name] = total.to(shard.device)
+                gradients[name] = F.pad(local, padding) if len(local) < len(shard) else local
         return gradients
+
+    def _summed(self, names: list[str]) -> dict[str, Tensor]:
+        """The gradients of parameters that are whole on every rank. They are few, so the host adds them."""
+        own = self._whole_gradients(names)
+        parts = [own.get(name, torch.zeros_like(self.shards[name].tensor)) for name in names]
+        if not parts:
+            return {}
+        total = torch.cat([part.flatten() for part in parts]).cpu()
+        self._world.add_up(total)
+        sums = total.to(self._world.device).split([part.numel() for part in parts])
+        return {name: x.view_as(part).clone() for name, x, part in zip(names, sums, parts, strict=True)}
 
     def settle_buffers(self) -> None:
         """All ranks go on with the first one's, as under DistributedDataParallel."""
@@ -177,7 +197,8 @@ class ShardedWeights(LocalWeights):
             self._link = None
             with torch.set_grad_enabled(needs_gradient):
                 results.append(call())
-            self._refuse_changed(self._units[number].names)
+            if link.requires_grad:
+                self._look_for_writes(self._units[number].names)
             return link
 
         with torch.set_grad_enabled(self._link.requires_grad):
@@ -192,13 +213,13 @@ class ShardedWeights(LocalWeights):
 
     def _on_gathered(self, names: Collection[str]) -> Callable[[], None]:
         """Returns what to do when backward has passed the unit."""
-        gathered = {name: getattr(*self._places[name][0]) for name in names}
-        for name in gathered.keys() - self._watched:
-            self._watch(name, gathered[name])
+        for name in (name for name in names if name not in self._gathered):
+            self._gathered[name] = getattr(*self._places[name][0])
+            self._watch(name, self._gathered[name])
 
         def before_reduction() -> None:
-            self._refuse_changed(names)
-            for parameter in gathered.values():
+            self._look_for_writes(names)
+            for parameter in map(self._gathered.__getitem__, names):
                 if parameter.requires_grad and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
 
@@ -206,21 +227,21 @@ class ShardedWeights(LocalWeights):
 
     def _watch(self, name: str, parameter: Tensor) -> None:
         super()._watch(name, parameter)
-        self._watched.add(name)
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda _: self._used.add(name))
 
-    def _refuse_changed(self, names: Collection[str]) -> None:
-        """What the model writes into a gathered weight would be lost."""
-        for name in names if self._is_first_step else ():
-            gathered = getattr(*self._places[name][0]).detach()
-            for offsets, own in self.shards[name].boxes(self.shards[name].tensor):
-                found = gathered[offsets[0] : offsets[0] + len(own)]
-                if not torch.allclose(found, own.to(found.dtype), rtol=0, atol=0, equal_nan=True):
-                    raise InputError(
-                        f"The model changes its parameter {name} by itself, which works on one rank only. "
-                        "Make it a buffer, or leave the change to an optimizer or a callback."
-                    )
+    def _look_for_writes(self, names: Collection[str]) -> None:
+        """What the model writes into a gathered weight would be lost. Each rank looks at its own rows."""
+        for name in names if self._may_write else ():
+            self._refuse_replaced(name, self._gathered[name])
+            gathered = self._gathered[name].detach()
+            for (first, *_), own in self.shards[name].boxes(self.shards[name].tensor):
+                self._note_writes(name, gathered[first : first + len(own)], own.to(gathered.dtype))
+
+    def _note_writes(self, name: str, found: Tensor, expected: Tensor) -> None:
+        """The host reads the notes when the step ends."""
+        is_written = ((found != expected) & (expected == expected)).any()  # NaN equals nothing
+        self._is_written[name] = is_written | self._is_written.get(name, False)
 
     def _local(self, name: str) -> Tensor:
         sharded: Any = self.parameters[name]

@@ -7,8 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from hyperlaunch.compat import tree_map_only
+from hyperlaunch.config.from_environment import written_tree
+from hyperlaunch.data.cache import digest_of
 from hyperlaunch.engine.engine import StepResult
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.objectives.terms import FIELDS_OF_A_ROW
@@ -42,7 +47,7 @@ class Training:
         return self._engine.whole(name)
 
     def log(self, **values: Any) -> None:
-        """Add numbers to this step's row of metrics. Those of the first rank are written."""
+        """Add numbers to the row of this step, or of this evaluation. Those of the first rank are written."""
         self.logged |= values
 
     def say(self, text: str) -> None:
@@ -50,7 +55,7 @@ class Training:
         log.info(text)
 
     def stop(self, reason: str) -> None:
-        """End the run after this step, with a checkpoint. Any rank may ask."""
+        """End the run after this step, with a checkpoint, until train.callbacks changes. Any rank may ask."""
         self.reason_to_stop = str(reason)
 
 
@@ -75,7 +80,7 @@ class CustomCallbacks(loop.Callback):
         run, self._world = launch.job.recipe, launch.engine.world
         self._training, self._seed = Training(launch, last_step), run.run.seed
         self._logged: dict[int, dict[str, Any]] = defaultdict(dict)
-        self._last_evaluated = -1
+        self._last_evaluated, self._configs = -1, digest_of(written_tree(run)["train"]["callbacks"])
         self.callbacks: dict[str, Callback] = {}
         counts: Counter[str] = Counter()
         for config in run.train.callbacks:
@@ -95,7 +100,7 @@ class CustomCallbacks(loop.Callback):
     def before_step(self, number: int) -> None:
         if not self.callbacks:
             return
-        if reason := next(filter(None, self._world.gather(self._training.reason_to_stop)), None):
+        if reason := self._reason_to_stop():
             raise loop.StopTraining(reason.rstrip("."))
         self._call("before_step", number)
 
@@ -104,41 +109,47 @@ class CustomCallbacks(loop.Callback):
         if self._training.logged:
             self._logged[number], self._training.logged = self._training.logged, {}
 
-    def after_evaluation(self, number: int, row: Row) -> None:
+    def after_evaluation(self, number: int, row: Row) -> Row:
+        """Returns the row with what the callbacks log. They hear of each evaluation once."""
         if number > self._last_evaluated:
             self._last_evaluated = number
-            self._call(
-                "after_evaluation", number, {name: x for name, x in row.items() if name.startswith("eval_")}
-            )
+            self._call("after_evaluation", number, dict(row))
+
+        logged, self._training.logged = self._training.logged, {}
+        return _with_values(row, logged)
 
     def with_logged_values(self, row: Row) -> Row:
         """They are read only now, so that a tensor makes no device wait."""
-        values = self._logged.pop(int(row["step"]), {})
-        for name, value in values.items():
-            if name in row or name in FIELDS_OF_A_ROW or not hasattr(value, "__float__"):
-                raise InputError(
-                    f"A callback logs {name}. Give it a number, under a name that no metric has."
-                )
-        return row | {name: float(value) for name, value in values.items()}
+        return _with_values(row, self._logged.pop(int(row["step"]), {}))
 
     def save_state(self, snapshot: Snapshot) -> None:
         if self.callbacks:
-            snapshot.local["callbacks"] = {"states": self._states(), "last_evaluated": self._last_evaluated}
+            snapshot.local["callbacks"] = {
+                "states": self._states(),
+                "last_evaluated": self._last_evaluated,
+                "reason_to_stop": self._reason_to_stop(),
+                "configs": self._configs,
+            }
 
     def restore_state(self, saved: Reader) -> None:
         if (stored := saved.local("callbacks", self._world.rank)) is None:
             return
         self._last_evaluated = stored["last_evaluated"]
+        if stored["reason_to_stop"] and stored["configs"] == self._configs:
+            self._training.stop(stored["reason_to_stop"])
         for name, callback in self.callbacks.items():
             if stored["states"].get(name) is not None:
                 with self._as_users_code(name, "restore", []):
                     callback.load_state_dict(stored["states"][name])
 
+    def _reason_to_stop(self) -> str | None:
+        return next(filter(None, self._world.gather(self._training.reason_to_stop)), None)
+
     def _states(self) -> dict[str, Any]:
         states = {}
         for name, callback in self.callbacks.items():
             with self._as_users_code(name, "save", []):
-                states[name] = callback.state_dict()
+                states[name] = tree_map_only(np.generic, np.generic.item, callback.state_dict())
             try:
                 serialized(states[name])
             except (pickle.PickleError, TypeError, AttributeError):
@@ -156,10 +167,20 @@ class CustomCallbacks(loop.Callback):
     @contextmanager
     def _as_users_code(self, name: str, occasion: object, generators: list[Any]) -> Iterator[None]:
         """Its random numbers are the same on all ranks, and after a resume."""
-        with seeded(seed_of(self._seed, name, occasion), generators):
+        seed = seed_of(self._seed, name, occasion)
+        with seeded(seed, generators):
+            if self._world.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
             try:
                 yield
             except HyperlaunchError:
                 raise
             except Exception as error:
                 raise InputError(f"The callback {name} fails: {last_own_line(error, 'its args')}") from error
+
+
+def _with_values(row: Row, values: Mapping[str, Any]) -> Row:
+    for name, value in values.items():
+        if name in row or name in FIELDS_OF_A_ROW or not hasattr(value, "__float__"):
+            raise InputError(f"A callback logs {name}. Give it a number, under a name that no metric has.")
+    return row | {name: float(value) for name, value in values.items()}

@@ -25,11 +25,11 @@ class Evaluation(Callback):
         metrics: Metrics,
         log: MetricsLog,
         on_best: Callable[[], None],
-        afterwards: Callable[[int, Row], None],
+        with_additions: Callable[[int, Row], Row],
     ) -> None:
         self.config, self.length, self.history = config, length, history
         self.evaluate, self.metrics, self.log, self.on_best = evaluate, metrics, log, on_best
-        self.afterwards = afterwards
+        self.with_additions = with_additions
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         self.evaluate_if_due(number)
@@ -38,13 +38,11 @@ class Evaluation(Callback):
         if not is_evaluation_due(number, self.config, self.length, self.history):
             return
         with self.metrics.paused():
-            row = self.evaluate()
+            row = self.with_additions(number, self.evaluate())
             self.log.record_evaluation(number, row, self.history.data_id)
             self.history.add(number, row["eval_loss"])
         if self.history.num_since_best() == 0:
             self.on_best()
-        with self.metrics.paused():
-            self.afterwards(number, row)
 
 
 class Averaging(Callback):

@@ -56,7 +56,8 @@ class StandardCallbacks:
         for part in self._own:
             part.restore_state(saved)
         if self._custom.callbacks and (row := self._folder.evaluation_of(saved.step)):
-            self._custom.after_evaluation(saved.step, row)  # It may have followed the checkpoint.
+            measured = {name: x for name, x in row.items() if name.startswith("eval_")}
+            self._custom.after_evaluation(saved.step, measured)  # It may have followed the checkpoint.
 
     @contextmanager
     def running(self) -> Iterator[list[Callback]]:
