@@ -7,6 +7,7 @@ import pytest
 
 from tests.attention_models import WAYS, Transformer, dropped
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import in_two_groups
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.ranks
@@ -47,26 +48,41 @@ CASES = {
 }
 
 
+USUAL = (
+    "flex, tp",
+    "sinks, ring",
+    "window, all_gather",
+    "flex from the batch, pp",
+    "one key head, all_to_all",
+)
+
+
 @cache
-def outcomes(size):
-    return on_ranks(size, run_cases, CASES[size])[0]
+def outcomes(size, is_usual):
+    cases = {name: case for name, case in CASES[size].items() if (name in USUAL) == is_usual}
+    return on_ranks(size, run_cases, cases)[0]
 
 
 @pytest.mark.parametrize(
     ("size", "name"),
     [
-        pytest.param(size, name, marks=[pytest.mark.slow] * (size > 2))
-        for size in CASES
-        for name in CASES[size]
+        *((2, name) for name in USUAL),
+        *(
+            pytest.param(size, name, marks=pytest.mark.slow(shares=size))
+            for size in CASES
+            for name in CASES[size]
+            if name not in USUAL
+        ),
     ],
 )
 def test_matches_plain_pytorch(size, name):
-    assert_matches(outcomes(size)[name], CASES[size][name].reference())
+    assert_matches(outcomes(size, name in USUAL)[name], CASES[size][name].reference())
 
 
-def test_attentions_dropout_is_the_same_on_every_layout():
+@pytest.mark.parametrize("names", in_two_groups(("tp", *MODES), "ring"))
+def test_attentions_dropout_is_the_same_on_every_layout(names):
     layouts = {"fsdp": {}, "tp": {"tp": {"size": 2}}, **{mode: split(mode) for mode in MODES}}
-    found = on_ranks(2, run_cases, {name: case(dropped, keys) for name, keys in layouts.items()})[0]
+    found = on_ranks(2, run_cases, {name: case(dropped, layouts[name]) for name in ("fsdp", *names)})[0]
     loss, _, gradients = found.pop("fsdp")
     assert abs(loss - case("causal", {}).reference()[0]) > 1e-3
     for outcome in found.values():

@@ -2,13 +2,16 @@
 
 import math
 from functools import cache
+from itertools import combinations, product
 
 import pytest
 import torch
 
 from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES
+from hyperlaunch.distributed.world import World
 from hyperlaunch.models import shift
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import axes_for
 from tests.ranks import on_ranks
 from tests.zoo import SHIFTS, Gpt, Mixing, offsets, shift_model
 
@@ -62,10 +65,35 @@ def shifts(size, length):
     return {way: Case({"cp": {"size": size}}, Mixing, {"way": way}, rows=2, length=length) for way in ways}
 
 
+# Any two values of different columns, the variant aside, meet in some row.
+PAIRWISE = [
+    # axis, variant, recompute.policy, packed, chunked loss, length
+    ("fsdp", {"reshard_after_forward": True}, "none", True, True, 15),
+    ("fsdp", {"enabled": False}, "selective", False, False, 16),
+    ("fsdp", {"reshard_after_forward": True, "reduce_once": True}, "full", True, False, 16),
+    ("tp", {"size": 2}, "none", False, True, 16),
+    ("tp", {"size": 2}, "selective", True, False, 15),
+    ("tp", {"size": 2, "rings": True}, "full", False, False, 15),
+    ("cp", {"size": 2, "mode": "ring"}, "none", True, False, 16),
+    ("cp", {"size": 2, "mode": "all_gather"}, "selective", False, True, 15),
+    ("cp", {"size": 2, "mode": "all_to_all"}, "full", True, True, 16),
+    ("pp", {"stages": 2, "schedule": "interleaved", "chunks": 2}, "none", False, False, 15),
+    ("pp", {"stages": 2, "schedule": "gpipe"}, "selective", True, True, 16),
+    ("pp", {"stages": 2, "schedule": "zero_bubble"}, "full", False, True, 15),
+]
+
+
+def combined(axis, variant, policy, packed, chunked, length):
+    keys = {axis: variant, "recompute": {"policy": policy}, **(CHUNKED if chunked else {})}
+    return Case(keys, shape={"num_layers": 2 * variant.get("chunks", 1)}, packed=packed, length=length)
+
+
+COMBINED = {f"pairwise {row[0]}, recompute {row[2]}": combined(*row) for row in PAIRWISE}
 UNEQUAL = {"rows": 4, "micro": 1, "length": 64, "counted": (1, 7, 30, 62)}
 CASES = {
     1: {**SWITCHES, **RECOMPUTATION},
     2: {
+        **COMBINED,
         **SWITCHES,
         **RECOMPUTATION,
         **schedules(2, 5, **UNEQUAL),
@@ -120,21 +148,48 @@ CASES = {
 }
 
 
+BIT_FOR_BIT = ("no bucketing", "no overlap", "neither", "small buckets")
+USUAL = {
+    1: ("all projections joined", "budget", "few tokens count", "no optional pass"),
+    2: (
+        *COMBINED,
+        *("default", "neither", "1f1b on 2", "pp, a gradient that is the message", "large tied embedding"),
+        *("tp, own model", "cp, shift model", "long rotate"),
+    ),
+    3: ("default",),
+    4: ("hybrid", "tp x cp", "zero_bubble on 2 with fsdp"),
+}
+
+
 @cache
-def outcomes(size):
-    return on_ranks(size, run_cases, CASES[size])
+def outcomes(size, is_usual):
+    cases = {name: case for name, case in CASES[size].items() if (name in USUAL[size]) == is_usual}
+    return on_ranks(size, run_cases, cases)
 
 
-@pytest.mark.parametrize(("size", "name"), [(size, name) for size, cases in CASES.items() for name in cases])
+def parameter(size, name):
+    marks = [] if name in USUAL[size] else [pytest.mark.slow(shares=size)]
+    return pytest.param(size, name, marks=marks)
+
+
+def test_the_table_has_every_pair():
+    columns = [column for at, column in enumerate(zip(*PAIRWISE, strict=True)) if at != 1]
+    for one, other in combinations(columns, 2):
+        assert set(zip(one, other, strict=True)) == set(product(one, other))
+    assert all(name in CASES[size] for size, names in USUAL.items() for name in names)
+
+
+@pytest.mark.parametrize(("size", "name"), [parameter(size, name) for size in CASES for name in CASES[size]])
 def test_matches_plain_pytorch(size, name):
-    first, *others = (outcome[name] for outcome in outcomes(size))
+    first, *others = (outcome[name] for outcome in outcomes(size, name in USUAL[size]))
     assert_matches(first, CASES[size][name].reference())
     assert all(other[:2] == first[:2] for other in others)
 
 
-@pytest.mark.parametrize("name", ["no bucketing", "no overlap", "neither", "small buckets"])
-def test_bucketing_and_overlap_change_no_bit(name):
-    (loss, _, gradients), (expected_loss, _, expected) = (outcomes(2)[0][key] for key in (name, "default"))
+@pytest.mark.parametrize(("size", "name"), [parameter(2, name) for name in BIT_FOR_BIT])
+def test_bucketing_and_overlap_change_no_bit(size, name):
+    loss, _, gradients = outcomes(size, name in USUAL[size])[0][name]
+    expected_loss, _, expected = outcomes(size, True)[0]["default"]
     assert loss == expected_loss
     assert all(torch.equal(gradients[key], expected[key]) for key in expected)
 
@@ -149,11 +204,12 @@ def test_between_machines_too():
         assert_matches(outcome, cases[name].reference())
 
 
-def test_dropout_is_the_same_on_every_layout_and_when_recomputed():
+@pytest.mark.parametrize("axes", axes_for("dropout"))
+def test_dropout_is_the_same_on_every_layout_and_when_recomputed(axes):
     def case(keys, micro=2):
         return Case(keys, shape={"dropout": 0.3}, micro=micro, **GPT)
 
-    ((loss, _, gradients),) = on_ranks(1, run_cases, {"": case({}, micro=12)})[0].values()
+    loss, _, gradients = run_cases(World.join("cpu", 60), {"": case({}, micro=12)})[""]
     assert not torch.allclose(gradients["head.weight"], Case(**GPT).reference()[1]["head.weight"], rtol=0.1)
     layouts = {
         "fsdp": case({"recompute": {"policy": "full"}}),
@@ -161,7 +217,7 @@ def test_dropout_is_the_same_on_every_layout_and_when_recomputed():
         "cp": case(CP),
         "pp": case(PP),
     }
-    for outcome in on_ranks(2, run_cases, layouts)[0].values():
+    for outcome in on_ranks(2, run_cases, {axis: layouts[axis] for axis in axes})[0].values():
         assert_matches(outcome, (loss, gradients))
 
 

@@ -13,6 +13,7 @@ from hyperlaunch.run_folder.checkpoint.read import open_weights
 from hyperlaunch.train.trainer import train
 from tests.attention_models import WAYS, Block, Transformer, in_window
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import AXES, USUAL_AXIS, slow
 from tests.ranks import on_ranks
 from tests.run_folder.saving import read
 from tests.train.runs import column, token_file
@@ -65,24 +66,32 @@ class Prebuilt(Transformer):
         super().__init__(lambda _, q, k, v: flex_attention(q, k, v, block_mask=mask, enable_gqa=True))
 
 
-LAYOUTS = {"fsdp": {}, "pp": {"pp": {"stages": 2}}, "tp": {"tp": {"size": 2}}, "cp": {"cp": {"size": 2}}}
-
-
 @pytest.mark.ranks
-@pytest.mark.parametrize("make", [WithTargets, Hourglass])
-def test_it_trains_packed_on_every_axis(make, monkeypatch):
-    cases = {name: Case(keys, make, plan={}, rows=4, packed=True) for name, keys in LAYOUTS.items()}
-    outcomes = on_ranks(2, run_cases, cases)[0]
+@pytest.mark.parametrize(
+    ("make", "axis"),
+    [
+        (make, axis) if axis == USUAL_AXIS[feature] else slow(make, axis)
+        for make, feature in (
+            (WithTargets, "a model that takes targets"),
+            (Hourglass, "skips between blocks"),
+        )
+        for axis in AXES
+    ],
+)
+def test_it_trains_packed_on_every_axis(make, axis, monkeypatch):
+    case = Case(AXES[axis], make, plan={}, rows=4, packed=True)
+    outcome = on_ranks(2, run_cases, {"": case})[0][""]
     monkeypatch.setattr(WithTargets, "forward", WithTargets.plainly)
-    for outcome in outcomes.values():
-        assert_matches(outcome, cases["fsdp"].reference())
+    assert_matches(outcome, case.reference())
 
 
+@pytest.mark.long
 def test_a_block_mask_may_be_made_ahead():
     case = Case(make=Prebuilt, rows=2)
     assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [WithTargets, Hourglass])
 def test_a_cap_on_the_logits_keeps_the_loss_in_chunks(make):
     step = Case({"loss": {"chunk_mb": 0.01}}, make, length=20).graph()
@@ -96,12 +105,14 @@ def verify_flex(world, layouts):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_flex_with_a_window_and_a_soft_cap_passes_verify_on_every_axis():
     for said in on_ranks(2, verify_flex, ["fsdp.enabled=true", "pp.stages=2", "tp.size=2", "cp.size=2"])[0]:
         assert said.endswith(PASSED)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_fused_weights_resume_across_tensor_parallelism(tmp_path):
     keys = "model._target_=tests.attention_models.Transformer +model.args.way=causal train.seq_len=8"

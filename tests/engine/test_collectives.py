@@ -85,6 +85,7 @@ def test_a_kind_knows_its_result_its_bytes_and_its_adjoint(collective):
         assert torch.equal(DEFINITIONS[collective.adjoint()](cotangents, rank).float(), gradient)
 
 
+@pytest.mark.long
 def test_an_all_to_all_is_audited_and_needs_rows_that_divide():
     assert len(launches(swapping().graph(SIZE), "all_to_all", "fsdp")) == 4
     with pytest.raises(InputError, match="needs all_to_all along fsdp"):

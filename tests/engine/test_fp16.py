@@ -16,6 +16,7 @@ from hyperlaunch.engine.loss_scale import LossScale
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.ir import ops
 from tests.layouts import Case
+from tests.pairwise import USUAL_AXIS, in_two_groups
 from tests.ranks import on_ranks
 
 FP16, CPU = {"precision": "fp16"}, torch.device("cpu")
@@ -45,6 +46,7 @@ def test_the_scale_moves_as_torchs_does(monkeypatch):
         }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make_optimizer",
     [
@@ -82,6 +84,7 @@ def test_an_own_loop_skips_and_learns_as_one_with_a_grad_scaler(make_optimizer):
         assert (trained[name] - expected).norm() <= 0.02 * (expected - start[name]).norm(), name
 
 
+@pytest.mark.long
 def test_a_skipped_step_leaves_an_own_loop_gradients_of_zero_and_its_checkpoint_the_scale(tmp_path):
     step, other = (own_step(FEW_TOKENS, FEW_TOKENS.model()) for _ in range(2))
     assert step(*FEW_TOKENS.feed(step)).grad_norm.isinf()
@@ -152,19 +155,19 @@ def test_a_users_pass_sees_true_gradients_and_cannot_hide_an_overflow():
     assert step(*case.feed(step)).grad_norm.isinf()
 
 
-LAYOUTS = [
-    {"fsdp": {"reshard_after_forward": True}, "loss": {"chunk_mb": 0.01}},
-    {"fsdp": {"enabled": False}},
-    {"pp": {"stages": 2, "schedule": "zero_bubble"}},
-    {"tp": {"size": 2}, "recompute": {"policy": "full"}},
-    {"cp": {"size": 2}},
-]
+LAYOUTS = {
+    "fsdp": {"fsdp": {"reshard_after_forward": True}, "loss": {"chunk_mb": 0.01}},
+    "replicas": {"fsdp": {"enabled": False}},
+    "pp": {"pp": {"stages": 2, "schedule": "zero_bubble"}},
+    "tp": {"tp": {"size": 2}, "recompute": {"policy": "full"}},
+    "cp": {"cp": {"size": 2}},
+}
 
 
-def until_finite(world):
+def until_finite(world, names):
     outcomes = []
-    for keys in LAYOUTS:
-        case = Case({**FP16, **keys}, rows=4, counted=FEW_TOKENS.counted)
+    for name in names:
+        case = Case({**FP16, **LAYOUTS[name]}, rows=4, counted=FEW_TOKENS.counted)
         step = case.step(world)
         norms = [step(*case.feed(step)).grad_norm.item() for _ in range(6)]
         outcomes.append((norms, step.loss_scale.to_plain(), dict(step.gradients())))
@@ -172,9 +175,10 @@ def until_finite(world):
 
 
 @pytest.mark.ranks
-def test_all_ranks_skip_the_steps_that_overflow_on_one():
+@pytest.mark.parametrize("names", in_two_groups(LAYOUTS, USUAL_AXIS["fp16"]))
+def test_all_ranks_skip_the_steps_that_overflow_on_one(names):
     _, expected = FEW_TOKENS.reference()
-    for (norms, scale, gradients), other in zip(*on_ranks(2, until_finite), strict=True):
+    for (norms, scale, gradients), other in zip(*on_ranks(2, until_finite, names), strict=True):
         assert (norms, scale) == other[:2]
         assert math.isinf(norms[0]) and scale["value"] == 2 ** (16 - norms.count(math.inf))
         assert_close(gradients, expected)

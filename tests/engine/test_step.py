@@ -11,8 +11,11 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.regions import regions_of
 from tests.layouts import Case, assert_matches, run_cases, small_llama
+from tests.pairwise import AXES, axes_for, in_two_groups, slow_except
 from tests.ranks import on_ranks
 from tests.zoo import Gpt, Mixing
+
+pytestmark = pytest.mark.long
 
 RESHARD = {"fsdp": {"reshard_after_forward": True}}
 REGIONAL = {"inductor": {"mode": "regional"}}
@@ -24,9 +27,10 @@ def compile_twice(world, case):
 
 
 @pytest.mark.ranks
-def test_compiled_regions_match_and_are_compiled_once_for_all_ranks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("num_layers", slow_except([1, 2], 1))
+def test_compiled_regions_match_and_are_compiled_once_for_all_ranks(num_layers, tmp_path, monkeypatch):
     monkeypatch.setenv("HYPERLAUNCH_CACHE", str(tmp_path))
-    case = Case({**RESHARD, **REGIONAL, "loss": {"chunk_mb": 0.02}})
+    case = Case({**RESHARD, **REGIONAL, "loss": {"chunk_mb": 0.02}}, shape={"num_layers": num_layers})
     (counts, outcome), (others, _) = on_ranks(2, compile_twice, case)
     assert_matches(outcome, case.reference())
     assert (counts[0] + others[0], counts[1] + others[1]) == (len(regions_of(case.graph(2).graphs)), 0)
@@ -44,9 +48,8 @@ COMPILED = {
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(
-    "name", [name if name == "full" else pytest.param(name, marks=pytest.mark.slow) for name in COMPILED]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMPILED)
 def test_compiled_layouts_match(name):
     size, case = COMPILED[name]
     assert_matches(on_ranks(size, run_cases, {"": case})[0][""], case.reference())
@@ -69,6 +72,7 @@ def peak_bytes(world, cases):
     return peaks
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_measured_memory():
     wide, long = {"dim": 128, "ffn_dim": 512, "num_layers": 8}, {"length": 256, "micro": 1}
@@ -91,15 +95,19 @@ def with_the_gpu_transport(world, cases):
     return run_cases(world, cases)
 
 
+EXCHANGING = {
+    "fsdp": Case(RESHARD),
+    "replicas": Case({"fsdp": {"enabled": False}}),
+    "tp": Case({"tp": {"size": 2}}),
+    "shift": Case({"cp": {"size": 2}}, Mixing, {"way": "rotate"}),
+    "pp": Case({"pp": {"stages": 2, "schedule": "interleaved", "chunks": 2}}, shape={"num_layers": 4}),
+}
+
+
 @pytest.mark.ranks
-def test_the_gpu_transport_on_gloo():
-    cases = {
-        "fsdp": Case(RESHARD),
-        "replicas": Case({"fsdp": {"enabled": False}}),
-        "tp": Case({"tp": {"size": 2}}),
-        "shift": Case({"cp": {"size": 2}}, Mixing, {"way": "rotate"}),
-        "pp": Case({"pp": {"stages": 2, "schedule": "interleaved", "chunks": 2}}, shape={"num_layers": 4}),
-    }
+@pytest.mark.parametrize("names", in_two_groups(EXCHANGING, "pp"))
+def test_the_gpu_transport_on_gloo(names):
+    cases = {name: EXCHANGING[name] for name in names}
     for name, outcome in on_ranks(2, with_the_gpu_transport, cases)[0].items():
         assert_matches(outcome, cases[name].reference())
 
@@ -110,9 +118,9 @@ def evaluated(world, cases):
 
 
 @pytest.mark.ranks
-def test_evaluation_counts_each_token_once_with_dropout_off():
-    layouts = {"fsdp": {}, "pp": {"pp": {"stages": 2}}, "tp": {"tp": {"size": 2}}, "cp": {"cp": {"size": 2}}}
-    cases = {name: Case(keys, Gpt, {"dropout": 0.5}, dict(Gpt.PLAN)) for name, keys in layouts.items()}
+@pytest.mark.parametrize("axes", axes_for("evaluation"))
+def test_evaluation_counts_each_token_once_with_dropout_off(axes):
+    cases = {axis: Case(AXES[axis], Gpt, {"dropout": 0.5}, dict(Gpt.PLAN)) for axis in axes}
     plain = Case(make=Gpt)
     for total, count in on_ranks(2, evaluated, cases)[0].values():
         assert count == (plain.data()[1] >= 0).sum()

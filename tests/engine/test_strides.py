@@ -9,6 +9,7 @@ from hyperlaunch.engine.graph import regions as compiled
 from hyperlaunch.engine.graph.strides import with_strides_of
 from hyperlaunch.errors import HyperlaunchError
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import slow
 from tests.zoo import Doing
 
 COMPILED = {"inductor": {"mode": "regional"}}
@@ -26,7 +27,7 @@ def one_chunk():
     return Doing(lambda _, x: torch.cat([x.transpose(1, 2)], 1).reshape(len(x), -1).tanh().view(x.shape))
 
 
-@pytest.mark.parametrize(("make", "keys"), [(frozen_batch_norm, {}), (one_chunk, COMPILED)])
+@pytest.mark.parametrize(("make", "keys"), [(frozen_batch_norm, {}), slow(one_chunk, COMPILED)])
 def test_a_view_of_a_tensor_with_other_strides(make, keys):
     case = Case(keys, make, rows=2)
     assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())

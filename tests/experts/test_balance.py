@@ -9,6 +9,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.nn.experts.routed import observed_by, routed_experts
 from tests.experts.mixtures import SIGMOID, SOFTMAX, Layer, built_in, ep, own, with_layers
 from tests.layouts import Case, assert_matches
+from tests.pairwise import in_two_groups
 from tests.ranks import on_ranks
 
 AUX, Z, RATE = 0.5, 0.1, 0.01
@@ -69,6 +70,7 @@ def assert_as_the_formula(case, outcome):
         assert torch.equal(torch.stack(biases), RATE * (loads.mean(1, keepdim=True) - loads).sign())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("policy", ["none", "full"])
 def test_accumulation_and_recomputation_count_each_token_once(policy):
     softmax = {"moe": {"aux_loss_weight": AUX, "z_loss_weight": Z}}
@@ -77,19 +79,24 @@ def test_accumulation_and_recomputation_count_each_token_once(policy):
     assert_as_the_formula(case, one_step(World(torch.device("cpu"), 60), {"": case})[""])
 
 
+LAYOUTS = {
+    "ep": built_in(ep("all_to_all", **MOE), micro=3),
+    "interleaved": built_in({"pp": {"stages": 2, "schedule": "interleaved", "chunks": 2}, **MOE}, DEEP),
+    "tp": built_in({"tp": {"size": 2}, **MOE}),
+    "cp, padded": built_in({"cp": {"size": 2}, **MOE}, length=15),
+}
+
+
 @pytest.mark.ranks
-def test_no_layout_changes_the_terms_or_the_bias():
-    cases = {
-        "ep": built_in(ep("all_to_all", **MOE), micro=3),
-        "interleaved": built_in({"pp": {"stages": 2, "schedule": "interleaved", "chunks": 2}, **MOE}, DEEP),
-        "tp": built_in({"tp": {"size": 2}, **MOE}),
-        "cp, padded": built_in({"cp": {"size": 2}, **MOE}, length=15),
-    }
+@pytest.mark.parametrize("names", in_two_groups(LAYOUTS, "cp, padded"))
+def test_no_layout_changes_the_terms_or_the_bias(names):
+    cases = {name: LAYOUTS[name] for name in names}
     for outcomes in on_ranks(2, one_step, cases):
         for name, case in cases.items():
             assert_as_the_formula(case, outcomes[name])
 
 
+@pytest.mark.long
 def test_a_step_that_is_not_finite_leaves_the_bias():
     case = built_in(MOE)
     step = case.step(World(torch.device("cpu"), 60))
@@ -127,6 +134,7 @@ class WithScores(Layer):
         return x + routed_experts(x, indices, weights, self.gate_up, self.down, logits=scores)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "message"),
     [

@@ -9,15 +9,19 @@ import transformers
 from safetensors.torch import load_file
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
-from hyperlaunch.models.build import build_model
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.tasks.build import model_of
 from tests.family_trial import EXPERT_LAYOUTS, MIXTURES, try_family
 from tests.models.hub_folders import edit_config, tokens
+from tests.pairwise import slow, slow_except
 from tests.tiny_families import save_tiny
 from tests.train.runs import rows
 from tests.train.tuning import assert_same_logits, load_model, save_peft_adapter, tune
+
+pytestmark = pytest.mark.long
 
 EVERY_PART = "model=tiny_moe model.num_dense_layers=1 model.num_expert_groups=2 model.routed_scale=2"
 BUILT_IN = {
@@ -30,7 +34,7 @@ BUILT_IN = {
 
 def our_logits(run_keys, batch):
     """Of the model that these keys build, through the plain statement of the routed experts."""
-    built = build_model(compose(run_keys))
+    built = model_of(Job(compose(run_keys)))
     model_with_loss = type(NEXT_TOKEN)(lambda model, batch: model(batch)).beside(built.module)
     state = {name: torch.empty_like(x, device="cpu") for name, x in model_with_loss.named_state().items()}
     for name, x in state.items():
@@ -39,7 +43,7 @@ def our_logits(run_keys, batch):
     return getattr(output, "logits", output)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", slow_except(MIXTURES, "qwen2_moe"))
 def test_a_family_loads_as_it_lies_on_disk_and_is_exported_so(tmp_path, family):
     save_tiny(family, tmp_path / "base")
     batch = tokens(length=12)
@@ -52,6 +56,7 @@ def test_a_family_loads_as_it_lies_on_disk_and_is_exported_so(tmp_path, family):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_routers_loss_that_a_config_asks_for_is_the_default(tmp_path):
     save_tiny("mixtral", tmp_path / "base")
     edit_config(tmp_path / "base", output_router_logits=True, router_aux_loss_coef=0.5)
@@ -65,12 +70,10 @@ def test_the_routers_loss_that_a_config_asks_for_is_the_default(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layouts"),
-    [
-        ("gpt_oss", ["ep_packed"]),
-        *(pytest.param(family, list(EXPERT_LAYOUTS), marks=pytest.mark.slow) for family in MIXTURES),
-    ],
+    [("gpt_oss", ["ep_packed"]), *((family, list(EXPERT_LAYOUTS)) for family in MIXTURES)],
 )
 def test_a_family_trains_as_in_transformers(family, layouts):
     assert try_family(family, layouts) == {
@@ -79,7 +82,7 @@ def test_a_family_trains_as_in_transformers(family, layouts):
     }
 
 
-@pytest.mark.parametrize("family", BUILT_IN)
+@pytest.mark.parametrize("family", slow_except(BUILT_IN, "deepseek_v3"))
 def test_a_built_in_mixture_is_exported_as_its_family(tmp_path, family):
     keys = [*BUILT_IN[family].split(), "model.dim=32", "model.num_layers=2", "model.expert_dim=8"]
     tune(tmp_path, "run", "model.pretrained=null", *keys)
@@ -88,13 +91,13 @@ def test_a_built_in_mixture_is_exported_as_its_family(tmp_path, family):
         tmp_path / "out", output_loading_info=True
     )
     assert model.config.model_type == family and not any(report.values())
-    built, batch = build_model(compose(keys)).module.to_empty(device="cpu"), tokens(length=12)
+    built, batch = model_of(Job(compose(keys))).module.to_empty(device="cpu"), tokens(length=12)
     built.load_state_dict(model.state_dict())
     built.model.frequencies = model.model.rotary_emb.inv_freq
     torch.testing.assert_close(built(batch), model(batch).logits, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("family", "keys"), [("glm4_moe", ["moe.bias_rate=0.1"]), ("gpt_oss", [])])
+@pytest.mark.parametrize(("family", "keys"), [slow("glm4_moe", ["moe.bias_rate=0.1"]), ("gpt_oss", [])])
 def test_lora_adapts_the_experts_and_peft_loads_that(tmp_path, family, keys):
     save_tiny(family, tmp_path / "base")
     assert "does not adapt" not in tune(tmp_path, "run", "lora.rank=2", *keys)
@@ -110,6 +113,7 @@ def test_lora_adapts_the_experts_and_peft_loads_that(tmp_path, family, keys):
     assert_same_logits(load_model(tmp_path / "same"), merged, tokens(length=8))
 
 
+@pytest.mark.slow
 def test_an_adapter_of_experts_that_peft_wrote_is_continued(tmp_path):
     save_tiny("qwen3_moe", tmp_path / "base")
     stacks = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
@@ -122,7 +126,7 @@ def test_an_adapter_of_experts_that_peft_wrote_is_continued(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("targets", "is_skipped"), [("[q_proj]", True), ("[w1,w3]", False), ("[up_proj]", False)]
+    ("targets", "is_skipped"), [("[q_proj]", True), ("[w1,w3]", False), slow("[up_proj]", False)]
 )
 def test_lora_says_so_if_it_leaves_the_experts_out(tmp_path, targets, is_skipped):
     keys = (

@@ -5,6 +5,7 @@ import torch
 
 from tests.experts.mixtures import DEEPSEEK, SOFTMAX, Wayward, built_in, ep, own, with_layers
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import slow
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.ranks
@@ -39,6 +40,7 @@ ON_FOUR = {
     "cp": built_in(ep("all_to_all", cp={"size": 2}), DEEPSEEK),
 }
 ON_FOUR["fewer experts than peers"].micro = 1
+USUAL = ("all-to-all", "repeated and empty choices, gathered", "all to one expert, by all_gather")
 COMPILED = {
     mode: built_in(ep(mode, inductor={"mode": "regional"}, **FULL), DEEPSEEK)
     for mode in ("all_gather", "all_to_all")
@@ -48,11 +50,12 @@ COMPILED = {
 @pytest.mark.parametrize(
     ("size", "cases", "shared_memory"),
     [
-        (2, ON_TWO, True),
-        pytest.param(4, ON_FOUR, True, marks=pytest.mark.slow),
-        pytest.param(2, COMPILED, False, marks=pytest.mark.slow),
+        (2, {name: ON_TWO[name] for name in USUAL}, True),
+        slow(2, {name: case for name, case in ON_TWO.items() if name not in USUAL}, True),
+        slow(4, ON_FOUR, True),
+        slow(2, COMPILED, False),
     ],
-    ids=["two", "four", "compiled, between machines"],
+    ids=["two", "more on two", "four", "compiled, between machines"],
 )
 def test_each_layout_gives_the_gradients_of_one_process(size, cases, shared_memory):
     outcomes = on_ranks(size, run_cases, cases, shared_memory=shared_memory)[0]

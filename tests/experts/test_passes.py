@@ -23,6 +23,7 @@ def calls(step, name):
     return [node for node in step.nodes() if node.op == "call_function" and op_name(node) == name]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("keys", "hardware", "kernel", "waits"),
     [
@@ -44,6 +45,7 @@ def test_a_cuda_graph_refuses_the_loop():
         built_in(keys).graph(2, hardware=H100)
 
 
+@pytest.mark.long
 def test_recomputation_keeps_the_choices_and_repeats_no_output():
     step = built_in(ep(recompute={"policy": "full"}), DEEPSEEK).graph(2)
     counts = [len(calls(step, name)) for name in ("topk", "experts_features", "experts_output")]
@@ -68,6 +70,7 @@ def test_the_shared_expert_runs_while_the_tokens_travel():
     assert [set(kinds) for kinds in hidden.values()] == [{"all_gather", "reduce_scatter"}] * 2
 
 
+@pytest.mark.slow
 def test_deeper_mixtures_have_no_more_regions():
     keys = ep(moe={"aux_loss_weight": 0.1}) | FOR_A_GPU | {"bucketing": {"size_mb": 0.1}}
     steps = [built_in(keys, SIGMOID | {"num_layers": count}).graph(2, hardware=H100) for count in (4, 6)]

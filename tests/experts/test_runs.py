@@ -3,10 +3,11 @@
 import pytest
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.models.build import build_model
+from hyperlaunch.config.job import Job
 from hyperlaunch.plan.changes import sketch_of
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.plan.search import candidates
+from hyperlaunch.tasks.build import model_of
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.models.hub_folders import save_random
@@ -49,6 +50,7 @@ def test_a_run_resumes_on_another_ep_size_with_its_bias(tmp_path):
         assert column(tmp_path / "parts", name) == pytest.approx(column(tmp_path / "whole", name), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_the_plans_memory_holds_under_even_and_one_sided_routing():
     common = [
@@ -75,18 +77,20 @@ def test_the_plans_memory_holds_under_even_and_one_sided_routing():
         assert planned == pytest.approx(max(rank[index][1] for rank in ranks), rel=0.05), command
 
 
+@pytest.mark.slow
 def test_the_search_varies_ep_within_the_experts():
-    run = compose([*SMALL, *MIXTURE.split(), "hardware=h100", "train.global_batch_size=8"])
-    machine = machine_for(run)
-    sketch = sketch_of(run, build_model(run, weights=False), False, machine)
-    assert {each.target.mesh.ep for each in candidates(run, sketch, False, machine, ())} == {1, 2, 4}
+    job = Job(compose([*SMALL, *MIXTURE.split(), "hardware=h100", "train.global_batch_size=8"]))
+    machine = machine_for(job)
+    sketch = sketch_of(job, model_of(job, weights=False), False, machine)
+    assert {each.target.mesh.ep for each in candidates(job, sketch, False, machine, ())} == {1, 2, 4}
 
 
 @pytest.mark.parametrize(
     ("recipe", "count"), [("qwen3_30b_a3b", 30_532_122_624), ("deepseek_v3", 671_026_404_352)]
 )
 def test_a_recipe_has_the_published_number_of_parameters(recipe, count):
-    assert sum(x.numel() for x in build_model(compose([f"+recipe={recipe}"])).module.parameters()) == count
+    model = model_of(Job(compose([f"+recipe={recipe}"])))
+    assert sum(x.numel() for x in model.module.parameters()) == count
 
 
 @pytest.mark.slow

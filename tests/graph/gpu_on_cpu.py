@@ -12,11 +12,11 @@ import torch.nn.functional as F
 
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.engine.graph import runner
-from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.graph.regions import module_of
 from hyperlaunch.graph.lowering.attention import cudnn, flash, replayed
 from hyperlaunch.graph.lowering.attention.kernels import KernelChooser
 from hyperlaunch.nn.slices import copy_slice
+from hyperlaunch.train.custom_loop import Step
 
 
 def _segments(q, k, query_ends, key_ends, max_q, max_k, dropout, is_causal, scale, **window):
@@ -157,8 +157,6 @@ def with_a_gpus_graph(world, cases, least_tile=cudnn.LEAST_TILE):
 def _run(world, case):
     graph, model = case.graph(world.size, hardware=Hardware(device="cuda")), case.model()
     state = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    step = GraphEngine(
-        graph, None, world, lambda name, offsets, out: copy_slice(state[name], offsets, out), 0
-    )
+    step = Step(graph, None, world, lambda name, offsets, out: copy_slice(state[name], offsets, out), 0)
     result = step(*case.feed(step), index=1)
     return result.loss.item(), result.grad_norm.item(), dict(step.gradients())

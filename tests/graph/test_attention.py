@@ -20,6 +20,7 @@ from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
 from tests.attention_models import WAYS, WINDOW, Transformer, dropped
 from tests.graph.gpu_on_cpu import with_a_gpus_graph
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import slow, slow_except
 from tests.plan.planning import plan_of
 from tests.ranks import on_ranks
 
@@ -34,6 +35,7 @@ def case_of(way, keys, packed=True, length=16, **sizes):
     return Case(keys, Transformer, shape, plan={}, rows=4, length=length, packed=packed)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("way", "words"),
     [
@@ -53,7 +55,11 @@ def test_capture_finds_the_structure_however_it_is_written(way, words):
     assert Attention.of(node).name.startswith(f"{words} (")
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if way != "from a buffer"])
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "way",
+    slow_except([way for way in WAYS if way != "from a buffer"], "causal", "sinks", "soft cap", "flex_table"),
+)
 def test_a_gpu_holds_nothing_for_each_pair_of_tokens(way):
     length = 1000
     step = case_of(way, {"precision": "bf16", **REGIONS}, length=length).graph(hardware=GPU, until="overlap")
@@ -62,8 +68,9 @@ def test_a_gpu_holds_nothing_for_each_pair_of_tokens(way):
     assert kernels == {flash.packed_attention if way in FOR_FLASH else FLEX[0]}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("grid", ["one call", "several calls"])
-@pytest.mark.parametrize("way", FOR_FLASH)
+@pytest.mark.parametrize("way", slow_except(FOR_FLASH, "causal", "window", "chunks"))
 def test_flash_attention_gets_the_right_segments(monkeypatch, way, grid):
     if grid == "several calls":
         monkeypatch.setattr(flash, "_BLOCK", 1)
@@ -72,7 +79,8 @@ def test_flash_attention_gets_the_right_segments(monkeypatch, way, grid):
     assert_matches(with_a_gpus_graph(World.join("cpu", 60), [case])[0], case.reference())
 
 
-@pytest.mark.parametrize("way", FOR_FLASH)
+@pytest.mark.long
+@pytest.mark.parametrize("way", slow_except(FOR_FLASH, "full", "window", "narrow values"))
 def test_cudnn_takes_tiles_of_long_segments_and_flash_attention_their_edges(monkeypatch, way):
     monkeypatch.setattr(cudnn, "backward", spy := Mock(wraps=cudnn.backward))
     case = case_of(way, {}, length=32)
@@ -89,6 +97,7 @@ def test_cudnn_builds_few_kernels_whatever_the_documents():
     assert len(shapes) == 7
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("features", "width"), [(None, 8), (["bf16", "flash_attention"], 16)])
 def test_narrow_values_are_padded_only_for_a_card_without_cudnn(features, width):
     case = case_of("narrow values", {"precision": "bf16"}, packed=False, length=2048, width=16)
@@ -96,19 +105,24 @@ def test_narrow_values_are_padded_only_for_a_card_without_cudnn(features, width)
     assert value(next(filter(is_attention, step.nodes())).args[2]).shape[3] == width
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("width", "kernel"), [(128, FLEX[0]), (256, BANDED[0])])
 def test_a_t4_takes_bands_where_flex_has_no_room(width, kernel):
     step = case_of("causal", REGIONS, width=width).graph(hardware=known_hardware("T4"), until="overlap")
     assert {node.target for node in step.nodes()} & {flash.packed_attention, FLEX[0], BANDED[0]} == {kernel}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("way", "packed"), [("causal", True), ("window", True), ("window", False)])
 def test_so_it_does_in_a_cuda_graph(way, packed):
     case = case_of(way, REPLAYED, packed)
     assert_matches(with_a_gpus_graph(World.join("cpu", 60), [case])[0], case.reference())
 
 
-@pytest.mark.parametrize("way", [*(way for way in WAYS if way not in FOR_FLASH), dropped])
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "way", slow_except([*(way for way in WAYS if way not in FOR_FLASH), dropped], "learned slopes", "flex")
+)
 def test_a_flex_region_computes_what_bands_do(way):
     world = World.join("cpu", 60)
     loss, _, gradients = run_cases(world, {"": case_of(way, {})})[""]
@@ -116,8 +130,9 @@ def test_a_flex_region_computes_what_bands_do(way):
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize("chosen", [pytest.param(slice(1), id="usual"), slow(slice(1, None), id="others")])
 @pytest.mark.parametrize("least_tile", [cudnn.LEAST_TILE, 2], ids=["flash", "with cuDNN"])
-def test_each_micro_batch_and_rank_gets_its_own_documents(least_tile):
+def test_each_micro_batch_and_rank_gets_its_own_documents(least_tile, chosen):
     def split(mode, **keys):
         return {"cp": {"size": 2, "mode": mode}, **keys}
 
@@ -130,6 +145,7 @@ def test_each_micro_batch_and_rank_gets_its_own_documents(least_tile):
         cases += [case_of(way, split("ring", **REGIONS)) for way in ("flex", "flex_table")]
     else:
         cases += [case_of("narrow values", split(mode), length=64) for mode in ("ring", "all_gather")]
+    cases = cases[chosen]
     for case, outcome in zip(cases, on_ranks(2, with_a_gpus_graph, cases, least_tile)[0], strict=True):
         assert_matches(outcome, case.reference())
 
@@ -159,7 +175,8 @@ def test_flex_that_would_run_unfused_on_a_gpu_is_refused_with_its_line():
         case_of("flex", {}).graph(hardware=GPU)
 
 
-@pytest.mark.parametrize("hardware", ["h100", "cpu"])
+@pytest.mark.long
+@pytest.mark.parametrize("hardware", ["h100", slow("cpu")])
 def test_a_window_costs_what_it_covers(hardware):
     def seconds(way, length):
         model = "model._target_=tests.attention_models.Transformer +model.args.num_layers=1"
@@ -173,7 +190,8 @@ def test_a_window_costs_what_it_covers(hardware):
     assert seconds("causal", 2**18) / seconds("causal", 2**16) > 10
 
 
-@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.ranks)])
+@pytest.mark.long
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=[pytest.mark.ranks, pytest.mark.slow])])
 def test_a_gpu_pads_an_odd_vocabulary_and_gets_the_same_result(size):
     case = Case({"tp": {"size": size}})
     graph = case.graph(size, hardware=GPU)
@@ -186,6 +204,7 @@ def test_a_gpu_pads_an_odd_vocabulary_and_gets_the_same_result(size):
     assert_matches(outcome, case.reference())
 
 
+@pytest.mark.long
 def test_an_embeddings_gradient_is_not_compiled_for_a_gpu():
     case = Case({"inductor": {"mode": "regional"}, "precision": "bf16"}, shape={"tie_embeddings": False})
     for device, count in (("cuda", 1), ("cpu", 0)):
@@ -193,7 +212,8 @@ def test_an_embeddings_gradient_is_not_compiled_for_a_gpu():
         assert sum(op_name(node) == "embedding_dense_backward" for node in nodes) == count
 
 
-@pytest.mark.parametrize(("cp", "counts"), [(1, (2, 2)), (2, (2, 4))])
+@pytest.mark.long
+@pytest.mark.parametrize(("cp", "counts"), [(1, (2, 2)), slow(2, (2, 4))])
 def test_a_gpu_graph_uses_the_fused_kernel(cp, counts):
     for keys, kernel, count in zip(
         ({}, REPLAYED), (flash.packed_attention, FLASH_ATTENTION), counts, strict=True
@@ -211,6 +231,7 @@ def test_a_gpu_repeats_grouped_keys_only_where_its_kernel_needs_that(precision, 
     assert value(next(filter(is_attention, step.nodes())).args[1]).shape[1] == num_key_heads
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_cpu_attends_to_long_sequences_in_bands(packed):
     case = Case(shape={"num_layers": 1}, rows=2, length=515, packed=packed)

@@ -163,6 +163,7 @@ def test_a_table_that_forward_caches_does_not_spoil_evaluation():
     assert (total / count).item() == pytest.approx(case.reference()[0], rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_recurrent_layer_trains():
     def make():
         model = Doing(lambda model, x: model.lstm(x)[0])

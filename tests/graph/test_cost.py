@@ -3,6 +3,7 @@ import torch
 
 from hyperlaunch.config.collectives import AllGather, AllToAll, Permute, RaggedAllToAll
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.graph.analysis.cost import exchange_seconds
 from hyperlaunch.graph.lowering.experts.layer import Layer
 from hyperlaunch.nn.experts.routed import Experts
@@ -13,8 +14,8 @@ EP = ("ep",)
 
 
 def deepseek(*keys):
-    run = compose(["+recipe=deepseek_v3", "hardware=h100", *keys])
-    return target_of(run, run.batch_shape(False), machine_for(run))
+    job = Job(compose(["+recipe=deepseek_v3", "hardware=h100", *keys]))
+    return target_of(job, job.recipe.batch_shape(False), machine_for(job))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from hyperlaunch.graph.ir.step import Input, InputKind, add_input
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from tests.graph.building import Builder
 from tests.layouts import Case
+from tests.pairwise import slow
 from tests.zoo import Doing, Gpt, Noisy
 
 aten = torch.ops.aten
@@ -91,7 +92,8 @@ def test_a_random_op_stays_random_whatever_its_name():
     assert effect(call(op, (3, 5))[1]) is Effect.RANDOM
 
 
-@pytest.mark.parametrize("make", [Gpt, Noisy])
+@pytest.mark.long
+@pytest.mark.parametrize("make", [Gpt, slow(Noisy)])
 def test_usual_models_are_costed(make):
     assert uncosted_ops(Case(make=make).graph(2)) == []
 

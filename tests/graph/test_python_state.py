@@ -100,6 +100,7 @@ def torch_generator(model, x):
     return x + torch.randn(x.shape, generator=model.generator)  # here
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("what", "message"),
     [
@@ -154,6 +155,7 @@ def fixed_numbers(_, x):
     return x[..., random.Random(0).sample(range(8), 8)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("what", [tables, left_behind, fixed_numbers])
 def test_what_does_no_harm_trains(what):
     case = Case(make=Keeping, shape={"what": what}, rows=4)

@@ -7,6 +7,7 @@ from hyperlaunch.graph.ir.effects import Effect, effect
 from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.verify.plain_step import _SameDraws
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import axes_for
 from tests.ranks import on_ranks
 from tests.zoo import Doing, Noisy
 
@@ -48,6 +49,7 @@ def test_a_formula_has_the_distribution_of_its_op(name):
     assert torch.sub(*below).abs().max() < 0.02  # the Kolmogorov-Smirnov statistic
 
 
+@pytest.mark.slow
 def test_no_draw_depends_on_the_micro_batch_size():
     def what(_, x):
         return x * sum(draw(x) for draw in DRAWS.values()).tanh() + torch.randn(2) @ torch.rand(2, 8)
@@ -59,7 +61,8 @@ def test_no_draw_depends_on_the_micro_batch_size():
 
 
 @pytest.mark.ranks
-def test_random_ops_draw_the_same_on_every_layout_and_when_recomputed():
+@pytest.mark.parametrize("axes", axes_for("random ops"))
+def test_random_ops_draw_the_same_on_every_layout_and_when_recomputed(axes):
     def case(keys, micro=1):
         return Case(keys, Noisy, {"attention_dropout": 0.0}, dict(Noisy.PLAN), rows=4, micro=micro)
 
@@ -70,7 +73,7 @@ def test_random_ops_draw_the_same_on_every_layout_and_when_recomputed():
         "cp": case({"cp": {"size": 2}}),
         "pp": case({"pp": {"stages": 2}}),
     }
-    for outcome in on_ranks(2, run_cases, layouts)[0].values():
+    for outcome in on_ranks(2, run_cases, {axis: layouts[axis] for axis in axes})[0].values():
         assert_matches(outcome, (loss, gradients))
 
 

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from transformers.modeling_outputs import CausalLMOutput
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
-from hyperlaunch.tasks.build import objective_of
+from hyperlaunch.tasks.build import build_task
 from tests.layouts import Case, assert_matches, run_cases
 from tests.zoo import Doing
 
@@ -65,7 +66,8 @@ MORE = {
 
 
 def step_with(case, *keys):
-    return case.step(World.join("cpu", 60), objective=objective_of(compose(keys).objective, case.length))
+    objective = build_task(Job(compose(keys)).task).objective(case.length)
+    return case.step(World.join("cpu", 60), objective=objective)
 
 
 @pytest.mark.filterwarnings("error")
@@ -76,6 +78,7 @@ def test_the_models_own_cross_entropy_is_ours(name, make):
     assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [Returning, Always])
 @pytest.mark.parametrize("name", MORE)
 def test_any_other_loss_is_refused_until_the_user_leaves_it_out(name, make):

@@ -11,6 +11,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.python_state import has_users_code
 from hyperlaunch.models.transformers_model import prepare
 from tests.layouts import Case, assert_matches, run_cases, small_llama
+from tests.pairwise import slow
 from tests.tiny_families import tiny_config
 from tests.zoo import Doing
 
@@ -81,6 +82,7 @@ def test_a_model_that_mixes_rows_is_refused_with_its_line(name, micro):
         Case(make=with_layers, shape={"what": MIXING[name]}, micro=micro, length=8).graph()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", APART)
 def test_one_that_keeps_them_apart_trains(name):
     case = Case(make=with_layers, shape={"what": APART[name]}, rows=4, length=8)
@@ -95,7 +97,8 @@ def test_a_loop_over_the_rows_trains_with_the_size_that_its_refusal_names():
     assert_matches(run_cases(World.join("cpu", 60), {"": case})[""], case.reference())
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral", "llama4_text"])
+@pytest.mark.long
+@pytest.mark.parametrize("family", [slow("gpt2"), "mixtral", slow("llama4_text")])
 def test_a_family_of_transformers_needs_no_check_and_passes_it_inside_a_users_model(family):
     def make():
         model = transformers.AutoModelForCausalLM.from_config(tiny_config(family))

@@ -18,6 +18,7 @@ from hyperlaunch.graph.ir.schedules import (
 )
 from hyperlaunch.passes.rank.audit import Audit
 from tests.layouts import Case
+from tests.pairwise import slow
 from tests.zoo import Mixing
 
 NAMES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
@@ -55,9 +56,11 @@ def test_every_action_runs_once(name):
         assert simulate(lists, lambda _: 1).keys() == set(expected)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("num_draws", [2, slow(6)])
 @pytest.mark.parametrize("name", NAMES)
-def test_no_schedule_deadlocks_under_nccls_rules(name):
-    for stages, chunks, count in draws(name, 6, most_stages=5):
+def test_no_schedule_deadlocks_under_nccls_rules(name, num_draws):
+    for stages, chunks, count in draws(name, num_draws, most_stages=5):
         keys = {"pp": {"stages": stages, "schedule": name, "chunks": chunks}}
         case = Case(keys, Mixing, {"way": "rotate", "num_layers": stages * chunks}, rows=count, micro=1)
         num_messages = 2 * (stages * chunks - 1) * count
@@ -119,6 +122,7 @@ def test_in_launch_order_an_operation_waits_until_the_one_before_has_completed()
     assert find_fault(programs, in_launch_order=True).startswith("Deadlock: nothing answers rank 0's a")
 
 
+@pytest.mark.long
 def test_the_audit_refuses_neighbours_that_launch_their_links_in_opposite_orders(monkeypatch):
     step = Case({"pp": {"stages": 2}}).graph(2, "overlap", Hardware(device="cuda"))
     monkeypatch.setattr(program, "_in_one_order", lambda actions, _: (program._Posts([a]) for a in actions))

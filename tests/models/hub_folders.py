@@ -6,9 +6,10 @@ from itertools import chain
 import torch
 import transformers
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import from_plain
-from hyperlaunch.models.build import build_model
+from hyperlaunch.tasks.build import model_of
 
 SHAPE = {
     "vocab_size": 257,
@@ -56,9 +57,14 @@ def make_run(**sections) -> Run:
     return from_plain(sections)
 
 
+def model_from(run, weights=True):
+    """Of a run or a job."""
+    return model_of(run if isinstance(run, Job) else Job(run), weights)
+
+
 def materialize(run):
     """The run's model with all of its values, as one process would hold it."""
-    built = build_model(run)
+    built = model_from(run)
     for name, tensor in chain(built.module.named_parameters(), built.module.named_buffers()):
         assert tensor.is_meta
         values = torch.empty_like(tensor, device="cpu")

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.build import build_model
 from hyperlaunch.models.llama import Llama
 from hyperlaunch.models.random_weights import fill_normal
 from hyperlaunch.models.shift import KERNEL_SIZE
-from tests.models.hub_folders import make_run, materialize, tokens
+from tests.models.hub_folders import make_run, materialize, model_from, tokens
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,7 @@ from tests.models.hub_folders import make_run, materialize, tokens
     ],
 )
 def test_shapes_have_the_published_size_and_no_memory(name, count):
-    parameters = list(build_model(compose([f"model={name}"])).module.parameters())
+    parameters = list(model_from(compose([f"model={name}"])).module.parameters())
     assert sum(parameter.numel() for parameter in parameters) == count
     assert all(parameter.is_meta for parameter in parameters)
 
@@ -49,7 +48,7 @@ def test_the_first_loss_is_that_of_a_uniform_guess(shape):
 def test_plans_name_modules_and_models_are_causal(kind):
     run = make_run(model={"kind": kind, "num_layers": 1})
     model, batch = materialize(run), tokens()
-    for pattern in build_model(run).parallel_plan:
+    for pattern in model_from(run).parallel_plan:
         assert model.get_submodule(pattern.replace("*", "0")).weight.ndim == 2
     other = batch.clone()
     other[:, 20] = (other[:, 20] + 1) % 256
@@ -73,6 +72,7 @@ def test_weights_depend_on_seed_and_name_only():
     assert not torch.equal(layers[0].mlp.up_proj.weight, layers[1].mlp.up_proj.weight)
 
 
+@pytest.mark.long
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.sampled_from([(700,), (600, 300), (257, 1, 4)]), st.data())
 def test_any_box_is_a_slice_of_the_whole(shape, data):

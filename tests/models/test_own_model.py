@@ -13,9 +13,8 @@ from torch import nn
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.models import deferred
-from hyperlaunch.models.build import build_model
 from hyperlaunch.models.deferred import construct
-from tests.models.hub_folders import SHAPE, make_run, materialize
+from tests.models.hub_folders import SHAPE, make_run, materialize, model_from
 
 
 @functools.cache
@@ -176,7 +175,7 @@ def own(tmp_path_factory):
 
 def test_a_class_beside_the_recipe(own):
     run = own("own_net.Net", width=2)
-    built, out = build_model(run), torch.empty(100, 50)
+    built, out = model_from(run), torch.empty(100, 50)
     assert built.vocab_size == 300
     assert built.parallel_plan == {"head": "vocabulary"}
     built.fill("head.weight", (200, 10), out)
@@ -196,22 +195,22 @@ def test_a_class_beside_the_recipe(own):
 )
 def test_mistakes_are_named(own, target, args, message):
     with pytest.raises(InputError, match=message):
-        build_model(own(target, **args))
+        model_from(own(target, **args))
 
 
 def test_a_buffer_that_no_file_holds_needs_values(own, tmp_path):
     run = own("own_net.on_meta")
     with pytest.raises(InputError, match="leaves table without values"):
-        build_model(replace(run, model=replace(run.model, pretrained=str(tmp_path))), weights=False)
+        model_from(replace(run, model=replace(run.model, pretrained=str(tmp_path))), weights=False)
 
 
 @pytest.mark.parametrize(("name", "has_table"), [("GPT2LMHeadModel", True), ("LlamaForCausalLM", False)])
 def test_a_sequence_must_fit_in_a_table_of_positions(own, name, has_table):
     shape = {"vocab_size": 255, "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-    build_model(own(f"transformers.{name}", max_position_embeddings=256, **shape))
+    model_from(own(f"transformers.{name}", max_position_embeddings=256, **shape))
     refused = pytest.raises(InputError, match=r"only 255 positions.*Use train\.seq_len=255")
     with refused if has_table else nullcontext():
-        build_model(own(f"transformers.{name}", max_position_embeddings=255, **shape))
+        model_from(own(f"transformers.{name}", max_position_embeddings=255, **shape))
 
 
 def test_a_transformers_class_gets_its_own_initial_values(own):

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.hub.model_files import resolve_pretrained
-from hyperlaunch.models.build import build_model
 from hyperlaunch.models.pretrained.config import builtin_shape
 from tests.hub_server import NAME, serving_hub
 from tests.layouts import Case
@@ -20,6 +19,7 @@ from tests.models.hub_folders import (
     edit_config,
     make_run,
     materialize,
+    model_from,
     save_random,
     tokens,
 )
@@ -67,7 +67,7 @@ def test_smollm2_gives_the_logits_of_transformers(name):
 
 def test_a_box_is_a_slice_of_the_stored_tensor(folder):
     name, out = "model.layers.1.mlp.down_proj.weight", torch.empty(5, 7)
-    build_model(run_of(folder)).fill(name, (3, 11), out)
+    model_from(run_of(folder)).fill(name, (3, 11), out)
     assert torch.equal(out, load_file(folder / "model.safetensors")[name][3:8, 11:18])
 
 
@@ -140,7 +140,7 @@ def test_what_the_built_in_llama_lacks_needs_transformers(folder, fields, messag
     assert builtin_shape(run_of(folder).model, folder, 48) is None
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match=rf"{message}.*hyperlaunch\[transformers\]"):
-        build_model(run_of(folder))
+        model_from(run_of(folder))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_what_the_built_in_llama_lacks_needs_transformers(folder, fields, messag
 def test_what_would_change_the_maths_is_refused(folder, fields, message):
     edit_config(folder, **fields)
     with pytest.raises(InputError, match=message):
-        build_model(run_of(folder))
+        model_from(run_of(folder))
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_the_built_in_llama_scales_rope_as_transformers_does(folder, scaling):
 def test_code_that_comes_with_a_known_family_is_reported_and_left_out(tmp_path, family):
     save_random(tmp_path, family)
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"})
-    built = build_model(run_of(tmp_path))
+    built = model_from(run_of(tmp_path))
     assert "has an auto_map, whose code is not run" in built.notes[0]
     assert "auto_map" not in built.hub_config
 
@@ -207,13 +207,13 @@ def test_a_stored_copy_of_a_tied_weight_must_be_equal(saved, folder):
     torch.testing.assert_close(materialize(run_of(folder))(tokens()), saved[1], rtol=0, atol=1e-4)
     save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, file)
     with pytest.raises(InputError, match="Set tie_word_embeddings to false"):
-        build_model(run_of(folder))
+        model_from(run_of(folder))
 
 
 def test_broken_folders_are_named(folder):
     def refused(message, name=folder):
         with pytest.raises(InputError, match=message):
-            build_model(run_of(name))
+            model_from(run_of(name))
 
     weights = folder / "model.safetensors"
     refused("no such folder", folder / "absent")
@@ -222,7 +222,7 @@ def test_broken_folders_are_named(folder):
     refused("cut short")
     weights.rename(folder / "pytorch_model.bin")
     refused("Convert its .bin files")
-    assert build_model(run_of(folder), weights=False).vocab_size == 257
+    assert model_from(run_of(folder), weights=False).vocab_size == 257
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../w"}}))
     refused("a file in the same folder")
     (folder / "config.json").write_text('{\n"vocab_size": 3,,\n}')
@@ -249,7 +249,7 @@ def test_a_hub_id_downloads_only_what_is_missing(folder, tmp_path, monkeypatch):
 
 def test_a_revision_needs_a_hub_id(folder):
     with pytest.raises(InputError, match="is a folder, which has no revisions"):
-        build_model(run_of(folder, revision="main"))
+        model_from(run_of(folder, revision="main"))
     with pytest.raises(InputError, match="revision has no effect"):
         make_run(model={"revision": "main"})
 
@@ -271,10 +271,11 @@ def test_other_models_load_through_the_transformers_code(tmp_path, family, field
     assert torch.equal(model(tokens()).logits, expected)
 
 
+@pytest.mark.long
 def test_attention_that_the_config_wants_written_out_still_packs(tmp_path):
     save_random(tmp_path)
     edit_config(tmp_path, attn_implementation="eager")
-    module = build_model(run_of(tmp_path, _target_=AUTO)).module
+    module = model_from(run_of(tmp_path, _target_=AUTO)).module
     step = Case(make=lambda: module, packed=True).graph(until="pack_documents")
     assert [node.args[6] is not None for node in step.nodes() if node.target is ops.attend] == [True] * 2
 
@@ -284,7 +285,7 @@ def test_args_change_the_config_of_a_pretrained_model(folder):
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder, hidden_act="gelu")
     assert torch.equal(model(tokens()).logits, expected(tokens()).logits)
     with pytest.raises(InputError, match="Did you mean hidden_act"):
-        build_model(run_of(folder, args={"hiden_act": "gelu"}))
+        model_from(run_of(folder, args={"hiden_act": "gelu"}))
 
 
 def test_experts_load_whether_they_are_stored_apart_or_stacked(tmp_path):
@@ -298,4 +299,4 @@ def test_other_tensors_that_are_fused_while_loading_are_refused_with_a_way_that_
     pytest.importorskip("transformers", "5.27", reason="older releases load this family as it is stored")
     save_tiny("olmo_hybrid", tmp_path)
     with pytest.raises(InputError, match=r"fuses or splits .*save_original_format=False"):
-        build_model(run_of(tmp_path))
+        model_from(run_of(tmp_path))

@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.build import build_model
-from tests.models.hub_folders import make_run, materialize, tokens
+from tests.models.hub_folders import make_run, materialize, model_from, tokens
 
 
 def frozen(**sections):
-    parameters = build_model(make_run(**sections)).module.named_parameters()
+    parameters = model_from(make_run(**sections)).module.named_parameters()
     return {name for name, parameter in parameters if not parameter.requires_grad}
 
 
@@ -54,7 +53,7 @@ def test_lora_starts_from_the_base_model_and_trains_only_adapters():
 )
 def test_refusals(sections, message):
     with pytest.raises(InputError, match=message):
-        build_model(make_run(**sections))
+        model_from(make_run(**sections))
 
 
 def test_lora_drops_only_the_adapters_input_and_only_in_training():
@@ -74,7 +73,7 @@ def test_lora_drops_only_the_adapters_input_and_only_in_training():
 
 def test_a_module_that_trains_whole_gets_no_adapter():
     model = {"num_layers": 1, "tie_embeddings": True}
-    module = build_model(
+    module = model_from(
         make_run(model=model, lora={"rank": 2, "also_train": ["lm_head", "self_attn"]})
     ).module
     trainable = [name for name, parameter in module.named_parameters() if parameter.requires_grad]

@@ -6,12 +6,13 @@ from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save
+from tests.pairwise import USUAL_AXIS, slow
 from tests.ranks import on_ranks
 from tests.train.runs import rows
 from tests.train.test_layouts import in_turn
 
 pytestmark = pytest.mark.ranks
-AXES = ("fsdp.reshard_after_forward=true", "pp.stages=2", "tp.size=2", "cp.size=2")
+AXES = {"fsdp": "fsdp.reshard_after_forward=true", "pp": "pp.stages=2", "tp": "tp.size=2", "cp": "cp.size=2"}
 OWN = "tests.objectives.own"
 TEXTS, CHUNKS = "data.path={folder}/texts.jsonl", "loss.chunk_mb=0.03"
 DISTILL = f"objective=distill objective.teacher={{folder}}/teacher {TEXTS} {CHUNKS}"
@@ -20,6 +21,12 @@ OBJECTIVES = {
     "dpo": f"objective=dpo objective.cross_entropy_weight=0.2 {CHUNKS}",
     "distill": f"{DISTILL} objective.temperature=2 objective.cross_entropy_weight=0.3",
     "own": f"objective._target_={OWN}.ranking model._target_={OWN}.Scorer data._target_={OWN}.Rankings",
+}
+FEATURES = {
+    "smoothed": "a smoothed loss",
+    "dpo": "dpo",
+    "distill": "distillation",
+    "own": "a custom objective",
 }
 VARIANTS = [
     "objective=dpo objective.loss=orpo lora.rank=2 cp.size=2 cp.mode=ring train.micro_batch_size=2",
@@ -31,7 +38,7 @@ VARIANTS = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("objectives")
     save(
@@ -47,9 +54,11 @@ def assert_verified(folder, layouts):
         assert said.endswith("The layout computes what one process would.\n")
 
 
+@pytest.mark.parametrize("is_usual", [pytest.param(True, id="usual"), slow(False, id="others")])
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_it_passes_verify_on_every_axis(folder, name):
-    assert_verified(folder, [f"{OBJECTIVES[name]} {axis}" for axis in AXES])
+def test_it_passes_verify_on_every_axis(folder, name, is_usual):
+    axes = [keys for axis, keys in AXES.items() if (axis == USUAL_AXIS[FEATURES[name]]) == is_usual]
+    assert_verified(folder, [f"{OBJECTIVES[name]} {keys}" for keys in axes])
 
 
 @pytest.mark.slow
@@ -57,8 +66,9 @@ def test_variants_pass_verify(folder):
     assert_verified(folder, VARIANTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "axis"), list(zip(OBJECTIVES, (AXES[3], AXES[1], AXES[2], AXES[1]), strict=True))
+    ("name", "axis"), [("smoothed", "cp"), ("dpo", "pp"), ("distill", "tp"), ("own", "pp")]
 )
 def test_it_resumes_on_another_layout(folder, name, axis):
     """The last batch of an epoch has padding, and the resume reads sequences that are new to the run."""
@@ -70,7 +80,11 @@ def test_it_resumes_on_another_layout(folder, name, axis):
     on_ranks(
         2,
         in_turn,
-        [job("whole", "train.steps=7"), job("parts", "train.steps=2"), job("parts", "train.steps=7", axis)],
+        [
+            job("whole", "train.steps=7"),
+            job("parts", "train.steps=2"),
+            job("parts", "train.steps=7", AXES[axis]),
+        ],
     )
     for file in ("metrics", "eval"):
         whole, parts = (rows(folder / f"{name}-{run}", file)[-1] for run in ("whole", "parts"))

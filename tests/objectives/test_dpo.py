@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
@@ -16,6 +17,7 @@ from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import random_pairs, run_of, save
+from tests.pairwise import slow
 from tests.tiny_families import save_tiny
 from tests.train.runs import column, rows, run_here
 
@@ -23,7 +25,7 @@ BETA, RATE = 0.3, 0.02
 
 
 def tune(folder, name, *keys):
-    return run_here(train, preflight(run_of(folder, name, "objective=dpo", *keys), 1))
+    return run_here(train, preflight(Job(run_of(folder, name, "objective=dpo", *keys)), 1))
 
 
 def logprob(model, pair, answer):
@@ -46,8 +48,10 @@ def loss_of(kind, model, start, pair):
     return -BETA * F.logsigmoid((odds[0] / odds[1]).log())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("kind", "family"), [("sigmoid", "llama"), ("ipo", "gpt2"), ("simpo", "gemma2"), ("orpo", "bloom")]
+    ("kind", "family"),
+    [("sigmoid", "llama"), slow("ipo", "gpt2"), slow("simpo", "gemma2"), ("orpo", "bloom")],
 )
 def test_it_equals_the_formula_computed_one_answer_at_a_time(tmp_path, kind, family):
     save_tiny(family, tmp_path / "base")
@@ -78,6 +82,7 @@ def test_it_equals_the_formula_computed_one_answer_at_a_time(tmp_path, kind, fam
         assert (ours - theirs).norm() <= 1e-3 * (theirs - before).norm() + 2e-7 * theirs.norm()
 
 
+@pytest.mark.slow
 def test_with_lora_the_first_loss_is_ln_2_and_held_out_accuracy_rises(tmp_path):
     tune(tmp_path, "run", "lora.rank=4 optimizer.lr=0.02 train.steps=8 data.eval_fraction=0.25")
     first, (last,) = rows(tmp_path / "run")[0], rows(tmp_path / "run", "eval")
@@ -89,6 +94,7 @@ def test_with_lora_the_first_loss_is_ln_2_and_held_out_accuracy_rises(tmp_path):
     assert last["eval_margin"] == pytest.approx(last["eval_chosen_reward"] - last["eval_rejected_reward"])
 
 
+@pytest.mark.long
 def test_a_resume_never_takes_the_trained_weights_for_the_reference(tmp_path):
     pretrain(tmp_path, "start", "train.steps=1")
     keys, start = "optimizer.lr=0.01 data.eval_fraction=0.2", f"checkpoint.init_from={tmp_path / 'start'}"
@@ -113,6 +119,7 @@ def pretrain(folder, name, *keys):
     run_here(train, run_of(folder, name, f"data.path={texts} optimizer.lr=0.02", *keys))
 
 
+@pytest.mark.slow
 def test_after_another_objective_in_one_folder_the_reference_is_what_that_trained(tmp_path):
     keys = "optimizer=sgd optimizer.lr=0.1 data.pack=false checkpoint.keep=1 checkpoint.every=1"
     pretrain(tmp_path, "run", keys, "train.steps=2")
@@ -125,6 +132,7 @@ def test_after_another_objective_in_one_folder_the_reference_is_what_that_traine
     assert column(tmp_path / "run")[2:] == column(tmp_path / "apart")
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_checkpoint_that_it_started_from(tmp_path):
     save_random(tmp_path / "base")
     keys = f"model.pretrained={tmp_path / 'base'} lora.rank=2 optimizer.lr=0.02 data.pack=false"
@@ -143,6 +151,7 @@ def test_a_run_outlives_the_checkpoint_that_it_started_from(tmp_path):
     assert "eval loss" in run_here(evaluate_run, one)
 
 
+@pytest.mark.long
 def test_a_starting_model_that_has_changed_is_refused(tmp_path):
     save_tiny("llama", tmp_path / "base")
     tune(tmp_path, "run", f"model.pretrained={tmp_path / 'base'} train.steps=1")
@@ -154,6 +163,7 @@ def test_a_starting_model_that_has_changed_is_refused(tmp_path):
         tune(tmp_path, "run", f"model.pretrained={tmp_path / 'base'}")
 
 
+@pytest.mark.long
 def test_a_reference_that_is_not_finite_is_not_stored(tmp_path):
     model = save_random(tmp_path / "base")
     model.model.norm.weight.data = model.model.norm.weight.data * 3e38
@@ -163,6 +173,7 @@ def test_a_reference_that_is_not_finite_is_not_stored(tmp_path):
     assert not list((tmp_path / "run").glob("reference/*.npz"))
 
 
+@pytest.mark.long
 def test_a_model_that_carries_state_along_the_sequence_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"shift.py:\d+.* from one answer of a pair to the other"):
         tune(tmp_path, "run", "model.kind=shift")
@@ -172,4 +183,4 @@ def test_a_teacher_with_another_vocabulary_is_refused(tmp_path):
     save_random(tmp_path / "teacher")
     keys = f"objective=distill objective.teacher={tmp_path / 'teacher'} model.vocab_size=300"
     with pytest.raises(InputError, match="has a vocabulary of 257, and the student one of 300"):
-        preflight(run_of(tmp_path, "run", keys), 1)
+        preflight(Job(run_of(tmp_path, "run", keys)), 1)

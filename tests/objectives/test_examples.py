@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pairwise import slow
 from tests.train.runs import rows
 from tests.train.test_fine_tuning import hyperlaunch
 
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.ranks
 KEYS = ("run.dir=run", "launch.device=cpu", "inductor.mode=none")
 
 
-@pytest.mark.parametrize("name", ["reward_model", "classifier"])
+@pytest.mark.parametrize("name", [slow("reward_model"), "classifier"])
 def test_an_example_learns(tmp_path, name):
     said = hyperlaunch(tmp_path, f"+recipe={Path(__file__).parents[2] / 'examples' / name}.yaml", *KEYS)
     assert "2 x cpu" in said and rows(tmp_path / "run", "eval")[-1]["eval_accuracy"] > 0.9

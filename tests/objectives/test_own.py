@@ -6,19 +6,20 @@ import torch.nn.functional as F
 from torch import nn
 
 from hyperlaunch import PassConfig, Term, parallelize, takes, token_logprobs
-from hyperlaunch.data.load import load_data
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.step import tensors, value
 from hyperlaunch.graph.lowering.attention.formula_ops import FLEX
-from hyperlaunch.models.build import build_model
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.estimate import make_plan, target_of
 from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.tasks.build import build_task, model_of
 from hyperlaunch.train.trainer import train
 from tests.layouts import Case
 from tests.models.hub_folders import save_random
 from tests.objectives.pair_files import run_of, save
+from tests.pairwise import slow
 from tests.train.runs import rows, run_here
 
 OWN = "tests.objectives.own"
@@ -112,6 +113,7 @@ def test_a_label_beyond_the_logits_gives_no_finite_loss():
         assert step({"x": torch.randn(6, 5), "labels": labels}).loss.isfinite() == is_finite
 
 
+@pytest.mark.long
 def test_positions_that_an_objective_reads_or_hands_on_are_those_of_the_batch():
     def objective(model, batch):
         logits = model.lm_head(model.model(batch["tokens"], batch["positions"] if hands_on else None))
@@ -128,6 +130,7 @@ def test_positions_that_an_objective_reads_or_hands_on_are_those_of_the_batch():
         assert step(tokens, labels, positions).loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -157,22 +160,24 @@ def test_keys_that_cannot_work_are_refused(tmp_path, keys, message):
         run_here(train, run_of(tmp_path, "run", keys))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "keys",
     [
         "objective=dpo",
-        "objective.z_loss=1",
-        "objective=distill objective.teacher={folder} tp.size=2",
-        f"objective._target_={OWN}.focal",
+        slow("objective.z_loss=1"),
+        slow("objective=distill objective.teacher={folder} tp.size=2"),
+        slow(f"objective._target_={OWN}.focal"),
     ],
 )
 def test_a_gpu_holds_neither_all_logits_nor_a_mask_and_plan_costs_every_op(tmp_path, keys):
     save_random(tmp_path)
     keys = f"{keys.format(folder=tmp_path)} hardware=h100 launch.nproc_per_node=2 loss.chunk_mb=0.1"
     run = run_of(tmp_path, "run", keys, "train.seq_len=200 inductor.mode=regional")
-    model, machine, batch = build_model(run, weights=False), machine_for(run), run.batch_shape(packed=True)
-    assert make_plan(run, model, batch, machine).uncosted_ops == []
-    step = capture(model.module, target_of(run, batch, machine), model.objective)
+    job = Job(run)
+    model, machine, batch = model_of(job, weights=False), machine_for(job), run.batch_shape(packed=True)
+    assert make_plan(job, model, batch, machine).uncosted_ops == []
+    step = capture(model.module, target_of(job, batch, machine), model.objective)
     passes = PassPipeline.from_config(run.pass_config, model.parallel_plan).passes
     PassPipeline([each for each in passes if each.name != "regional_inductor"]).run(step)
     for x in (x for node in step.nodes() for x in tensors(value(node))):
@@ -181,11 +186,12 @@ def test_a_gpu_holds_neither_all_logits_nor_a_mask_and_plan_costs_every_op(tmp_p
 
 
 def test_a_field_that_is_no_tensor_leaves_the_fingerprint_alone(tmp_path):
-    run = run_of(tmp_path, "run", f"data._target_={OWN}.with_remarks")
-    first, second = (load_data(run, None, None) for _ in range(2))
+    job = Job(run_of(tmp_path, "run", f"data._target_={OWN}.with_remarks"))
+    first, second = (build_task(job.task).load_data(job.data, None, None) for _ in range(2))
     assert first.fingerprint == second.fingerprint
 
 
+@pytest.mark.long
 def test_a_loss_that_the_model_returns_is_logged_beside_the_cross_entropy(tmp_path):
     texts = save(tmp_path / "texts.jsonl", [{"text": "Hello"}])
     keys = f"model._target_={OWN}.WithPenalty +objective.aux_losses.1=0.5 data.path={texts} train.steps=1"

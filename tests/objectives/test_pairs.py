@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from hyperlaunch.data.load import load_data
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
+from hyperlaunch.tasks.build import build_task
 from tests.objectives.pair_files import run_of, save
 
 QUESTION, YES, NO = (
@@ -22,7 +23,8 @@ def load(folder, records, keys=""):
     if records is not None:
         save(folder / "pairs.jsonl", records)
     (folder / "chat.jinja").write_text(TEMPLATE)
-    return load_data(run_of(folder, "run", "objective=dpo data.shuffle=false", keys), None, None)
+    job = Job(run_of(folder, "run", "objective=dpo data.shuffle=false", keys))
+    return build_task(job.task).load_data(job.data, None, None)
 
 
 def spelled(data):

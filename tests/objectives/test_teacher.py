@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
-from hyperlaunch.models.build import build_model
+from hyperlaunch.tasks.build import model_of
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
@@ -29,6 +30,7 @@ def distill(tmp_path):
     return lambda *more, entry=train: run_here(entry, run_of(tmp_path, "run", keys, data, *more))
 
 
+@pytest.mark.long
 def test_a_teacher_or_a_config_that_has_changed_is_refused(tmp_path, distill):
     save_random(tmp_path / "student")
     teacher = save_random(tmp_path / "teacher")
@@ -68,6 +70,7 @@ def padded(folder, student_rows, teacher_rows):
     return *models, torch.from_numpy(tokens.astype(np.int64)), keys
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sizes", [(320, 351), (351, 320)], ids=["larger teacher", "larger student"])
 def test_the_divergence_is_over_the_rows_that_both_models_have(tmp_path, sizes):
     student, teacher, tokens, keys = padded(tmp_path, *sizes)
@@ -93,4 +96,4 @@ def test_spare_rows_pass_verify_with_a_sharded_vocabulary(tmp_path):
 def test_rows_that_hold_tokens_are_not_spare(tmp_path):
     keys = padded(tmp_path, 320, 257)[-1]
     with pytest.raises(InputError, match="the further rows hold tokens"):
-        build_model(run_of(tmp_path, "run", keys))
+        model_of(Job(run_of(tmp_path, "run", keys)))

@@ -13,6 +13,7 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import label
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import USUAL_AXIS, slow
 from tests.ranks import on_ranks
 
 aten = torch.ops.aten
@@ -87,6 +88,7 @@ def doubled(case):
     return 2 * loss, {name: 2 * gradient for name, gradient in gradients.items()}
 
 
+@pytest.mark.long
 def test_a_term_counts_in_training_and_in_evaluation():
     world, reference = World.join("cpu", 60), expected(case())
     assert_matches(run_cases(world, {"": case()})[""], reference)
@@ -116,10 +118,12 @@ LAYOUTS = {
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_a_term_is_the_same_on_every_layout(size):
-    outcomes = on_ranks(size, run_cases, {name: each for name, (each, _) in LAYOUTS[size].items()})[0]
-    for name, (each, reference) in LAYOUTS[size].items():
+@pytest.mark.parametrize(("size", "is_usual"), [(2, True), slow(2, False), slow(4, False)])
+def test_a_term_is_the_same_on_every_layout(size, is_usual):
+    usual = USUAL_AXIS["an added loss"]
+    layouts = {name: each for name, each in LAYOUTS[size].items() if (name == usual) == is_usual}
+    outcomes = on_ranks(size, run_cases, {name: each for name, (each, _) in layouts.items()})[0]
+    for name, (each, reference) in layouts.items():
         assert_matches(outcomes[name], reference(each))
 
 

@@ -6,6 +6,7 @@ from hyperlaunch.graph.ir.step import label, value
 from hyperlaunch.graph.sharding.sequence import SequenceLayout
 from tests.attention_models import WINDOW, Transformer
 from tests.layouts import Case, launches
+from tests.pairwise import slow
 from tests.plan.planning import plan_of
 from tests.zoo import SHIFTS, Mixing
 
@@ -15,9 +16,11 @@ def sharded(way, size, length, until=None, **keys):
     return case.graph(size, until)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", SHIFTS)
 @pytest.mark.parametrize(
-    ("size", "length"), [(2, 16), (2, 17), (3, 18), (3, 20), (8, 32), (8, 37), (12, 48), (12, 53)]
+    ("size", "length"),
+    [(2, 16), slow(2, 17), slow(3, 18), (3, 20), slow(8, 32), slow(8, 37), slow(12, 48), (12, 53)],
 )
 def test_a_shift_moves_its_boundary_rows_and_nothing_else(way, size, length):
     step = sharded(way, size, length, "differentiate")
@@ -55,6 +58,7 @@ def kinds_along_cp(step):
     return {x.args[0].kind for x in launches(step, axis="cp")}
 
 
+@pytest.mark.long
 def test_a_budget_of_permutes_holds_for_shifts_and_for_a_ring():
     allow = {"audit": {"allow": {"cp": ["permute"]}}}
     assert kinds_along_cp(sharded("conv", 2, 16, **allow)) == {"permute"}
@@ -63,6 +67,7 @@ def test_a_budget_of_permutes_holds_for_shifts_and_for_a_ring():
         Case({"cp": {"size": 2, "mode": "all_gather"}, **allow}).graph(2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mode", "kinds"),
     [("all_gather", {"all_gather", "reduce_scatter"}), ("all_to_all", {"all_to_all"}), ("ring", {"permute"})],
@@ -77,12 +82,14 @@ def test_each_mode_sends_its_own_kind_and_a_window_only_its_halo(mode, kinds):
     assert sum(value(node).shape[1] for node in sent) == 2 * (WINDOW - 1)  # ahead of each of two stretches
 
 
+@pytest.mark.long
 def test_all_to_all_needs_a_head_for_each_rank_and_auto_goes_without():
     with pytest.raises(InputError, match=r"4 heads on a rank.* cp.size=3. Use a cp.size among 1, 2, 4"):
         Case({"cp": {"size": 3, "mode": "all_to_all"}}, length=18).graph(3)
     assert "all_to_all" not in kinds_along_cp(Case({"cp": {"size": 3}}, length=18).graph(3))
 
 
+@pytest.mark.slow
 def test_a_rings_memory_does_not_grow_with_the_whole_sequence():
     def peak(mode, size):
         layout = f"cp.size={size} cp.mode={mode} launch.nproc_per_node={size} train.seq_len={size * 8192}"

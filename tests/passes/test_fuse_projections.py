@@ -26,6 +26,7 @@ def test_layers_that_share_an_input_are_one_matmul():
     ]
 
 
+@pytest.mark.long
 def test_each_weight_keeps_its_name_its_shard_and_its_gradient():
     shape = {**EVEN, "qkv_bias": True}
     fused, plain = (

@@ -10,6 +10,7 @@ from tests.layouts import Case
 WHOLE_OPS = {ops.attend, ops.chunked_cross_entropy, ops.backward_from}
 
 
+@pytest.mark.long
 def test_a_users_pass_sees_the_ops_of_its_place():
     seen = {}
 

@@ -18,6 +18,8 @@ from hyperlaunch.passes.rank.overlap import Overlap
 from tests.graph.building import Builder
 from tests.layouts import Case, launches
 
+pytestmark = pytest.mark.long
+
 aten = torch.ops.aten
 
 

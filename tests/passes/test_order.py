@@ -47,6 +47,7 @@ def with_pass(name, after="fsdp"):
     return Case({"passes": {"extra": [{"_target_": f"{__name__}.{name}", "after": after}]}})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -60,6 +61,7 @@ def test_a_pass_that_breaks_the_graph_is_named(name, message):
         with_pass(name).graph(2)
 
 
+@pytest.mark.long
 def test_a_pass_may_use_plain_fx():
     assert (
         sum(
@@ -90,6 +92,7 @@ def test_each_optional_pass_can_be_disabled():
     assert names() - names(passes={"disable": list(OPTIONAL_PASSES)}) == set(OPTIONAL_PASSES)
 
 
+@pytest.mark.long
 def test_each_pass_is_reported_and_dumped(tmp_path):
     case = Case({"inductor": {"mode": "regional"}})
     passes = PassPipeline.from_config(case.config).passes[1:]

@@ -7,12 +7,14 @@ from torch import nn
 
 from hyperlaunch.compat import TorchDispatchMode
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.document_leaks import CannotPack
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
-from hyperlaunch.models.build import build_model
+from hyperlaunch.tasks.build import model_of
 from tests.layouts import Case, assert_matches, run_cases
+from tests.pairwise import slow
 from tests.zoo import HalfGradient, Noisy
 
 
@@ -83,6 +85,7 @@ LEAKING = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MASKED)
 def test_a_model_that_keeps_documents_apart_trains(name):
     case = Case(make=WithPositions, shape={"what": MASKED[name]}, rows=2, packed=True)
@@ -116,11 +119,12 @@ def of_transformers(family):
     args = [f"+model.args.{name}={size}" for name, size in {"model_type": family, **sizes}.items()]
     keys = ["model._target_=transformers.AutoModelForCausalLM", "train.seq_len=16", *args]
     with torch.device("cpu"):
-        return build_model(compose(keys)).module
+        return model_of(Job(compose(keys))).module
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "make", [Case().make, Noisy, lambda: of_transformers("gpt2"), lambda: of_transformers("llama")]
+    "make", [Case().make, slow(Noisy), lambda: of_transformers("gpt2"), lambda: of_transformers("llama")]
 )
 def test_usual_models_need_no_test_run(make):
     assert confine_to_documents(Case(make=make, packed=True).graph(until="check_regions")) == []
@@ -155,12 +159,14 @@ def large(what):
     return case.graph(until="pack_documents")
 
 
+@pytest.mark.slow
 def test_a_large_model_is_tried_without_its_weights():
     with LargestRealTensor() as largest:
         large(MASKED["shift"])
     assert 2**20 < largest.num_bytes <= 2**27
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("what", "message"),
     [

@@ -8,6 +8,7 @@ from hyperlaunch.graph.ir.step import label
 from hyperlaunch.passes.rank.audit import Audit
 from tests.graph.gpu_on_cpu import with_a_gpus_graph
 from tests.layouts import Case, assert_matches
+from tests.pairwise import slow
 from tests.ranks import on_ranks
 
 
@@ -15,6 +16,7 @@ def staged(until=None, shape=None, **pp):
     return Case({"pp": {"stages": 2, **pp}}, shape={"num_layers": 6, **(shape or {})}).graph(2, until)
 
 
+@pytest.mark.long
 def test_stages_are_balanced_with_the_loss_counted():
     assert staged("place_stages", {"vocab_size": 8}).cuts == (3,)
     assert staged("place_stages", {"vocab_size": 50000}).cuts == (5,)
@@ -39,6 +41,7 @@ def test_cuts_that_cannot_work_are_refused(pp, message):
         staged(**pp)
 
 
+@pytest.mark.long
 def test_zero_bubble_sends_before_it_makes_weight_gradients():
     last = staged(schedule="zero_bubble", cuts=["model.layers.3"]).graphs[1]
     assert (
@@ -73,17 +76,19 @@ def digests(world_size, **case):
     return {region.digest for region in regions_of(step.graphs)}
 
 
+@pytest.mark.long
 def test_more_micro_batches_compile_nothing_more():
     keys = {"pp": {"stages": 2}, "inductor": {"mode": "regional"}}
     assert digests(2, keys=keys, rows=8) == digests(2, keys=keys, rows=64)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "keys",
     [
         {"fsdp": {"reshard_after_forward": True}},
-        pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"tp": {"size": 2}}, marks=pytest.mark.slow),
+        slow({}),
+        slow({"tp": {"size": 2}}),
     ],
 )
 def test_more_layers_compile_no_more_regions(keys):
@@ -92,6 +97,7 @@ def test_more_layers_compile_no_more_regions(keys):
     assert 0 < len(many) <= len(few)
 
 
+@pytest.mark.long
 def test_full_mode_does_not_cut_between_blocks():
     assert len(digests(1, keys={"inductor": {"mode": "full"}}, rows=2)) <= 2
 

@@ -17,6 +17,7 @@ def widening_casts(*disabled):
     return [x for x in casts if value(x).dtype == torch.float32 and value(x).dim() == 2]
 
 
+@pytest.mark.long
 def test_on_a_gpu_no_kernel_only_widens_a_matrixs_gradient():
     assert len(widening_casts("widen_products")) == 2 * 5
     assert not widening_casts()

@@ -21,6 +21,7 @@ def num_heavy(step):
     return sum(map(is_compute_bound, step.nodes()))
 
 
+@pytest.mark.long
 def test_each_policy_keeps_less_than_the_one_before():
     plain = recomputed(passes={"disable": ["cheap_recompute"]})
     none, selective, full = (recomputed(recompute={"policy": name}) for name in ("none", "selective", "full"))
@@ -28,6 +29,7 @@ def test_each_policy_keeps_less_than_the_one_before():
     assert num_heavy(plain) == num_heavy(none) == num_heavy(selective) < num_heavy(full)
 
 
+@pytest.mark.long
 def test_a_budget_is_kept_with_the_cheapest_values_first():
     none = recomputed()
     for share, repeats_matmuls in ((0.85, False), (0.4, True)):
@@ -36,6 +38,7 @@ def test_a_budget_is_kept_with_the_cheapest_values_first():
         assert (num_heavy(step) > num_heavy(none)) == repeats_matmuls
 
 
+@pytest.mark.long
 def test_a_budget_that_cannot_be_kept_is_refused():
     with pytest.raises(InputError, match=r"recompute.budget_mb=0.001 is less than the [\d.]+ MiB"):
         recomputed(recompute={"budget_mb": 0.001})
@@ -46,6 +49,7 @@ def test_draws_from_the_generator_are_not_repeated():
     assert sum(effect(node) is Effect.RANDOM for node in step.nodes()) == 2
 
 
+@pytest.mark.slow
 def test_context_parallelism_keeps_under_six_tenths():
     def run(size):
         shape = {"dim": 128, "ffn_dim": 384, "num_layers": 4}
@@ -54,6 +58,7 @@ def test_context_parallelism_keeps_under_six_tenths():
     assert run(2) <= 0.6 * run(1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_chunked_loss_never_holds_all_logits(tp):
     def largest(**keys):

@@ -97,6 +97,7 @@ def test_an_unused_collective_goes():
     assert build.calls() == []
 
 
+@pytest.mark.long
 def test_one_rank_has_no_collective():
     assert not launches(Case().graph(1))
     assert launches(Case({"passes": {"disable": ["simplify_collectives"]}}).graph(1))

@@ -50,6 +50,7 @@ def test_a_layer_gathers_twice_and_scatters_twice_in_forward(cp):
     assert carried == {"all_gather": 2, "reduce_scatter": 2}
 
 
+@pytest.mark.long
 def test_no_tensor_is_as_wide_as_the_vocabulary():
     sizes = {size for node in Case(TP).graph(2).nodes() for x in tensors(value(node)) for size in x.shape}
     assert 129 in sizes

@@ -1,9 +1,10 @@
 """Plans of a small model, from overrides."""
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.models.build import build_model
+from hyperlaunch.config.job import Job
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.tasks.build import model_of
 
 SMALL = [
     *("model.dim=64", "model.num_layers=2", "model.vocab_size=257", "inductor.mode=none"),
@@ -14,5 +15,5 @@ WIDE = ["+recipe=llama8b", "model.num_layers=2", "hardware=h100"]
 
 
 def plan_of(*overrides, packed=False):
-    run = compose(overrides)
-    return make_plan(run, build_model(run, weights=False), run.batch_shape(packed), machine_for(run))
+    job = Job(compose(overrides))
+    return make_plan(job, model_of(job, weights=False), job.recipe.batch_shape(packed), machine_for(job))

@@ -7,13 +7,16 @@ import pytest
 
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import shipped, yaml_files
-from hyperlaunch.models.build import build_model
 from hyperlaunch.plan import search
 from hyperlaunch.plan.known_models import with_known_shape
+from hyperlaunch.tasks.build import model_of
+from tests.pairwise import slow
 from tests.plan.planning import SMALL, WIDE
 
 
+@pytest.mark.long
 def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path):
     (tmp_path / "noisy_pass.py").write_text(
         "from hyperlaunch import GraphPass\nclass Noisy(GraphPass):\n    name = 'noisy'\n"
@@ -37,17 +40,19 @@ def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path
     assert (tmp_path / "b/p.html").is_file() and not (tmp_path / "runs").exists()
 
 
+@pytest.mark.long
 def test_a_layout_that_does_not_fit_is_told_what_to_change(call):
     text = call("plan", *WIDE, "hardware.name='[bold]x'", "hardware.memory_gib=24", "fsdp.enabled=false")
     assert "on 8 x [bold]x: replica=8" in text
     assert "It does not fit" in text and "Try fsdp.enabled=true (needs" in text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
         ("hardware.memory_gib=16 launch.nproc_per_node=2", "launch.nproc_per_node="),
-        ("hardware.memory_gib=16 hardware.devices_per_node=1", "offload.optimizer=true"),
+        slow("hardware.memory_gib=16 hardware.devices_per_node=1", "offload.optimizer=true"),
     ],
 )
 def test_each_change_that_the_advice_names_closes_the_gap(call, keys, named):
@@ -58,11 +63,13 @@ def test_each_change_that_the_advice_names_closes_the_gap(call, keys, named):
         assert json.loads(call("plan", *tight, *way.split(), "--json"))["fits"], way
 
 
+@pytest.mark.slow
 def test_no_change_is_named_where_none_closes_the_gap(call):
     text = call("plan", *SMALL, "hardware=h100", "launch.nproc_per_node=2", "hardware.memory_gib=0.5")
     assert "No simple change was found" in text and "Try" not in text
 
 
+@pytest.mark.slow
 def test_spare_memory_is_offered_for_speed(call):
     wasteful = [*WIDE, "recompute.policy=full"]
     (changes,) = re.findall(r"could buy speed. Plan it with (.*?)\. --search", call("plan", *wasteful))
@@ -71,22 +78,25 @@ def test_spare_memory_is_offered_for_speed(call):
     assert "could buy speed" not in call("plan", *wasteful, *changes.split())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", yaml_files(shipped("recipes")))
 def test_no_built_in_recipe_needs_the_hub(recipe):
     run = compose([f"+recipe={recipe}"])
-    known = with_known_shape(run)
+    known = with_known_shape(Job(run)).recipe
     assert known.model.pretrained is None and known.lora == run.lora
     if run.model.pretrained:
-        assert with_known_shape(compose([f"+recipe={recipe}", "model.revision=v2"])).model.pretrained
+        revised = Job(compose([f"+recipe={recipe}", "model.revision=v2"]))
+        assert with_known_shape(revised).recipe.model.pretrained
 
 
 @pytest.mark.slow
 def test_a_known_shape_is_that_of_the_hubs_config():
-    run = compose(["+recipe=smollm2_135m"])
-    known, read = with_known_shape(run).model, build_model(run, weights=False).shape
+    job = Job(compose(["+recipe=smollm2_135m"]))
+    known, read = with_known_shape(job).recipe.model, model_of(job, weights=False).shape
     assert replace(known, head_dim=known.head_width) == replace(read, head_dim=read.head_width)
 
 
+@pytest.mark.long
 def test_a_search_shows_its_progress_without_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(search, "_MOST_PLANS", 1)
     assert main(["plan", *SMALL, "hardware=cpu", "--search", "--json"]) == 0
@@ -94,6 +104,7 @@ def test_a_search_shows_its_progress_without_a_terminal(capsys, monkeypatch):
     assert json.loads(out)["fits"] and "Planning layout 1 of at most 1: " in err
 
 
+@pytest.mark.long
 def test_ops_that_could_not_be_costed_are_named(call, tmp_path):
     (tmp_path / "spectral.py").write_text(
         "import torch\nfrom torch import nn\nclass Spectrum(nn.Module):\n"
@@ -112,6 +123,7 @@ def test_without_hardware_the_plan_is_for_this_machine(call):
     assert "fp32 on 2 x cpu (this machine): pp=2" in text and "It fits" in text
 
 
+@pytest.mark.long
 def test_a_pretrained_model_needs_only_its_config(call, tmp_path):
     shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 300, **shape}))
@@ -129,6 +141,7 @@ def test_a_pretrained_model_needs_only_its_config(call, tmp_path):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -149,6 +162,7 @@ def test_bad_input_gets_one_message(call, tmp_path, args, message):
     assert (tmp_path / "notes.yaml").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_each_layout_that_a_search_prints_passes_plan(call, monkeypatch):
     monkeypatch.setattr(search, "_MOST_PLANS", 2)
     tight = [*WIDE, "hardware.memory_gib=15", "cp.size=1", "tp.size=1"]
@@ -159,6 +173,7 @@ def test_each_layout_that_a_search_prints_passes_plan(call, monkeypatch):
     assert [plan["step_s"] for plan in plans] == sorted(plan["step_s"] for plan in plans)
 
 
+@pytest.mark.long
 def test_a_search_passes_over_axes_that_the_model_refuses(call, monkeypatch, tmp_path):
     monkeypatch.setattr(search, "_MOST_PLANS", 3)
     (tmp_path / "bigram.py").write_text(

@@ -3,12 +3,14 @@ from dataclasses import replace
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.plan.allocator import reserved_bytes
 from hyperlaunch.plan.estimate import keeps_copy
 from hyperlaunch.plan.kernels import Kernels
 from tests.layouts import Case
+from tests.pairwise import slow
 from tests.plan.planning import SMALL, WIDE, plan_of
 
 BLOCK = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336 + 2 * 4096
@@ -16,6 +18,7 @@ EMBEDDING = 128256 * 4096
 PARAMETERS = 2 * BLOCK + 2 * EMBEDDING + 4096
 
 
+@pytest.mark.long
 def test_a_gpu_plan_gathers_in_bf16_and_keeps_its_state_in_fp32():
     plan = plan_of(*WIDE, "fsdp.reshard_after_forward=false")
     (rank,) = plan.ranks
@@ -29,6 +32,7 @@ def test_a_gpu_plan_gathers_in_bf16_and_keeps_its_state_in_fp32():
     assert plan.mfu < plan.machine.hardware.matmul_share
 
 
+@pytest.mark.long
 def test_overlap_hides_communication_on_gpus_at_the_cost_of_memory():
     keys = (*WIDE, "recompute.policy=selective", "fsdp.reshard_after_forward=true")
     early, plain = (plan_of(*keys, f"overlap.enabled={on}").ranks[0] for on in ("true", "false"))
@@ -38,6 +42,7 @@ def test_overlap_hides_communication_on_gpus_at_the_cost_of_memory():
     assert early.memory[:, 3].max() > plain.memory[:, 3].max()
 
 
+@pytest.mark.long
 def test_packed_attention_holds_no_mask():
     long = [*SMALL, "train.seq_len=8192", "precision=bf16", "model.num_layers=1", "launch.nproc_per_node=2"]
     on_gpu, on_cpu = (
@@ -52,9 +57,10 @@ def test_packed_attention_holds_no_mask():
 def test_only_a_background_save_on_cpus_keeps_a_copy(keys):
     saving = ["hardware=cpu", "checkpoint.every=2"]
     run = compose([*(key for key in saving if key.split("=")[0] not in keys), keys])
-    assert not keeps_copy(run, run.hardware)
+    assert not keeps_copy(Job(run), run.hardware)
 
 
+@pytest.mark.long
 def test_the_bubble_is_that_of_the_schedule():
     """With free links and nothing outside the blocks to speak of, two stages idle for 1 turn in 1 + 4."""
     even = [
@@ -76,6 +82,7 @@ def test_the_bubble_is_that_of_the_schedule():
     assert usual.fullest.at_peak["activations"] < 0.7 * gpipe.fullest.at_peak["activations"]
 
 
+@pytest.mark.slow
 def test_the_network_slows_what_crosses_nodes():
     one, two = (
         plan_of(*WIDE, f"launch.nnodes={nodes}", f"launch.nproc_per_node={8 // nodes}") for nodes in (1, 8)
@@ -97,6 +104,7 @@ def test_the_shipped_shapes_fit_their_hardware(overrides, count):
     assert (plan.num_parameters, plan.fits) == (count, True)
 
 
+@pytest.mark.long
 def test_a_gpu_needs_the_allocators_gaps_its_context_and_its_communicators():
     plan = plan_of(*WIDE, "hardware.context_gib=1", "hardware.communicator_gib=2")
     (rank,) = plan.ranks
@@ -124,6 +132,7 @@ def test_a_small_step_still_reserves_the_libraries_workspaces():
     assert reserved_bytes(20 << 20, [("a", 8 << 20)]) >= (28 + 136) << 20
 
 
+@pytest.mark.long
 def test_under_context_parallelism_attention_has_gradients_for_all_keys_and_every_head():
     keys = {"cp": {"size": 2, "mode": "all_gather"}, "inductor": {"mode": "none", "cuda_graphs": True}}
     step = Case({"precision": "bf16", **keys}, micro=1).graph(2, hardware=Hardware(device="cuda"))
@@ -133,12 +142,13 @@ def test_under_context_parallelism_attention_has_gradients_for_all_keys_and_ever
     assert Kernels(step.target).work(backward).passing_bytes == (of_keys + of_queries) * num_heads * width
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "keys",
     [
         "fsdp.reshard_after_forward=true",
-        "pp.stages=2 pp.schedule=zero_bubble",
-        "pp.stages=2 pp.schedule=interleaved pp.chunks=2 model.num_layers=4",
+        slow("pp.stages=2 pp.schedule=zero_bubble"),
+        slow("pp.stages=2 pp.schedule=interleaved pp.chunks=2 model.num_layers=4"),
     ],
 )
 def test_a_step_of_many_micro_batches_is_planned_from_a_few(keys, monkeypatch):

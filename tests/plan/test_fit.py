@@ -3,15 +3,19 @@ import re
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
-from hyperlaunch.models.build import build_model
 from hyperlaunch.plan import fit
+from hyperlaunch.tasks.build import model_of
 from tests.plan.planning import SMALL, plan_of
+
+pytestmark = pytest.mark.long
 
 
 def check(*overrides):
     run = compose([*overrides, "launch.device=cpu", "launch.nproc_per_node=2"])
-    fit.refuse_if_too_large(run, build_model(run, weights=False), run.batch_shape(False), 2, run.hardware)
+    job = Job(run)
+    fit.refuse_if_too_large(job, model_of(job, weights=False), run.batch_shape(False), 2, run.hardware)
 
 
 def test_plain_cases_are_decided_without_a_plan(monkeypatch):
@@ -21,6 +25,7 @@ def test_plain_cases_are_decided_without_a_plan(monkeypatch):
         check("+recipe=llama8b", "hardware=cpu")
 
 
+@pytest.mark.slow
 def test_a_close_case_is_decided_by_the_plan_and_the_advice_helps():
     large = [*SMALL, "hardware=cpu", "train.micro_batch_size=2"]
     needed = plan_of(*large).fullest.peak_bytes / 2**30 / 0.92
@@ -34,6 +39,7 @@ def test_a_close_case_is_decided_by_the_plan_and_the_advice_helps():
         check(*tight, *way.split())
 
 
+@pytest.mark.slow
 def test_the_copy_of_a_background_save_counts_on_cpus():
     saving = [*SMALL, "hardware=cpu", "checkpoint.every=2"]
     needs = plan_of(*saving).fullest.at_peak
@@ -53,5 +59,5 @@ def test_the_copy_of_a_background_save_counts_on_cpus():
 )
 def test_the_bounds_hold_the_plan_between_them(layout):
     plan = plan_of(*SMALL, "hardware=cpu", *layout.split())
-    given = (plan.run, build_model(plan.run), plan.target)
+    given = (plan.job, model_of(plan.job), plan.target)
     assert sum(fit.least_bytes(*given).values()) <= plan.fullest.peak_bytes <= fit.most_bytes(*given)

@@ -41,6 +41,7 @@ def plan():
     return plan_of(*WIDE, "pp.stages=2", "tp.size=2", f"hardware.name='{NAME}'")
 
 
+@pytest.mark.long
 def test_the_page_names_no_other_file_and_keeps_text_as_text(plan):
     page = render_page(plan)
     assert re.findall(r"(?:src|href)=\"([^\"]*)|url\(|@import|http", page) == ["data:,"]

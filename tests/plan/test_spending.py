@@ -7,6 +7,8 @@ import pytest
 from hyperlaunch.plan.estimate import FILLED_SHARE
 from tests.plan.planning import WIDE, plan_of
 
+pytestmark = pytest.mark.long
+
 
 @cache
 def with_policy(policy, *keys):
@@ -27,6 +29,7 @@ def test_with_less_room_auto_lies_between_the_policies_and_fits():
     assert with_policy("auto").step_s < plan.step_s < with_policy("full").step_s
 
 
+@pytest.mark.slow
 def test_rings_hide_the_collectives_along_tp():
     keys = (*WIDE, "tp.size=8", "recompute.policy=none", "fsdp.reshard_after_forward=true")
     rings, plain = plan_of(*keys), plan_of(*keys, "tp.rings=false")
@@ -35,6 +38,7 @@ def test_rings_hide_the_collectives_along_tp():
     assert rings.step_s < plain.step_s
 
 
+@pytest.mark.slow
 def test_each_block_is_named_once_where_its_weights_are_converted_ahead():
     (kept,) = plan_of(*WIDE, "precision=fp8", "train.global_batch_size=16").to_json()["recompute"]
     assert kept.count("model.layers.0") == 1
@@ -54,6 +58,7 @@ def test_true_frees_the_weights_of_the_8b_and_false_keeps_them():
     assert gathered_bytes(freed) > 1.5 * gathered_bytes(kept)
 
 
+@pytest.mark.slow
 def test_auto_frees_only_the_weights_that_find_no_room_and_keeps_the_policy():
     def planned(value, *keys):
         small = ("model.num_layers=6", "train.seq_len=2048", "model.vocab_size=1024")

@@ -1,11 +1,12 @@
 """A model that is just wide enough for blocks of quantized values, and for Float8."""
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.graph.capture.forward import capture
-from hyperlaunch.models.build import build_model
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.plan.estimate import target_of
 from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.tasks.build import model_of
 from tests.train.runs import SMALL, small_run
 
 WIDE = ["model.dim=64", "model.ffn_dim=128", "train.seq_len=32", "train.global_batch_size=4"]
@@ -22,7 +23,8 @@ def graph_of(keys):
     """The step of two ranks, after all passes."""
     given = dict(key.split("=") for key in (*SMALL, *WIDE, "hardware=cpu", *keys.split()))
     run = compose([f"{key}={value}" for key, value in given.items()])
-    model = build_model(run, weights=False)
-    step = capture(model.module, target_of(run, run.batch_shape(False), machine_for(run)))
+    job = Job(run)
+    model = model_of(job, weights=False)
+    step = capture(model.module, target_of(job, run.batch_shape(False), machine_for(job)))
     PassPipeline.from_config(run.pass_config, model.parallel_plan).run(step)
     return step

@@ -6,6 +6,7 @@ from hyperlaunch.engine.toolchain import has_float8_on_cpus
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
 from tests.observed import observe
+from tests.pairwise import slow
 from tests.plan.planning import SMALL, plan_of
 from tests.ranks import on_ranks
 from tests.savings.small import MIXTURE, OFFLOADS, run_of
@@ -18,10 +19,10 @@ QLORA, FULL = "lora.rank=4 model.quantize=nf4", "recompute.policy=full"
 RMSPROP = "optimizer._target_=torch.optim.RMSprop optimizer.lr=1e-3"
 ON_TWO = [
     f"{QLORA} {OFFLOADS} {FULL} recompute.slice_tokens=16",
-    f"optimizer=muon {MIXTURE} ep.size=2 model.num_layers=1",
     "precision=fp8 optimizer=muon tp.size=2 model.num_layers=1",
 ]
 MORE_ON_TWO = [
+    f"optimizer=muon {MIXTURE} ep.size=2 model.num_layers=1",
     f"{QLORA} tp.size=2 recompute.slice_tokens=16",
     f"{QLORA} {MIXTURE} ep.size=2 {OFFLOADS}",
     "lora.rank=4 model.quantize=int8 cp.size=2 precision=fp8",
@@ -41,7 +42,7 @@ ON_FOUR = [
 
 @pytest.mark.parametrize(
     ("size", "layouts"),
-    [(2, ON_TWO), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((2, MORE_ON_TWO), (4, ON_FOUR)))],
+    [(2, ON_TWO), slow(2, MORE_ON_TWO), slow(4, ON_FOUR)],
     ids=["two", "more on two", "four"],
 )
 def test_each_layout_passes_verify(size, layouts, tmp_path):
@@ -62,10 +63,7 @@ def test_an_optimizer_that_mixes_elements_is_refused(tmp_path):
     "keys",
     [
         "optimizer.state_dtype=int8",
-        *(
-            pytest.param(keys, marks=pytest.mark.slow)
-            for keys in ("", "optimizer=muon optimizer.state_dtype=bf16", f"{QLORA} {FULL}", "pp.stages=2")
-        ),
+        *map(slow, ("", "optimizer=muon optimizer.state_dtype=bf16", f"{QLORA} {FULL}", "pp.stages=2")),
     ],
 )
 def test_offloading_and_resuming_change_no_bit(keys, tmp_path):
@@ -75,16 +73,8 @@ def test_offloading_and_resuming_change_no_bit(keys, tmp_path):
         assert column(tmp_path / "parts", name) == column(tmp_path / "plain", name)
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        "optimizer=muon",
-        *(
-            pytest.param(keys, marks=pytest.mark.slow)
-            for keys in ("optimizer.state_dtype=int8", QLORA, RMSPROP)
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", ["optimizer=muon", "optimizer.state_dtype=int8", QLORA, RMSPROP])
 def test_a_run_resumes_on_other_layouts(keys, tmp_path):
     run_here(train, run_of(tmp_path, "whole", keys))
     parts = ("train.steps=2 tp.size=2", "train.steps=4")

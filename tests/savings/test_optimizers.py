@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from hyperlaunch.config.job import OptimizerSpec
 from hyperlaunch.config.schema.training import OptimizerConfig
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError
@@ -65,10 +66,14 @@ def test_a_gpus_compiled_kernels_store_the_same_and_only_once(kind, is_square):
     assert all(map(torch.equal, parts, before))
 
 
+@pytest.mark.long
 def test_muon_follows_torchs_within_its_bf16_noise():
     case, config = Case(), OptimizerConfig(kind="muon", weight_decay=0.1)
     step = case.step(World(torch.device("cpu"), 60))
-    optimizer, before = Optimizer(step, config, 0.5), {k: x.clone() for k, x in step.state_dict().items()}
+    optimizer, before = (
+        Optimizer(step, OptimizerSpec(config, 0.5)),
+        {k: x.clone() for k, x in step.state_dict().items()},
+    )
     theirs = {name: before[name].clone() for name, _ in step.named_parameters()}
     matrices = {name: x for name, x in theirs.items() if "_proj" in name}
     others = [x for name, x in theirs.items() if name not in matrices]
@@ -100,6 +105,7 @@ def test_each_expert_and_each_fused_section_is_a_matrix_of_its_own():
     torch.testing.assert_close(result(stack, (1, (8, 8))), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_matrix_is_worked_on_once_and_the_work_is_even():
     step = graph_of("optimizer=muon fsdp.replicas=2 hardware.devices_per_node=4 model.num_layers=4")
     names = [[name for each in rounds_of(step, 0) for name, _ in each.slots[rank]] for rank in range(4)]
@@ -108,6 +114,7 @@ def test_each_matrix_is_worked_on_once_and_the_work_is_even():
     assert max(loads) <= 1.15 * min(loads)
 
 
+@pytest.mark.slow
 def test_an_own_adamw_trains_and_resumes_like_the_built_in_one(tmp_path):
     own = "optimizer._target_=torch.optim.AdamW +optimizer.args.betas=[0.9,0.95]"
     shared = "optimizer.weight_decay=0.1 optimizer.groups=[{match:[*norm*],lr:0.002,weight_decay:0}]"
@@ -117,6 +124,7 @@ def test_an_own_adamw_trains_and_resumes_like_the_built_in_one(tmp_path):
     assert column(tmp_path / "own") == pytest.approx(column(tmp_path / "built_in"), rel=1e-5)
 
 
+@pytest.mark.long
 def test_verify_finds_a_wrong_update(tmp_path, monkeypatch):
     update = Optimizer.update
     monkeypatch.setattr(Optimizer, "update", lambda self, result, lr: update(self, result, 1.001 * lr))

@@ -5,15 +5,16 @@ import torch
 
 from hyperlaunch.compat import SCALED_MM
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.engine import toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.lowering.low_precision import FLOAT8, float8_linear, weight_in_float8
-from hyperlaunch.models.build import build_model
 from hyperlaunch.plan import fit
 from hyperlaunch.plan.advice import advise
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.known_models import with_known_shape
 from hyperlaunch.plan.machine import machine_for
+from hyperlaunch.tasks.build import model_of
 from tests.layouts import launches
 from tests.plan.planning import SMALL, WIDE, plan_of
 from tests.savings.small import graph_of
@@ -50,6 +51,7 @@ def test_a_shard_gives_the_float8_of_the_gathered_weight():
         assert of_shard.float().equal(whole[:16].float())
 
 
+@pytest.mark.long
 def test_the_blocks_weights_are_gathered_in_float8():
     step = graph_of("precision=fp8 model.num_kv_heads=2")
     gathered = [x.dtype for node in launches(step, "all_gather") for x in node.meta["val"]]
@@ -57,6 +59,7 @@ def test_the_blocks_weights_are_gathered_in_float8():
     assert sum(node.target is SCALED_MM for node in step.nodes()) == 2 * 7 * 3
 
 
+@pytest.mark.slow
 def test_copies_hide_behind_compute():
     keys = [*WIDE, "model.num_layers=4", "model.vocab_size=256", "recompute.policy=full", "lora.rank=1"]
     keys += ["offload.activations=true", "offload.weights=true", "hardware.devices_per_node=1"]
@@ -65,6 +68,7 @@ def test_copies_hide_behind_compute():
     assert hidden < 0.5 * exposed
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -92,8 +96,9 @@ def test_what_cannot_work_is_refused(keys, message):
 
 def test_more_pinned_memory_than_the_host_has_is_refused():
     run = compose([*SMALL, "offload.optimizer=true", "hardware=cpu", "hardware.host_memory_gib=0.0001"])
+    job = Job(run)
     with pytest.raises(InputError, match=r"would pin.* Offload less"):
-        fit.refuse_if_too_large(run, build_model(run, weights=False), run.batch_shape(False), 1, run.hardware)
+        fit.refuse_if_too_large(job, model_of(job, weights=False), run.batch_shape(False), 1, run.hardware)
 
 
 def test_the_host_must_also_hold_the_copy_of_a_save():
@@ -102,11 +107,12 @@ def test_the_host_must_also_hold_the_copy_of_a_save():
     assert plan.host_bytes < plan.machine.host_bytes and not plan.fits
 
 
+@pytest.mark.slow
 def test_the_advice_offloads_before_it_changes_the_numbers():
     keys = ["+recipe=llama8b", "model.num_layers=1", "train.seq_len=512", "hardware=rtx4090"]
     for memory_gib, words in ((16, "offload.optimizer=true"), (5, "lora.rank=16")):
         plan = plan_of(*keys, f"hardware.memory_gib={memory_gib}")
-        advice = advise(plan, build_model(plan.run, weights=False))
+        advice = advise(plan, model_of(plan.job, weights=False))
         assert words in advice and ("lora" in advice) == ("lora" in words)
 
 
@@ -124,8 +130,8 @@ def test_the_advice_offloads_before_it_changes_the_numbers():
     ],
 )
 def test_large_models_fit_small_cards(keys, most_gib):
-    run = with_known_shape(compose(keys.split()))
-    batch = run.batch_shape(packed="qlora" in keys)
-    plan = make_plan(run, build_model(run, weights=False), batch, machine_for(run))
+    job = with_known_shape(Job(compose(keys.split())))
+    batch = job.recipe.batch_shape(packed="qlora" in keys)
+    plan = make_plan(job, model_of(job, weights=False), batch, machine_for(job))
     print(f"{plan.fullest.needed_bytes / 2**30:.1f} GiB, and {plan.host_bytes / 2**30:.1f} pinned")
     assert plan.fits and plan.fullest.needed_bytes <= most_gib * 2**30

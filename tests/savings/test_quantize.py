@@ -15,6 +15,7 @@ from hyperlaunch.nn.quantized import rounded
 from hyperlaunch.nn.slices import copy_slice, slices
 from tests.layouts import launches
 from tests.models.hub_folders import materialize, save_random
+from tests.pairwise import slow
 from tests.savings.small import graph_of
 from tests.train.runs import column
 from tests.train.tuning import tune
@@ -22,6 +23,7 @@ from tests.train.tuning import tune
 SHAPES = [(64, 256), (37, 50), (5, 3), (24, 96)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_values_are_those_of_bitsandbytes(shape):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -54,6 +56,7 @@ def test_a_shard_holds_the_values_of_the_whole_matrix(shape, splits, kind):
     assert rounded(whole, kind).equal(whole)
 
 
+@pytest.mark.long
 def test_weights_travel_packed():
     def gathered(keys):
         nodes = launches(
@@ -64,12 +67,13 @@ def test_weights_travel_packed():
     assert gathered("model.quantize=nf4") < 0.2 * gathered("")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [
         {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
-        {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
-        {"load_in_8bit": True},
+        slow({"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}),
+        slow({"load_in_8bit": True}),
     ],
     ids=["nf4", "fp4", "int8"],
 )

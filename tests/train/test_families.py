@@ -12,8 +12,11 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from tests.family_trial import try_family
 from tests.models.hub_folders import edit_config, tokens
+from tests.pairwise import slow, slow_except
 from tests.tiny_families import save_tiny
 from tests.train.tuning import assert_same_logits, load_model, tune
+
+pytestmark = pytest.mark.long
 
 MULTIMODAL = ["gemma3", "qwen3_5"]
 
@@ -21,13 +24,14 @@ MULTIMODAL = ["gemma3", "qwen3_5"]
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("family", "layouts"),
-    [("gpt_neox", "tp"), ("gpt2", "packed tp"), ("gemma2", "packed cp"), ("gemma3", "pp")],
+    [slow("gpt_neox", "tp"), slow("gpt2", "packed tp"), slow("gemma2", "packed cp"), ("gemma3", "pp")],
 )
 def test_a_family_trains_as_in_transformers(family, layouts):
     expected = {"reference": ("attention", ""), **dict.fromkeys(layouts.split(), ("yes", ""))}
     assert try_family(family, layouts.split()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_a_family_with_state_trains_unpacked_and_says_why():
     outcomes = try_family("qwen3_5", ["fsdp", "packed"])
@@ -35,7 +39,7 @@ def test_a_family_with_state_trains_unpacked_and_says_why():
     assert "Packing is off" in outcomes["packed"][1]
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", *MULTIMODAL])
+@pytest.mark.parametrize("family", slow_except(["gpt_neox", *MULTIMODAL], "gemma3"))
 def test_an_export_has_the_names_of_its_base_and_the_other_parts_untouched(tmp_path, family):
     save_tiny(family, tmp_path / "base")
     (tmp_path / "base/preprocessor_config.json").write_text("{}")
@@ -52,7 +56,7 @@ def test_an_export_has_the_names_of_its_base_and_the_other_parts_untouched(tmp_p
         assert configs[0].get(field) == configs[1].get(field)
 
 
-@pytest.mark.parametrize("family", MULTIMODAL)
+@pytest.mark.parametrize("family", slow_except(MULTIMODAL, "qwen3_5"))
 def test_an_adapter_of_the_text_model_loads_in_peft(tmp_path, family):
     save_tiny(family, tmp_path / "base")
     tune(tmp_path, "run", "lora.rank=2")

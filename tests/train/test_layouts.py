@@ -11,6 +11,7 @@ import sys
 import pytest
 import torch
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.run_folder.checkpoint.read import open_weights
@@ -18,6 +19,7 @@ from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.run_folder.named_step import choose_checkpoint
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.trainer import train
+from tests.pairwise import slow
 from tests.ranks import on_ranks
 from tests.run_folder.saving import flip, read
 from tests.train.runs import column, rows, run_here, small_overrides, small_run, token_file
@@ -31,11 +33,11 @@ KEYS = (*MODEL, *SCHEDULE, "checkpoint.every=3", "checkpoint.keep=0")
 
 
 def in_turn(world, jobs):
-    """What rank 0 shows of each (entry, run)."""
+    """What rank 0 shows of each (entry, run or job)."""
     shown = []
     for entry, run in jobs:
         supervisor = Supervisor(io.StringIO())
-        entry(run, world, supervisor)
+        entry(run if isinstance(run, Job) else Job(run), world, supervisor)
         shown.append(supervisor.console.getvalue())
     return shown
 
@@ -78,13 +80,13 @@ def test_thirty_steps_as_7_9_and_14_are_exactly_thirty_steps(folder):
 @pytest.mark.parametrize(
     ("size", "layout"),
     [
-        (1, ()),
-        (3, ()),
+        slow(1, ()),
+        slow(3, ()),
         (2, ("pp.stages=2",)),
-        (2, ("tp.size=2",)),
-        (2, ("cp.size=2",)),
-        pytest.param(2, ("fsdp.enabled=false",), marks=pytest.mark.slow),
-        pytest.param(4, ("pp.stages=2", "tp.size=2"), marks=pytest.mark.slow),
+        slow(2, ("tp.size=2",)),
+        slow(2, ("cp.size=2",)),
+        slow(2, ("fsdp.enabled=false",)),
+        slow(4, ("pp.stages=2", "tp.size=2")),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, tuple) else str(value),
 )
@@ -105,6 +107,7 @@ def test_a_run_moves_to_another_layout_and_back(folder, size, layout):
     assert evaluated == pytest.approx(expected, rel=1e-5) and evaluated["eval_tokens"] == 13 * 8
 
 
+@pytest.mark.slow
 def test_epochs_groups_and_the_best_checkpoint_hold_across_layouts(folder, request):
     """The last batch of an epoch has 2 samples, so one data rank and most micro-batches get only padding."""
     groups = "optimizer.groups=[no_decay,{match:lm_head,lr:0.05},{match:layers.1,weight_decay:2}]"
@@ -145,11 +148,11 @@ def stop_then_fill_the_disk(world, run):
     """Only the last rank gets the signal, and only its disk is full."""
     last, console = world.rank == world.size - 1, io.StringIO()
     with pytest.raises(Stopped) as stopped:
-        train(run, world, SignalledAlone(console) if last else Supervisor(console))
+        train(Job(run), world, SignalledAlone(console) if last else Supervisor(console))
     if last:
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, 2**15))
     with pytest.raises(HyperlaunchError) as failed:
-        train(run, world, Supervisor())
+        train(Job(run), world, Supervisor())
     return console.getvalue(), stopped.value.signal, str(failed.value)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from hyperlaunch import GraphPass
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.passes.forward.tensor_parallel import TensorParallel
@@ -16,6 +17,7 @@ from hyperlaunch.verify import scale_down
 from hyperlaunch.verify.compare import verify_on_random_tokens
 from hyperlaunch.verify.plain_step import LossAndGradients
 from hyperlaunch.verify.tolerance import Limits, distance, rounding_limits
+from tests.pairwise import slow
 from tests.ranks import on_ranks
 
 SMALL = ("model.num_layers=2", "model.dim=32", "train.seq_len=16", "train.global_batch_size=4")
@@ -46,7 +48,7 @@ def reports_of(world, layouts, break_tp=False):
     for overrides in layouts:
         supervisor = SimpleNamespace(busy=lambda _: nullcontext(), console=io.StringIO())
         try:
-            verify_on_random_tokens(compose([*SMALL, *overrides]), world, supervisor)
+            verify_on_random_tokens(Job(compose([*SMALL, *overrides])), world, supervisor)
             said.append(supervisor.console.getvalue())
         except HyperlaunchError as error:
             said.append(str(error))
@@ -54,17 +56,20 @@ def reports_of(world, layouts, break_tp=False):
 
 
 @pytest.mark.ranks
-def test_each_layout_passes():
-    layouts = [
-        ["fsdp.enabled=false"],
-        ["pp.stages=2"],
-        ["tp.size=2", "lora.rank=2"],
-        ["cp.size=2"],
-        ["precision=bf16"],
-    ]
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        pytest.param([["precision=bf16"]], id="usual"),
+        slow(
+            [["fsdp.enabled=false"], ["pp.stages=2"], ["tp.size=2", "lora.rank=2"], ["cp.size=2"]],
+            id="others",
+        ),
+    ],
+)
+def test_each_layout_passes(layouts):
     said = on_ranks(2, reports_of, layouts)[0]
     assert all(text.endswith("The layout computes what one process would.\n") for text in said), said
-    assert "In bf16" in said[-1]
+    assert ("In bf16" in said[-1]) == ("precision=bf16" in layouts[-1])
 
 
 @pytest.mark.ranks
@@ -96,8 +101,9 @@ def test_a_missing_or_undefined_gradient_is_the_worst(gradients):
 
 
 def test_only_a_model_that_is_too_large_is_scaled_down():
-    assert scale_down.scaled_down(compose(SMALL)) is None
-    run = scale_down.scaled_down(scale_down.on_one_node(compose(["+recipe=llama70b", "launch.device=cpu"])))
+    assert scale_down.scaled_down(Job(compose(SMALL))) is None
+    large = Job(compose(["+recipe=llama70b", "launch.device=cpu"]))
+    run = scale_down.scaled_down(scale_down.on_one_node(large)).recipe
     assert (run.model.num_layers, run.model.num_heads, run.model.num_kv_heads) == (80, 64, 8)
     assert (run.model.dim, run.launch.nproc_per_node, run.pass_config.pp.stages) == (32, 4, 4)
 
@@ -110,14 +116,14 @@ def test_the_step_must_fit_on_one_gpu(monkeypatch, override, fits):
     memory = {"cpu": 2**41, "cuda": 2**30}
     monkeypatch.setattr(scale_down, "choose_ranks", lambda launch, layout: ("cuda", 2))
     monkeypatch.setattr(scale_down, "available_memory_bytes", lambda device, local_size: memory[device.type])
-    assert (scale_down.scaled_down(compose(["model.num_layers=2", override])) is None) == fits
+    assert (scale_down.scaled_down(Job(compose(["model.num_layers=2", override]))) is None) == fits
 
 
 def test_a_step_that_would_take_the_cpu_too_long_is_scaled_down(monkeypatch):
     monkeypatch.setattr(scale_down, "choose_ranks", lambda launch, layout: ("cuda", 2))
     monkeypatch.setattr(scale_down, "available_memory_bytes", lambda device, local_size: 2**50)
     assert (
-        scale_down.scaled_down(compose(["model=llama1b", "model.num_layers=2", "train.seq_len=4096"]))
+        scale_down.scaled_down(Job(compose(["model=llama1b", "model.num_layers=2", "train.seq_len=4096"])))
         is not None
     )
 

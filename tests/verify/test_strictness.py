@@ -1,5 +1,6 @@
 """`verify` passes nothing that it has not tested, and blames the layout for nothing that the model does."""
 
+import io
 import re
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hyperlaunch import GraphPass
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed import cuda_graph
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.graph import runner
@@ -20,12 +22,15 @@ from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.graph.feeds import Feeds
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.models.build import BuiltModel, build_model
+from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.nn.slices import copy_slice
+from hyperlaunch.report.display import Display
+from hyperlaunch.tasks.build import model_of
 from hyperlaunch.verify import compare as verify
 from hyperlaunch.verify.plain_step import LossAndGradients
 from hyperlaunch.verify.tolerance import distance
 from tests.layouts import Case
+from tests.pairwise import slow
 from tests.zoo import Doing, LayerScaled, Noisy, zero_initialized
 
 KEYS = ("train.seq_len=16", "train.global_batch_size=4", "train.micro_batch_size=2", "inductor.mode=none")
@@ -35,9 +40,9 @@ PASSED = "The layout computes what one process would."
 
 def comparison(make, *overrides, packed=False, world=None):
     """`make` gives the model. Without it, that is the tiny Llama."""
-    run = compose([*KEYS, *overrides])
+    job = Job(compose([*KEYS, *overrides]))
     if make is None:
-        model = build_model(run)
+        model = model_of(job)
     else:
         torch.manual_seed(0)
         module = make()
@@ -49,15 +54,16 @@ def comparison(make, *overrides, packed=False, world=None):
         "labels": labels.clamp(max=255),
         **({"positions": positions} if packed else {}),
     }
-    return verify.Verification(run, world or World.join("cpu", 60), model, batch)
+    return verify.Verification(job, world or World.join("cpu", 60), model, batch)
 
 
 def said_by(comparison):
-    lines = []
-    comparison.run(lines.append)
-    return "\n".join(lines)
+    with Display(console := io.StringIO()):
+        comparison.run()
+    return console.getvalue().removesuffix("\n")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [None, zero_initialized, LayerScaled])
 def test_each_gradient_that_is_one_percent_off_is_caught_and_named(monkeypatch, make):
     judged = []
@@ -89,6 +95,7 @@ class ZeroInnerGradients(ScaleInnerGradients):
     factor = 0.0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "broken"), [(zero_initialized, "ScaleInnerGradients"), (LayerScaled, "ZeroInnerGradients")]
 )
@@ -98,6 +105,7 @@ def test_a_wrong_gradient_cannot_hide_behind_the_initial_weights(make, broken):
         said_by(comparison(make, extra))
 
 
+@pytest.mark.long
 def test_what_cannot_be_tested_is_named():
     def make():
         model = Doing(lambda model, x: (x + model.cancelled[:, None]).softmax(-1) + 0 * model.dead)
@@ -121,9 +129,9 @@ def test_a_device_that_computes_only_zeros_fails(monkeypatch):
         return totals * 0, {name: gradient * 0 for name, gradient in gradients.items()}
 
     # No value can be read on the meta device, so the reference can't have been computed there.
-    cpu, build_step = World.join("cpu", 60), verify.build_step
-    world = SimpleNamespace(device=torch.device("meta"), rank=0, size=1, gather=cpu.gather)
-    monkeypatch.setattr(verify, "build_step", build_dead_step)
+    cpu, build_step = World.join("cpu", 60), GraphEngine.build
+    world = SimpleNamespace(device=torch.device("meta"), rank=0, size=1, local_size=1, gather=cpu.gather)
+    monkeypatch.setattr(GraphEngine, "build", build_dead_step)
     monkeypatch.setattr(verify, "stated_hardware", lambda *_: None)
     with pytest.raises(HyperlaunchError, match=r"loss is off by 1.0e\+00 .* by 1.0e\+00"):
         said_by(comparison(partial(Doing, lambda _, x: x), world=world))
@@ -161,9 +169,9 @@ def test_a_cuda_graph_is_replayed_on_another_batch(monkeypatch, reads_its_input)
         step.graph.target = replace(step.graph.target, config=config)
         return GraphEngine(step.graph, None, step.world, options["fill"], options["seed"])
 
-    build_step = verify.build_step
+    build_step = GraphEngine.build
     monkeypatch.setattr(runner, "CudaGraphed", Graphed)
-    monkeypatch.setattr(verify, "build_step", build_graphed_step)
+    monkeypatch.setattr(GraphEngine, "build", build_graphed_step)
     checked = comparison(partial(Doing, lambda _, x: x))
     config = checked._run.pass_config
     object.__setattr__(config.inductor, "cuda_graphs", True)
@@ -197,7 +205,8 @@ def test_a_model_that_takes_no_perturbed_weights_is_verified_at_its_own():
     assert "so its own are used" in said and said.endswith(PASSED)
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.long
+@pytest.mark.parametrize("packed", [slow(False), True])
 def test_random_ops_are_verified_with_their_numbers(packed):
     said = said_by(comparison(Noisy, "recompute.policy=full", packed=packed))
     assert said.endswith(PASSED) and "eval mode too" not in said
@@ -225,6 +234,7 @@ def test_a_draw_that_the_model_recomputes_is_the_same():
     assert said_by(comparison(partial(Doing, what))).endswith(PASSED)
 
 
+@pytest.mark.long
 def test_dropout_without_training_is_named_and_not_blamed_on_the_layout():
     said = said_by(comparison(partial(Doing, lambda _, x: F.dropout(x, 0.5))))
     assert re.search(r"strictness.py:\d+: the model's dropout draws .* Pass training=self.training", said)
