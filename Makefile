@@ -12,7 +12,7 @@ WORKERS ?= 2
 # The tests of a file stay together, since they share runs. tests/conftest.py chooses the order of the files.
 PARALLEL_PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: run setup lint bytecode test test-only test-quick test-all test-floors gpu-rehearsal stand-in gpu-check gpu-check-wheels
+.PHONY: run setup lint bytecode test test-only test-quick test-slow test-all test-floors gpu-rehearsal stand-in gpu-check gpu-check-wheels
 
 run: $(VENV)/.runs
 	$(BIN)/hyperlaunch +recipe=tiny launch.device=cpu
@@ -35,6 +35,11 @@ test-only: bytecode
 # The short tests that start no ranks.
 test-quick: bytecode
 	$(PARALLEL_PYTEST) -m "not slow and not rehearsal and not ranks and not long"
+
+# One part of the slow tests. PART is any number: tests/conftest.py takes it modulo the number of parts.
+test-slow: bytecode
+	@test -n "$(PART)" || { echo "Give a part: make test-slow PART=0" >&2; exit 2; }
+	$(PARALLEL_PYTEST) -m "slow and not rehearsal" --slow-part $(PART)
 
 test-all: lint bytecode
 	$(BIN)/pytest -m "not rehearsal"
