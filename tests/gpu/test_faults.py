@@ -80,7 +80,8 @@ def step_on_mixed_chats(length, count):
 
 @pytest.mark.parametrize("length", [4096, 32768])
 def test_packed_attentions_grid_is_at_most_four_times_its_work(length, tmp_path):
-    call(step_on_mixed_chats, length, 20, variables={"RANK": "0"}, trace=tmp_path)
+    """On an A100, where flash attention also has the long chats, which an H100 gives to cuDNN."""
+    call(step_on_mixed_chats, length, 20, variables={"RANK": "0"}, trace=tmp_path, card="a100")
     trace, num_heads, ratios = Trace(tmp_path / "rank0.tsv"), 4, []
     for events, chats in zip(trace.steps, chats_of_mixed_lengths(length, 20), strict=True):
         kernels = trace.all("kernel", events)
