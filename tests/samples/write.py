@@ -1,6 +1,7 @@
-"""Write this release's sample run, which all later releases must resume: python tests/samples/write.py [NAME]
+"""Write a sample run, which all later releases must resume: python tests/samples/write.py NAME [KIND]
 
 Run it once for each release that changes a stored format. Samples of earlier releases are never rewritten.
+With PYTHONPATH, it writes one for the release in that folder.
 """
 
 import json
@@ -12,21 +13,30 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hyperlaunch import PassConfig, __version__, parallelize
+from hyperlaunch import PassConfig, parallelize
 
 # config.yaml holds absolute paths, so the run is made in a place that is the same for everyone.
 WORKSHOP = Path("/tmp/hyperlaunch-sample")
-BASE = [
+SHAPE = [
     *("model.vocab_size=17", "model.dim=8", "model.num_layers=1", "model.num_heads=2", "model.ffn_dim=8"),
-    *("model.tie_embeddings=true", "train.steps=0"),
+    "model.tie_embeddings=true",
 ]
 LORA = ["model.pretrained=base", "lora.rank=2", "lora.targets=[v_proj]", "lora.also_train=[embed_tokens]"]
 KEYS = [
     *("data.path=tokens.npy", "data.eval_path=tokens.npy", "train.seq_len=8", "train.global_batch_size=4"),
     *("optimizer.lr=0.05", "lr_schedule.kind=cosine", "lr_schedule.total_steps=6"),
-    *("launch.device=cpu", "launch.nproc_per_node=2", "inductor.mode=none"),
-    "passes.extra=[{_target_: sample_pass.Nothing, after: canonicalize}]",
+    *("launch.device=cpu", "inductor.mode=none"),
 ]
+KINDS = {
+    "usual": [
+        *(*LORA, "launch.nproc_per_node=2", "train.ema_decay=0.8"),
+        "passes.extra=[{_target_: sample_pass.Nothing, after: canonicalize}]",
+        "train.callbacks=[{_target_: sample_callback.Total}]",
+    ],
+    "int8": [*SHAPE, "optimizer.state_dtype=int8"],
+    "nf4": [*LORA, "model.quantize=nf4"],
+    "optimizer": [*SHAPE, "optimizer._target_=sample_optimizer.Slowing"],
+}
 PASS = """\
 from hyperlaunch import GraphPass
 
@@ -36,6 +46,34 @@ class Nothing(GraphPass):
 
     def run(self, step):
         return "nothing"
+"""
+CALLBACK = """\
+from hyperlaunch import Callback
+
+
+class Total(Callback):
+    total = 0.0
+
+    def after_step(self, number, result, lr):
+        self.total += result.loss.item()
+        self.training.log(total=self.total)
+
+    def state_dict(self):
+        return self.total
+
+    def load_state_dict(self, state):
+        self.total = state
+"""
+OPTIMIZER = """\
+import torch
+
+
+class Slowing(torch.optim.NAdam):
+    def step(self):
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            group["lr"] /= group["count"]
+        super().step()
 """
 
 
@@ -58,26 +96,36 @@ def take_steps(step, optimizer, count):
     return losses
 
 
-def main(name=__version__):
-    sample = Path(__file__).parent / name
+def write_own_loop(folder):
+    step, optimizer = own_loop()
+    take_steps(step, optimizer, 2)
+    step.save(folder, optimizer)
+    (folder / "losses.json").write_text(json.dumps(take_steps(step, optimizer, 2)) + "\n")
+
+
+def main(name, kind="usual"):
+    sample, keys = Path(__file__).parent / name, [*KEYS, *KINDS[kind]]
     sample.mkdir()
     WORKSHOP.mkdir()
     try:
         np.save(WORKSHOP / "tokens.npy", (np.arange(8 * 14 + 1) ** 3 // 7 % 17).astype(np.uint8))
-        (WORKSHOP / "sample_pass.py").write_text(PASS)
-        hyperlaunch(*KEYS, *BASE, "run.dir=untrained")
-        hyperlaunch("export", "untrained", "base")
+        for module, text in {"pass": PASS, "callback": CALLBACK, "optimizer": OPTIMIZER}.items():
+            (WORKSHOP / f"sample_{module}.py").write_text(text)
+        if "model.pretrained=base" in keys:
+            hyperlaunch(*KEYS, *SHAPE, "train.steps=0", "run.dir=untrained")
+            hyperlaunch("export", "untrained", "base")
+            shutil.copytree(WORKSHOP / "base", sample / "base")
         for folder, steps in (("run", 3), ("whole", 6)):
-            hyperlaunch(*KEYS, *LORA, f"run.dir={folder}", f"train.steps={steps}")
-        shutil.copytree(WORKSHOP / "base", sample / "base")
+            hyperlaunch(*keys, f"run.dir={folder}", f"train.steps={steps}")
         shutil.copytree(WORKSHOP / "run", sample / "run", ignore=shutil.ignore_patterns("logs"))
         shutil.copy(WORKSHOP / "tokens.npy", sample)
+        shutil.copy(WORKSHOP / "whole/eval.jsonl", sample)
         losses = [json.loads(line)["loss"] for line in (WORKSHOP / "whole/metrics.jsonl").open()]
         (sample / "losses.json").write_text(json.dumps(losses) + "\n")
-        step, optimizer = own_loop()
-        take_steps(step, optimizer, 2)
-        step.save(sample / "own_loop", optimizer)
-        (sample / "own_loop/losses.json").write_text(json.dumps(take_steps(step, optimizer, 2)) + "\n")
+        if kind == "optimizer":  # Release 0.2.0 kept no copy of it in the run.
+            shutil.copy(WORKSHOP / "sample_optimizer.py", sample)
+        if kind == "usual":
+            write_own_loop(sample / "own_loop")
     finally:
         shutil.rmtree(WORKSHOP)
 

@@ -1,0 +1,8 @@
+from hyperlaunch import GraphPass
+
+
+class Nothing(GraphPass):
+    name = "nothing"
+
+    def run(self, step):
+        return "nothing"
