@@ -1,14 +1,11 @@
 """Small jobs for real ranks. The launcher never imports this module."""
 
-import ast
-import inspect
 import json
 import os
 import signal
 import subprocess
 import time
 import weakref
-from pathlib import Path
 
 import psutil
 import torch
@@ -17,8 +14,8 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped
 
 
-def _note(run, name, value):
-    file = Path(run.run.dir) / name
+def _note(job, name, value):
+    file = job.folder / name
     file.with_suffix(".new").write_text(json.dumps(value))
     file.with_suffix(".new").replace(file)
 
@@ -31,12 +28,19 @@ def _work_slowly(seconds):
         while time.monotonic() < end:
             file.write(bytes(2**16))
             time.sleep(0.05)
-    end = time.monotonic() + seconds
+    _compute(round(seconds / 0.1))
+
+
+def _compute(num_tenths):
+    """Each tenth of a second has a stack of its own. A loop may be seen at the same line every time."""
+    end = time.monotonic() + 0.1
     while time.monotonic() < end:
-        ast.dump(ast.parse(inspect.getsource(json.decoder)))
+        pass
+    if num_tenths > 1:
+        _compute(num_tenths - 1)
 
 
-def faults(run, world, supervisor):
+def faults(job, world, supervisor):
     """Each round meets the next fault of $FAULTS, on the last rank."""
     script = os.environ["FAULTS"].split()
     fault = script[min(int(os.environ["TORCHELASTIC_RESTART_COUNT"]), len(script) - 1)]
@@ -57,7 +61,7 @@ def faults(run, world, supervisor):
                 os.kill(os.getpid(), signal.SIGSTOP)
         elif fault == "slow":
             with supervisor.busy("compiling"):
-                _work_slowly(1.5 * run.launch.timeout_s)
+                _work_slowly(1.5 * job.recipe.launch.timeout_s)
         elif fault == "stall":
             with supervisor.busy("saving"):
                 while True:  # as one that polls for a lock does
@@ -72,12 +76,12 @@ def faults(run, world, supervisor):
     if supervisor.console:
         print("finished", file=supervisor.console)
     if fault == "slow":  # Freeing the world takes long too, as that of process groups can.
-        weakref.finalize(world, time.sleep, 2 * run.launch.timeout_s)
+        weakref.finalize(world, time.sleep, 2 * job.recipe.launch.timeout_s)
 
 
-def count(run, world, supervisor):
+def count(job, world, supervisor):
     """Counts until the file `enough` appears. A stop saves the count, and a new round goes on from there."""
-    folder = Path(run.run.dir)
+    folder = job.folder
     child = subprocess.Popen(["sleep", "600"])
     family = [psutil.Process(), psutil.Process().parent()]
     listening = [c.laddr.ip for p in family for c in p.net_connections("tcp") if c.status == "LISTEN"]
@@ -92,12 +96,12 @@ def count(run, world, supervisor):
             facts |= {"threads": torch.get_num_threads(), "listening": listening}
             facts = world.gather(facts)
             if world.rank == 0:
-                _note(run, "counting", facts)
+                _note(job, "counting", facts)
         if stop or enough:
             with supervisor.busy("saving"):
                 time.sleep(float(os.environ.get("SAVE_S", 0)))
                 if world.rank == 0:
-                    _note(run, "saved", step)
+                    _note(job, "saved", step)
                 world.gather(None)
             if stop:
                 raise Stopped(stop)

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.ranks
 
 
 @pytest.mark.fresh
+@pytest.mark.slow
 def test_seeded_kills_change_no_loss_and_leave_no_process(tmp_path):
     # This seed aims at a rank and at the launcher, each during a save.
     kills, failures = run_trials(

@@ -57,7 +57,7 @@ def test_a_renamed_folder_leaves_the_lock_under_its_old_name_alone(tmp_path, mon
     ids=["a dead host", "this host before it rebooted", "a live host", "a live process here"],
 )
 def test_a_lock_is_awaited_for_as_long_as_nfs_keeps_it(
-    tmp_path, monkeypatch, capsys, holder, freed_at_s, waited_s
+    tmp_path, monkeypatch, caplog, holder, freed_at_s, waited_s
 ):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     with (tmp_path / ".lock").open("w") as held:
@@ -75,7 +75,7 @@ def test_a_lock_is_awaited_for_as_long_as_nfs_keeps_it(
         with outcome, lock_folder(tmp_path):
             assert f"process {os.getpid()} " in (tmp_path / ".lock").read_text()
     assert clock.now == pytest.approx(waited_s, abs=0.2)
-    assert capsys.readouterr().err.count("Waiting up to 120 s") == (waited_s > 3)
+    assert caplog.text.count("Waiting up to 120 s") == (waited_s > 3)
 
 
 def test_a_file_system_without_locks_holds_one_launch_too(tmp_path, monkeypatch):

@@ -92,6 +92,7 @@ def test_a_range_goes_on_without_a_node_that_was_killed(start, tmp_path):
 
 
 @pytest.mark.fresh
+@pytest.mark.slow
 def test_the_endpoints_node_may_die_too_and_a_signal_to_one_node_stops_all(start, tmp_path):
     guest, host = (start(index, job_command("count")) for index in (0, 1))
     facts = host.until(lambda: take_note(tmp_path))

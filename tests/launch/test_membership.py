@@ -14,6 +14,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousStateError
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.cluster.endpoint import Endpoint
 from hyperlaunch.launch.cluster.gate import Gate, Tunnel, shared_secret
@@ -83,8 +84,10 @@ def test_a_given_secret_needs_no_folder_and_must_be_the_same(node, tmp_path, mon
 
 def test_nodes_without_a_named_run_folder_look_in_one_place():
     for has_run_folder in (True, False):
-        assert secret_folder(compose([]), has_run_folder) == secret_folder(compose([]), has_run_folder)
-    assert secret_folder(compose(["run.dir=/shared/a"]), True) == Path("/shared/a")
+        assert secret_folder(Job(compose([])), has_run_folder) == secret_folder(
+            Job(compose([])), has_run_folder
+        )
+    assert secret_folder(Job(compose(["run.dir=/shared/a"])), True) == Path("/shared/a")
 
 
 def test_a_gate_passes_on_nothing_from_a_stranger():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from hyperlaunch.launch.rank import Reporter
+from hyperlaunch.launch.rank import WAITING_PACKAGES, Reporter
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 
 
@@ -31,3 +31,8 @@ def test_a_report_under_way_keeps_no_tensor_of_the_main_thread_alive():
     reporting.join()
     assert is_freed
     assert reports[0]["where"].endswith(" in compute")
+
+
+def test_the_packages_in_which_a_rank_waits_exist():
+    """If one of them moved, the ranks that wait would be blamed for the one that hangs."""
+    assert WAITING_PACKAGES and all((folder / "__init__.py").is_file() for folder in WAITING_PACKAGES)

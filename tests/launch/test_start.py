@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.machine import count_cores
 from hyperlaunch.launch.schedulers import refuse_uncounted_nodes
@@ -122,18 +123,18 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(tmp_path):
 @pytest.mark.ranks
 @pytest.mark.fresh
 def test_a_signal_or_a_refusal_in_the_preflight_leaves_nothing(tmp_path):
-    def refuse(run, world_size):
+    def refuse(job, world_size):
         raise InputError(f"not on {world_size} ranks")
 
-    def interrupt(run, world_size):
+    def interrupt(job, world_size):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(60)
 
     before = psutil.Process().children(), signal.getsignal(signal.SIGTERM)
     run = compose([f"run.dir={tmp_path}/runs/new", "launch.device=cpu", "launch.nproc_per_node=2"])
     with pytest.raises(InputError, match="not on 2 ranks"):
-        launch(run, "tests.launch.jobs:count", preflight=refuse)
-    assert launch(run, "tests.launch.jobs:count", preflight=interrupt) == 143
+        launch(Job(run), "tests.launch.jobs:count", preflight=refuse)
+    assert launch(Job(run), "tests.launch.jobs:count", preflight=interrupt) == 143
     assert (psutil.Process().children(), signal.getsignal(signal.SIGTERM)) == before
     assert not list(tmp_path.iterdir())
 
@@ -142,7 +143,7 @@ def test_a_launch_inside_torchrun_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(InputError, match="without torchrun"):
-        launch(compose([f"run.dir={tmp_path}/run"]), "tests.launch.jobs:missing")
+        launch(Job(compose([f"run.dir={tmp_path}/run"])), "tests.launch.jobs:missing")
 
 
 @pytest.mark.parametrize(
@@ -165,7 +166,7 @@ def test_one_of_several_copies_does_not_train_alone(tmp_path, monkeypatch, varia
         monkeypatch.setenv(*variable.split("="))
     run = compose([f"run.dir={tmp_path}/run", f"launch.nnodes={nnodes}"])
     with pytest.raises(InputError, match=f"With {variables}, .*launch.rdzv_endpoint"):
-        launch(run, "tests.launch.jobs:missing")
+        launch(Job(run), "tests.launch.jobs:missing")
     assert not list(tmp_path.iterdir())
 
 
@@ -187,4 +188,4 @@ def test_copies_that_the_run_counts_may_start(monkeypatch, variables, nnodes):
 def test_several_nodes_need_an_endpoint(tmp_path):
     run = compose([f"run.dir={tmp_path}/run", "launch.nnodes=2", "launch.device=cpu"])
     with pytest.raises(InputError, match=r"needs launch\.rdzv_endpoint"):
-        launch(run, "tests.launch.jobs:count")
+        launch(Job(run), "tests.launch.jobs:count")
