@@ -1,11 +1,16 @@
 """Downloads, by the hub's real client from a stand-in server."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 from huggingface_hub import hf_hub_download
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.hub.downloads import download
 from hyperlaunch.hub.model_files import resolve_pretrained, weight_files
+from tests.data.making import write_tokenizer
 from tests.hub_server import NAME, serving_hub
 
 SMALL = {"config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
@@ -97,3 +102,18 @@ def test_a_named_branch_is_looked_up_and_a_commit_stays(push):
     assert fetch(f"main@{first}").name == first
     with pytest.raises(InputError, match=r"model.pretrained=owner/model at revision absent .* 404"):
         fetch("absent")
+
+
+@pytest.mark.ranks
+@pytest.mark.fresh
+def test_redirected_output_has_no_download_bars(hub, tmp_path):
+    write_tokenizer(tmp_path / "repo")
+    (tmp_path / "repo/config.json").write_text("{}")
+    hub.push(tmp_path / "repo")
+    (tmp_path / "a.txt").write_text("The tide turns at noon. " * 20)
+    command = [sys.executable, "-m", "hyperlaunch", "data", "show", f"model.pretrained={NAME}"]
+    command += [f"data.path={tmp_path / 'a.txt'}", "train.seq_len=16"]
+    inherited = {name: value for name, value in os.environ.items() if not name.endswith("PROGRESS_BARS")}
+    done = subprocess.run(command, env=inherited, capture_output=True, check=True)
+    assert hub.requests and b"tide" in done.stdout
+    assert b"\r" not in done.stderr and b"%|" not in done.stderr

@@ -31,6 +31,7 @@ def run_block(page, beginning, folder):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_the_readmes_tour(tmp_path):
     said = run_block("README.md", "hyperlaunch init", tmp_path)
     steps = [
@@ -43,7 +44,7 @@ def test_the_readmes_tour(tmp_path):
 
 
 @pytest.mark.ranks
-@pytest.mark.slow  # The README's tour has the same commands, on other data.
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     said = run_block("docs/tutorial.md", "", tmp_path)
     rows = (tmp_path / "runs/first/metrics.jsonl").read_text().splitlines()
@@ -56,6 +57,7 @@ def test_the_tutorial(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_the_own_loop_learns(tmp_path):
     losses = [
         float(loss)

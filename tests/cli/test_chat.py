@@ -22,6 +22,7 @@ def chat(call, monkeypatch):
     return chat
 
 
+@pytest.mark.long
 def test_a_model_gives_the_answers_that_it_has_learnt(chat, capsys):
     talks = [
         [("user", "hi"), ("assistant", "ahoy"), ("user", "who"), ("assistant", "Zed")],
@@ -42,6 +43,7 @@ def test_a_model_gives_the_answers_that_it_has_learnt(chat, capsys):
     assert "--system has no effect" in chat(b"hi\n", "--raw", "--system", "Q", status=2)
 
 
+@pytest.mark.long
 def test_a_model_of_plain_text_continues_it(chat, capsys):
     Path("letters.txt").write_text("abcdefg" * 40)
     run_here(train, compose([*SMALL, "train.steps=20", "data.path=letters.txt", "train.seq_len=16"]))

@@ -43,7 +43,7 @@ def test_the_flags_reach_the_command_that_other_nodes_run(call):
 
 def test_a_sweep_over_a_config_folder(call, monkeypatch, tmp_path):
     runs = []
-    monkeypatch.setattr("hyperlaunch.launch.start.launch", lambda run, *_, **__: runs.append(run) or 0)
+    monkeypatch.setattr("hyperlaunch.launch.start.launch", lambda job, *_, **__: runs.append(job.recipe) or 0)
     sweeps = ["model=glob(mi*)", "vars.steps=range(1,3)", "optimizer=choice(sgd,adamw)"]
     call("-m", "-cd", "recipes", "-cn", "train", *sweeps, "hydra.sweep.dir=out")
     assert [(run.model.dim, run.train.steps, run.optimizer.kind) for run in runs] == [

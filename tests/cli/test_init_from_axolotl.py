@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.other_tools import NAMES
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.data.sources.find import find_sources
@@ -302,7 +303,9 @@ def test_a_mixtures_experts_are_adapted_only_where_they_are_named(translate, tmp
     save_random(tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
     recipe = {**ADAPTER, "base_model": "base", "lora_target_linear": True}
     for named, has_experts in (([], False), (["experts.down_proj"], True)):
-        model = build_model(translate(recipe | {"lora_target_parameters": named})[0], weights=False).module
+        model = build_model(
+            Job(translate(recipe | {"lora_target_parameters": named})[0]).model, weights=False
+        ).module
         trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         assert sum("self_attn" in name for name in trained) == 2 * 4 * 2
         assert sum("self_attn" not in name for name in trained) == (2 * 2 if has_experts else 0)

@@ -31,6 +31,7 @@ REFUSALS = {
     "-m data.path=missing.txt,other.txt": "With data.path=missing.txt: ",
     "trian": "trian is not a command. Did you mean train?",
     "+recipe=tiny plan": "the command comes first",
+    "keys nosuchword": "No key has nosuchword",
     "--fast": "unrecognized arguments: --fast",
     "eval": "RUN_DIR",
     "eval --cfg": "RUN_DIR",
@@ -52,7 +53,7 @@ REFUSALS = {
     "--config-name nothing": "there is no recipe nothing",
     "slurm -m": "unrecognized arguments: -m",
 }
-ANSWERS = ["--help", "--version", "+recipe=llama8b --cfg", "recipes", "schema", "init"]
+ANSWERS = ["--help", "--version", "+recipe=llama8b --cfg", "keys", "recipes", "schema", "init"]
 CALL_EACH = """
 import contextlib, io, json, sys
 from hyperlaunch.cli.main import main
@@ -78,12 +79,20 @@ def test_answers_and_refusals_need_no_torch_and_leave_no_run(tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-def test_help_lists_every_command_and_key(call):
+def test_help_lists_every_command_on_one_screen(call):
     text = call("--help")
     assert all(f"\n  {name} " in text for name in COMMANDS)
-    assert all(f"\n  {name}=" in text for name in KEYS)
+    assert len(text.splitlines()) <= 30 and max(map(len, text.splitlines())) <= 110
     assert "+recipe=tiny" in call() and "train.steps" not in call()
     assert call("--version") == f"hyperlaunch {__version__}\n"
+
+
+def test_keys_lists_every_key_or_those_with_a_word(call):
+    text = call("keys")
+    assert all(f"\n  {name}=" in text for name in KEYS) and "+recipe=" in text
+    found = call("keys", "WandB")
+    assert "log.wandb_project=" in found and "train.steps=" not in found
+    assert "Did you mean train.steps?" in call("keys", "train.stpes", status=2)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -92,6 +101,7 @@ def test_each_command_explains_itself(name, call):
 
 
 @pytest.mark.parametrize("name", recipe_files())
+@pytest.mark.long
 def test_cfg_prints_a_recipe_that_means_the_same(name, call):
     text = call(f"+recipe={name}", "--cfg")
     assert yaml.safe_load(text)["run"]["dir"] is None
@@ -120,7 +130,7 @@ def test_eval_runs_on_this_machine_unless_nodes_are_named(trained, typed, expect
     nodes = {"nnodes": 4, "rdzv_endpoint": "old", "nproc_per_node": 2}
     save_run(from_plain({"launch": nodes, "fsdp": {"replicas": 2}, **trained}), "config.yaml")
     runs = []
-    monkeypatch.setattr("hyperlaunch.launch.start.launch", lambda run, *_, **__: runs.append(run) or 0)
+    monkeypatch.setattr("hyperlaunch.launch.start.launch", lambda job, *_, **__: runs.append(job.recipe) or 0)
     call("eval", ".", *typed.split())
     launch, fsdp = runs[0].launch, runs[0].pass_config.fsdp
     assert (launch.nnodes, launch.rdzv_endpoint, launch.nproc_per_node, fsdp.replicas) == expected

@@ -11,7 +11,8 @@ def launched(monkeypatch):
     """Stands in for the ranks: a run logs its rate as its loss, and ends with its seed as its status."""
     runs = []
 
-    def launch(run, entry, preflight):
+    def launch(job, entry, preflight):
+        run = job.recipe
         runs.append(run)
         if run.run.seed == 2:
             raise InputError("too large")

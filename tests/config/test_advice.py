@@ -65,6 +65,7 @@ def faults(source):
                 yield f"{line}: {error}"
 
 
+@pytest.mark.long
 def test_what_the_source_suggests_is_accepted():
     files = sorted(PACKAGE.rglob("*.py"))
     assert [

@@ -25,6 +25,7 @@ MESHES = {
 }
 
 
+@pytest.mark.long
 def test_every_recipe_fits_the_machines_that_it_is_for():
     assert set(recipe_files()) == set(MESHES)
     for name, meshes in MESHES.items():

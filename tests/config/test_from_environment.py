@@ -11,13 +11,13 @@ from torch import nn
 
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import from_launcher, load_run, save_run, to_plain, to_ranks
 from hyperlaunch.errors import InputError
 from hyperlaunch.run_folder.changes import check_changes
-from hyperlaunch.train import assemble
 from hyperlaunch.train.preflight import preflight, preflight_eval
 from hyperlaunch.train.trainer import train
-from tests.train.runs import SMALL, EagerStep, column, run_here, token_file
+from tests.train.runs import SMALL, column, run_here, token_file
 
 FIRST, SECOND = "/first+secret", "/second+secret"
 OWN = "model._target_: my.Net\nrun.dir: run\n"
@@ -43,12 +43,13 @@ def stored(run):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.long
 def test_the_reference_is_stored_and_read_anew(recipe, write, monkeypatch):
     overrides = [write(OWN + recipe)]
     run = compose(overrides)
     folder = stored(run)
     assert FIRST in str(run.model.args) and FIRST not in (folder / "config.yaml").read_text()
-    in_rank = from_launcher(json.loads(json.dumps(to_ranks(run))))
+    in_rank = from_launcher(json.loads(json.dumps(to_ranks(Job(run))))).recipe
     assert in_rank == run and to_plain(in_rank) == to_plain(run)
 
     monkeypatch.setenv("TOKEN", SECOND)
@@ -108,7 +109,7 @@ def test_a_path_stays_relative_to_its_recipe(write, monkeypatch, tmp_path):
     assert load_run(folder).data.eval_path == (str(tmp_path / "sub/moved/a.txt"),)
     monkeypatch.delenv("CORPUS")
     with pytest.raises(InputError, match=r"data\.eval_path comes from .* Set CORPUS"):
-        preflight_eval(load_run(folder), 1)
+        preflight_eval(Job(load_run(folder)), 1)
 
 
 def guarded_samples(token):
@@ -117,16 +118,18 @@ def guarded_samples(token):
     return [{"tokens": row[:-1], "labels": row[1:]} for row in rows]
 
 
+@pytest.mark.long
 def test_a_run_goes_on_after_its_key_is_rotated(monkeypatch, tmp_path):
-    monkeypatch.setattr(assemble, "build_step", EagerStep)
     data = [
         "data._target_=tests.config.test_from_environment.guarded_samples",
         "data.args.token=${oc.env:TOKEN}",
     ]
 
     def go(name, steps, **changes):
-        run = replace(compose([*SMALL, *data, f"run.dir={name}", f"train.steps={steps}"]), **changes)
-        return run_here(train, preflight(run, 1))
+        run = replace(
+            compose([*SMALL, *data, "engine=eager", f"run.dir={name}", f"train.steps={steps}"]), **changes
+        )
+        return run_here(train, preflight(Job(run), 1))
 
     said = go("whole", 3) + go("parts", 1)
     go("released", 1, references=())  # as release 0.2.0 did
@@ -144,15 +147,15 @@ def guarded_model(token):
     return nn.Sequential(nn.Embedding(256, 4), nn.Linear(4, 256))
 
 
+@pytest.mark.long
 def test_an_export_needs_the_variables_of_the_model_alone(monkeypatch, capsys):
-    monkeypatch.setattr(assemble, "build_step", EagerStep)
     monkeypatch.setenv("CORPUS", str(token_file(Path("tokens.npy"), 20)))
     model = [
         "model._target_=tests.config.test_from_environment.guarded_model",
         "model.args.token=${oc.env:TOKEN}",
     ]
     keys = [key for key in SMALL if not key.startswith("model.")]
-    run_here(train, compose([*keys, *model, "data.path=${oc.env:CORPUS}", "run.dir=run"]))
+    run_here(train, compose([*keys, *model, "data.path=${oc.env:CORPUS}", "run.dir=run", "engine=eager"]))
     monkeypatch.delenv("CORPUS")
     monkeypatch.delenv("TOKEN")
     assert main(["export", "run", "out"]) == 2 and "Set TOKEN" in capsys.readouterr().err

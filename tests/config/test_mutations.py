@@ -4,6 +4,8 @@ import json
 import random
 from collections import Counter
 
+import pytest
+
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.places import recipe_files
 from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS
@@ -82,6 +84,7 @@ def throw(seed, folder):
     return "accepted"
 
 
+@pytest.mark.long
 def test_mutated_recipes_and_overrides(tmp_path):
     outcomes = Counter()
     for seed in range(160):

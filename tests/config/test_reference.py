@@ -7,12 +7,16 @@ import yaml
 
 import hyperlaunch
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import DataSpec, ModelSpec, OptimizerSpec, TaskSpec
 from hyperlaunch.config.places import recipe_files
 from hyperlaunch.config.reference import json_schema, markdown
 from hyperlaunch.config.schema.keys import Section, keys_of
 from hyperlaunch.config.schema.table import KEYS, is_section, run_to_tree
 
 PACKAGE = Path(hyperlaunch.__file__).parent
+SPECS = {
+    spec.__annotations__["config"]: spec.__name__ for spec in (DataSpec, ModelSpec, OptimizerSpec, TaskSpec)
+}
 
 
 def test_the_reference_page_is_the_schemas():
@@ -56,10 +60,12 @@ def names_for(section, nodes):
     """What a module calls a section: its own name, and whatever is annotated with it or assigned from it."""
     names = {section.prefix.rpartition(".")[2] or "pass_config"}
     for node in nodes:
-        if getattr(node, "annotation", None) and section.__name__ in map(
-            last_name, ast.walk(node.annotation)
-        ):
-            names.add(last_name(getattr(node, "target", node)))
+        if getattr(node, "annotation", None):
+            kinds = set(map(last_name, ast.walk(node.annotation))) - {None}
+            if section.__name__ in kinds:
+                names.add(last_name(getattr(node, "target", node)))
+            if SPECS.get(section) in kinds:
+                names.add("config")
     for node in nodes:
         if isinstance(node, ast.Assign | ast.NamedExpr | ast.For | ast.comprehension):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
@@ -94,6 +100,7 @@ def relevant_nodes(source):
     return [node for node in ast.walk(ast.parse(source)) if isinstance(node, (*kinds, *others))]
 
 
+@pytest.mark.long
 def test_every_key_is_read():
     modules = [relevant_nodes(file.read_text()) for file in PACKAGE.rglob("*.py")]
     sections = [

@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.run import Run, RunConfig
 from hyperlaunch.config.schema.training import TrainConfig
@@ -95,7 +96,7 @@ def make_run(*paths, seq_len=256, seed=0, shuffle=False, eval_path=(), tokenizer
 
 
 def load(*paths, vocab_size=None, **keys):
-    return load_data(make_run(*paths, **keys), None, vocab_size)
+    return load_data(Job(make_run(*paths, **keys)).data, None, vocab_size)
 
 
 def documents(samples):

@@ -104,6 +104,7 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json"])
+@pytest.mark.long
 def test_four_times_the_data_on_one_line_takes_no_more_memory(tmp_path, monkeypatch, name):
     monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(corpus, "BATCH_CHARS", 1 << 14)

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import check_sources, load_data
 from hyperlaunch.data.sources.files import find_source
 from hyperlaunch.errors import InputError
@@ -121,7 +122,7 @@ def test_the_default_corpus_says_what_it_is():
 def test_the_shipped_choices_map_their_fields(tmp_path, choice, record, expected):
     file = write_records(tmp_path / AWKWARD / "a.jsonl", [record])
     run = compose([f"data={choice}", f"data.path={file}"])
-    assert marked(load_data(run, None, None).train) == [expected]
+    assert marked(load_data(Job(run).data, None, None).train) == [expected]
 
 
 def test_a_named_field_that_no_record_has_is_reported(tmp_path):

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
 from tests.data.making import CHATML, chat, load, make_run, marked, write_records, write_tokenizer
@@ -27,7 +28,8 @@ def test_the_split_is_by_record_and_depends_on_the_seed_alone(tmp_path):
     other = load(tmp_path / "one_line.json", eval_fraction=0.25, seq_len=8, shuffle=True)
     assert numbers_in(other.eval) == held_out
     assert (
-        numbers_in(load_data(make_run(file, eval_fraction=0.25), None, None, training=False).eval) == held_out
+        numbers_in(load_data(Job(make_run(file, eval_fraction=0.25)).data, None, None, training=False).eval)
+        == held_out
     )
 
     reseeded = load(file, eval_fraction=0.25, seed=1)

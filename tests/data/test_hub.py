@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants
-from hyperlaunch.train.pins import pin_revisions
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import CONFIG_FILE, save_run
 from hyperlaunch.data.load import is_packed, load_data
 from hyperlaunch.errors import InputError
+from hyperlaunch.train.resolve import pin_revisions
 from tests.data.making import chat, load, make_run, marked, write_records
 from tests.hub_server import NAME, serving_hub
 
@@ -56,8 +57,8 @@ def test_subsets_splits_and_slices_and_only_their_files(hub, tmp_path):
     push(hub, tmp_path / "repo")
     run = compose([f"data.path=[{NAME},{NAME}]", "data.subset=[tides,moons]", "data.shuffle=false"])
     run = replace(run, data=replace(run.data, split=("train[:50%]", "train")))
-    assert is_packed(run) and not hub.requests
-    data = load_data(run, None, None)
+    assert is_packed(Job(run).data) and not hub.requests
+    data = load_data(Job(run).data, None, None)
     assert marked(data.train) == ["-[tide 0]", "-[tide 1]", "user: Moon?\n\nassistant: [Full.\n\n]"]
     assert not any("resolve" in path and "test.jsonl" in path for path in hub.requests)
     assert marked(load(NAME, subset=("tides",), eval_split=("test",)).eval) == ["-[held]"]
@@ -81,22 +82,22 @@ def test_mixed_types_on_the_hub(hub, tmp_path):
 def test_a_resume_reads_its_own_commit_without_the_hub(hub, tmp_path, capsys):
     first = push(hub, tmp_path / "repo")
     run = make_run(NAME, subset=("tides",))
-    pinned = pin_revisions(run, None)
-    assert pinned.data.revision == (first,)
-    fingerprint = load_data(pinned, None, None).fingerprint
-    save_run(pinned, tmp_path / CONFIG_FILE)
+    pinned = pin_revisions(Job(run), None)
+    assert pinned.recipe.data.revision == (first,)
+    fingerprint = load_data(pinned.data, None, None).fingerprint
+    save_run(pinned.recipe, tmp_path / CONFIG_FILE)
 
     hub.is_down = True
-    assert load_data(run, None, None).fingerprint == fingerprint
+    assert load_data(Job(run).data, None, None).fingerprint == fingerprint
     assert f"using commit {first}, which the hub did not confirm" in capsys.readouterr().err
 
     hub.is_down, second = False, push(hub, tmp_path / "repo", "wave")
     hub.requests.clear()
-    assert load_data(pin_revisions(run, tmp_path), None, None).fingerprint == fingerprint
+    assert load_data(pin_revisions(Job(run), tmp_path).data, None, None).fingerprint == fingerprint
     assert not hub.requests
-    moved = pin_revisions(make_run(NAME, subset=("tides",), revision=("main",)), tmp_path)
-    assert moved.data.revision == (f"main@{second}",)
-    assert marked(load_data(moved, None, None).train)[0] == "-[wave 0]"
+    moved = pin_revisions(Job(make_run(NAME, subset=("tides",), revision=("main",))), tmp_path)
+    assert moved.recipe.data.revision == (f"main@{second}",)
+    assert marked(load_data(moved.data, None, None).train)[0] == "-[wave 0]"
 
 
 def test_the_cells_of_a_csv_file_on_the_hub_stay_text(hub, tmp_path):
@@ -138,7 +139,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_id(hub, tmp_path):
     (tmp_path / "data/train").mkdir(parents=True)
     for entry in ("data/trian", "gone/train.jsonl"):
         with pytest.raises(InputError, match=f"{tmp_path / entry} does not exist"):
-            load_data(compose([f"data.path={entry}"]), None, None)
+            load_data(Job(compose([f"data.path={entry}"])).data, None, None)
     assert not hub.requests
 
 

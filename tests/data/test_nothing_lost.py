@@ -66,9 +66,8 @@ def outcome(folder, record, **keys):
     return marked(data.train, folder), " ".join(data.notes)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.long
 def test_no_message_is_lost_without_a_report(tmp_path, seed):
     draw, numbers, refusals = random.Random(seed), iter(range(10**6)), []
     for _ in range(25):

@@ -4,6 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.data.corpus import packing
 from hyperlaunch.data.corpus import prepare as corpus
@@ -80,7 +81,11 @@ def test_text_files_are_documents_through_a_tokenizer_and_a_stream_as_bytes(tmp_
     assert load(tmp_path, seq_len=5).train.batch(range(1)).labels.tolist() == [[*b"b\ncd\n"]]
     cases = [({}, False), ({"tokenizer": tokenizer}, True), ({"tokenizer": tokenizer, "pack": False}, False)]
     for keys, packed in cases:
-        assert is_packed(make_run(tmp_path, **keys)) == load(tmp_path, seq_len=2, **keys).packed == packed
+        assert (
+            is_packed(Job(make_run(tmp_path, **keys)).data)
+            == load(tmp_path, seq_len=2, **keys).packed
+            == packed
+        )
 
 
 def test_packed_evaluation_gives_a_stream_positions_and_leaves_its_fingerprint(tmp_path):

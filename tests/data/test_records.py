@@ -87,6 +87,7 @@ VALUES = st.recursive(
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4), st.integers(4, 30))
+@pytest.mark.long
 def test_no_block_boundary_changes_a_record_or_its_line(tmp_path_factory, given_records, block_bytes):
     file = tmp_path_factory.getbasetemp() / "blocks.jsonl"
     file.write_text("".join(json.dumps(record) + "\r\n\n" for record in given_records))

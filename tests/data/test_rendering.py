@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import load_data
 from hyperlaunch.errors import InputError
 from tests.data import templates
@@ -272,7 +273,9 @@ def test_alpaca_counts_the_output_alone_apart_from_its_question(tmp_path, templa
     }
     file = write_records(tmp_path / "a.jsonl", [record])
     folder = write_tokenizer(tmp_path / "tokenizer", template=template, bos=True)
-    data = load_data(compose(["data=alpaca", f"data.path={file}", f"data.tokenizer={folder}"]), None, None)
+    data = load_data(
+        Job(compose(["data=alpaca", f"data.path={file}", f"data.tokenizer={folder}"])).data, None, None
+    )
     assert [text.rstrip() for text in marked(data.train, folder)] == [expected] and not data.notes
 
 

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.data.order import Batching, dealt, mixed, shares_of, shuffled
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.engine.batches import training_batches
 from hyperlaunch.errors import InputError
 from tests.data.making import load
@@ -108,19 +110,20 @@ def test_epochs_take_each_sample_once_on_any_layout_and_from_any_step(tmp_path, 
     samples = load(save(tmp_path / "a.npy", np.arange(size + 1)), seq_len=1, shuffle=True).train
     per_epoch, batching = -(-size // batch_size), Batching(batch_size, size)
     steps = range(1, 3 * per_epoch + 1)
+    train = TrainConfig(steps=None, epochs=3, global_batch_size=batch_size)
 
-    def labels(rows, steps, position):
-        batches = training_batches(samples, ["labels"], rows, batch_size, steps, position, by_epoch=True)
+    def labels(rows, done, position):
+        batches = training_batches(samples, ["labels"], rows, RunLength(train, size, done, position))
         return [tensors["labels"][:, 0].tolist() for _, tensors in batches]
 
-    whole = labels(range(batch_size), steps, 0)
+    whole = labels(range(batch_size), 0, 0)
     for epoch in np.reshape(whole, (3, -1)).tolist():
         assert sorted(epoch[:size]) == list(range(1, size + 1))
         assert epoch[size:] == [-100] * (per_epoch * batch_size - size)
     for done in steps:
         position = batching.position_after(0, done)
         assert position == (np.array(whole[:done]) != -100).sum()
-        last_rank = labels(range(batch_size - 1, batch_size), steps[done:], position)
+        last_rank = labels(range(batch_size - 1, batch_size), done, position)
         assert last_rank == [batch[-1:] for batch in whole[done:]]
 
 

@@ -3,13 +3,17 @@ import io
 import numpy as np
 from rich.console import Console
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.show import show
+from hyperlaunch.tasks.build import build_task
 from tests.data.making import chat, make_run, write_records
 
 
 def printed(run, encoding="utf-8", **options):
     out = io.TextIOWrapper(io.BytesIO(), encoding)
-    show(run, None, 1, Console(file=out, width=20, **options))
+    job, console = Job(run), Console(file=out, width=20, **options)
+    task = build_task(job.task)
+    show(job.data, task.load_data(job.data, None, None), None, 1, console, task.name_document)
     return out.buffer.getvalue().decode(encoding)
 
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.corpus import passages
 from hyperlaunch.data.corpus import prepare as corpus
 from hyperlaunch.data.load import load_data
@@ -109,21 +110,21 @@ def test_a_model_that_learned_other_tokens_gets_no_bytes(tmp_path, name, content
     (tmp_path / name).write_text(json.dumps(content))
     file = write_records(tmp_path / "a.jsonl", [{"text": "ab"}])
     with pytest.raises(InputError, match=rf"{message}.* Set data\.tokenizer"):
-        load_data(make_run(file), tmp_path, None)
-    assert marked(load_data(make_run(file, tokenizer="bytes"), tmp_path, None).train) == ["a[b]"]
+        load_data(Job(make_run(file)).data, tmp_path, None)
+    assert marked(load_data(Job(make_run(file, tokenizer="bytes")).data, tmp_path, None).train) == ["a[b]"]
     tokens = write_records(tmp_path / "b.jsonl", [{"input_ids": [97, 98]}])
-    assert marked(load_data(make_run(tokens), tmp_path, None).train) == ["a[b]"]
+    assert marked(load_data(Job(make_run(tokens)).data, tmp_path, None).train) == ["a[b]"]
 
 
 def test_the_default_is_the_pretrained_models_tokenizer_else_bytes(tmp_path, tokenizer):
     file = write_records(tmp_path / "a.jsonl", [{"text": "ab"}])
-    assert marked(load_data(make_run(file), tokenizer, None).train, tokenizer) == ["a[b<end>]"]
-    assert marked(load_data(make_run(file, tokenizer="bytes"), tokenizer, None).train) == ["a[b]"]
-    without = load_data(make_run(file), tmp_path, None)
+    assert marked(load_data(Job(make_run(file)).data, tokenizer, None).train, tokenizer) == ["a[b<end>]"]
+    assert marked(load_data(Job(make_run(file, tokenizer="bytes")).data, tokenizer, None).train) == ["a[b]"]
+    without = load_data(Job(make_run(file)).data, tmp_path, None)
     assert marked(without.train) == ["a[b]"] and "has no tokenizer" in without.notes[0]
     (tmp_path / "tokenizer.model").touch()
     with pytest.raises(InputError, match=r"has no tokenizer\.json"):
-        load_data(make_run(file), tmp_path, None)
+        load_data(Job(make_run(file)).data, tmp_path, None)
 
 
 @pytest.mark.parametrize(

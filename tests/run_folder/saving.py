@@ -7,7 +7,7 @@ import torch
 from hyperlaunch.distributed.world import World
 from hyperlaunch.run_folder.checkpoint.manifest import Progress
 from hyperlaunch.run_folder.checkpoint.saver import Saver
-from hyperlaunch.run_folder.checkpoint.snapshot import TensorSlice
+from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot, TensorSlice
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 
 SHARD = "__0_0.distcp"
@@ -23,7 +23,7 @@ def save(saver, step, background=False, **tensors):
         name: [TensorSlice(tuple(tensor.shape), (0,) * tensor.dim(), tensor)]
         for name, tensor in tensors.items()
     }
-    saver.save(boxes, Progress(step, 8 * step, "data", {}), background)
+    saver.save(Snapshot(Progress(step, 8 * step, "data", {}), tensors=boxes), background)
 
 
 def store_with(folder, *steps, keep=0):

@@ -1,10 +1,11 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from hyperlaunch.config.migrations import CHECKPOINT_FORMAT
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.run_folder.checkpoint import manifest
 from hyperlaunch.run_folder.checkpoint.find import open_newest, open_together
 from hyperlaunch.run_folder.checkpoint.manifest import Damaged, Manifest
 from hyperlaunch.run_folder.checkpoint.read import open_weights
@@ -25,16 +26,19 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_damage_is_named_and_the_checkpoint_before_is_taken(tmp_path, kind):
-    store, said = store_with(tmp_path, 1, 2), []
+def test_damage_is_named_and_the_checkpoint_before_is_taken(tmp_path, caplog, kind):
+    caplog.set_level("INFO", "hyperlaunch")
+    store = store_with(tmp_path, 1, 2)
     spoil, message = DAMAGE[kind]
     spoil(store.final(2), store.final(1))
-    reader = open_newest(store, alone(), said.append)
+    reader = open_newest(store, alone())
     assert reader.step == 1 and read(reader, "weight").eq(1).all()
-    assert len(said) == 1 and message in said[0] and "kept as damaged-step-00000002" in said[0]
+    (said,) = caplog.messages
+    assert message in said and "kept as damaged-step-00000002" in said
     assert sorted(os.listdir(store.folder)) == ["damaged-step-00000002", "step-00000001"]
 
 
+@pytest.mark.long
 def test_every_flipped_byte_of_the_manifest_is_damage(tmp_path):
     folder = store_with(tmp_path, 1).final(1)
     for position in range((folder / "manifest.json").stat().st_size):
@@ -49,32 +53,31 @@ def test_with_none_left_every_launch_stops(tmp_path):
     flip(store.final(1) / SHARD)
     for _ in range(2):
         with pytest.raises(HyperlaunchError, match=r"Every checkpoint .* is damaged"):
-            open_newest(store, alone(), print)
+            open_newest(store, alone())
 
 
 def test_the_same_step_can_be_set_aside_twice(tmp_path):
     store = store_with(tmp_path, 1)
     for _ in range(2):
         flip(store_with(tmp_path, 2).final(2) / SHARD)
-        assert open_newest(store, alone(), print).step == 1
+        assert open_newest(store, alone()).step == 1
     assert [folder.name for folder in store.damaged()] == ["damaged-step-00000002", "damaged-step-00000002.1"]
 
 
 def test_a_save_that_was_killed_is_cleared_and_never_read(tmp_path):
     store = store_with(tmp_path, 1, 2)
     store.final(2).rename(store.partial(2))
-    assert open_newest(store, alone(), print).step == 1
+    assert open_newest(store, alone()).step == 1
     assert os.listdir(store.folder) == ["step-00000001"]
-    assert open_newest(CheckpointStore(tmp_path / "new"), alone(), print) is None
+    assert open_newest(CheckpointStore(tmp_path / "new"), alone()) is None
 
 
-def test_a_newer_format_is_refused_and_stays(tmp_path, monkeypatch):
-    newer = manifest.FORMAT + 1
-    with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT", newer)
-        store = store_with(tmp_path, 1)
+def test_a_newer_format_is_refused_and_stays(tmp_path):
+    newer, store = CHECKPOINT_FORMAT + 1, store_with(tmp_path, 1)
+    manifest = replace(Manifest.read(store.final(1)), format=newer)
+    (store.final(1) / "manifest.json").write_text(manifest.to_text())
     with pytest.raises(InputError, match=f"checkpoint format {newer}"):
-        open_newest(store, alone(), print)
+        open_newest(store, alone())
     assert list(store.steps()) == [1]
 
 
@@ -83,7 +86,7 @@ def test_a_file_that_cannot_be_read_is_not_damage(tmp_path):
     (store.final(1) / SHARD).unlink()
     (store.final(1) / SHARD).symlink_to(SHARD)
     with pytest.raises(HyperlaunchError, match="Cannot read"):
-        open_newest(store, alone(), print)
+        open_newest(store, alone())
     assert list(store.steps()) == [1]
 
 
@@ -91,7 +94,7 @@ def test_checkpoints_out_of_reach_are_not_taken_for_none(tmp_path):
     store = CheckpointStore(tmp_path)
     store.folder.symlink_to(tmp_path / "lost mount")
     with pytest.raises(HyperlaunchError, match=r"Cannot read .*checkpoints: No such file"):
-        open_newest(store, alone(), print)
+        open_newest(store, alone())
     with pytest.raises(HyperlaunchError, match="Cannot read"):
         open_weights(tmp_path)
 

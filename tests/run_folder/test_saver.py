@@ -29,7 +29,7 @@ def files_limited_to(num_bytes):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_background_save_holds_the_values_of_its_own_step(tmp_path, monkeypatch, device):
     go, write_slices = threading.Event(), write.write_slices
-    monkeypatch.setattr(write, "write_boxes", lambda *args: go.wait(60) and write_slices(*args))
+    monkeypatch.setattr(write, "write_slices", lambda *args: go.wait(60) and write_slices(*args))
     saver = Saver(CheckpointStore(tmp_path), 1, World(torch.device(device), 60))
     weight = torch.zeros(4, 4, device=device)
     for step in (1, 2):
@@ -50,7 +50,7 @@ def test_a_blocking_save_copies_only_into_buffers_that_exist(tmp_path, monkeypat
         written.append(boxes["weight"][0].values)
         return write_slices(boxes, *args)
 
-    monkeypatch.setattr(write, "write_boxes", note)
+    monkeypatch.setattr(write, "write_slices", note)
     saver, weight = Saver(CheckpointStore(tmp_path), 1, alone()), torch.zeros(4)
     for step, background in ((1, False), (2, True), (3, False)):
         save(saver, step, background, weight=weight.fill_(step))
@@ -76,7 +76,7 @@ def test_a_disk_that_fills_up_leaves_the_last_checkpoint_whole(tmp_path, backgro
 
 
 def test_a_disk_that_fills_up_at_the_commit(tmp_path):
-    def fill_up(folder):
+    def fill_up():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     saver = Saver(store_with(tmp_path, 1), 1, alone(), before_commit=fill_up)

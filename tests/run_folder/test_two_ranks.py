@@ -10,7 +10,7 @@ from torch.distributed import distributed_c10d
 from hyperlaunch.run_folder.checkpoint.manifest import Progress
 from hyperlaunch.run_folder.checkpoint.read import open_weights
 from hyperlaunch.run_folder.checkpoint.saver import Saver
-from hyperlaunch.run_folder.checkpoint.snapshot import TensorSlice
+from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot, TensorSlice
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from tests.ranks import on_ranks
 from tests.run_folder.saving import read
@@ -25,7 +25,7 @@ def save_halves(world, folder):
     boxes["on_both"] = [TensorSlice((), (), torch.tensor(7.0))]
     with mock.patch.object(distributed_c10d, "_tensor_to_object", side_effect=AssertionError("unpickled")):
         progress = Progress(1, 8, "data", {f"of rank {world.rank}": 1})
-        Saver(CheckpointStore(folder), 0, world).save(boxes, progress, background=False)
+        Saver(CheckpointStore(folder), 0, world).save(Snapshot(progress, tensors=boxes), background=False)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

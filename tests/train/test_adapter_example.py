@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.export.command import export
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.train.preflight import preflight
@@ -70,6 +71,7 @@ def test_two_commands_give_an_adapter_that_peft_loads(tmp_path, base):
     assert error <= 1e-4
 
 
+@pytest.mark.slow
 def test_ten_steps_give_pefts_losses_and_resume_on_another_layout(tmp_path, base):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -84,7 +86,7 @@ def test_ten_steps_give_pefts_losses_and_resume_on_another_layout(tmp_path, base
             *("data.eval_fraction=0", "checkpoint.keep_best=false", "checkpoint.every=7", "train.steps=10"),
             f"train.seq_len={max(tokens.shape[1] for tokens, _ in samples)}",
         ]
-        return preflight(compose(keys), 1)
+        return preflight(Job(compose(keys)), 1)
 
     run_here(train, run("ours"))
     optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0), []

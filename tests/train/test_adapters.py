@@ -16,7 +16,7 @@ from tests.train.runs import column
 from tests.train.test_export import save_checkpoint
 from tests.train.tuning import assert_same_logits, load_model, save_peft_adapter, tune, tuning_run
 
-pytestmark = pytest.mark.usefixtures("eager")
+pytestmark = [pytest.mark.usefixtures("eager"), pytest.mark.long]
 TIED, UNTIED = "llama3", "qwen3"
 
 

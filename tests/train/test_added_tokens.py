@@ -7,14 +7,15 @@ import pytest
 import torch
 import transformers
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
-from hyperlaunch.models.build import build_model
+from hyperlaunch.tasks.build import model_of
 from tests.data.making import write_tokenizer
 from tests.models.hub_folders import materialize, save_random
 from tests.train.tuning import assert_same_logits, load_model, tune, tuning_run
 
-pytestmark = pytest.mark.usefixtures("eager")
+pytestmark = [pytest.mark.usefixtures("eager"), pytest.mark.long]
 AUTO = "model._target_=transformers.AutoModelForCausalLM"
 
 
@@ -31,7 +32,7 @@ def prepare(folder, family, num_spare=0):
 def test_new_rows_start_as_the_mean_train_and_are_exported(tmp_path, family, more):
     base, size, keys = prepare(tmp_path, family)
     run = tuning_run(tmp_path, "run", *keys, *more)
-    model, built = materialize(run), build_model(run)
+    model, built = materialize(run), model_of(Job(run))
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         old, new = base.get_parameter(name), model.get_parameter(name)
         assert torch.equal(new[:size], old)
@@ -71,7 +72,7 @@ def test_under_lora_they_train_and_reach_peft(tmp_path, capsys, also_train):
 def test_spare_rows_are_used_first_and_a_checkpoints_rows_grow_too(tmp_path):
     _, size, (text, _) = prepare(tmp_path, "qwen3", num_spare=1)
     assert (
-        build_model(tuning_run(tmp_path, "run", text, "data.add_tokens=['<think>']")).vocab_size == size + 1
+        model_of(Job(tuning_run(tmp_path, "run", text, "data.add_tokens=['<think>']"))).vocab_size == size + 1
     )
     tune(tmp_path, "run", text, "train.steps=1")
     export(tmp_path / "run", tmp_path / "before")

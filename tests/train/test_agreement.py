@@ -1,19 +1,23 @@
-"""Ranks are threads here: these checks need nothing of a world but `gather`."""
+"""Ranks are threads here: these checks need no collective but `gather`."""
 
 import json
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import load_data
+from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks import stop_poll
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.train.agreement import check_same_data, check_same_setup, check_shared_folder
+from hyperlaunch.run_folder.access import check_shared_folder
+from hyperlaunch.train.agreement import check_same_data, check_same_setup
 from tests.train.runs import small_run, token_file
 
 
@@ -29,7 +33,9 @@ def on_two_ranks(work):
             barrier.wait()
             return values
 
-        return work(SimpleNamespace(rank=rank, size=2, device=torch.device("cpu"), gather=gather))
+        world = SimpleNamespace(rank=rank, size=2, device=torch.device("cpu"), gather=gather)
+        world.describe_rank = partial(World.describe_rank, world)
+        return work(world)
 
     with ThreadPoolExecutor(2) as pool:
         return [pool.submit(start, rank) for rank in range(2)]
@@ -43,17 +49,17 @@ def all_refuse(futures, message):
 
 def test_configs_may_differ_only_in_what_belongs_to_a_node(tmp_path):
     runs = [small_run(tmp_path, "a"), small_run(tmp_path, "b", "launch.nproc_per_node=2", "data.path=b.npy")]
-    for future in on_two_ranks(lambda world: check_same_setup(runs[world.rank], world)):
+    for future in on_two_ranks(lambda world: check_same_setup(Job(runs[world.rank]), world)):
         assert future.exception() is None
     runs[1] = small_run(tmp_path, "a", "optimizer.lr=0.5")
-    futures = on_two_ranks(lambda world: check_same_setup(runs[world.rank], world))
+    futures = on_two_ranks(lambda world: check_same_setup(Job(runs[world.rank]), world))
     all_refuse(futures, r"optimizer.lr is 0.01 on rank 0 \(.*\) and 0.5 on rank 1")
 
 
 @pytest.mark.parametrize(("key", "named"), [("data.path", "training"), ("data.eval_path", "evaluation")])
 def test_other_data_of_the_same_length_is_refused(tmp_path, key, named):
     files = [token_file(tmp_path / f"{seed}.npy", 4, seed) for seed in range(2)]
-    data = [load_data(small_run(tmp_path, "run", f"{key}={file}"), None, None) for file in files]
+    data = [load_data(Job(small_run(tmp_path, "run", f"{key}={file}")).data, None, None) for file in files]
     futures = on_two_ranks(lambda world: check_same_data(data[world.rank], world))
     all_refuse(futures, rf"The nodes differ\. The fingerprint of the {named} data is \w+ on rank 0")
 

@@ -4,21 +4,22 @@ from types import SimpleNamespace
 import torch
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.models.build import build_model
+from hyperlaunch.config.job import Job
 from hyperlaunch.plan.machine import machine_for
-from hyperlaunch.train import assemble
+from hyperlaunch.tasks.build import model_of
+from hyperlaunch.train import setup
 from tests.plan.planning import WIDE
 
 GIB = 2**30
 
 
 def test_a_choice_by_memory_leaves_what_other_programs_hold_on_any_rank(monkeypatch):
-    run = compose([*WIDE, "train.seq_len=32768"])
-    machine, model = replace(machine_for(run), memory_bytes=80 * GIB), build_model(run, weights=False)
-    monkeypatch.setattr(assemble, "machine_of_ranks", lambda *_: machine)
+    job = Job(compose([*WIDE, "train.seq_len=32768"]))
+    machine, model = replace(machine_for(job), memory_bytes=80 * GIB), model_of(job, weights=False)
+    monkeypatch.setattr(setup, "machine_of_ranks", lambda *_: machine)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: GIB)
     monkeypatch.setattr(
-        assemble,
+        setup,
         "make_plan",
         lambda *args: SimpleNamespace(target=SimpleNamespace(budgets=[args[3].memory_bytes])),
     )
@@ -28,7 +29,7 @@ def test_a_choice_by_memory_leaves_what_other_programs_hold_on_any_rank(monkeypa
         world = SimpleNamespace(
             device=torch.device("cuda"), local_size=8, size=8, gather=lambda own: [own, left_elsewhere]
         )
-        return assemble.agreed_budgets(run, model, run.batch_shape(False), world)[0]
+        return setup.agreed_budgets(job, model, job.recipe.batch_shape(False), world)[0]
 
     assert planned_for(78.5 * GIB, 80 * GIB) == 80 * GIB  # The rest is this rank's own.
     assert planned_for(50 * GIB, 80 * GIB) == (50 + 1 + machine.hardware.context_gib) * GIB

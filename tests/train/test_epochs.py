@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.training import CheckpointConfig, TrainConfig
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.engine.eager.engine import EagerEngine
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.train.preflight import preflight
-from tests.train.runs import EagerStep, column, rows, small_run, token_file
+from tests.train.runs import column, rows, small_run, token_file
 
 pytestmark = pytest.mark.usefixtures("eager")
 
@@ -26,13 +28,13 @@ def epochs(number):
 @pytest.fixture
 def counted(monkeypatch):
     """The samples whose labels are counted, in the order in which they train."""
-    samples, call = [], EagerStep.__call__
+    samples, call = [], EagerEngine.step
 
     def watched(self, batch, index):
         samples.extend(batch["tokens"][(batch["labels"] >= 0).any(dim=1)].tolist())
-        return call(self, batch, index=index)
+        return call(self, batch, index)
 
-    monkeypatch.setattr(EagerStep, "__call__", watched)
+    monkeypatch.setattr(EagerEngine, "step", watched)
     return samples
 
 
@@ -40,6 +42,7 @@ def all_samples(folder):
     return sorted(np.load(folder / "train.npy")[:-1].reshape(20, 8).tolist())
 
 
+@pytest.mark.long
 def test_each_sample_trains_once_in_an_epoch_which_ends_with_a_checkpoint_and_an_evaluation(
     tmp_path, go, counted, monkeypatch
 ):
@@ -61,6 +64,7 @@ def test_each_sample_trains_once_in_an_epoch_which_ends_with_a_checkpoint_and_an
     assert "has reached train.epochs=2.5" in go("run", *keys)
 
 
+@pytest.mark.long
 def test_a_run_that_stops_inside_epochs_equals_the_run_in_one(tmp_path, go):
     go("whole", *epochs(2))
     go("parts", *epochs(0.5))
@@ -70,9 +74,10 @@ def test_a_run_that_stops_inside_epochs_equals_the_run_in_one(tmp_path, go):
         assert column(tmp_path / "parts", key) == column(tmp_path / "whole", key)
     for number, message in ((1.5, "has done 2 epochs by step 8"), (2, "profile.steps has 9, .* step 8")):
         with pytest.raises(InputError, match=message):
-            preflight(small_run(tmp_path, "parts", *epochs(number), "profile.steps=[9]"), 1)
+            preflight(Job(small_run(tmp_path, "parts", *epochs(number), "profile.steps=[9]")), 1)
 
 
+@pytest.mark.long
 def test_an_epoch_survives_a_change_from_steps_and_of_batch_size(tmp_path, go, counted):
     go("run", "train.steps=1")
     go("run", *epochs(2), "train.global_batch_size=9", "checkpoint.allow_changes=true")
@@ -80,6 +85,7 @@ def test_an_epoch_survives_a_change_from_steps_and_of_batch_size(tmp_path, go, c
     assert column(tmp_path / "run", "counted_tokens") == [8 * count for count in (6, 9, 5, 9, 9, 2)]
 
 
+@pytest.mark.long
 def test_going_back_is_repeated_for_fewer_epochs_and_not_for_more(tmp_path, go):
     go("run", *epochs(2))
     go("run", *epochs(2), "checkpoint.resume_from=4")

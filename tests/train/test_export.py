@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -7,13 +6,14 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from hyperlaunch.config.stored import save_run
+from hyperlaunch.config.stored import to_plain
+from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.export import weights as exporting
 from hyperlaunch.export.command import export
 from hyperlaunch.run_folder.checkpoint.manifest import Progress
 from hyperlaunch.run_folder.checkpoint.saver import Saver
-from hyperlaunch.run_folder.checkpoint.snapshot import TensorSlice
+from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot, TensorSlice
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from tests.models.hub_folders import FAMILIES, SHAPE, edit_config, make_run, materialize, save_random, tokens
 from tests.run_folder.saving import alone
@@ -29,10 +29,12 @@ def save_checkpoint(folder, run, model=None, precision="fp32"):
         for name, tensor in tensors.items()
         if name in model.state_dict()
     }
-    saver = Saver(
-        CheckpointStore(folder), 0, alone(), lambda checkpoint: save_run(run, checkpoint / "config.yaml")
+    progress, files = (
+        Progress(3, 24, "data", {}, precision=precision),
+        {"config.yaml": dump_yaml(to_plain(run))},
     )
-    saver.save(boxes, replace(Progress(3, 24, "data", {}), precision=precision), background=False)
+    snapshot = Snapshot(progress, tensors=boxes, files=files)
+    Saver(CheckpointStore(folder), 0, alone()).save(snapshot, background=False)
     return folder
 
 
@@ -49,6 +51,7 @@ def save_tokenizer(folder, **settings):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.long
 def test_import_then_export_gives_the_same_tensors(tmp_path, family):
     source, out = tmp_path / "source", tmp_path / "out"
     reference = save_random(source, family, torch.bfloat16)
@@ -75,6 +78,7 @@ def test_import_then_export_gives_the_same_tensors(tmp_path, family):
         {"dim": 50, "head_dim": 8},
     ],
 )
+@pytest.mark.long
 def test_transformers_computes_what_a_built_in_shape_does(tmp_path, shape):
     run = make_run(model={"dim": 32, "num_layers": 2, **shape})
     model = materialize(run)
@@ -134,6 +138,7 @@ def test_a_run_on_bytes_gets_a_tokenizer_of_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("replaced", [None, "tokenizer", "chat_template"])
+@pytest.mark.long
 def test_the_tokenizer_and_template_are_those_of_training(tmp_path, replaced):
     source, out = tmp_path / "source", tmp_path / "out"
     save_random(source, eos_token_id=0)
@@ -151,6 +156,7 @@ def test_the_tokenizer_and_template_are_those_of_training(tmp_path, replaced):
 
 @pytest.mark.parametrize("replaced", [None, "tokenizer", "chat_template"])
 @pytest.mark.parametrize(("closer", "stops"), [("<end>", [0, 2]), ("?", 0), ("", 0)])
+@pytest.mark.long
 def test_generation_stops_where_the_template_ends_a_turn(tmp_path, replaced, closer, stops):
     source, out = tmp_path / "source", tmp_path / "out"
     template = "{% for message in messages %}{{ message.content }}" + closer + " {% endfor %}"

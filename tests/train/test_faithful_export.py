@@ -20,6 +20,8 @@ from tests.train.runs import rows
 from tests.train.test_export import load, save_checkpoint, save_tokenizer
 from tests.train.tuning import load_model, tune
 
+pytestmark = pytest.mark.long
+
 
 def read(file):
     return json.loads(file.read_text())

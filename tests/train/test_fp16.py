@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine import loss_scale
 from hyperlaunch.run_folder.checkpoint.manifest import Manifest
-from hyperlaunch.run_folder.folder import read_health
+from hyperlaunch.run_folder.folder import RunFolder
 from hyperlaunch.run_folder.health import Diverged
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify_on_random_tokens
@@ -15,6 +16,7 @@ from tests.objectives.pair_files import run_of
 from tests.plan.planning import plan_of
 from tests.train.runs import column, rows, run_here, small_run
 
+pytestmark = pytest.mark.long
 FP16 = ("precision=fp16", "train.micro_batch_size=3", "lr_schedule.kind=constant")
 
 
@@ -28,9 +30,12 @@ def restless_scale(monkeypatch):
     "keys",
     [
         "",
-        "optimizer=muon offload.optimizer=true offload.weights=true",
+        pytest.param("optimizer=muon offload.optimizer=true offload.weights=true", marks=pytest.mark.slow),
         "optimizer._target_=torch.optim.RMSprop",
-        "lora.rank=4 model.dim=64 model.ffn_dim=64 model.quantize=nf4 optimizer.state_dtype=int8",
+        pytest.param(
+            "lora.rank=4 model.dim=64 model.ffn_dim=64 model.quantize=nf4 optimizer.state_dtype=int8",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_run_skips_what_overflows_and_resumes_exactly(go, tmp_path, monkeypatch, keys):
@@ -53,12 +58,14 @@ def test_a_resume_may_change_the_precision(go, tmp_path, monkeypatch):
     assert "precision was fp32 and is fp16" in go("run", *FP16, "train.steps=2")
     assert Manifest.read(tmp_path / "run/checkpoints/step-00000002").progress.precision == "fp16"
     # The skipped step has a loss, which speaks for the checkpoint before it.
-    assert read_health(tmp_path / "run", 2, World(torch.device("cpu"), 60)).last_healthy == 1
+    with RunFolder.open(Job(small_run(tmp_path, "run")), World(torch.device("cpu"), 60)) as folder:
+        assert folder._read_health(2).last_healthy == 1
     go("run", *FP16, "precision=bf16", "train.steps=3")
     assert [row.get("loss_scale") for row in rows(tmp_path / "run")] == [None, 2**24, None]
     assert Manifest.read(tmp_path / "run/checkpoints/step-00000003").progress.loss_scale is None
 
 
+@pytest.mark.slow
 def test_dpo_knows_its_starting_model_again_in_fp16(tmp_path):
     keys = "objective=dpo lora.rank=4"
     run_here(train, run_of(tmp_path, "run", keys, "train.steps=1"))

@@ -21,7 +21,7 @@ from tests.data.making import write_tokenizer
 from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import edit_config, save_random, tokens
 from tests.ranks import on_ranks
-from tests.train.runs import column, run_here
+from tests.train.runs import column, job_of, run_here
 from tests.train.tuning import assert_same_logits, load_model, tune, tuning_run
 
 LORA = "lora.rank=2"
@@ -34,6 +34,7 @@ def held(run_dir):
 
 
 @pytest.mark.usefixtures("eager")
+@pytest.mark.long
 def test_only_what_trains_is_held_and_other_runs_start_from_it(tmp_path):
     base = save_random(tmp_path / "base")
     everything = dict(base.named_parameters()).keys()
@@ -58,6 +59,7 @@ def test_only_what_trains_is_held_and_other_runs_start_from_it(tmp_path):
 
 
 @pytest.mark.usefixtures("eager")
+@pytest.mark.long
 def test_a_base_that_has_changed_is_never_loaded_and_one_that_has_moved_is(tmp_path):
     base, copy = tmp_path / "base", tmp_path / "copy"
     model = save_random(base)
@@ -96,6 +98,7 @@ def test_a_base_that_has_changed_is_never_loaded_and_one_that_has_moved_is(tmp_p
 
 
 @pytest.mark.usefixtures("eager")
+@pytest.mark.long
 def test_a_base_on_the_hub_is_named_by_its_commit(tmp_path, monkeypatch):
     save_random(tmp_path / "repo")
     keys = (f"model.pretrained={NAME}", LORA)
@@ -137,17 +140,15 @@ def train_in_turn(world, runs):
     try:
         for run in runs:
             summed.append([])
-            train(run, world, Supervisor(io.StringIO()))
+            train(job_of(run), world, Supervisor(io.StringIO()))
     finally:
         TensorFiles.sha256 = sha256
     return summed
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(
-    "layouts",
-    [("tp.size=2", "pp.stages=2"), pytest.param(("fsdp.enabled=true", "cp.size=2"), marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layouts", [("tp.size=2", "pp.stages=2"), ("fsdp.enabled=true", "cp.size=2")])
 def test_other_layouts_resume_with_dropout_and_added_tokens(tmp_path, layouts):
     write_tokenizer(tmp_path / "base")
     size = len(json.loads((tmp_path / "base/tokenizer.json").read_text())["model"]["vocab"])

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.run_folder.checkpoint.read import open_weights
@@ -13,7 +14,7 @@ from hyperlaunch.train.preflight import preflight
 from tests.run_folder.saving import SHARD, flip
 from tests.train.runs import column, small_run, token_file
 
-pytestmark = pytest.mark.usefixtures("eager")
+pytestmark = [pytest.mark.usefixtures("eager"), pytest.mark.long]
 
 TIGHT = ("checkpoint.every=1", "checkpoint.keep=1")
 
@@ -83,7 +84,7 @@ def test_the_same_command_goes_back_once_and_another_goes_back_again(tmp_path, g
             go("run", *command)
     on_step(lambda index, *_: taken.append(index))
     assert 2 not in steps(tmp_path / "run")
-    preflight(small_run(tmp_path, "run", *command), 1)
+    preflight(Job(small_run(tmp_path, "run", *command)), 1)
     assert "goes on from its newest checkpoint" in go("run", *command, "train.steps=7")
     assert taken == [3, 3, 4, 5, 6, 6, 7]
     for lr in (0.002, 0.003):
@@ -100,7 +101,7 @@ def test_going_back_with_no_step_to_take_makes_that_checkpoint_the_newest(tmp_pa
 
 def test_a_refused_launch_sets_nothing_aside(tmp_path, go):
     with pytest.raises(InputError, match=r"resume_from=2, and .* holds no checkpoint. Name the run's"):
-        preflight(small_run(tmp_path, "run", "checkpoint.resume_from=2"), 1)
+        preflight(Job(small_run(tmp_path, "run", "checkpoint.resume_from=2")), 1)
     go("run", "checkpoint.every=2")
     listing = sorted(os.listdir(tmp_path / "run/checkpoints"))
     for keys, message in (
@@ -109,7 +110,7 @@ def test_a_refused_launch_sets_nothing_aside(tmp_path, go):
         (["checkpoint.resume_from=4", "run.seed=1"], "run.seed was 0 and is 1"),
     ):
         with pytest.raises(InputError, match=message):
-            preflight(small_run(tmp_path, "run", *keys), 1)
+            preflight(Job(small_run(tmp_path, "run", *keys)), 1)
     flip(CheckpointStore(tmp_path / "run").final(4) / SHARD)
     with pytest.raises(HyperlaunchError, match=r"run/checkpoints/step-00000004 is damaged.*another step"):
         go("run", "checkpoint.resume_from=4")

@@ -8,11 +8,11 @@ from torch import nn
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.training import OptimizerConfig
+from hyperlaunch.engine.eager.engine import EagerEngine
 from hyperlaunch.errors import InputError
 from hyperlaunch.optim.groups import assign_groups
 from hyperlaunch.run_folder.checkpoint.read import open_weights
 from tests.run_folder.saving import read
-from tests.train.runs import EagerStep
 
 
 def assigned(*groups, lr=0.5):
@@ -50,16 +50,17 @@ def test_a_group_that_would_do_nothing_is_refused(groups, message):
         assigned(*groups)
 
 
+@pytest.mark.long
 def test_a_resumed_run_updates_as_torchs_groups_do_with_one_kernel_each(tmp_path, go, eager, monkeypatch):
-    steps, call = [], EagerStep.__call__
+    steps, call = [], EagerEngine.step
 
-    def watched(self, *batch, index):
-        result = call(self, *batch, index=index)
+    def watched(self, batch, index):
+        result = call(self, batch, index)
         trained = {name: shard.tensor for name, shard in self.shards.items() if shard.trainable}
         steps.append({name: (each.detach().clone(), each.grad.clone()) for name, each in trained.items()})
         return result
 
-    monkeypatch.setattr(EagerStep, "__call__", watched)
+    monkeypatch.setattr(EagerEngine, "step", watched)
     keys = ("optimizer.groups=[no_decay,{match:embed_tokens,lr:0.05}]", "optimizer.weight_decay=0.5")
     keys += ("lr_schedule.warmup_steps=4", "train.max_grad_norm=null")
     shown = go("run", *keys, "train.steps=1")

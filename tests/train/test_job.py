@@ -17,13 +17,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.engine.eager.engine import EagerEngine
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.run_folder.checkpoint.read import open_weights
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
-from hyperlaunch.train import assemble
+from hyperlaunch.tasks.build import model_of
+from hyperlaunch.train.callbacks import standard
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.preflight import preflight_eval
 from tests.run_folder.saving import SHARD, flip, read
@@ -44,7 +47,8 @@ def test_a_run_in_three_parts_equals_the_run_in_one(tmp_path, go, optimizer):
 
 
 def test_the_run_folder_and_the_printed_lines(tmp_path, go, monkeypatch):
-    monkeypatch.setattr(assemble, "known_hardware", lambda name: Hardware(fp32_tflops=0.07))
+    monkeypatch.setattr(EagerEngine, "flops", 7e6)
+    monkeypatch.setattr(standard, "known_hardware", lambda name: Hardware(fp32_tflops=0.07))
     keys = (
         "checkpoint.every=2",
         "checkpoint.keep=2",
@@ -70,6 +74,14 @@ def test_the_run_folder_and_the_printed_lines(tmp_path, go, monkeypatch):
     assert column(folder, "step") == list(range(1, 8))
 
 
+@pytest.mark.parametrize(("num_steps", "printed"), [(4, [1, 2, 3, 4]), (51, [1, 10, 20, 30, 40, 50, 51])])
+@pytest.mark.long
+def test_a_short_run_prints_each_step_and_a_long_one_every_tenth(go, num_steps, printed):
+    lines = go("run", f"train.steps={num_steps}", "model.num_layers=1").splitlines()
+    assert [line.split()[1] for line in lines if " loss " in line] == [f"{x}/{num_steps}" for x in printed]
+
+
+@pytest.mark.long
 def test_a_terminal_gets_a_bar_and_no_markup(go, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
@@ -79,6 +91,7 @@ def test_a_terminal_gets_a_bar_and_no_markup(go, monkeypatch):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.long
 def test_a_change_of_batch_size_skips_and_repeats_no_sample(tmp_path, go, on_step, shuffle):
     seen = []
     on_step(lambda index, tokens, result: seen.extend(tokens.tolist()))
@@ -107,6 +120,7 @@ def test_a_change_of_batch_size_skips_and_repeats_no_sample(tmp_path, go, on_ste
         ("data.shuffle=false", "the training data differs .data.shuffle was true and is false"),
     ],
 )
+@pytest.mark.long
 def test_a_change_of_meaning_is_named_and_needs_a_key(tmp_path, go, change, named):
     go("run", "train.steps=2")
     config = (tmp_path / "run/config.yaml").read_text()
@@ -117,6 +131,7 @@ def test_a_change_of_meaning_is_named_and_needs_a_key(tmp_path, go, change, name
     assert column(tmp_path / "run", "step") == [1, 2, 3]
 
 
+@pytest.mark.long
 def test_data_is_known_by_its_content(tmp_path, go, on_step):
     go("run", "train.steps=1", "data.shuffle=false")
     moved = (tmp_path / "train.npy").rename(tmp_path / "moved.npy")
@@ -147,6 +162,7 @@ def test_no_key_loads_weights_of_another_shape(go):
         go("run", "model.dim=32", "checkpoint.allow_changes=true")
 
 
+@pytest.mark.long
 def test_a_new_run_starts_from_another_runs_weights(tmp_path, go):
     go("base", "train.steps=3")
     source = f"checkpoint.init_from={tmp_path / 'base'}"
@@ -164,6 +180,7 @@ def test_a_new_run_starts_from_another_runs_weights(tmp_path, go):
         go("base", f"checkpoint.init_from={tmp_path / 'tuned'}")
 
 
+@pytest.mark.long
 def test_each_step_stands_once_after_a_kill_or_damage(tmp_path, go):
     go("whole")
     folder, store = tmp_path / "run", CheckpointStore(tmp_path / "run")
@@ -187,6 +204,7 @@ def test_a_run_that_died_before_any_checkpoint_starts_again_and_says_so(tmp_path
 
 
 @pytest.mark.parametrize("stop_step", [2, 3], ids=["while saving", "between saves"])
+@pytest.mark.long
 def test_a_signal_saves_its_step(tmp_path, go, on_step, stop_step):
     go("whole")
     supervisor = Supervisor(io.StringIO())
@@ -201,6 +219,7 @@ def test_a_signal_saves_its_step(tmp_path, go, on_step, stop_step):
 
 @pytest.mark.parametrize("late", [False, True], ids=["read at once", "read a step late"])
 @pytest.mark.parametrize("bad_step", [3, 4], ids=["between saves", "at a save"])
+@pytest.mark.long
 def test_a_loss_that_is_not_finite_reaches_no_checkpoint(tmp_path, go, on_step, monkeypatch, bad_step, late):
     monkeypatch.setattr("hyperlaunch.train.callbacks.metrics._READ_LATE", ("cpu",) * late)
     on_step(lambda index, tokens, result: index == bad_step and result.loss.fill_(math.nan))
@@ -220,12 +239,13 @@ def test_weights_that_overflow_reach_no_checkpoint(tmp_path, go):
 
 
 @pytest.mark.parametrize("max_samples", [None, 4])
+@pytest.mark.long
 def test_evaluation_counts_each_sample_once(tmp_path, go, max_samples):
     held_out = token_file(tmp_path / "held_out.npy", 13, seed=2)
     keys = (f"data.eval_path={held_out}", f"eval.max_samples={json.dumps(max_samples)}", "eval.every=4")
     go("run", *keys)
     run, count = load_run(tmp_path / "run"), max_samples or 13
-    built, saved = assemble.build_model(run), open_weights(tmp_path / "run")
+    built, saved = model_of(Job(run)), open_weights(tmp_path / "run")
     model = built.module.to_empty(device="cpu")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         (saved.fill if name in saved.shapes else built.fill)(name, (0,) * tensor.dim(), tensor)
@@ -244,14 +264,15 @@ def test_eval_needs_no_training_data_and_names_a_changed_model(tmp_path, go):
     go("run", f"data.eval_path={token_file(tmp_path / 'held_out.npy', 6)}", "train.steps=1")
     (tmp_path / "train.npy").unlink()
     run = load_run(tmp_path / "run")
-    preflight_eval(run, 1)
-    shown = run_here(evaluate_run, run)
+    job = preflight_eval(Job(run), 1)
+    shown = run_here(evaluate_run, job)
     assert f"eval loss {rows(tmp_path / 'run', 'eval')[0]['eval_loss']:.6f}" in shown
     assert "Changed" not in shown
-    changed = run_here(evaluate_run, replace(run, model=replace(run.model, rope_theta=500.0)))
+    changed = run_here(evaluate_run, job.with_sections(model=replace(run.model, rope_theta=500.0)))
     assert "Changed since the checkpoint: model.rope_theta was 10000.0 and is 500.0" in changed
 
 
+@pytest.mark.long
 def test_an_evaluation_that_a_signal_cut_short_is_made_up(tmp_path, go, on_step):
     keys = (f"data.eval_path={token_file(tmp_path / 'held_out.npy', 13)}", "train.steps=2")
     supervisor = Supervisor(io.StringIO())
@@ -264,6 +285,7 @@ def test_an_evaluation_that_a_signal_cut_short_is_made_up(tmp_path, go, on_step)
     assert [row["step"] for row in rows(tmp_path / "run", "eval")] == [2]
 
 
+@pytest.mark.long
 def test_no_steps_saves_the_initial_weights(tmp_path, go):
     go("whole")
     go("run", "train.steps=0")
@@ -272,6 +294,7 @@ def test_no_steps_saves_the_initial_weights(tmp_path, go):
     assert column(tmp_path / "run") == column(tmp_path / "whole")
 
 
+@pytest.mark.long
 def test_traces_cover_the_chosen_steps(tmp_path, go):
     go("run", "profile.steps=[2,4,5]")
     files = sorted((tmp_path / "run/traces").iterdir())
@@ -280,6 +303,7 @@ def test_traces_cover_the_chosen_steps(tmp_path, go):
     assert [names.count("aten::_fused_adamw_") for names in events] == [1, 2]
 
 
+@pytest.mark.long
 def test_tensorboard_gets_every_step(tmp_path, go):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     go("run", "log.tensorboard=true")
@@ -294,6 +318,7 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path, go):
         go("run", "profile.steps=[2]")
 
 
+@pytest.mark.long
 def test_a_trace_that_fails_costs_no_checkpoint(tmp_path, go):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/traces").touch()
@@ -302,6 +327,7 @@ def test_a_trace_that_fails_costs_no_checkpoint(tmp_path, go):
     assert list(CheckpointStore(tmp_path / "run").steps()) == [2]
 
 
+@pytest.mark.long
 def test_a_trace_that_does_not_fit_is_reported_and_removed(tmp_path, go):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, limits[1]))
@@ -313,6 +339,7 @@ def test_a_trace_that_does_not_fit_is_reported_and_removed(tmp_path, go):
     assert not any((tmp_path / "run/traces").iterdir())
 
 
+@pytest.mark.long
 def test_collections_after_the_first_step_leave_out_what_was_there(go, on_step):
     old, is_walked = [], []
     on_step(lambda *_: is_walked.append(any(each is old for each in gc.get_objects())))
@@ -320,6 +347,7 @@ def test_collections_after_the_first_step_leave_out_what_was_there(go, on_step):
     assert is_walked == [True, False]
 
 
+@pytest.mark.long
 def test_a_resume_continues_the_same_wandb_run(tmp_path, go, monkeypatch):
     wandb = SimpleNamespace(init=mock.Mock(), Error=ConnectionError)
     monkeypatch.setitem(sys.modules, "wandb", wandb)

@@ -3,10 +3,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hyperlaunch.config.job import OptimizerSpec
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.config.schema.training import OptimizerConfig
+from hyperlaunch.engine.shards import LocalShard, Piece
+from hyperlaunch.graph.ir.step import StateSpec
 from hyperlaunch.optim.optimizer import Optimizer
-from tests.train.runs import WholeShards
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 RULES = {
@@ -24,9 +28,31 @@ RULES = {
 }
 
 
+class WholeShards:
+    """What an optimizer needs of an engine, for whole tensors in one process."""
+
+    index = 0
+
+    def __init__(self, tensors):
+        self.shards, state = {}, {}
+        for name, x in tensors.items():
+            whole = Piece((0,) * x.dim(), (slice(None),) * x.dim())
+            self.shards[name] = LocalShard(name, tuple(x.shape), (whole,), x, True, False, owner=True)
+            state[name] = StateSpec(tuple(x.shape), x.dtype, True, True, False)
+        self.world = SimpleNamespace(device=x.device)
+        self.target = SimpleNamespace(config=PassConfig(), mesh=Mesh(), device=x.device, hardware=Hardware())
+        self.layout = SimpleNamespace(state=state, target=self.target)
+
+    def take_gradients(self):
+        gradients = {name: x.tensor.grad for name, x in self.shards.items() if x.tensor.grad is not None}
+        for name in gradients:
+            self.shards[name].tensor.grad = None
+        return gradients
+
+
 def build_optimizer(weights, config, max_grad_norm):
     tensors = {str(index): weight.requires_grad_() for index, weight in enumerate(weights)}
-    return Optimizer(WholeShards().hold(tensors, PassConfig()), config, max_grad_norm)
+    return Optimizer(WholeShards(tensors), OptimizerSpec(config, max_grad_norm))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -6,15 +6,17 @@ import random
 import numpy as np
 import pytest
 import torch
-from hyperlaunch.run_folder.checkpoint.trained import collect
 from torch import nn
 
 from hyperlaunch import PassConfig, parallelize
 from hyperlaunch.config.compose import compose
-from hyperlaunch.data.custom_dataset import CustomDataset
+from hyperlaunch.config.job import Job
+from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.run import Run
+from hyperlaunch.data.custom_dataset import open_dataset
 from hyperlaunch.errors import InputError
+from hyperlaunch.optim.build import CustomOptimizer
 from hyperlaunch.run_folder.checkpoint.manifest import OPTIMIZERS
-from hyperlaunch.train.callbacks import checkpointing
 from hyperlaunch.train.trainer import train
 from tests.train.runs import column, run_here, small_overrides, small_run
 from tests.zoo import Doing
@@ -63,27 +65,33 @@ def train_with(kind, folder, name, *keys):
     return column(folder / name)
 
 
+@pytest.mark.usefixtures("eager")
+@pytest.mark.long
 def test_an_optimizer_resumes_with_all_that_it_keeps(tmp_path):
     train_with(Everywhere, tmp_path, "parts", "train.steps=3")
     assert train_with(Everywhere, tmp_path, "parts") == train_with(Everywhere, tmp_path, "whole")
 
 
 @pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.usefixtures("eager")
+@pytest.mark.long
 def test_the_recipe_still_sets_its_settings(tmp_path, monkeypatch, is_older):
-    def as_in_0_2_0(*args):
-        collected = collect(*args)
-        for record in collected.records.values():
+    save_state = CustomOptimizer.save_state
+
+    def as_in_0_2_0(optimizer, snapshot):
+        save_state(optimizer, snapshot)
+        for record in snapshot.optimizer_records.values():
             del record["learned"], record["extras"]
-        return collected
 
     if is_older:
-        monkeypatch.setattr(checkpointing, "collect", as_in_0_2_0)
+        monkeypatch.setattr(CustomOptimizer, "save_state", as_in_0_2_0)
     train_with(InGroups, tmp_path, "run", "train.steps=2")
     train_with(InGroups, tmp_path, "run", "train.steps=3", "+optimizer.args.scale=0.5")
     records = json.loads((tmp_path / "run/checkpoints/step-00000003" / OPTIMIZERS).read_text())
     assert {(x["group"]["k"], x["group"]["scale"]) for x in records.values()} == {(3, 0.5)}
 
 
+@pytest.mark.usefixtures("eager")
 def test_one_whose_state_no_checkpoint_holds_is_refused_before_its_first_step(tmp_path):
     with pytest.raises(InputError, match="InAList keeps state that no checkpoint holds"):
         train_with(InAList, tmp_path, "run")
@@ -116,7 +124,7 @@ class Counting(Drawing):
 
 
 def dataset(kind, **args):
-    return CustomDataset(f"{__name__}.{kind.__name__}", args, 0, (), None)
+    return open_dataset(Job(Run(data=DataConfig(target=f"{__name__}.{kind.__name__}", args=args))).data, None)
 
 
 def test_a_data_sets_own_generators_draw_by_the_sample_and_not_by_what_was_read_before():
@@ -142,11 +150,12 @@ class CountingInEvaluation(Doing):
         return super().forward(tokens)
 
 
+@pytest.mark.long
 def test_what_only_evaluation_would_refuse_is_refused_before_training(tmp_path):
     keys = [f"model._target_={__name__}.CountingInEvaluation", f"data.eval_path={tmp_path / 'train.npy'}"]
     plain = [key for key in small_overrides(tmp_path, "run") if not key.startswith("model.")]
     with pytest.raises(InputError, match=r"changes CountingInEvaluation.calls"):
-        run_here(train, compose([*plain, *keys]))
+        run_here(train, compose([*plain, *keys, "engine=graph"]))
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 

@@ -1,4 +1,5 @@
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 
 from hyperlaunch import GraphPass, PassConfig, parallelize
 from hyperlaunch.errors import InputError
+from hyperlaunch.train.custom_loop import Step
 from tests.ranks import on_ranks
 
 BATCH = {"global_batch_size": 2, "micro_batch_size": 1, "seq_len": 4}
@@ -34,17 +36,17 @@ def test_one_of_several_processes_outside_torchrun_is_refused(monkeypatch):
 
 
 def test_the_models_own_parallel_plan_is_the_default(monkeypatch):
-    monkeypatch.setattr(
-        "hyperlaunch.train.parallelize.build_step", lambda *_, **given: given["parallel_plan"]
-    )
+    monkeypatch.setattr(Step, "build", lambda *_, **given: mock.Mock(shards={}, **given))
     model, config = nn.Sequential(nn.Embedding(4, 4)), PassConfig(**EAGER)
     model.parallel_plan = {"0": "vocabulary"}
-    assert parallelize(model, config, device="cpu", **BATCH) == {"0": "vocabulary"}
-    assert parallelize(model, config, device="cpu", parallel_plan={"0": "row"}, **BATCH) == {"0": "row"}
+    assert parallelize(model, config, device="cpu", **BATCH).parallel_plan == {"0": "vocabulary"}
+    assert parallelize(model, config, device="cpu", parallel_plan={"0": "row"}, **BATCH).parallel_plan == {
+        "0": "row"
+    }
 
 
 def test_a_gpu_driver_without_a_gpu_is_reported(monkeypatch):
-    monkeypatch.setattr("hyperlaunch.train.parallelize.build_step", lambda *_, **given: None)
+    monkeypatch.setattr(Step, "build", lambda *_, **__: mock.Mock(shards={}))
     monkeypatch.setattr("hyperlaunch.train.parallelize.has_gpu_driver", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="Using the CPU: there is a GPU driver, but"):
@@ -124,6 +126,7 @@ def test_a_loop_saves_and_loads_on_any_layout(tmp_path):
     assert sorted(each.name[-1] for each in (tmp_path / "checkpoints").iterdir()) == ["6", "8"]
 
 
+@pytest.mark.long
 def test_a_loop_that_diverges_keeps_its_last_good_checkpoint(tmp_path):
     step, optimizers = own_loop()
     go_on(step, optimizers, 1, 2)
@@ -144,6 +147,7 @@ def test_a_step_holds_on_to_none_of_its_results():
     assert loss() is None
 
 
+@pytest.mark.long
 def test_a_loop_goes_back_exactly_and_refuses_what_it_did_not_save(tmp_path):
     step, optimizers = own_loop()
     assert step.load(tmp_path / "new", *optimizers, missing_ok=True) == 0

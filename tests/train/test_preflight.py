@@ -3,15 +3,15 @@ import sys
 
 import pytest
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.pass_config import PassConfig, PassesConfig
 from hyperlaunch.engine import toolchain
 from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.report import trackers
-from hyperlaunch.train import assemble
 from hyperlaunch.train.preflight import preflight, preflight_eval
 from hyperlaunch.train.trainer import train
-from tests.train.runs import EagerStep, run_here, small_overrides, small_run, token_file
+from tests.train.runs import run_here, small_overrides, small_run, token_file
 
 
 @pytest.mark.parametrize(
@@ -38,9 +38,9 @@ from tests.train.runs import EagerStep, run_here, small_overrides, small_run, to
 def test_refusals(tmp_path, monkeypatch, override, message):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(trackers, "find_spec", lambda package: None)
-    preflight(small_run(tmp_path, "run"), 1)
+    preflight(Job(small_run(tmp_path, "run")), 1)
     with pytest.raises(InputError, match=message):
-        preflight(small_run(tmp_path, "run", *override.split()), 1)
+        preflight(Job(small_run(tmp_path, "run", *override.split())), 1)
     assert not (tmp_path / "run").exists()
 
 
@@ -64,10 +64,9 @@ def test_what_compiling_needs_is_named(tmp_path, monkeypatch):
         check_toolchain(PassConfig(), "cuda")
 
 
-def test_resume_conflicts_are_refused_before_any_rank(tmp_path, monkeypatch):
-    monkeypatch.setattr(assemble, "build_step", EagerStep)
+def test_resume_conflicts_are_refused_before_any_rank(tmp_path, eager):
     run_here(train, small_run(tmp_path, "run", "train.steps=2"))
-    preflight(small_run(tmp_path, "run"), 2)
+    preflight(Job(small_run(tmp_path, "run")), 2)
     for name, override, message in (
         ("run", "model.dim=32", "model.dim was 16 and is 32"),
         ("run", f"data.path={token_file(tmp_path / 'other.npy', 20, seed=1)}", "training data differs"),
@@ -75,37 +74,37 @@ def test_resume_conflicts_are_refused_before_any_rank(tmp_path, monkeypatch):
         ("run/checkpoints/step-00000002", "train.steps=3", "is a checkpoint"),
     ):
         with pytest.raises(InputError, match=message):
-            preflight(small_run(tmp_path, name, override), 1)
+            preflight(Job(small_run(tmp_path, name, override)), 1)
     with pytest.raises(InputError, match=r"Add data\.eval_path"):
-        preflight_eval(small_run(tmp_path, "run"), 1)
+        preflight_eval(Job(small_run(tmp_path, "run")), 1)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "provenance.json"])
 def test_files_of_the_user_are_not_replaced(tmp_path, name):
     (tmp_path / name).write_text('{"mine": 1}\n')
     with pytest.raises(InputError, match=f"holds a {name} that training would replace"):
-        preflight(small_run(tmp_path, "."), 1)
+        preflight(Job(small_run(tmp_path, ".")), 1)
 
 
 def test_a_model_that_may_not_fit_is_planned_before_its_data_is_read(tmp_path, monkeypatch):
-    def refuse(run, model, batch, world_size, hardware):
+    def refuse(job, model, batch, world_size, hardware):
         raise InputError(f"{model.vocab_size} tokens, {batch.seq_len} long, {world_size} ranks")
 
     monkeypatch.setattr("hyperlaunch.plan.fit.refuse_if_too_large", refuse)
-    preflight(small_run(tmp_path, "run"), 2)
+    preflight(Job(small_run(tmp_path, "run")), 2)
     (tmp_path / "train.npy").write_text("broken")
     with pytest.raises(InputError, match="33 tokens, 8 long, 2 ranks"):
-        preflight(small_run(tmp_path, "run", "model.dim=32768"), 2)
+        preflight(Job(small_run(tmp_path, "run", "model.dim=32768")), 2)
     with pytest.raises(InputError, match=r"train\.npy"):
-        preflight(small_run(tmp_path, "run", "model.dim=32768", "train.check_memory=false"), 2)
+        preflight(Job(small_run(tmp_path, "run", "model.dim=32768", "train.check_memory=false")), 2)
 
 
 @pytest.mark.ranks
 def test_a_small_model_needs_no_torch(tmp_path):
     script = (
         "import sys; from hyperlaunch.config.compose import compose; "
-        "from hyperlaunch.train.preflight import preflight; "
-        "preflight(compose(['+recipe=tiny', *sys.argv[1:]]), 2); sys.exit('torch' in sys.modules)"
+        "from hyperlaunch.config.job import Job; from hyperlaunch.train.preflight import preflight; "
+        "preflight(Job(compose(['+recipe=tiny', *sys.argv[1:]])), 2); sys.exit('torch' in sys.modules)"
     )
     overrides = [each for each in small_overrides(tmp_path, "run") if not each.startswith("model.")]
     subprocess.run([sys.executable, "-c", script, *overrides], check=True)

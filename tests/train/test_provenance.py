@@ -7,6 +7,7 @@ from importlib import metadata
 import pytest
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.run_folder.provenance import code_changes
 from hyperlaunch.train.evaluate import evaluate_run
@@ -48,6 +49,7 @@ def forget_modules():
         del sys.modules[name]
 
 
+@pytest.mark.long
 def test_the_users_files_are_kept_and_an_edit_is_reported(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -72,7 +74,7 @@ def test_the_users_files_are_kept_and_an_edit_is_reported(tmp_path, monkeypatch,
     assert not any(name.startswith(("torch", "hyperlaunch")) for name in first["sources"])
     assert all(first["versions"][name] == metadata.version(name) for name in ("torch", "psutil"))
     checkpoint = tmp_path / "run/checkpoints/step-00000001"
-    assert code_changes(load_run(checkpoint), checkpoint) == []
+    assert code_changes(Job(load_run(checkpoint)), checkpoint) == []
 
     forget_modules()
     edited = ("kept_late.py", "kept_parts/scale.py", "kept_pass.py")

@@ -7,9 +7,9 @@ import sys
 import pytest
 from huggingface_hub import snapshot_download
 
-from hyperlaunch.cli.results import run_to_evaluate
 from hyperlaunch.config.compose import compose
-from hyperlaunch.config.stored import load_run
+from hyperlaunch.config.job import Job
+from hyperlaunch.config.stored import load_run, run_to_evaluate
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
 from hyperlaunch.train.evaluate import evaluate_run
@@ -20,7 +20,7 @@ from tests.hub_server import NAME, serving_hub
 from tests.models.hub_folders import edit_config, save_random
 from tests.train.runs import column, run_here
 
-pytestmark = pytest.mark.usefixtures("eager")
+pytestmark = [pytest.mark.usefixtures("eager"), pytest.mark.long]
 MODEL = f"model.pretrained={NAME}"
 TOKENIZER = (f"data.tokenizer={NAME}", "model.vocab_size=320", "model.dim=16", "model.num_layers=1")
 
@@ -58,14 +58,18 @@ def overrides(tmp_path, name, num_steps, *keys):
 
 @pytest.fixture
 def launch(tmp_path):
-    return lambda *given: run_here(train, preflight(compose(overrides(tmp_path, *given)), 1))
+    return lambda *given: run_here(train, preflight(Job(compose(overrides(tmp_path, *given))), 1))
 
 
-@pytest.mark.parametrize("keys", [(MODEL,), (MODEL, "model.revision=main"), TOKENIZER], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [pytest.param((MODEL,), marks=pytest.mark.slow), (MODEL, "model.revision=main"), TOKENIZER],
+    ids=str,
+)
 def test_resume_eval_and_export_read_the_first_commit(tmp_path, hub, move_main, launch, keys):
     def evaluate():
         run = run_to_evaluate(str(tmp_path / "whole"), [f"data.eval_path={tmp_path / 'text.txt'}"])
-        return run_here(evaluate_run, preflight_eval(run, 1)).splitlines()[-1]
+        return run_here(evaluate_run, preflight_eval(Job(run), 1)).splitlines()[-1]
 
     launch("whole", 4, *keys)
     launch("parts", 2, *keys)

@@ -26,6 +26,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.long
 def test_a_renamed_run_keeps_to_its_own_folder(tmp_path, go, on_step):
     go("whole")
     go("other", "run.seed=1", "train.steps=2")
@@ -108,6 +109,7 @@ def test_a_bucket_that_renames_nothing_is_refused_before_the_first_step(tmp_path
     assert not os.listdir(tmp_path / "run")
 
 
+@pytest.mark.long
 def test_a_run_lives_on_a_bucket_that_renames_no_folder(tmp_path, go, monkeypatch):
     go("whole")
     refuse_renames(monkeypatch, os.path.isdir)
@@ -126,6 +128,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.long
 def test_a_kill_at_any_moment_of_a_save_to_a_bucket_leaves_only_whole_checkpoints(tmp_path, monkeypatch):
     refuse_renames(monkeypatch, os.path.isdir)
     found = set()
@@ -139,7 +142,8 @@ def test_a_kill_at_any_moment_of_a_save_to_a_bucket_leaves_only_whole_checkpoint
                 break
             except Killed:
                 pass
-        saved = open_newest(store, alone(), pytest.fail)
+        saved = open_newest(store, alone())
+        assert not store.damaged()
         assert read(saved, "weight").eq(saved.step).all()
         assert sorted(store.folder.iterdir()) == sorted(store.steps().values())
         assert all(Path(folder, "manifest.json").exists() for folder in store.steps().values())

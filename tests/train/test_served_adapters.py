@@ -20,6 +20,7 @@ from tests.train.test_export import save_tokenizer
 from tests.train.test_fine_tuning import hyperlaunch
 from tests.train.tuning import assert_same_logits, load_model, save_peft_adapter, tune
 
+pytestmark = pytest.mark.long
 BATCH = tokens(length=8)
 eager = pytest.mark.usefixtures("eager")
 
@@ -42,11 +43,11 @@ def both_exports(folder, run="run"):
     ("family", "keys"),
     [
         ("qwen3_5", ["lora.also_train=[model.norm,lm_head]"]),
-        ("llama4", []),
-        ("gemma4", []),
+        pytest.param("llama4", [], marks=pytest.mark.slow),
+        pytest.param("gemma4", [], marks=pytest.mark.slow),
         ("gpt2", []),
-        ("falcon", []),
-        ("mamba", ["lora.targets=[in_proj,out_proj]"]),
+        pytest.param("falcon", [], marks=pytest.mark.slow),
+        pytest.param("mamba", ["lora.targets=[in_proj,out_proj]"], marks=pytest.mark.slow),
     ],
 )
 def test_an_adapter_reaches_the_checkpoints_own_class_and_comes_back(tmp_path, family, keys):
@@ -61,7 +62,7 @@ def test_an_adapter_reaches_the_checkpoints_own_class_and_comes_back(tmp_path, f
 
 
 @eager
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", [pytest.param("qwen3_5", marks=pytest.mark.slow), "gemma3"])
 def test_a_multimodal_adapter_is_continued_and_keeps_what_its_tower_has_learned(tmp_path, family):
     save_tiny(family, tmp_path / "base")
     targets = "all-linear" if family == "qwen3_5" else ["q_proj", "down_proj"]
@@ -123,8 +124,8 @@ def save_for_each_expert(folder, mlp, parts):
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        ("qwen3_moe", "all-linear"),
-        ("qwen2_moe", ["q_proj", "gate_proj", "up_proj", "down_proj"]),
+        pytest.param("qwen3_moe", "all-linear", marks=pytest.mark.slow),
+        pytest.param("qwen2_moe", ["q_proj", "gate_proj", "up_proj", "down_proj"], marks=pytest.mark.slow),
         ("mixtral", ("block_sparse_moe", ("w1", "w3", "w2"))),
     ],
 )
@@ -172,14 +173,13 @@ def test_an_adapter_is_refused_if_the_run_changed_the_config(tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
         ("gpt2", "tp.size=2"),
-        pytest.param("gpt2", "model.quantize=nf4", marks=pytest.mark.slow),
-        pytest.param(
-            "qwen3_moe", "ep.size=2 lora.gate_up_rank=4 lora.targets=[experts,gate]", marks=pytest.mark.slow
-        ),
+        ("gpt2", "model.quantize=nf4"),
+        ("qwen3_moe", "ep.size=2 lora.gate_up_rank=4 lora.targets=[experts,gate]"),
     ],
 )
 def test_adapters_of_conv1d_and_of_routers_have_the_gradients_of_one_process(tmp_path, family, keys):

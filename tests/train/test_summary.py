@@ -5,8 +5,9 @@ import io
 import pytest
 import torch
 
+from hyperlaunch.distributed.device import device_name
 from hyperlaunch.launch.ranks.supervisor import Supervisor
-from hyperlaunch.train import assemble
+from hyperlaunch.train import setup
 from hyperlaunch.train.trainer import train
 from tests.train.runs import run_here, small_run
 
@@ -27,7 +28,7 @@ def opening(monkeypatch, tmp_path):
         return supervisor.console.getvalue()
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(assemble, "build_step", stop)
+    monkeypatch.setattr(setup, "build_engine", stop)
     return opening
 
 
@@ -38,7 +39,7 @@ def test_a_run_names_what_it_trains_before_it_compiles(tmp_path, opening):
         "Tokenizer   none: the files hold token ids",
         "Data        train.npy: 161 tokens, in 20 sequences of 8",
         "Epochs      1.8, with train.steps=6 and train.global_batch_size=6",
-        f"Layout      1 x {assemble.device_name(torch.device('cpu'))}",
+        f"Layout      1 x {device_name(torch.device('cpu'))}",
     ]
 
 

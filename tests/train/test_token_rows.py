@@ -9,10 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
-from hyperlaunch.models.build import build_model
 from hyperlaunch.run_folder.checkpoint.read import open_weights
+from hyperlaunch.tasks.build import model_of
 from tests.models.hub_folders import materialize, save_random
 from tests.tiny_families import tiny_config
 from tests.train.runs import column
@@ -21,6 +22,7 @@ from tests.train.test_export import save_checkpoint
 from tests.train.test_fine_tuning import AUTO, hyperlaunch
 from tests.train.tuning import assert_same_logits, load_model, save_peft_adapter, tune, tuning_run
 
+pytestmark = pytest.mark.long
 LORA = "lora.rank=2"
 eager = pytest.mark.usefixtures("eager")
 
@@ -34,7 +36,9 @@ def peft_config(folder):
 
 
 @eager
-@pytest.mark.parametrize(("family", "num_spare"), [("llama3", 0), ("qwen3", 0), ("qwen3", 5)])
+@pytest.mark.parametrize(
+    ("family", "num_spare"), [("llama3", 0), pytest.param("qwen3", 0, marks=pytest.mark.slow), ("qwen3", 5)]
+)
 def test_only_the_added_rows_train_and_both_exports_have_them(tmp_path, family, num_spare):
     base, size, keys = prepare(tmp_path, family, num_spare)
     tune(tmp_path, "run", *keys, LORA, "optimizer.weight_decay=0.1")
@@ -128,7 +132,12 @@ def test_an_adapter_with_rows_that_peft_wrote_is_continued(tmp_path):
 
 @eager
 @pytest.mark.parametrize(
-    ("family", "more"), [("gemma4_text", []), ("phi", []), ("qwen3", ["lora.targets=[lm_head]"])]
+    ("family", "more"),
+    [
+        pytest.param("gemma4_text", [], marks=pytest.mark.slow),
+        ("phi", []),
+        ("qwen3", ["lora.targets=[lm_head]"]),
+    ],
 )
 def test_every_table_that_tokens_index_grows(tmp_path, capsys, family, more):
     """Gemma 4 has a second embedding, and Phi's output layer has a bias."""
@@ -160,8 +169,8 @@ def test_a_frozen_table_that_reads_its_own_weight_is_refused(tmp_path):
     keys += (f"model._target_={__name__}.with_own_head", f"+model.args.size={size}", LORA)
     keys += (f"data.tokenizer={tmp_path / 'base'}",)
     with pytest.raises(InputError, match=r"cannot train in the frozen 2, .* name it in lora\.also_train"):
-        build_model(compose(keys))
-    assert build_model(compose([*keys, "lora.also_train=['2']"])).trained_tokens == (size, size + 1)
+        model_of(Job(compose(keys)))
+    assert model_of(Job(compose([*keys, "lora.also_train=['2']"]))).trained_tokens == (size, size + 1)
 
 
 @pytest.mark.ranks

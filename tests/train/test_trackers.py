@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import from_plain
 from hyperlaunch.report import trackers
 from hyperlaunch.train.trainer import train
@@ -32,16 +33,17 @@ def stall(monkeypatch):
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, caplog):
     """Send ROWS to the trackers of the run in `tmp_path`, and return what the user is told."""
 
     def launch(log=None, folder=None):
-        run, said = from_plain({"run": {"dir": str(tmp_path)}, "log": log or {"wandb_project": "demo"}}), []
-        for tracker in trackers.open_trackers(run, 0, said.append, folder):
+        caplog.clear()
+        run = from_plain({"run": {"dir": str(tmp_path)}, "log": log or {"wandb_project": "demo"}})
+        for tracker in trackers.open_trackers(Job(run), 0, folder):
             for row in ROWS:
                 tracker.log(row)
             tracker.close(failed=False)
-        return "\n".join(said)
+        return "\n".join(caplog.messages)
 
     return launch
 
@@ -58,6 +60,7 @@ def method(wandb, name):
     return wandb.init if name == "init" else getattr(wandb.init.return_value, name)
 
 
+@pytest.mark.usefixtures("eager")
 def test_a_run_trains_to_its_end_with_both_trackers_broken(tmp_path, wandb, capsys):
     wandb.init.side_effect = ConnectionError("no API key")
     (tmp_path / "run").mkdir()

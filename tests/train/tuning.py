@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from hyperlaunch.config.compose import compose
+from hyperlaunch.config.job import Job
 from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.train.runs import run_here, token_file
@@ -27,7 +28,7 @@ def tuning_run(folder, name, *overrides):
 
 def tune(folder, name, *overrides):
     """Returns what the user would see."""
-    return run_here(train, preflight(tuning_run(folder, name, *overrides), 1))
+    return run_here(train, preflight(Job(tuning_run(folder, name, *overrides)), 1))
 
 
 def load_model(folder):

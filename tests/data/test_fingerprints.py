@@ -1,11 +1,10 @@
 """The fingerprints here are those that release 0.1.0 made of the same files."""
 
-import json
-
 import pytest
 
+from hyperlaunch.config.migrations import is_rendered_anew
 from tests.data import templates
-from tests.data.making import CHATML, chat, load, write_records, write_tokenizer
+from tests.data.making import chat, load, write_records, write_tokenizer
 from tests.data.templates import call, said
 
 ASKED = said("user", "a")
@@ -54,28 +53,13 @@ def loaded(folder, record, options, keys):
 
 
 @pytest.mark.parametrize("name", CORRECTED)
-def test_a_corrected_rendering_is_recognised_and_described(tmp_path, name):
+def test_a_corrected_rendering_has_another_fingerprint_which_a_resume_expects(tmp_path, name):
     data = loaded(tmp_path, *CORRECTED[name])
     assert data.fingerprint != FINGERPRINTS[name]
-    change, position = data.changes_since(FINGERPRINTS[name])
-    assert (
-        f"The first change is at {tmp_path / 'a.jsonl'}:1" in change and "same count of samples" in position
-    )
+    assert is_rendered_anew(1, data.has_records) and not is_rendered_anew(2, data.has_records)
 
 
 @pytest.mark.parametrize("name", KEPT)
 def test_a_rendering_that_was_right_keeps_its_fingerprint(tmp_path, name):
     data = loaded(tmp_path, *KEPT[name])
-    assert data.fingerprint == FINGERPRINTS[name] and data.changes_since(FINGERPRINTS[name]) == []
-
-
-def test_the_change_is_quoted(tmp_path):
-    change = loaded(tmp_path, *CORRECTED["stop"]).changes_since(FINGERPRINTS["stop"])[0]
-    assert "assistant\\n{{b}}' is now '" in change and "assistant\\n{{b<start>}}'" in change
-
-
-@pytest.mark.parametrize(
-    "record", [chat("a", "other"), {"messages": [json.dumps(m) for m in chat("a", "b")["messages"]]}]
-)
-def test_other_data_is_not_taken_for_a_correction(tmp_path, record):
-    assert loaded(tmp_path, record, {"template": CHATML}, {}).changes_since(FINGERPRINTS["stop"]) is None
+    assert data.fingerprint == FINGERPRINTS[name]
