@@ -9,7 +9,7 @@ bf16_tflops: 312  # [1]
 fp32_tflops: 19.5  # [1], without TF32
 matmul_share: 0.869  # its best shape, in https://github.com/stas00/ml-engineering, compute/accelerator
 attention_share: 0.6  # FlashAttention-2 reaches 50 to 73% (arXiv:2307.08691)
-sustained_share: 0.78  # fitted to published runs, by benchmarks/published.py
+sustained_share: 0.78  # fitted to published runs, by benchmarks/planning/published.py
 op_us: 10  # assumed: a call from Python
 memory_gb_per_s: 2039  # [1]
 link_gb_per_s: 300  # [1]: NVLink, 300 GB/s each way

@@ -32,7 +32,7 @@ from hyperlaunch.plan.timing import RankTimes, time_step
 # leaves out, such as evaluation.
 FILLED_SHARE, _SLACK = 0.9, 0.02
 _MOST_TRIES = 3
-_SPREAD = 0.2  # of the speed on GPUs; benchmarks/published.py checks it
+_SPREAD = 0.2  # of the speed on GPUs; benchmarks/planning/published.py checks it
 
 
 @dataclass(frozen=True)
