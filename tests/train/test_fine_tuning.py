@@ -74,7 +74,7 @@ def assert_same_update(folder, reference, start):
     [
         ("llama3", "pp.stages=2"),
         pytest.param("qwen2", "tp.size=2", marks=pytest.mark.slow),
-        ("llama3", AUTO),
+        pytest.param("llama3", AUTO, marks=slow),
         pytest.param("llama2", "fsdp.reshard_after_forward=true", marks=slow),
         pytest.param("qwen3", "cp.size=2", marks=slow),
         pytest.param("llama2", "tp.size=2", marks=slow),
