@@ -61,13 +61,8 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
             folder.restore(engine, optimizer, callbacks)
         # Only now is the launch accepted. One that was refused has left the folder as it was.
         with callbacks.running() as running:
-            fit(
-                engine,
-                optimizer,
-                training_batches(data.train, engine.inputs, engine.rows, length),
-                schedule,
-                running,
-            )
+            batches = training_batches(data.train, engine.inputs, engine.rows, length)
+            fit(engine, optimizer, batches, schedule, running)
         _say_goodbye(job, folder)
 
 
