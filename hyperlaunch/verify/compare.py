@@ -208,7 +208,10 @@ class _Trial:
 
     def _blame(self, config: PassConfig, differs: Callable[[PassConfig, Collection[str]], bool]) -> str:
         if self._job.engine.is_eager:
-            return "The model's result depends on the other rows of its batch, or on its earlier calls."
+            return (
+                f"A kernel of the {self._world.device.type} device causes it, or the model's result depends "
+                "on the other rows of its batch or on its earlier calls."
+            )
         if config.inductor.cuda_graphs:
             config = replace(config, inductor=replace(config.inductor, cuda_graphs=False))
             if not differs(config, ()):
