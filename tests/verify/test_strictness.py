@@ -20,6 +20,7 @@ from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.graph import runner
 from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.graph.feeds import Feeds
+from hyperlaunch.engine.hardware import hardware_of
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.models.built import BuiltModel
@@ -130,8 +131,9 @@ def test_a_device_that_computes_only_zeros_fails(monkeypatch):
 
     # No value can be read on the meta device, so the reference can't have been computed there.
     cpu, build_step = World.join("cpu", 60), GraphEngine.build
-    world = SimpleNamespace(device=torch.device("meta"), rank=0, size=1, local_size=1, gather=cpu.gather)
+    world = SimpleNamespace(device=torch.device("meta"), rank=0, size=1, gather=cpu.gather)
     monkeypatch.setattr(GraphEngine, "build", build_dead_step)
+    monkeypatch.setattr(verify, "hardware_of", lambda _: hardware_of(cpu))
     monkeypatch.setattr(verify, "stated_hardware", lambda *_: None)
     with pytest.raises(HyperlaunchError, match=r"loss is off by 1.0e\+00 .* by 1.0e\+00"):
         said_by(comparison(partial(Doing, lambda _, x: x), world=world))
