@@ -48,7 +48,7 @@ test-all: lint bytecode
 FLOORS = $(shell sed -nE 's/.*"(transformers|jinja2)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
 test-floors:
 	$(MAKE) --no-print-directory setup VENV=.venv-floors PIN='$(PIN) $(FLOORS)'
-	.venv-floors/bin/pytest -m "not slow and not rehearsal" tests/data tests/models tests/experts/test_families.py \
+	.venv-floors/bin/pytest -m "not rehearsal" tests/data tests/models tests/experts/test_families.py \
 		tests/train/test_families.py tests/train/test_*adapters.py tests/train/test_*export.py
 
 # Where Python may not write bytecode, each rank would compile the package again.
