@@ -227,8 +227,13 @@ def inductor_settings() -> str:
     return repr(sorted(config.save_config_portable().items()))
 
 
-def compile_to_file(module: torch.fx.GraphModule, likes: Sequence[Tensor], file: Path) -> Callable[..., Any]:
-    """Compile for inputs laid out as `likes`. No file is written for a graph that torch cannot cache."""
+def compile_to_file(
+    module: torch.fx.GraphModule, likes: Sequence[Tensor], file: Path, tunes_now: bool = True
+) -> Callable[..., Any]:
+    """Compile for inputs laid out as `likes`. No file is written for a graph that torch cannot cache.
+
+    A GPU's kernels are tuned now, on made-up inputs, or else in their first call.
+    """
     from torch._guards import TracingContext, tracing
     from torch._inductor import config, standalone_compile
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -237,8 +242,11 @@ def compile_to_file(module: torch.fx.GraphModule, likes: Sequence[Tensor], file:
     with mode:
         inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in likes]
         settings = _settings_that_keep_layouts(module, inputs)
+    options = {} if tunes_now else {"config_patches": {"triton.autotune_at_compile_time": False}}
     with tracing(TracingContext(mode)), torch.no_grad(), config.patch(settings):
-        compiled: Any = standalone_compile(module, list(inputs), dynamic_shapes="from_tracing_context")
+        compiled: Any = standalone_compile(
+            module, list(inputs), dynamic_shapes="from_tracing_context", options=options
+        )
     if compiled._artifacts is not None and len(compiled._artifacts[1].aot_autograd_artifacts) == 1:
         compiled.save(path=str(file), format="binary")
     return compiled

@@ -42,7 +42,7 @@ def test_an_argument_is_copied_only_if_its_strides_differ():
 
 
 def test_a_compilers_error_is_one_message_that_no_restart_follows(monkeypatch, tmp_path):
-    def failing(*_):
+    def failing(*_, **options):
         raise ValueError("No such kernel\nand many details")
 
     monkeypatch.setenv("HYPERLAUNCH_CACHE", str(tmp_path))

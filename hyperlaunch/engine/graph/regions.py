@@ -13,14 +13,16 @@ from hyperlaunch.compat import cat_in_place, compile_to_file, inductor_settings,
 from hyperlaunch.distributed.device import device_name
 from hyperlaunch.engine.graph.strides import AS_RESHAPE
 from hyperlaunch.errors import HyperlaunchError
-from hyperlaunch.graph.ir.effects import base
+from hyperlaunch.graph.ir.effects import base, op_name
 from hyperlaunch.graph.ir.op_table import is_matmul
 from hyperlaunch.graph.ir.regions import IN_REGIONS, Region
-from hyperlaunch.graph.ir.step import label, value
+from hyperlaunch.graph.ir.step import label, tensors, value
 from hyperlaunch.machine.folders import cache_folder, replacing
 from hyperlaunch.version import __version__
 
 aten = torch.ops.aten
+_INDEXING = ("gather", "scatter", "index", "embedding", "take")  # the beginnings of ops' names
+_SHIFTS = ("add", "sub", "rsub", "neg")
 
 
 def compile_regions(
@@ -69,7 +71,7 @@ def compile_regions(
 def _compile(region: Region, file: Path) -> Callable[..., Any]:
     try:
         with replacing(file) as draft:
-            return compile_to_file(*module_of(region), draft)
+            return compile_to_file(*module_of(region), draft, tunes_now=not shifts_indices(region.graph))
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # A restart would only compile the same region again.
@@ -79,6 +81,17 @@ def _compile(region: Region, file: Path) -> Callable[..., Any]:
             f"Inductor could not compile a part of {place}: {type(error).__name__}: {reason.rstrip('.!')}. "
             "inductor.mode=none trains without it."
         ) from error
+
+
+def shifts_indices(graph: Graph) -> bool:
+    """Whether GPU kernels might read out of bounds if their integers were zeros, as in `x.gather(ends - 1)`.
+
+    Inductor makes up such inputs to tune kernels, and a failed check of an index would end the CUDA context.
+    """
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    shifted = [x for node in calls if op_name(node) in _SHIFTS for x in tensors(value(node))]
+    is_shifting = any(x.is_cuda and not x.is_floating_point() for x in shifted)
+    return is_shifting and any(op_name(node).startswith(_INDEXING) for node in calls)
 
 
 def module_of(region: Region) -> tuple[GraphModule, list[torch.Tensor]]:
