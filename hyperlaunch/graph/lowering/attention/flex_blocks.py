@@ -39,7 +39,7 @@ def block_options(width: int, dtype: torch.dtype, shared_bytes: int, has_bf16: b
         if not on_tensor_cores and (held > _MOST_WITHOUT_TENSOR_CORES or num_stages > 1):
             return False
         if is_16_bit and not has_bf16:  # One streamed tensor is widened at a time.
-            return 4 * width * (num_held_tensors * held + streamed) <= shared_bytes
+            return 4 * (width * (num_held_tensors * held + streamed) + held * streamed) <= shared_bytes
         num_rows = (
             num_held_tensors * held + (2 * num_stages if num_stages > 1 else num_held_tensors) * streamed
         )
