@@ -29,6 +29,7 @@ from hyperlaunch.passes.forward.fuse_projections import FuseProjections
 from hyperlaunch.passes.forward.lower_attention import LowerAttention
 from hyperlaunch.passes.forward.lower_experts import LowerExperts
 from hyperlaunch.passes.forward.lower_loss import LowerLoss
+from hyperlaunch.passes.forward.lower_recurrent import LowerRecurrent
 from hyperlaunch.passes.forward.pack_documents import PackDocuments
 from hyperlaunch.passes.forward.place_stages import PlaceStages, reads_another_virtual_stage
 from hyperlaunch.passes.forward.slice_tokens import SliceTokens
@@ -69,8 +70,9 @@ def _built_in(
         (SliceTokens(), config.recompute.slice_tokens is not None),
         (Float8(), config.precision == "fp8"),
         (FuseProjections(), True),
-        # These write attention, experts and the loss out in the device's own ops, and then run autograd.
+        # These write the larger ops out in the device's own, and then run autograd.
         (LowerAttention(), True),
+        (LowerRecurrent(), True),
         (LowerExperts(), True),
         (LowerLoss(), True),
         (Differentiate(), True),

@@ -1,0 +1,1 @@
+"""Recurrent layers: what they compute, and where their state starts anew."""
