@@ -65,7 +65,7 @@ class Tokenizer(ABC):
                 raise InputError(
                     f"The data has messages, and the tokenizer {self.files.main} has no chat template. "
                     "Set data.tokenizer to the model's instruction-tuned twin, or data.chat_template to a "
-                    "Jinja file."
+                    "Jinja file. For a tekken.json, pip install 'hyperlaunch[mistral]' gives Mistral's."
                 )
             template = Template(*self.templates[name], self.files.named_tokens())
             self._chats[name] = Chat(template, list(self.specials), self.eos, for_tools=name == "tool_use")

@@ -9,6 +9,7 @@ from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.sources.text import read_text
+from hyperlaunch.data.tekken import TEKKEN, converted
 from hyperlaunch.errors import InputError
 from hyperlaunch.hub.downloads import download
 
@@ -165,13 +166,21 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
                 "data.add_tokens needs a tokenizer, and text is read as bytes. Name one in data.tokenizer."
             )
         return TokenizerFiles(None, template)
-    main = path / "tokenizer.json" if path.is_dir() else path
+    if path.is_file() and path.match("tekken*.json"):
+        path = converted(path)
+    main = readable_folder(path) / "tokenizer.json" if path.is_dir() else path
     if not main.is_file():
         raise InputError(
             f"data.tokenizer: {path} has no tokenizer.json. Name a folder that has one; transformers writes "
             "it with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
     return TokenizerFiles(main, template, config.fields.as_chat, config.add_tokens)
+
+
+def readable_folder(folder: Path) -> Path:
+    """The folder itself, unless it has its tokenizer only in Mistral's format."""
+    is_tekken = (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists()
+    return converted(folder / TEKKEN) if is_tekken else folder
 
 
 def check_reads_bytes(pretrained_dir: Path, vocab_size: int | None) -> None:
@@ -198,7 +207,9 @@ def _tokenizer_path(config: DataConfig, pretrained_dir: Path | None) -> Path | N
     if config.tokenizer is not None:
         local = local_tokenizer(config.tokenizer)
         return local or download("data.tokenizer", config.tokenizer, config.tokenizer_revision)
-    if pretrained_dir and any((pretrained_dir / n).exists() for n in ("tokenizer.json", *_OLDER_FORMATS)):
+    if pretrained_dir and any(
+        (pretrained_dir / n).exists() for n in ("tokenizer.json", TEKKEN, *_OLDER_FORMATS)
+    ):
         return pretrained_dir
     return None
 

@@ -16,6 +16,7 @@ from hyperlaunch.distributed.device import available_memory_bytes
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.export.auto_tokenizer import SAMPLE
 from hyperlaunch.export.trained import TrainedWeights
+from hyperlaunch.hub.model_files import weight_files
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 from hyperlaunch.models.pretrained.adapter_config import ADAPTER_WEIGHTS
@@ -95,10 +96,22 @@ def check_adapter(
         return [*lines, "Not checked: the loss, since the adapter's base is not at hand."]
 
     def load() -> Any:
-        model = resized(model_class.from_pretrained(base, dtype=torch.float32))
+        model = resized(_in_fp32(model_class, base))
         return peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
 
     return [*lines, _compare_losses(weights, load, loader, num_parameters, tokens, dtype)]
+
+
+def _in_fp32(model_class: Any, folder: Path) -> Any:
+    """From quantized files, the library would compute in few bits too, or ask for a GPU."""
+    files = TensorFiles("model.pretrained", weight_files(folder))
+    if not files.quantized:
+        return model_class.from_pretrained(folder, dtype=torch.float32)
+    config = without_weights(model_class, folder).config
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    state = {name: files.whole(name) for name in files.stored_names}
+    return model_class.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
 
 
 def _compare_losses(

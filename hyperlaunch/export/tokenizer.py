@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
-from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer
+from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer, readable_folder
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.folder import write_json
 from hyperlaunch.models.built import BuiltModel
@@ -34,7 +34,7 @@ def write_tokenizer(data: DataConfig, model: BuiltModel, folder: Path) -> dict[s
     """Returns the fields of the model's configs that this tokenizer replaces."""
     token_ids = {}
     if data.tokenizer is None and model.pretrained_dir is not None:
-        _copy(model.pretrained_dir, ("tokenizer.json", *_COMPANIONS), folder)
+        _copy(readable_folder(model.pretrained_dir), ("tokenizer.json", *_COMPANIONS), folder)
         files = TokenizerFiles(None, Path(data.chat_template) if data.chat_template else None)
     elif (files := find_tokenizer(data, None)).main is not None:
         # Generation must stop at the token that training put at the end.

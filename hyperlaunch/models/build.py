@@ -92,9 +92,9 @@ def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltMod
             f"{type(built.module).__name__} has no use for {len(ignored)} stored tensors, such as "
             f"{ignored[0]}. They do not train, and an export copies them."
         )
-    if pretrained is not None and pretrained.files.quantized:
+    if pretrained is not None and (quantized := list(pretrained.files.quantized.values())):
         notes.append(
-            f"bitsandbytes has quantized {len(pretrained.files.quantized)} of the stored matrices. They are "
+            f"{len(quantized)} of the stored tensors are in the format of {quantized[0].format}. They are "
             "expanded as they are read, and stay so unless model.quantize is set."
         )
     if hub_config and hub_config.get("auto_map"):

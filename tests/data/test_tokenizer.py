@@ -101,7 +101,6 @@ def test_the_end_token_is_the_models_where_the_tokenizer_names_none(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tekken.json", {}, r"only as tekken\.json"),
         ("qwen.tiktoken", {}, r"only as qwen\.tiktoken"),
         ("config.json", {"text_config": {"vocab_size": 49152}}, "49,152 tokens, and no tokenizer"),
     ],

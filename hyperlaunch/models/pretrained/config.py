@@ -58,6 +58,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({}, None),
     "configuration_files": ([], None),  # `transformers` reads one of these in place of config.json.
 }
+_READ_FORMATS = ("bitsandbytes", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors (float-quantized)")
 
 
 class _NotBuiltIn(Exception):
@@ -67,20 +68,36 @@ class _NotBuiltIn(Exception):
 def read_config(folder: Path) -> dict[str, Any]:
     """config.json, unless it asks for something that no way of building the model gives."""
     content = read_json(folder / CONFIG)
-    quantization = content.pop("quantization_config", None)
-    if quantization and not (
-        isinstance(quantization, dict) and quantization.get("quant_method") == "bitsandbytes"
-    ):
-        raise InputError(
-            f"{folder / CONFIG} has a quantization_config that is not of bitsandbytes. Use the model's "
-            "unquantized weights."
-        )
+    _refuse_unread_format(stored_quantization(folder), folder)
+    for part in (content, content.get("text_config")):
+        if isinstance(part, dict):
+            part.pop("quantization_config", None)
     if (weights := content.pop("transformers_weights", None)) not in (None, weights_entry(folder)):
         raise InputError(
             f"{folder / CONFIG} names {weights} in transformers_weights, and only {WEIGHTS} or {INDEX} is "
             "read. Give the file that name, and remove the field."
         )
     return content
+
+
+def stored_quantization(folder: Path) -> dict[str, Any]:
+    """The `quantization_config`, which is empty for plain weights."""
+    content = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    parts = [part for part in (content, content.get("text_config")) if isinstance(part, dict)]
+    settings = next(filter(None, (part.get("quantization_config") for part in parts)), {})
+    return settings if isinstance(settings, dict) else {"quant_method": settings}
+
+
+def _refuse_unread_format(settings: dict[str, Any], folder: Path) -> None:
+    method = settings.get("quant_method")
+    if method == "compressed-tensors":
+        # A transform has rotated the weights, and a server must rotate their inputs too.
+        method += " (transformed)" if settings.get("transform_config") else f" ({settings.get('format')})"
+    if settings and method not in _READ_FORMATS:
+        raise InputError(
+            f"{folder / CONFIG} has a quantization_config of {method}, and only FP8, MXFP4 and bitsandbytes "
+            "are read. Use the model's unquantized weights."
+        )
 
 
 def builtin_shape(config: ModelConfig, folder: Path | None, seq_len: int) -> ModelConfig | None:

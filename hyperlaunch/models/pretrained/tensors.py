@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hyperlaunch.hub.model_files import unreadable_weights
+from hyperlaunch.models.pretrained.config import stored_quantization
 from hyperlaunch.models.pretrained.expert_stacks import find_stacks
-from hyperlaunch.models.pretrained.prequantized import find_quantized, shape_of, values_of
-from hyperlaunch.nn.slices import overlap, slices
+from hyperlaunch.models.pretrained.prequantized import find_quantized, is_for_serving
+from hyperlaunch.nn.slices import Slices, overlap, slices
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _ELEMENTS_AT_ONCE = 2**24
@@ -37,12 +39,15 @@ class TensorFiles:
                     header = tensors.get_slice(name)
                     self._files[name] = file
                     self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
-        self.quantized = find_quantized(self.shapes)
-        """Those that bitsandbytes has packed, with the tensors that describe each. They read as fp32."""
-        for name, parts in self.quantized.items():
-            self.shapes[name], self.dtypes[name] = shape_of(parts, self._stored, self.shapes[name]), "F32"
-            for part in parts:
+        settings = cache(lambda: stored_quantization(next(iter(self._files.values())).parent))
+        self.quantized = find_quantized(self.shapes, self.dtypes, self._stored, settings)
+        """They read as fp32, and their parts have no names of their own."""
+        for name, quantized in self.quantized.items():
+            for part in set(quantized.parts) - {name}:
                 del self.shapes[part]
+            self.shapes[name], self.dtypes[name] = quantized.shape, "F32"
+        for name in list(filter(is_for_serving, self.shapes)) if self.quantized else ():
+            del self.shapes[name]
         self.stacks = find_stacks(self.shapes)
         """Those that the files hold as a matrix for each expert. They are read like any other tensor."""
         self.stored_names = list(self.shapes)
@@ -58,6 +63,9 @@ class TensorFiles:
         if name in self.stacks:
             for parts, matrix in zip(self.stacks[name][offsets[0] :], out.detach(), strict=False):
                 self._fill_from_parts(parts, offsets[1:], matrix)
+        elif name in self.quantized and out.dim() == 3 and len(out) > 1:  # One expert at a time.
+            for expert, matrix in enumerate(out.detach().split(1), start=offsets[0]):
+                self.fill(name, (expert, *offsets[1:]), matrix)
         elif out.numel():
             out.detach().copy_(self.read(name, offsets, out.shape))
 
@@ -70,10 +78,11 @@ class TensorFiles:
     def read(self, name: str, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
         """The file is mapped, and opened for each box, so that only this box's pages are ever resident."""
         box = slices(offsets, sizes)
-        if name in self.quantized:
-            return values_of(name, self.quantized[name], self._stored)[box]
-        with self._opened(self._files[name]) as tensors:
-            return tensors.get_slice(name)[box] if box else tensors.get_tensor(name)
+        return (
+            self.quantized[name].values(box).contiguous()
+            if name in self.quantized
+            else self._stored(name, box)
+        )
 
     def whole(self, name: str) -> Tensor:
         return self.read(name, [0] * len(self.shapes[name]), self.shapes[name])
@@ -87,14 +96,14 @@ class TensorFiles:
             digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def _stored(self, name: str) -> Tensor:
+    def _stored(self, name: str, box: Slices = ()) -> Tensor:
         with self._opened(self._files[name]) as tensors:
-            return tensors.get_tensor(name)
+            return tensors.get_slice(name)[box] if box else tensors.get_tensor(name)
 
     def _in_parts(self, name: str) -> Iterator[Tensor]:
         shape = self.shapes[name]
         if name in self.quantized:
-            yield from map(self._stored, (name, *self.quantized[name]))
+            yield from map(self._stored, self.quantized[name].parts)
             return
         if math.prod(shape) <= _ELEMENTS_AT_ONCE:
             yield self.whole(name)
