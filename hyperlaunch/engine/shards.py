@@ -83,7 +83,7 @@ class LocalShard:
         """Each box is read with the rows and columns that its blocks reach into."""
         leading, (num_rows, num_columns) = words.shape[:-1], self.shape[-2:]
         codes = torch.zeros((*leading, packing.num_columns), dtype=torch.uint8, device=self.device)
-        scales = torch.zeros((*leading, packing.num_columns // packing.run), device=self.device)
+        scales = torch.zeros((*leading, packing.num_scales), device=self.device)
         unit = rows_in_a_block_run(num_columns)
         layout = unit * max(ELEMENTS_AT_ONCE[self.device.type] // (unit * num_columns), 1)
         for piece in self.pieces:
@@ -133,7 +133,9 @@ def _zeros(layout: ModelLayout, names: tuple[str, ...]) -> dict[str, Tensor]:
     spec, device = layout.state[names[0]], layout.target.device
     shape, dtype = spec.stored(layout.target.mesh)
     shape = (sum(layout.rows_of(names)), *shape[1:]) if names[1:] else shape
-    if layout.target.config.offload.weights and spec.is_parameter:
+    if spec.on_host:
+        whole = torch.zeros(shape, dtype=dtype, device=_CPU)
+    elif layout.target.config.offload.weights and spec.is_parameter:
         whole = pinned_zeros(shape, dtype, device)
     else:
         whole = torch.zeros(shape, dtype=dtype, device=device)

@@ -22,7 +22,8 @@ class TrainedWeights:
 
     def unmerged(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         if kind := self._quantized.get(name):
-            return rounded(self.saved.whole(name, torch.float32), kind).to(dtype)
+            compute_dtype = torch.float32 if self.saved.progress.precision == "fp32" else torch.bfloat16
+            return rounded(self.saved.whole(name, torch.float32), kind, compute_dtype).to(dtype)
         return self.saved.whole(name, dtype)
 
     def merged(self, name: str, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,8 @@
 
 A value is its code's entry of a table, times its block's largest magnitude. Blocks follow the whole matrix,
 and a shard holds copies of the scales that it needs. Quantizing such values again changes none of them.
+
+A run that computes in 16 bits holds the scales of nf4 in bf16. Those of a bf16 checkpoint lose nothing by it.
 """
 
 import math
@@ -49,11 +51,17 @@ def table_of(kind: str, like: Tensor) -> Tensor:
     return torch.tensor(TABLES[kind], dtype=torch.float32, device=like.device)
 
 
-def rounded(weight: Tensor, kind: str) -> Tensor:
+def scale_bits(kind: str, compute_dtype: torch.dtype) -> int:
+    return 16 if kind == "nf4" and compute_dtype.itemsize == 2 else 32
+
+
+def rounded(weight: Tensor, kind: str, compute_dtype: torch.dtype = torch.float32) -> Tensor:
     """The values that a whole fp32 matrix, or each of a stack, has once it is quantized."""
     if weight.dim() > 2:
-        return torch.stack([rounded(matrix, kind) for matrix in weight])
+        return torch.stack([rounded(matrix, kind, compute_dtype) for matrix in weight])
     codes, scales = quantize(weight, kind)
+    if scale_bits(kind, compute_dtype) == 16:
+        scales = scales.bfloat16().float()
     return table_of(kind, weight)[codes.long()] * scales
 
 
@@ -68,13 +76,15 @@ class Packing(NamedTuple):
     kind: str
     num_columns: int
     run: int  # columns that share a scale
+    scale_bits: int
 
     @classmethod
-    def of(cls, kind: str, num_whole_columns: int, widths: Sequence[int]) -> "Packing":
+    def of(
+        cls, kind: str, num_whole_columns: int, widths: Sequence[int], compute_dtype: torch.dtype
+    ) -> "Packing":
         """`widths` are those of the stretches of columns that the shard has."""
-        return cls(
-            kind, sum(widths), sum(widths) if kind == "int8" else math.gcd(BLOCK, num_whole_columns, *widths)
-        )
+        run = sum(widths) if kind == "int8" else math.gcd(BLOCK, num_whole_columns, *widths)
+        return cls(kind, sum(widths), run, scale_bits(kind, compute_dtype))
 
     @property
     def bits(self) -> int:
@@ -85,21 +95,31 @@ class Packing(NamedTuple):
         return math.ceil(self.num_columns * self.bits / 32)
 
     @property
+    def num_scales(self) -> int:
+        return self.num_columns // self.run
+
+    @property
     def num_words(self) -> int:
-        return self.num_code_words + self.num_columns // self.run
+        return self.num_code_words + math.ceil(self.num_scales * self.scale_bits / 32)
 
     def pack(self, codes: Tensor, scales: Tensor, words: Tensor) -> None:
         for rows, own_scales, out in self._in_parts(codes, scales, words):
             padded = F.pad(rows, (0, self.num_code_words * 32 // self.bits - self.num_columns))
             shifted = padded.unflatten(1, (self.num_code_words, -1)).int() << self._shifts(rows)
             out[:, : self.num_code_words] = shifted.sum(2, dtype=torch.int32)
+            if self.scale_bits == 16:
+                own_scales = F.pad(own_scales.bfloat16(), (0, self.num_scales % 2))
             out[:, self.num_code_words :] = own_scales.view(torch.int32)
 
     def expand(self, words: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
         """Inductor makes one kernel of this."""
         codes = (words[..., : self.num_code_words, None] >> self._shifts(words)) & (2**self.bits - 1)
         values = F.embedding(codes.flatten(-2)[..., : self.num_columns], table[:, None])
-        scales = words[..., self.num_code_words :, None].view(torch.float32)
+        scales = words[..., self.num_code_words :, None]
+        if self.scale_bits == 16:  # bf16 is the upper half of fp32. Inductor fuses no view of another width.
+            halves = scales >> torch.arange(0, 32, 16, dtype=torch.int32, device=words.device)
+            scales = (halves << 16).flatten(-2)[..., : self.num_scales, None]
+        scales = scales.view(torch.float32)
         return (values.view(*scales.shape[:-1], self.run) * scales).flatten(-2).to(dtype)
 
     def expand_in_parts(self, words: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:

@@ -38,6 +38,7 @@ from hyperlaunch.passes.joint.canonicalize import Canonicalize
 from hyperlaunch.passes.joint.cheap_recompute import CheapRecompute
 from hyperlaunch.passes.joint.dce import DeadCodeElimination
 from hyperlaunch.passes.joint.fsdp import Fsdp
+from hyperlaunch.passes.joint.host_embedding import HostEmbedding
 from hyperlaunch.passes.joint.pipeline import Pipeline
 from hyperlaunch.passes.joint.quantize import Quantize
 from hyperlaunch.passes.joint.recompute import Recompute
@@ -80,6 +81,7 @@ def _built_in(
         (DeadCodeElimination(), True),
         (Canonicalize(), True),
         (Quantize(), True),
+        (HostEmbedding(), True),
         (Fsdp(), True),
         (WidenProducts(), True),
         (ReshardAfterForward(), config.reshards),

@@ -51,6 +51,9 @@ def least_bytes(job: Job, model: BuiltModel, target: CompileSpec) -> dict[str, f
     """What the fullest rank holds in the update, if every axis that can share the state shares it evenly."""
     sizes = _state_bytes(job, model, target)
     offloaded = _offloaded(job) if target.hardware.device == "cuda" else ()
+    if job.recipe.model.quantize and target.hardware.device == "cuda":  # Embeddings may stay on the host.
+        tables = {x.weight for x in model.module.modules() if isinstance(x, nn.Embedding)}
+        sizes["weights"] -= sum(x.numel() for x in tables) * target.dtype.itemsize / _num_shards(target)
     return {kind: size for kind, size in sizes.items() if kind not in offloaded}
 
 

@@ -61,7 +61,9 @@ def memory_over_step(
     constants = sum((c.values[0] if c.axes else c.values).nbytes for c in step.constants.values())
     held = [spec for spec in step.state.values() if stage in spec.stages or not spec.is_parameter]
     weights = sum(shard_bytes(step, spec) for spec in held)
-    offloaded = sum(shard_bytes(step, spec) for spec in held if spec.is_parameter and on_host)
+    offloaded = sum(
+        shard_bytes(step, spec) for spec in held if spec.on_host or (spec.is_parameter and on_host)
+    )
     inputs = row_bytes * len(batch.rows(step.target.mesh, 0)) + constants
     copy = _saved_bytes(step, stage, update) if keeps_copy else 0
     changes[0] += (weights - offloaded, update.device, 0, 0, inputs, copy, offloaded + update.host)

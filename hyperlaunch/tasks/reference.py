@@ -14,6 +14,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -213,16 +214,24 @@ class ReferenceLogprobs:
 def _checksum(engine: Engine, fill: WeightSource) -> str:
     """Of the weights, on any layout and in any precision."""
 
-    def unrounded(shard: LocalShard) -> torch.Tensor:
-        """What is held in fp16 would round to other values of bf16, so it is read again."""
-        if shard.tensor.dtype != torch.float16:
-            return shard.tensor
-        wide = torch.empty(shard.tensor.shape)
+    def unrounded(shard: LocalShard) -> list[tuple[tuple[int, ...], torch.Tensor]]:
+        """What fp16 or narrow scales have rounded would give other values of bf16, so it is read again."""
+        if shard.packing and shard.packing.scale_bits == 16:
+            packing = shard.packing._replace(scale_bits=32)
+            shape = (*shard.tensor.shape[:-1], packing.num_words)
+            shard, wide = (
+                replace(shard, packing=packing),
+                torch.empty(shape, dtype=torch.int32, device=shard.device),
+            )
+        elif shard.tensor.dtype == torch.float16:
+            wide = torch.empty(shard.tensor.shape)
+        else:
+            return shard.boxes(shard.tensor)
         shard.fill(fill, shard.name, wide)
-        return wide
+        return shard.boxes(wide)
 
     own = {
-        name: sum(int(box.bfloat16().view(torch.int16).sum()) for _, box in shard.boxes(unrounded(shard)))
+        name: sum(int(box.bfloat16().view(torch.int16).sum()) for _, box in unrounded(shard))
         for name, shard in engine.shards.items()
         if shard.persistent and shard.owner
     }

@@ -170,7 +170,7 @@ class PlainStep:
             x = torch.empty(like.shape, dtype=torch.float32 if is_weight else like.dtype, device="cpu")
             fill(name, (0,) * like.dim(), x)
             if kind := getattr(like, "quantize", None):
-                x = rounded(x, kind)
+                x = rounded(x, kind, dtype)
             state[name] = x.to(dtype if is_weight else like.dtype).requires_grad_(like.requires_grad)
         return state
 

@@ -20,6 +20,8 @@ from tests.plan.planning import SMALL, WIDE, plan_of
 from tests.savings.small import graph_of
 
 QLORA_70B = "+recipe=llama8b_qlora model=llama70b offload.weights=true"
+QWEN3_32B = "model.vocab_size=151936 model.dim=5120 model.num_layers=64 model.num_heads=64 model.head_dim=128"
+QWEN3_32B += " model.ffn_dim=25600 model.qk_norm=true"
 WHOLE_8B = "+recipe=llama8b offload.optimizer=true recompute.policy=full"
 
 
@@ -122,6 +124,7 @@ def test_the_advice_offloads_before_it_changes_the_numbers():
     [
         ("+recipe=llama8b_qlora hardware=rtx4090", 8),
         ("+recipe=llama8b_qlora hardware=rtx4090 train.seq_len=80000 train.global_batch_size=1", 24),
+        (f"+recipe=llama8b_qlora model=llama8b {QWEN3_32B} hardware=rtx4090", 23),
         (f"{QLORA_70B} hardware=rtx4090 hardware.devices_per_node=2", 24),
         (
             f"{WHOLE_8B} hardware=h100 hardware.devices_per_node=1",

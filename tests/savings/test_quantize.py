@@ -11,7 +11,7 @@ from hyperlaunch.config.compose import compose
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.engine.shards import LocalShard, pieces_of
 from hyperlaunch.graph.ir.step import Split, StateSpec
-from hyperlaunch.nn.quantized import rounded
+from hyperlaunch.nn.quantized import Packing, rounded
 from hyperlaunch.nn.slices import copy_slice, slices
 from tests.layouts import launches
 from tests.models.hub_folders import materialize, save_random
@@ -35,14 +35,25 @@ def test_the_values_are_those_of_bitsandbytes(shape):
     )
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_narrow_scales_change_no_value_of_a_bf16_checkpoint():
+    weight = torch.randn(24, 192, generator=torch.Generator().manual_seed(0))
+    assert not rounded(weight, "nf4", torch.bfloat16).equal(rounded(weight, "nf4"))
+    weight = weight.bfloat16().float()
+    assert rounded(weight, "nf4", torch.bfloat16).equal(rounded(weight, "nf4"))
+    narrow, wide = (Packing.of("nf4", 5120, [5120], dtype) for dtype in (torch.bfloat16, torch.float32))
+    assert (32 * narrow.num_words / 5120, 32 * wide.num_words / 5120) == (4.25, 4.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("nf4", torch.float32), ("nf4", torch.bfloat16), ("int8", torch.float32)]
+)
 @pytest.mark.parametrize(
     "splits", [[Split(0, ("fsdp",))], [Split(1, ("tp",)), Split(0, ("fsdp",))]], ids=["rows", "both"]
 )
 @pytest.mark.parametrize("shape", [(64, 256), (37, 50), (2, 6), (24, 96)])
-def test_a_shard_holds_the_values_of_the_whole_matrix(shape, splits, kind):
+def test_a_shard_holds_the_values_of_the_whole_matrix(shape, splits, kind, dtype):
     weight, mesh = torch.randn(shape, generator=torch.Generator().manual_seed(0)), Mesh(fsdp=3, tp=2)
-    spec, whole = StateSpec(shape, torch.float32, False, True, True, quantize=kind), torch.zeros(shape)
+    spec, whole = StateSpec(shape, dtype, False, True, True, quantize=kind), torch.zeros(shape)
     spec.splits = tuple(splits)
     for rank in range(mesh.world_size):
         words = torch.zeros(spec.stored(mesh)[0], dtype=torch.int32)
@@ -52,8 +63,8 @@ def test_a_shard_holds_the_values_of_the_whole_matrix(shape, splits, kind):
         shard.fill(lambda _, offsets, out: copy_slice(weight, offsets, out), "", words)
         for offsets, box in shard.boxes(words):
             whole[slices(offsets, box.shape)] = box
-    assert whole.equal(rounded(weight, kind))
-    assert rounded(whole, kind).equal(whole)
+    assert whole.equal(rounded(weight, kind, dtype))
+    assert rounded(whole, kind, dtype).equal(whole)
 
 
 @pytest.mark.long
@@ -87,4 +98,4 @@ def test_a_checkpoint_of_bitsandbytes_loads(settings, tmp_path):
     ours = materialize(compose([f"model.pretrained={tmp_path}/base"])).state_dict()
     torch.testing.assert_close(ours, theirs.dequantize(torch.float32).state_dict(), rtol=1e-5, atol=1e-7)
     said = tune(tmp_path, "tuned", "lora.rank=2", "model.quantize=nf4", "train.steps=1")
-    assert "bitsandbytes has quantized" in said and len(column(tmp_path / "tuned")) == 1
+    assert "in the format of bitsandbytes" in said and len(column(tmp_path / "tuned")) == 1

@@ -17,6 +17,7 @@ OPTIONAL_PASSES = (
     "fuse_projections",
     "dce",
     "canonicalize",
+    "host_embedding",
     "widen_products",
     "cheap_recompute",
     "simplify_collectives",

@@ -47,7 +47,10 @@ class Feeds:
     def on_host(self, batch: Batch) -> Batch:
         """What the host reads of it. Labels that lie on a GPU are all taken to count, so nothing waits."""
         given = {name: batch[name] for name in self._read_on_host}
-        return {name: x if x.is_cpu else torch.zeros(x.shape, dtype=x.dtype) for name, x in given.items()}
+        return {
+            name: x.cpu() if x.is_cpu or name == "tokens" else torch.zeros(x.shape, dtype=x.dtype)
+            for name, x in given.items()
+        }
 
     def unpack(self, packed: Tensor, on_host: Batch | None = None) -> list[dict[str, Tensor]]:
         """Views of `packed`, by name, for each micro-batch."""

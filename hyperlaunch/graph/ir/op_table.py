@@ -268,6 +268,7 @@ _TABLE = {
     "scatter scatter_add": OpRule(Kernel.MEMORY, Sharding.BY_INDEX, _dim_argument),
     "hyperlaunch::read_on_host": OpRule(Kernel.MEMORY, chooses=True),
     "index hyperlaunch::take_rows hyperlaunch::own_rows hyperlaunch::add_rows": OpRule(Kernel.LOOKUP),
+    "hyperlaunch::look_up_on_host": OpRule(Kernel.LOOKUP),
     "embedding_dense_backward": OpRule(Kernel.MEMORY, compiles_to_atomics=True),
     # Bound by memory. Those of torch's core set of ops need no row.
     "_safe_softmax _softmax_backward_data _log_softmax_backward_data glu_backward unfold_backward tril triu "

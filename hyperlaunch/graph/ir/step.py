@@ -116,6 +116,7 @@ class StateSpec:
     stages: tuple[int, ...] = (0,)  # those that hold it
     of_experts: bool = False  # dim 0 counts the experts of a layer
     quantize: str | None = None
+    on_host: bool = False  # it lies in the host's memory, and is read there
     sections: tuple[int, tuple[int, ...]] | None = None  # a dim, and the sizes of the matrices fused along it
 
     @property
@@ -140,7 +141,9 @@ class StateSpec:
         )
 
     def packing(self, mesh: Mesh) -> Packing | None:
-        return Packing.of(self.quantize, self.shape[-1], self.widths(mesh)) if self.quantize else None
+        if not self.quantize:
+            return None
+        return Packing.of(self.quantize, self.shape[-1], self.widths(mesh), self.dtype)
 
     def stored(self, mesh: Mesh) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and the type of a shard in memory."""

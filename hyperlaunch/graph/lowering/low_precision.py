@@ -15,9 +15,10 @@ _EXPONENT, _MANTISSA = 0x7F800000, 0x007FFFFF  # the bits of an fp32 number
 
 expand_weight = define_kernel(
     "expand_weight",
-    "(Tensor words, Tensor table, ScalarType dtype, str kind, int num_columns, int run) -> Tensor",
+    "(Tensor words, Tensor table, ScalarType dtype, str kind, int num_columns, int run, int scale_bits) "
+    "-> Tensor",
     lambda words, table, dtype, *packing: Packing(*packing).expand_in_parts(words, table, dtype),
-    lambda words, table, dtype, kind, size, run: words.new_empty((*words.shape[:-1], size), dtype=dtype),
+    lambda words, table, dtype, kind, size, *_: words.new_empty((*words.shape[:-1], size), dtype=dtype),
 )
 IN_REGIONS[expand_weight] = lambda words, table, dtype, *packing: Packing(*packing).expand(
     words, table, dtype

@@ -122,8 +122,14 @@ def _regrouped(step: StepGraph, x: Node, spec: StateSpec, before: Node, at: Labe
 
 
 def _is_parameter(step: StepGraph, node: Node) -> bool:
+    """One that the device reads."""
     name = state_name(node)
-    return name is not None and bool(node.users) and step.state[name].is_parameter
+    return (
+        name is not None
+        and bool(node.users)
+        and step.state[name].is_parameter
+        and not step.state[name].on_host
+    )
 
 
 def _is_sharded(step: StepGraph, parameter: Node) -> bool:

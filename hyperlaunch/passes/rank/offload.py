@@ -45,7 +45,8 @@ def _fetch_weights(step: StepGraph, graph: Graph) -> int:
         readers: dict[When, dict[Node, list[Node]]] = defaultdict(lambda: defaultdict(list))
         for node in run:
             for source in node.all_input_nodes:
-                if (name := state_name(source)) and step.state[name].is_parameter:
+                spec = step.state.get(state_name(source) or "")
+                if spec and spec.is_parameter and not spec.on_host:
                     readers[label(node).when][source].append(node)
         for when, users in readers.items():
             _read_copies(users, list(users), run[0], replace(label(run[0]), when=when, of_state=True))
