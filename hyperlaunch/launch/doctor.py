@@ -39,6 +39,7 @@ def doctor(console: Console) -> int:
         "versions": check_versions,
         "devices": check_devices,
         "compiler": check_compiler,
+        "recurrence": check_recurrent_kernels,
         "shared memory": check_shared_memory,
         "network": check_network,
         "ranks": check_ranks,
@@ -93,6 +94,20 @@ def check_compiler() -> Finding:
         reason = next((line for line in built.stderr.splitlines() if "error" in line), built.stderr.strip())
         return "problem", f"{program} cannot build a Python extension ({reason}). Mend that, {way_out}"
     return "ok", f"{program} builds a Python extension"
+
+
+def check_recurrent_kernels() -> Finding:
+    """Only hybrid models, such as Qwen3.5, have such layers."""
+    import torch
+
+    from hyperlaunch.machine.card import why_no_fla
+
+    chunked = "Recurrent layers run in chunks, on torch's own ops."
+    if not machine.count_gpus():
+        return "ok", chunked
+    if reason := why_no_fla(torch.device("cuda", 0)):
+        return "note", f"{chunked} They cannot use the faster flash-linear-attention. {reason}"
+    return "ok", "Recurrent layers run on the kernels of flash-linear-attention."
 
 
 def check_shared_memory() -> Finding:

@@ -2,12 +2,19 @@
 
 import re
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
 from hyperlaunch.compat import SCALED_MM
+
+INSTALL_FLA = "pip install 'hyperlaunch[fla]'"
+FLA_RELEASES = ">=0.6.2,<0.7"  # We call functions that are not public, so the extra names the same.
+_LEAST_TRITON = "3.7.1"  # Earlier ones compile its kernels wrongly for Hopper and Blackwell.
 
 
 def abilities(device: torch.device) -> dict[str, Any]:
@@ -31,8 +38,32 @@ def features_of(device: torch.device) -> tuple[str, ...]:
         # These two also run on other cards, but no faster than what they replace, so no trial can tell.
         "cudnn_attention": is_nvidia and major in (9, 10) and can_use_cudnn_attention(attention),
         "grouped_matmul": is_nvidia and major in (9, 10),
+        "fla": why_no_fla(device) is None,
     }
     return tuple(name for name, is_there in found.items() if is_there)
+
+
+def why_no_fla(device: torch.device) -> str | None:
+    """A sentence, if the kernels of flash-linear-attention cannot serve this GPU."""
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "Triton does not use this card's tensor cores."
+    installed = _release_of("fla-core")
+    if installed is None:
+        return f"It is not installed. Run: {INSTALL_FLA}"
+    if not SpecifierSet(FLA_RELEASES).contains(installed, prereleases=True):
+        return f"fla-core {installed} is installed, and hyperlaunch takes {FLA_RELEASES}. Run: {INSTALL_FLA}"
+    triton = _release_of("triton")
+    is_recent_card = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 9
+    if is_recent_card and triton is not None and triton < Version(_LEAST_TRITON):
+        return f"On this card it needs Triton {_LEAST_TRITON}, and torch has brought {triton}. Upgrade torch."
+    return None
+
+
+def _release_of(package: str) -> Version | None:
+    try:
+        return Version(version(package))
+    except PackageNotFoundError:
+        return None
 
 
 def _multiplies_float8(device: torch.device) -> bool:

@@ -18,6 +18,7 @@ from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.program import Turn, num_communicators, turns
 from hyperlaunch.graph.ir.schedules import shortened
 from hyperlaunch.graph.ir.step import CompileSpec, ExpertLayers, SavedActivations, StepGraph
+from hyperlaunch.graph.lowering.recurrent.costs import describe_scans
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.optim.footprint import footprint
 from hyperlaunch.passes.base import PassReport
@@ -99,6 +100,7 @@ class Plan:
     cp_modes: str = ""
     expert_layers: Mapping[ExpertLayers, int] = field(default_factory=dict)
     kept: Sequence[SavedActivations] = ()
+    scans: str = ""  # which kernels the recurrent layers get
 
     @property
     def fullest(self) -> RankPlan:
@@ -179,10 +181,9 @@ def make_plan(
             step.target = replace(target, budgets=budgets)
             own = [*reports, *pipeline.run(step, dump_dir=dump_dir, part=slice(middle, None))]
             step_s, ranks = _estimate(step, job, machine)
+            totals = step.num_parameters, step.flops, step_s
             findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
-            return Plan(
-                job, machine, step.target, step.num_parameters, step.flops, step_s, own, ranks, *findings
-            )
+            return Plan(job, machine, step.target, *totals, own, ranks, *findings, describe_scans(step))
 
         if not target.config.chosen_by_memory:
             return finish(step, ())

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from hyperlaunch.graph.analysis.cost import arithmetic_seconds
+from hyperlaunch.graph.analysis.cost import arithmetic_seconds, product_seconds
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import Effect, base, effect, op_name
-from hyperlaunch.graph.ir.op_table import Kernel, is_attention, is_compute_bound, is_pointwise, rule_of
+from hyperlaunch.graph.ir.op_table import Kernel, flops, is_attention, is_compute_bound, is_pointwise, rule_of
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import CompileSpec, named_arguments, num_bytes, tensors, value
 from hyperlaunch.graph.lowering.attention import cudnn
@@ -24,6 +24,8 @@ from hyperlaunch.graph.lowering.attention.flash import packed_attention_backward
 from hyperlaunch.graph.lowering.attention.formula_ops import BANDED, FLEX, merge_pieces
 from hyperlaunch.graph.lowering.experts import kernel_ops as experts
 from hyperlaunch.graph.lowering.low_precision import expand_weight
+from hyperlaunch.graph.lowering.recurrent.costs import ScanCost
+from hyperlaunch.graph.lowering.recurrent.kernels import scan, scan_backward
 from hyperlaunch.nn.quantized import ELEMENTS_AT_ONCE
 
 _FUSED = (Kernel.POINTWISE, Kernel.LOOKUP, Kernel.FILL)
@@ -65,7 +67,7 @@ class Kernels:
         if effect(node) not in (Effect.PURE, Effect.RANDOM, Effect.ACCUMULATE) or node.target is getitem:
             return Work(0.0 if self._on_gpu else self._op_s / 2)
         traffic, scratch = num_bytes(node) + sum(map(_read_bytes, node.all_input_nodes)), self._scratch(node)
-        rule, num_calls = rule_of(node.target), 1
+        rule, num_calls, arithmetic_s = rule_of(node.target), 1, arithmetic_seconds(node, self._target)
         if node.target is ops.add_rows:
             traffic = 3 * num_bytes(node.all_input_nodes[-1])
         elif node.target in (ops.put_product, ops.product_for):  # They touch one rank's part of the tokens.
@@ -78,14 +80,19 @@ class Kernels:
             traffic = int(3 * num_bytes(node) * (1 - 1 / self._target.num_micro_batches))
         elif node.target in experts.KERNELS:
             traffic, num_calls = experts.traffic_and_calls(node.target, _arguments(node))
+        elif node.target in (scan, scan_backward):
+            cost = ScanCost(_arguments(node))
+            traffic, num_calls, scratch = cost.traffic(), cost.num_launches(), cost.scratch_bytes()
+            if cost.is_chunked:  # It multiplies in fp32, whatever it is given.
+                arithmetic_s = product_seconds(flops(node), torch.float32, True, self._target)
         elif rule.copies_input:
             scratch = [num_bytes(node.all_input_nodes[0])]
             traffic += 6 * scratch[0]
         taken = [(-1 - index, size) for index, size in enumerate(scratch)]
         requests = (*taken, *((block, 0) for block, _ in taken))
-        seconds = self.seconds(arithmetic_seconds(node, self._target), traffic, num_calls)
+        seconds = self.seconds(arithmetic_s, traffic, num_calls)
         if self._on_gpu and node.target in experts.KERNELS:  # its matmuls and its other kernels take turns
-            seconds = max(seconds, arithmetic_seconds(node, self._target) + self.seconds(0, traffic))
+            seconds = max(seconds, arithmetic_s + self.seconds(0, traffic))
         return Work(seconds, sum(scratch), requests)
 
     def _scratch(self, node: Node) -> list[int]:

@@ -84,6 +84,8 @@ def show_plan(plan: Plan, console: Console) -> None:
         console.print(_table(["tp.plan", "style"], plan.parallel_plan.items()), "")
     if plan.cp_modes:
         _say(console, f"Attention along cp: {plan.cp_modes}.\n")
+    if plan.scans:
+        _say(console, f"{plan.scans}\n")
     for layers, count in plan.expert_layers.items():
         _say(console, f"{experts_text(layers, count)}\n")
     if plan.kept:

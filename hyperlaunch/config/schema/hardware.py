@@ -26,6 +26,7 @@ FEATURES = {
     "flash_attention": (8.0, math.inf),
     "cudnn_attention": (9.0, 11.0),
     "grouped_matmul": (9.0, 11.0),
+    "fla": (8.0, math.inf),  # the kernels of flash-linear-attention, which must be installed too
 }
 # From these capabilities up, the shared memory that one block of a kernel can have.
 _SHARED_KIB = {12.0: 99, 9.0: 227, 8.6: 99, 8.0: 163, 0.0: 64}
@@ -42,7 +43,7 @@ class Hardware(Section):
     features: tuple[str, ...] | None = key(
         None,
         "What the GPU can do, which decides its kernels. null: what NVIDIA's cards of that compute "
-        "capability can. A real card is always asked.",
+        "capability can, with the extra `fla` installed. A real card is always asked.",
         choices=tuple(FEATURES),
     )
     shared_memory_kib: int | None = key(

@@ -1,5 +1,6 @@
 """Capture a model's step, run the passes on it, and run the result."""
 
+import logging
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -22,10 +23,13 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.findings import generator_draws
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import CompileSpec, StepGraph
+from hyperlaunch.graph.lowering.recurrent.costs import describe_scans
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Batch, Objective
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.order import PassPipeline
+
+log = logging.getLogger(__name__)
 
 
 class GraphEngine(Engine):
@@ -91,6 +95,8 @@ class GraphEngine(Engine):
             return lower(replace(target, cuts=graph.cuts, training=False), lambda _: None, None)
 
         graph = lower(replace(target, training=training), on_pass, dump_dir if world.rank == 0 else None)
+        if scans := describe_scans(graph):
+            log.info(scans)
         engine = cls(graph, for_evaluation, world, fill, seed)
         if (runner := engine.runner).num_regions:
             reused = runner.num_regions - runner.num_compiled

@@ -56,14 +56,10 @@ def environment(card="h100", values=False, **settings):
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
-        **(_for_values() if values else {}),
+        # Each Python process finds `python/sitecustomize.py` on this path, and runs it as it starts.
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(SOURCES / "python"), os.environ.get("PYTHONPATH")])),
+        **({"STAND_IN_VALUES": "1", "TRITON_INTERPRET": "1"} if values else {}),
     }
-
-
-def _for_values():
-    """Each Python process finds `python/sitecustomize.py` on this path, and runs it as it starts."""
-    path = os.pathsep.join(filter(None, [str(SOURCES / "python"), os.environ.get("PYTHONPATH")]))
-    return {"STAND_IN_VALUES": "1", "TRITON_INTERPRET": "1", "PYTHONPATH": path}
 
 
 def _variables(settings):

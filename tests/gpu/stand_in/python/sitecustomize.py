@@ -1,14 +1,18 @@
-"""Make the stand-in compute in any Python process, as soon as that has imported the module to be changed."""
+"""Fit any Python process to the stand-in, as soon as it has imported a module that has to be changed."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-_AFTER = {
+_FOR_VALUES = {
     "torch": "stand_in_values.aten",
     "triton": "stand_in_values.triton_kernels",
     "torch._inductor.runtime.triton_heuristics": "stand_in_values.inductor",
 }
+_AFTER = {"triton.runtime.autotuner": "stand_in_tuning"}
+if os.environ.get("STAND_IN_VALUES"):
+    _AFTER |= _FOR_VALUES
 
 
 class _Finder:
