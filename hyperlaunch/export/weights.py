@@ -18,12 +18,12 @@ from hyperlaunch.models.lora import added_names
 from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.models.pretrained.adapter_config import FACTORS
 from hyperlaunch.models.pretrained.checkpoint_class import ModulePaths
-from hyperlaunch.models.pretrained.expert_stacks import PARTS, part_names
+from hyperlaunch.models.pretrained.expert_stacks import part_names
 from hyperlaunch.models.pretrained.transformers_names import names_in_files, names_in_module, parts_in_files
 from hyperlaunch.models.pretrained.weights import saved_names
 from hyperlaunch.models.transformers_model import is_transformers_class
 from hyperlaunch.models.vocabulary import fill_grown
-from hyperlaunch.nn.experts.stacked import stacked_experts
+from hyperlaunch.nn.experts.stacked import expert_stacks
 
 SHARD_BYTES = 2**31
 
@@ -97,7 +97,7 @@ def _with_adapter(read: Callable[[], Tensor], weights: TrainedWeights, a: str, b
 def _stored_parts(built: BuiltModel, names: list[str]) -> dict[str, tuple[str, Any]]:
     """For each tensor of the files, its name in the model, and its index there if it is one expert's."""
     model, state = built.module, built.module.state_dict()
-    stacks = {f"{path}.{name}" for path in stacked_experts(model) for name in PARTS}
+    stacks = set(expert_stacks(model))
     if built.pretrained is not None:  # It goes back to where it came from.
         stored_as, on_disk = built.pretrained.stored_as, built.pretrained.files.stacks
         stored = {name: stored_as[name] for name in names}

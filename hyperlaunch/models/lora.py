@@ -19,7 +19,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.models.pretrained.expert_stacks import PARTS
 from hyperlaunch.models.trainable import select
-from hyperlaunch.nn.experts.stacked import PROJECTIONS, stacked_experts
+from hyperlaunch.nn.experts.stacked import expert_stacks, stacked_experts
 
 ROUTERS = ("gate", "router")  # what the router beside a layer's experts is called
 
@@ -95,7 +95,7 @@ def adapters(model: nn.Module) -> dict[str, Adapter]:
         for path, x in model.named_modules()
         if isinstance(x, _Factors)
     }
-    for name, experts in _stacks(model).items():
+    for name, experts in expert_stacks(model).items():
         if hasattr(experts, f"{name.rpartition('.')[2]}_lora_a"):
             found[name] = Adapter(
                 f"{name}_lora_a", f"{name}_lora_b", experts.lora_scale, experts.is_transposed, False
@@ -120,7 +120,7 @@ def add_lora(model: nn.Module, config: LoraConfig) -> dict[str, tuple[float, flo
 
     if config.gate_up_rank and not any(name.endswith("gate_up_proj") for name in targets):
         raise InputError("lora.gate_up_rank has no effect: no gate_up_proj is adapted. Remove it.")
-    stacks = _stacks(model)
+    stacks = expert_stacks(model)
     for name, module in targets.items():
         if name in stacks:
             weight, prefix = model.get_parameter(name), f"{name.rpartition('.')[2]}_"
@@ -149,14 +149,6 @@ def add_lora(model: nn.Module, config: LoraConfig) -> dict[str, tuple[float, flo
     return moments
 
 
-def _stacks(model: nn.Module) -> dict[str, Any]:
-    """The module of each stack of experts' matrices, by the name of that parameter."""
-    modules = stacked_experts(model).items()
-    return {
-        f"{path}.{name}": module for path, module in modules for name in PROJECTIONS if hasattr(module, name)
-    }
-
-
 def _routers(model: nn.Module, patterns: Sequence[str]) -> dict[str, Any]:
     """Only a pattern that ends in a router's own name adapts it, and not one for its whole layer."""
     named = {pattern.rpartition(".")[2] for pattern in patterns}.intersection(ROUTERS)
@@ -182,7 +174,7 @@ def _targets(model: nn.Module, patterns: Sequence[str], trained: Collection[int]
     linears |= _routers(model, patterns)
     uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     tied = {name for name, linear in linears.items() if uses[id(linear.weight)] > 1}
-    stacks = _stacks(model)
+    stacks = expert_stacks(model)
     modules = linears | stacks
     in_blocks = [name for name in modules if name not in tied and any(map(str.isdigit, name.split(".")))]
     if patterns:

@@ -6,14 +6,14 @@ from torch import nn
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.lora import is_conv1d
-from hyperlaunch.nn.experts.stacked import PROJECTIONS, stacked_experts
+from hyperlaunch.nn.experts.stacked import expert_stacks
 
 
 def mark_quantized(model: nn.Module, kind: str) -> str:
     """Mark the frozen matrices of the blocks' linear layers and experts. Returns a line for the user."""
     linears = (path for path, x in model.named_modules() if isinstance(x, nn.Linear) or is_conv1d(x))
     names = [f"{path}.weight" for path in linears if any(map(str.isdigit, path.split(".")))]
-    names += [f"{path}.{name}" for path in stacked_experts(model) for name in PROJECTIONS]
+    names += expert_stacks(model)
     uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
     frozen = [x for x in map(model.get_parameter, names) if not x.requires_grad and uses[id(x)] == 1]
     if not frozen:

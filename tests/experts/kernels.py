@@ -16,6 +16,7 @@ FORMS = {
     "swiglu": (Activation(), False, False),
     "gelu with adapters": (Activation(is_gelu=True), True, False),
     "gpt-oss": (Activation(False, 1.702, 0.7, 1.0, True), False, True),
+    "no gate, with adapters": (Activation(has_gate=False), True, False),
 }
 ROUTINGS = ("even", "all to one", "all here", "none here", "one idle")
 
@@ -57,7 +58,8 @@ def check(form, routing, is_grouped, in_triton, dtype=torch.float32, by_torch=Fa
         return [weight, *([draw(LOCAL, 8, inputs), draw(LOCAL, outputs, 8)] if has_lora else [])]
 
     bias = draw(LOCAL, 2 * HIDDEN) if is_like_oss else None
-    experts = Experts(projection(2 * HIDDEN, WIDTH), projection(WIDTH, HIDDEN), bias, activation, 0.5)
+    first = projection(activation.num_parts * HIDDEN, WIDTH)
+    experts = Experts(first, projection(WIDTH, HIDDEN), bias, activation, 0.5)
     x, weights, indices = draw(TOKENS, WIDTH), draw(TOKENS, CHOICES), indices_of(routing)
     leaves = [x, weights, *experts.gate_up, *experts.down, *[bias] * is_like_oss]
     expected, gradient = dense_formula(x, indices, weights, experts), torch.randn(TOKENS, WIDTH)

@@ -29,7 +29,7 @@ class Layer(nn.Module):
         super().__init__()
         self.choices, self.activation = choices, activation
         self.router = nn.Linear(16, num_experts, bias=False)
-        self.gate_up = nn.Parameter(0.2 * torch.randn(num_experts, 16, 16))
+        self.gate_up = nn.Parameter(0.2 * torch.randn(num_experts, 8 if activation == "relu2" else 16, 16))
         self.down = nn.Parameter(0.2 * torch.randn(num_experts, 16, 8))
         self.register_buffer("favour", 1e4 * torch.isin(torch.arange(num_experts), torch.tensor(favoured)))
 
@@ -86,9 +86,10 @@ def dense_formula(x, indices, weights, experts):
     )
     features = torch.einsum("tw,ehw->teh", x, gate_up)
     features = features if experts.gate_up_bias is None else features + experts.gate_up_bias
-    is_gelu, alpha, limit, shift, is_interleaved = experts.activation
+    is_gelu, alpha, limit, shift, is_interleaved, has_gate = experts.activation
     gate, up = (features[..., ::2], features[..., 1::2]) if is_interleaved else features.chunk(2, -1)
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
     opened = F.gelu(gate, approximate="tanh") if is_gelu else gate * (alpha * gate).sigmoid()
+    hidden = opened * up if has_gate else features.clamp(min=0) ** 2
     shares = ((indices[..., None] == torch.arange(len(down))) * weights[..., None]).sum(1)
-    return torch.einsum("teh,ewh,te->tw", opened * up, down, shares)
+    return torch.einsum("teh,ewh,te->tw", hidden, down, shares)

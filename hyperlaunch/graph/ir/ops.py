@@ -227,8 +227,8 @@ region = _marker("region")  # region(Region, [tensors]) gives its results
 
 
 def experts_of(gate_up: list[Tensor], down: list[Tensor], bias: Tensor | None, form: list[float]) -> Experts:
-    is_gelu, alpha, limit, shift, is_interleaved, lora_scale = form
-    activation = Activation(bool(is_gelu), alpha, limit, shift, bool(is_interleaved))
+    is_gelu, alpha, limit, shift, is_interleaved, has_gate, lora_scale = form
+    activation = Activation(bool(is_gelu), alpha, limit, shift, bool(is_interleaved), bool(has_gate))
     return Experts(list(gate_up), list(down), bias, activation, lora_scale)
 
 

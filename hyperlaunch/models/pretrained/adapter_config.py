@@ -24,7 +24,6 @@ FACTORS = (".lora_A.weight", ".lora_B.weight")
 KEY = "lora.init_from"
 _GATE_UP = r".*\.gate_up_proj"
 _OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)")
-_STACK_OF = {part: stack for stack, spellings in PARTS.items() for parts in spellings for part in parts}
 
 # These fields are honoured, or say nothing about what a trained adapter computes.
 _KNOWN = {
@@ -194,13 +193,16 @@ def _targets(content: dict[str, Any], paths: list[str]) -> tuple[str, ...]:
     parameters = coerce(content.get("target_parameters"), tuple[str, ...], "target_parameters")
     if other := [x for x in parameters if not f".{x}".endswith((*PARTS, ".gate.weight", ".router.weight"))]:
         raise InputError(
-            f"target_parameters has {other[0]}, and only routers and the experts' {' and '.join(PARTS)} can "
+            f"target_parameters has {other[0]}, and only routers and the experts' {', '.join(PARTS)} can "
             "be adapted. Merge that adapter with PEFT, and name the result in model.pretrained."
         )
-    targets = []
+    targets, has_gate = [], any(path.endswith((".gate_proj", ".w1")) for path in paths)
+    stack_of = {part: stack for stack in PARTS for parts in PARTS[stack] for part in parts}
+    if has_gate:
+        stack_of |= {part: "gate_up_proj" for parts in PARTS["gate_up_proj"] for part in parts}
     for path in (path.removesuffix(".base_layer") for path in paths):
         if found := _OF_ONE_EXPERT.fullmatch(path):
-            targets.append(f"{found[1]}.{_STACK_OF.get(found[2], found[2])}")
+            targets.append(f"{found[1]}.{stack_of.get(found[2], found[2])}")
         elif path.endswith(".experts"):
             stacks = (f"{path}.{stack}" for stack in PARTS)
             targets += [x for x in stacks if any(f".{x}".endswith(f".{entry}") for entry in parameters)]

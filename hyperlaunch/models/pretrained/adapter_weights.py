@@ -43,7 +43,7 @@ def factor_names(model: nn.Module, path_of: Callable[[str], str] = str) -> dict[
     for weight, adapter in adapted.items():
         path, _, attribute = weight.rpartition(".")
         # PEFT wraps a module once for each parameter that it adapts, and the first lies innermost.
-        is_inner = attribute == "gate_up_proj" and f"{path}.down_proj" in adapted
+        is_inner = attribute.endswith("up_proj") and f"{path}.down_proj" in adapted
         path = f"{path_of(path)}.base_layer" if is_inner else path_of(path)
         names |= {adapter.a: path + FACTORS[0], adapter.b: path + FACTORS[1]}
     return names

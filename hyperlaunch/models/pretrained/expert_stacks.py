@@ -9,6 +9,7 @@ _OF_AN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 # For each stack, the names that its parts have in most families and in Mixtral, in the order of their rows.
 PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "up_proj": (("up_proj",), ("w3",)),  # of experts that have no gate
     "down_proj": (("down_proj",), ("w2",)),
 }
 
@@ -29,6 +30,8 @@ def find_stacks(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[list[st
     stacks = {}
     for path, count in counts.items():
         for name, as_in_mixtral in itertools.product(PARTS, (False, True)):
+            if name == "up_proj" and f"{path}.gate_up_proj" in stacks:
+                continue
             names = part_names(f"{path}.{name}", count, as_in_mixtral)
             sizes = {shapes.get(each, ()) for expert in names for each in expert}
             if len(sizes) == 1 and len(sizes.pop()) == 2:

@@ -27,6 +27,12 @@ class Activation(NamedTuple):
     limit: float = math.inf  # the gate is clamped from above, and up from both sides
     shift: float = 0.0  # added to up
     is_interleaved: bool = False  # gate and up alternate, and are not the two halves
+    has_gate: bool = True  # else there are only up features, and their ReLU is squared
+
+    @property
+    def num_parts(self) -> int:
+        """How many features make one hidden feature."""
+        return 2 if self.has_gate else 1
 
     def split(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the gate and of up."""
@@ -47,17 +53,23 @@ class Activation(NamedTuple):
         return F.silu(gate) if self.alpha == 1 else gate * torch.sigmoid(self.alpha * gate)
 
     def __call__(self, features: Tensor) -> Tensor:
+        if not self.has_gate:
+            return features.relu().square()
         gate, up = self.bounded(features)
         return self.of_gate(gate) * up
 
 
-ACTIVATIONS = {"silu": Activation(), "gelu_tanh": Activation(is_gelu=True)}
+ACTIVATIONS = {
+    "silu": Activation(),
+    "gelu_tanh": Activation(is_gelu=True),
+    "relu2": Activation(has_gate=False),
+}
 
 
 class Experts(NamedTuple):
     """One layer's experts. A projection is its weight, or its weight and LoRA's factors A and B."""
 
-    gate_up: list[Tensor]  # [experts, 2 x hidden, width]
+    gate_up: list[Tensor]  # [experts, 2 x hidden, width], or without a gate [experts, hidden, width]
     down: list[Tensor]  # [experts, width, hidden]
     gate_up_bias: Tensor | None = None  # [experts, 2 x hidden]
     activation: Activation = Activation()
@@ -94,12 +106,13 @@ def routed_experts(
     """For each token of `x`, the sum of its chosen experts' outputs, each times its weight.
 
     `x` is [..., width], and `indices` and `weights` are [..., choices]. Expert e is the gated MLP with the
-    matrices `gate_up[e]`, which is [2 x hidden, width] with the gate's rows first, and `down[e]`. An index of
-    -1 chooses none. The keys of `moe` need the router's `logits`, or the buffer `bias` that it adds to
-    sigmoid scores, and the batch as the first dim.
+    matrices `gate_up[e]`, which is [2 x hidden, width] with the gate's rows first, and `down[e]`. With
+    "relu2" there is no gate, and `gate_up[e]` is [hidden, width]. An index of -1 chooses none. The keys of
+    `moe` need the router's `logits`, or the buffer `bias` that it adds to sigmoid scores, and the batch as
+    the first dim.
     """
     if activation not in ACTIVATIONS:
-        raise InputError(f"routed_experts has no activation {activation}. Use {' or '.join(ACTIVATIONS)}.")
+        raise InputError(f"routed_experts has no activation {activation}. Use {', '.join(ACTIVATIONS)}.")
     return mix(x, indices, weights, Experts([gate_up], [down], None, ACTIVATIONS[activation]), logits, bias)
 
 
@@ -140,15 +153,16 @@ def mix_plainly(x: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -
 def _check_shapes(
     x: Tensor, indices: Tensor, weights: Tensor, experts: Experts, logits: Tensor | None, bias: Tensor | None
 ) -> None:
-    gate_up, down = experts.gate_up[0], experts.down[0]
+    gate_up, down, num_parts = experts.gate_up[0], experts.down[0], experts.activation.num_parts
     if (
         down.dim() != 3
-        or gate_up.shape != (len(down), 2 * down.shape[2], x.shape[-1])
+        or gate_up.shape != (len(down), num_parts * down.shape[2], x.shape[-1])
         or (down.shape[1] != x.shape[-1])
     ):
+        num_rows = "2 x hidden" if experts.activation.has_gate else "hidden"
         raise InputError(
             f"routed_experts got gate_up of shape {list(gate_up.shape)} and down of {list(down.shape)}. Give "
-            f"[experts, 2 x hidden, {x.shape[-1]}] and [experts, {x.shape[-1]}, hidden]."
+            f"[experts, {num_rows}, {x.shape[-1]}] and [experts, {x.shape[-1]}, hidden]."
         )
     if indices.shape != weights.shape or indices.shape[:-1] != x.shape[:-1] or indices.dtype != torch.int64:
         raise InputError(

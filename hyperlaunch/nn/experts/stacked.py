@@ -14,7 +14,6 @@ from hyperlaunch.compat import real_tensors, tree_leaves
 from hyperlaunch.errors import InputError
 from hyperlaunch.nn.experts.routed import ACTIVATIONS, Activation, Experts, mix
 
-PROJECTIONS = ("gate_up_proj", "down_proj")
 BIAS = "e_score_correction_bias"  # DeepSeek-V3's name for the buffer that balances the experts
 
 
@@ -27,6 +26,17 @@ def stacked_experts(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def projections(module: Any) -> tuple[str, str]:
+    """The names of its two stacks."""
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def expert_stacks(model: nn.Module) -> dict[str, Any]:
+    """The module of each stack of experts' matrices, by the name of that parameter."""
+    modules = stacked_experts(model).items()
+    return {f"{path}.{name}": module for path, module in modules for name in projections(module)}
+
+
 def run_stacked(
     module: Any,
     activation: Activation,
@@ -36,8 +46,8 @@ def run_stacked(
     logits: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    gate_up, down = (_projection(module, name) for name in PROJECTIONS)
-    gate_up_bias, down_bias = (getattr(module, f"{name}_bias", None) for name in PROJECTIONS)
+    gate_up, down = (_projection(module, name) for name in projections(module))
+    gate_up_bias, down_bias = (getattr(module, f"{name}_bias", None) for name in projections(module))
     experts = Experts(gate_up, down, gate_up_bias, activation, getattr(module, "lora_scale", 1.0))
     mixed = mix(x, indices, weights, experts, logits, bias)
     if down_bias is None:
@@ -89,14 +99,15 @@ def _activation_of(module: Any) -> Activation:
     limit = float(getattr(module, "limit", None) or getattr(module, "swiglu_limit", None) or math.inf)
     alpha = float(getattr(module, "alpha", None) or getattr(module, "swiglu_alpha", None) or 1.0)
     forms = [*ACTIVATIONS.values(), *(Activation(False, alpha, limit, shift) for shift in (0.0, 1.0))]
-    if module.has_gate and not getattr(module, "has_post_expert_norm", False):
+    forms = [form for form in forms if form.has_gate == module.has_gate]
+    if not getattr(module, "has_post_expert_norm", False):
         with real_tensors(), torch.autocast("cpu", enabled=False):
             features = torch.arange(256.0).sin().view(8, 32) * torch.logspace(0, 3, 8)[:, None]
-            expected = module._apply_gate(features)
+            expected = module._apply_gate(features) if module.has_gate else module.act_fn(features)
             for form in (x._replace(is_interleaved=y) for x in forms for y in (False, True)):
                 if torch.allclose(form(features), expected, rtol=1e-5, atol=1e-6):
                     return form
     raise InputError(
-        f"{type(module).__name__} is no gated MLP with SiLU, tanh GELU or a clamped SwiGLU, and only those "
-        "train as routed experts. Use a model that has one of them."
+        f"{type(module).__name__} is no gated MLP with SiLU, tanh GELU or a clamped SwiGLU, and no plain one "
+        "with a squared ReLU. Only those train as routed experts. Use a model that has one of them."
     )

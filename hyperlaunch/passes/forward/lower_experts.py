@@ -84,10 +84,10 @@ def _split_weights(step: StepGraph, mixtures: list[Node]) -> None:
 
 
 def _note_gate_and_up(step: StepGraph, mixture: Node, paths: dict[Node, tuple[Node, list[Node]]]) -> None:
-    """They are two matrices, unless their rows alternate."""
+    """They are two matrices, unless their rows alternate or there is no gate."""
     arguments: Any = mixture.args[3:]
-    path = paths[arguments[0][0]][1]
-    if path and not ops.experts_of(*arguments).activation.is_interleaved:
+    path, activation = paths[arguments[0][0]][1], ops.experts_of(*arguments).activation
+    if path and activation.has_gate and not activation.is_interleaved:
         half, is_turned = value(path[-1]).shape[1] // 2, not value(path[-1]).is_contiguous()
         step.state[path[0].meta["input"].name].sections = 2 if is_turned else 1, (half, half)
 

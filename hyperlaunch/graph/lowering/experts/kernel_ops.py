@@ -104,31 +104,27 @@ def scratch_bytes(target: Any, call: dict[str, Any]) -> list[int]:
         call["down"][0].shape,
         call["x"].itemsize,
     )
+    features = call["gate_up"][0].shape[1]
     has_more, has_lora = schedule.most > schedule.kept, len(call["gate_up"]) + len(call["down"]) > 2
     num_rows = max(stop - start for start, stop in schedule.windows(schedule.most))
     if target is experts_features:
-        num_rows, widths = schedule.windows(schedule.most)[0][1], [width, *[2 * hidden] * has_lora]
+        num_rows, widths = schedule.windows(schedule.most)[0][1], [width, *[features] * has_lora]
     elif target is experts_output:
         widths = [hidden, width, *[width] * has_lora, *[hidden] * (has_more and not has_lora)]
     else:
         # torch's ops hold the activation's parts too.
-        widths = [
-            width,
-            hidden,
-            2 * hidden,
-            *[2 * hidden] * has_more,
-            *[hidden] * 3 * (not schedule.in_triton),
-        ]
+        widths = [width, hidden, features, *[features] * has_more, *[hidden] * 3 * (not schedule.in_triton)]
     return [num_rows * each * itemsize for each in widths]
 
 
 def traffic_and_calls(target: Any, call: dict[str, Any]) -> tuple[int, int]:
     """Under even routing: the bytes that one of KERNELS moves outside its matmuls, and its launches."""
     schedule, x, (num_experts, width, hidden) = Schedule(*call["schedule"]), call["x"], call["down"][0].shape
+    features = call["gate_up"][0].shape[1]
     widths, num_products = {
         experts_features: (2 * width, 1),
-        experts_output: (3 * hidden + width, 1),
-        experts_backward: (5 * width + 6 * hidden, 4),
+        experts_output: (features + hidden + width, 1),
+        experts_backward: (5 * width + 2 * features + 2 * hidden, 4),
     }[target]
     traffic = schedule.usual * widths * x.itemsize + x.nbytes * (target is not experts_features)
     num_windows = len(schedule.windows(schedule.most if call["host_ends"] is None else schedule.usual))

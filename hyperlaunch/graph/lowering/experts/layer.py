@@ -41,6 +41,12 @@ class Layer:
         return len(self.experts.down[0])
 
     @property
+    def row_elements(self) -> int:
+        """Of one row's input, its features and its hidden features."""
+        _, width, hidden = self.experts.down[0].shape
+        return width + self.experts.gate_up[0].shape[1] + hidden
+
+    @property
     def usual_copies(self) -> float:
         """To how many ranks a token goes, if it picks its experts at random."""
         size = self.target.mesh.ep
@@ -59,12 +65,11 @@ class Layer:
         return min(("all_gather", "all_to_all"), key=self.added_seconds)
 
     def schedule(self, mode: str) -> Schedule:
-        target, (_, width, hidden) = self.target, self.experts.down[0].shape
-        usual = self.num_tokens * self.num_choices
+        target, usual = self.target, self.num_tokens * self.num_choices
         most = target.mesh.ep * self.num_tokens * min(self.num_choices, self.num_local)
         if target.mesh.ep == 1:
             most = usual
-        on_gpu, row_bytes = target.hardware.device == "cuda", (width + 3 * hidden) * target.dtype.itemsize
+        on_gpu, row_bytes = target.hardware.device == "cuda", self.row_elements * target.dtype.itemsize
         window = max(_WINDOW_BYTES[target.hardware.device] // row_bytes, _LEAST_WINDOW)
         is_grouped = self.why_not_grouped() is None
         kept = min(math.ceil(usual * (1 + _SPARE_SHARE)), most)
@@ -74,18 +79,12 @@ class Layer:
         return Schedule(usual, kept, most, window, is_grouped, in_triton, self._suits_grouped_mm())
 
     def most_bytes(self, mode: str) -> int:
-        schedule, size, (_, width, hidden) = (
-            self.schedule(mode),
-            self.target.mesh.ep,
-            self.experts.down[0].shape,
-        )
+        schedule, size = self.schedule(mode), self.target.mesh.ep
+        _, num_features, width = self.experts.gate_up[0].shape
         num_rows = max(stop - start for start, stop in schedule.windows(schedule.most))
         num_copies = 2 * size + min(self.num_choices, size) * (mode == "all_to_all")
-        elements = (
-            num_copies * self.num_tokens * width
-            + 2 * schedule.kept * hidden
-            + num_rows * (width + 3 * hidden)
-        )
+        elements = num_copies * self.num_tokens * width + schedule.kept * num_features
+        elements += num_rows * self.row_elements
         return elements * self.target.dtype.itemsize
 
     def why_not_grouped(self) -> str | None:

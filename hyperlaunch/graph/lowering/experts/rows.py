@@ -46,12 +46,29 @@ def activate_backward(
     activation: Activation,
 ) -> Tensor:
     """Returns the features' gradient and fills in the scales'. `gradient` becomes `activate`'s result."""
-    rows, result = slice(window.start, window.stop), torch.empty_like(features)
-    (gate, up), (of_gate, of_up) = activation.bounded(features), activation.split(result)
-    opened = activation.of_gate(gate)
+    rows = slice(window.start, window.stop)
+    if activation.has_gate:
+        gate, up = activation.bounded(features)
+        opened = activation.of_gate(gate)
+    else:
+        up = opened = features.relu()
     hidden = opened * up
     torch.sum(gradient * hidden, 1, dtype=torch.float32, out=of_scales[rows])
     gradient.mul_(scales[rows, None])
+    if activation.has_gate:
+        result = _gated_backward(gradient, features, gate, up, opened, activation)
+    else:
+        result = opened.mul_(gradient).mul_(2)
+    torch.mul(hidden, scales[rows, None], out=gradient)
+    return result
+
+
+def _gated_backward(
+    gradient: Tensor, features: Tensor, gate: Tensor, up: Tensor, opened: Tensor, activation: Activation
+) -> Tensor:
+    """From the gradient of `opened * up`, which it overwrites, to that of the features."""
+    result = torch.empty_like(features)
+    of_gate, of_up = activation.split(result)
     torch.mul(gradient, opened, out=of_up)
     if activation.is_gelu:
         aten.gelu_backward(gradient.mul_(up), gate, approximate="tanh", grad_input=of_gate)
@@ -62,7 +79,6 @@ def activate_backward(
         gate, up = activation.split(features)
         of_gate.masked_fill_(gate > activation.limit, 0)
         of_up.masked_fill_(up.abs() > activation.limit, 0)
-    torch.mul(hidden, scales[rows, None], out=gradient)
     return result
 
 

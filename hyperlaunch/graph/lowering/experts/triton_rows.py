@@ -32,7 +32,7 @@ def add(window: Window, total: Tensor, term: Tensor, scale: float) -> Tensor:
 
 
 def activate(window: Window, features: Tensor, scales: Tensor, activation: Activation) -> Tensor:
-    hidden = features.new_empty((len(features), features.shape[1] // 2))
+    hidden = features.new_empty((len(features), features.shape[1] // activation.num_parts))
     form = _columns(hidden.shape[1]) | _form(activation)
     _activate[_grid(len(hidden))](hidden, features, scales, *_bounds(window), **form)
     return hidden
@@ -79,6 +79,7 @@ def _form(activation: Activation) -> dict[str, float]:
         "limit": min(activation.limit, torch.finfo(torch.float32).max),
         "shift": activation.shift,
         "is_interleaved": activation.is_interleaved,
+        "has_gate": activation.has_gate,
     }
 
 
@@ -110,10 +111,27 @@ def _add(total, term, scale, count, start, stop, width: tl.constexpr, block: tl.
 
 
 @triton.jit
-def _gate_and_up(row, columns, width: tl.constexpr, is_interleaved: tl.constexpr):
-    """Their places in the features."""
-    at = 2 * row * width + (2 * columns if is_interleaved else columns)
-    return at, at + (1 if is_interleaved else width)
+def _gate_and_up(row, columns, width: tl.constexpr, is_interleaved: tl.constexpr, has_gate: tl.constexpr):
+    """Their places in the features. A squared ReLU is a feature that gates itself."""
+    if has_gate:
+        gate_at = 2 * row * width + (2 * columns if is_interleaved else columns)
+        up_at = gate_at + (1 if is_interleaved else width)
+    else:
+        gate_at = row * width + columns
+        up_at = gate_at
+    return gate_at, up_at
+
+
+@triton.jit
+def _share_and_slope(gate, alpha, cubic, has_gate: tl.constexpr):
+    """The gate's activation is `gate * share`, and `slope` is its derivative."""
+    if has_gate:
+        share = tl.sigmoid(gate * (alpha + cubic * gate * gate))
+        slope = share * (1 + gate * (1 - share) * (alpha + 3 * cubic * gate * gate))
+    else:
+        share = (gate > 0).to(tl.float32)
+        slope = share
+    return share, slope
 
 
 @triton.jit
@@ -125,7 +143,7 @@ def _clamped(x, low, high):
 @_kernel
 def _activate(
     hidden, features, scales, count, start, stop, alpha, cubic, limit, shift,
-    is_interleaved: tl.constexpr, width: tl.constexpr, block: tl.constexpr,
+    is_interleaved: tl.constexpr, has_gate: tl.constexpr, width: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
     row, end = tl.program_id(0).to(tl.int64), tl.minimum(tl.load(count), stop) - start
     while row < end:
@@ -133,19 +151,19 @@ def _activate(
         for first in range(0, width, block):
             columns = first + tl.arange(0, block)
             inside = columns < width
-            gate_at, up_at = _gate_and_up(row, columns, width, is_interleaved)
+            gate_at, up_at = _gate_and_up(row, columns, width, is_interleaved, has_gate)
             gate = tl.load(features + gate_at, inside).to(tl.float32)
             gate = tl.where(gate > limit, limit, gate)
             up = _clamped(tl.load(features + up_at, inside).to(tl.float32), -limit, limit) + shift
-            opened = gate * tl.sigmoid(gate * (alpha + cubic * gate * gate))
-            tl.store(hidden + row * width + columns, opened * up * scale, inside)
+            share, _ = _share_and_slope(gate, alpha, cubic, has_gate)
+            tl.store(hidden + row * width + columns, gate * share * up * scale, inside)
         row += tl.num_programs(0)
 
 
 @_kernel
 def _activate_backward(
     result, of_scales, gradient, features, scales, count, start, stop, alpha, cubic, limit, shift,
-    is_interleaved: tl.constexpr, width: tl.constexpr, block: tl.constexpr,
+    is_interleaved: tl.constexpr, has_gate: tl.constexpr, width: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
     row, end = tl.program_id(0).to(tl.int64), tl.minimum(tl.load(count), stop) - start
     while row < end:
@@ -153,17 +171,19 @@ def _activate_backward(
         for first in range(0, width, block):
             columns = first + tl.arange(0, block)
             inside = columns < width
-            gate_at, up_at = _gate_and_up(row, columns, width, is_interleaved)
+            gate_at, up_at = _gate_and_up(row, columns, width, is_interleaved, has_gate)
             raw_gate = tl.load(features + gate_at, inside, 0.0).to(tl.float32)
             raw_up = tl.load(features + up_at, inside, 0.0).to(tl.float32)
             gate, up = tl.where(raw_gate > limit, limit, raw_gate), _clamped(raw_up, -limit, limit) + shift
             of_hidden = tl.load(gradient + row * width + columns, inside, 0.0).to(tl.float32)
-            share = tl.sigmoid(gate * (alpha + cubic * gate * gate))
-            slope = share * (1 + gate * (1 - share) * (alpha + 3 * cubic * gate * gate))
+            share, slope = _share_and_slope(gate, alpha, cubic, has_gate)
             of_scale += of_hidden * gate * share * up
             of_gate, of_up = of_hidden * scale * up * slope, of_hidden * scale * gate * share
-            tl.store(result + gate_at, tl.where(raw_gate > limit, 0.0, of_gate), inside)
-            tl.store(result + up_at, tl.where(tl.abs(raw_up) > limit, 0.0, of_up), inside)
+            if has_gate:
+                tl.store(result + gate_at, tl.where(raw_gate > limit, 0.0, of_gate), inside)
+                tl.store(result + up_at, tl.where(tl.abs(raw_up) > limit, 0.0, of_up), inside)
+            else:
+                tl.store(result + up_at, of_gate + of_up, inside)
             tl.store(gradient + row * width + columns, gate * share * up * scale, inside)
         tl.store(of_scales + start + row, tl.sum(of_scale, 0))
         row += tl.num_programs(0)
