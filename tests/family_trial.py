@@ -2,28 +2,32 @@
 
 A tiny random checkpoint takes 3 steps of unclipped SGD on CPU ranks, and is exported. The losses and the
 exported weights are compared with those of `transformers` in one process, which runs each document alone.
+A family is a name in `tests/published.py`, or a `model_type`, which stands for its default config.
 """
 
 import copy
 import io
 import json
+import math
 import multiprocessing
 import os
 import re
 import socket
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -35,8 +39,12 @@ from hyperlaunch.export.command import export
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
-from tests.tiny_families import VOCAB_SIZE, save_tiny
+from tests.published import PUBLISHED, load_as_named, save_published
+from tests.tiny_families import save_tiny
+from tests.train.runs import column
 
+# On one rank. With adapters there is no reference: the exports must have the loss that the run logged.
+ALONE = {"whole": "", "lora": "lora.rank=4 optimizer=adamw optimizer.lr=0.01 checkpoint.every=2"}
 LAYOUTS = {
     "fsdp": "fsdp.enabled=true",
     "pp": "pp.stages=2",
@@ -55,20 +63,18 @@ EXPERT_LAYOUTS = {
     "ep_cp": "ep.size=2 cp.size=2",
 }
 MIXTURES = ("qwen2_moe", "qwen3_moe", "mixtral", "olmoe", "glm4_moe", "deepseek_v3", "gpt_oss")
-STEPS, BATCH, LENGTH = 3, 4, 16
+STEPS, BATCH, LENGTH = 3, 4, 320
 _RATES = (0.1, 0.01)  # The first is used at which rounding alone does not move the reference too far.
-_DOCUMENT_LENGTHS = (
-    12,
-    4,
-    10,
-    6,
-) * 2  # Packed, they are one batch. Half are longer than a tiny model's window.
+# Packed, they are one batch. Some end at a chunk's end or one past it, and likewise for RoPE's context.
+_DOCUMENT_LENGTHS = (300, 21, 131, 65, 66, 5, 40, 200, 97, 22, 129, 130, 40)
+_TEXT_TOKENS = 1, 240  # Those above stand for pictures and sound.
 _STREAM, _DOCUMENTS = "tokens.npy", "documents.jsonl"
 _STATE = "Conv1d|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
 _PATIENCE_S = 300
 _PRELOADED = [
     "hyperlaunch.train.trainer",
     "hyperlaunch.export.command",
+    "peft",
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "transformers.models.llama.modeling_llama",
@@ -81,9 +87,9 @@ Outcome = tuple[str, str]  # a word for the table, and the reason
 def write_data(folder: Path) -> dict[str, list[list[Tensor]]]:
     """For each file that it writes, the sequences of each step."""
     random = np.random.default_rng(0)
-    tokens = random.integers(1, VOCAB_SIZE, STEPS * BATCH * LENGTH + 1)
+    tokens = random.integers(*_TEXT_TOKENS, STEPS * BATCH * LENGTH + 1)
     np.save(folder / _STREAM, tokens)
-    documents = [random.integers(1, VOCAB_SIZE, length).tolist() for length in _DOCUMENT_LENGTHS]
+    documents = [random.integers(*_TEXT_TOKENS, length).tolist() for length in _DOCUMENT_LENGTHS]
     (folder / _DOCUMENTS).write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
     batches = torch.from_numpy(tokens).unfold(0, LENGTH + 1, LENGTH).split(BATCH)
     return {_STREAM: list(map(list, batches)), _DOCUMENTS: [list(map(torch.tensor, documents))] * STEPS}
@@ -91,14 +97,16 @@ def write_data(folder: Path) -> dict[str, list[list[Tensor]]]:
 
 def train_reference(family: str, folder: Path) -> Outcome:
     """Returns what carries values along the sequence: attention alone, or also state."""
-    save_tiny(family, folder / "base")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float32).train()
+    (save_published if family in PUBLISHED else save_tiny)(family, folder / "base")
+    model = load_as_named(folder / "base").train()
     called: set[str] = set()
     with torch.no_grad(), register_module_forward_hook(lambda module, *_: called.add(type(module).__name__)):
         one, other = model(torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), use_cache=False).logits[:, :-1]
     if not torch.allclose(one, other, atol=1e-5):
         return "none", "it is not causal"
     for name, steps in write_data(folder).items():
+        if name == _STREAM and family in PUBLISHED:
+            continue
         alone = [[row[None] for row in rows] for rows in steps]
         reference = next(filter(None, (steady_reference(model, alone, rate) for rate in _RATES)), None)
         if reference is None:
@@ -121,6 +129,7 @@ def steady_reference(model: Any, steps: list[list[Tensor]], rate: float) -> Refe
             parameter.copy_(parameter.nextafter(1e9 * torch.randn_like(parameter)))
     losses = train_plainly(trained, steps, rate)
     reference = {"rate": rate, "losses": losses, "start": model.state_dict(), "end": trained.state_dict()}
+    reference["steps"] = steps
     train_plainly(jittered, steps, rate)
     return None if first_weight_off(jittered, reference, 1e-3 / 3) else reference
 
@@ -134,14 +143,19 @@ def first_weight_off(model: Any, reference: Reference, share_of_update: float) -
     return None
 
 
+def losses_of(model: Any, parts: list[Tensor]) -> Iterator[Tensor]:
+    """Each part's share of the step's loss."""
+    count = sum(part[:, 1:].numel() for part in parts)
+    for part in parts:
+        logits = model(input_ids=part[:, :-1], use_cache=False).logits
+        yield F.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten(), reduction="sum") / count
+
+
 def train_plainly(model: Any, steps: list[list[Tensor]], rate: float) -> list[float]:
     optimizer, losses = torch.optim.SGD(model.parameters(), rate), []
     for parts in steps:
         losses.append(0.0)
-        count = sum(part[:, 1:].numel() for part in parts)
-        for part in parts:
-            logits = model(part[:, :-1], use_cache=False).logits
-            loss = F.cross_entropy(logits.flatten(0, 1), part[:, 1:].flatten(), reduction="sum") / count
+        for loss in losses_of(model, parts):
             loss.backward()
             losses[-1] += loss.item()
         optimizer.step()
@@ -150,10 +164,12 @@ def train_plainly(model: Any, steps: list[list[Tensor]], rate: float) -> list[fl
 
 
 def num_ranks(layout: str) -> int:
+    if layout in ALONE:
+        return 1
     return 4 if layout in ("ep_fsdp", "ep_pp", "ep_tp", "ep_cp") else 2
 
 
-def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Outcome | None:
+def train_rank(folder: Path, layout: str, data: str, compiled: bool, rank: int, port: int) -> Outcome | None:
     """Rank 0 also exports and compares."""
     size = num_ranks(layout)
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
@@ -166,9 +182,10 @@ def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Ou
         *(f"train.steps={STEPS}", f"train.global_batch_size={BATCH}", f"train.seq_len={LENGTH}"),
         *("optimizer=sgd", f"optimizer.lr={reference['rate']}", "train.max_grad_norm=null"),
         "train.check_memory=false",
-        *("inductor.mode=none", "launch.device=cpu", f"run.dir={folder / layout}"),
-        *(LAYOUTS | EXPERT_LAYOUTS)[layout].split(),
+        *("launch.device=cpu", f"run.dir={folder / layout}", *["inductor.mode=none"] * (not compiled)),
+        *(ALONE | LAYOUTS | EXPERT_LAYOUTS)[layout].split(),
     ]
+    keys = list({key.partition("=")[0]: key for key in ["engine=graph", *keys]}.values())
     world = World.join("cpu", _PATIENCE_S)
     with redirect_stderr(io.StringIO()) as said:
         job = preflight(Job(compose(keys)), size)
@@ -177,22 +194,47 @@ def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Ou
     world.gather(None)
     train(job, world, Supervisor(io.StringIO()))
     world.gather(None)
+    if layout == "lora":
+        return compare_adapter(reference, folder / layout)
     return compare(reference, folder / layout) if rank == 0 else None
 
 
 def compare(reference: Reference, run_dir: Path) -> Outcome | None:
-    losses = reference["losses"]
-    ours = [json.loads(line)["loss"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    losses, ours = reference["losses"], column(run_dir)
     if not np.allclose(ours, losses, rtol=1e-5, atol=0):
         return "wrong", f"the losses are {ours}, not {losses}"
     export(run_dir, run_dir / "export")
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        run_dir / "export", output_loading_info=True
-    )
-    if report["missing_keys"]:
-        return "wrong", f"the export lacks {min(report['missing_keys'])}"
-    name = first_weight_off(model, reference, 1e-3)
-    return ("wrong", f"{name} differs") if name else None
+    if name := first_weight_off(load_as_named(run_dir / "export"), reference, 1e-3):
+        return "wrong", f"{name} differs"
+    return compare_files(run_dir.parent / "base", run_dir / "export")
+
+
+def compare_files(base: Path, exported: Path) -> Outcome | None:
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, exported))
+    shapes = [{(name, x.shape) for name, x in tensors.items()} for tensors in (before, after)]
+    if different := shapes[0] ^ shapes[1]:
+        return "wrong", f"the export and its base differ in the name or shape of {min(different)[0]}"
+    return None
+
+
+def compare_adapter(reference: Reference, run_dir: Path) -> Outcome | None:
+    """The weights of the second step are those that the third step's loss was computed with."""
+    (first, _, third), base = column(run_dir), run_dir.parent / "base"
+    if not math.isclose(first, reference["losses"][0], rel_tol=1e-5) or not third < 0.999 * first:
+        return "wrong", f"the loss goes from {first} to {third}, and starts at {reference['losses'][0]}"
+    second = min(run_dir.glob("checkpoints/step*"))
+    export(second, run_dir / "merged")
+    export(second, run_dir / "adapter", adapter=True)
+    models = {
+        "merged": load_as_named(run_dir / "merged"),
+        "adapter": peft.PeftModel.from_pretrained(load_as_named(base), run_dir / "adapter"),
+    }
+    for name, model in models.items():
+        with torch.no_grad():
+            loss = sum(losses_of(model, reference["steps"][2])).item()
+        if not math.isclose(loss, third, rel_tol=1e-5):
+            return "wrong", f"the {name} export has the loss {loss}, not {third}"
+    return compare_files(base, run_dir / "merged")
 
 
 def in_processes(*calls: tuple[Any, ...]) -> Outcome:
@@ -236,7 +278,7 @@ def _report(pipe: Connection, function: Callable[..., Outcome | None], *args: An
     pipe.poll(None)  # A rank that left now could make the other one crash.
 
 
-def try_family(family: str, layouts: list[str]) -> dict[str, Outcome]:
+def try_family(family: str, layouts: list[str], compiled: bool = False) -> dict[str, Outcome]:
     """By layout, after the `reference`. If `transformers` cannot train the tiny checkpoint, only that."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -247,7 +289,8 @@ def try_family(family: str, layouts: list[str]) -> dict[str, Outcome]:
         for layout in layouts:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
-            is_packed = layout.endswith("packed") or ("yes", "") in map(outcomes.get, ("packed", "ep_packed"))
-            job = train_rank, folder, layout, _DOCUMENTS if is_packed else _STREAM
+            packs = family in PUBLISHED or ("yes", "") in map(outcomes.get, ("packed", "ep_packed"))
+            data = _DOCUMENTS if packs or layout.endswith("packed") else _STREAM
+            job = train_rank, folder, layout, data, compiled
             outcomes[layout] = in_processes(*((*job, rank, port) for rank in range(num_ranks(layout))))
         return outcomes

@@ -72,16 +72,17 @@ def save_tiny(family: str, folder: Path) -> None:
     if sum(parameter.numel() for parameter in parameters.values()) > _MOST_PARAMETERS:
         raise ValueError("its config did not shrink")
     torch.manual_seed(0)
-    model = auto.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():  # At exactly one or zero, a tensor could be left out unnoticed.
-            parameter.add_(0.05 * torch.randn_like(parameter))
-        for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
-                buffer.normal_(std=0.05)
-        for (
-            module
-        ) in model.modules():  # Gemma 4 leaves the scores' scale to its norms. At one, it is chaotic.
-            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
-                module.q_norm.weight.mul_(module.head_dim**-0.5)
-    model.save_pretrained(folder)
+    with_random_weights(auto.from_config(config)).save_pretrained(folder)
+
+
+@torch.no_grad()
+def with_random_weights(model: Any) -> Any:
+    for parameter in model.parameters():  # At exactly one or zero, a tensor could be left out unnoticed.
+        parameter.add_(0.05 * torch.randn_like(parameter))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "expert_bias")):
+            buffer.normal_(std=0.05)
+    for module in model.modules():  # Gemma 4 leaves the scores' scale to its norms. At one, it is chaotic.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.mul_(module.head_dim**-0.5)
+    return model

@@ -13,9 +13,14 @@ from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.hub.model_files import CONFIG
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 from hyperlaunch.models.pretrained.config import read_config
+from hyperlaunch.models.rewrites.gemma3n import without_clipping
+from hyperlaunch.models.rewrites.llama4 import route_experts
+from hyperlaunch.models.rewrites.rope import rotate_by_document
+from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 
 # These attend in both directions too, and nothing in the library marks them as encoders.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
+_REWRITES = {"Gemma3nTextAltUp": without_clipping, "Llama4TextMoe": route_experts}  # by a module's class
 
 OLDEST_TRANSFORMERS = "5.10.1"
 
@@ -108,32 +113,37 @@ def with_older_rope(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def construct(target: Any, config: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    if target is AutoModelForCausalLM:
-        return target.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    return target(config)
+    with without_timm_towers():
+        if hasattr(target, "from_config"):  # one of the Auto classes
+            return target.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return target(config)
 
 
 def construct_text_model(given: str, config: Any) -> Any:
     """The model of a checkpoint whose class the user did not name. `given` is the key that names it."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
+    import transformers
 
+    auto: Any = None
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForCausalLM
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and is_multimodal(vars(config)):
+        auto = transformers.AutoModelForImageTextToText
     # BERT and its kin have a causal class too, but without is_decoder it sees the token to be predicted.
-    is_like_bert = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    is_like_bert = is_masked or config.model_type in _BIDIRECTIONAL
     is_encoder = is_like_bert and not getattr(config, "is_decoder", False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_encoder or config.is_encoder_decoder:
+    if auto is None or is_encoder or config.is_encoder_decoder:
         raise InputError(
             f"{given} has the model_type {config.model_type}, which transformers does not run as a causal "
             "language model. Name a decoder-only model."
         )
-    model = construct(AutoModelForCausalLM, config)
+    model = construct(auto, config)
     keep_text_model(model)
     return model
 
 
 def prepare(model: Any, seq_len: int) -> None:
-    """Turn off the cache, and hide the optional arguments.
+    """Turn off the cache, rewrite the parts that need it, and hide the optional arguments.
 
     Packing restarts the positions that the model counts for itself. That also reaches those which its
     `position_ids` would not.
@@ -141,6 +151,8 @@ def prepare(model: Any, seq_len: int) -> None:
     config = model.config.get_text_config()
     _check_positions(model, getattr(config, "max_position_embeddings", None), seq_len)
     config.use_cache = False
+    for module in model.modules():
+        _REWRITES.get(type(module).__name__, rotate_by_document)(module)
     forward = model.forward
     model.forward = lambda tokens: forward(tokens)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperlaunch.nn.experts.routed import Routing
+from hyperlaunch.nn.lengths import LENGTHS, document_lengths, running_on
 from hyperlaunch.objectives.next_token import run_model
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch
 
@@ -66,8 +67,10 @@ class _EachAnswerAlone(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         positions, path, logits = self._row["positions"][0], torch.arange(0), []
+        row: Any = {**self._row, LENGTHS: document_lengths(self._row)}
         for places in _runs(positions):
             path = torch.cat([path[: int(positions[places[0]])], places])
-            alone = {name: self._row[name][:, path] for name in ("tokens", "targets") if name in self._row}
-            logits.append(run_model(self.model, alone)[0][:, -len(places) :])
+            alone: Any = {name: row[name][:, path] for name in ("tokens", "targets", LENGTHS) if name in row}
+            with running_on(alone):
+                logits.append(run_model(self.model, alone)[0][:, -len(places) :])
         return torch.cat(logits, 1)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.errors import CannotCapture, InputError
 from hyperlaunch.nn.experts.stacked import as_routed_experts
+from hyperlaunch.nn.lengths import running_on
 
 Batch = Mapping[str, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -122,7 +123,8 @@ class ModelWithLoss(nn.Module):
         self.model, self.teacher, self._function = model, objective.teacher, objective.function
 
     def forward(self, batch: Batch) -> Any:
-        return self._function(self.model, batch)
+        with running_on(batch):
+            return self._function(self.model, batch)
 
     def by_prefix(self) -> dict[str, nn.Module]:
         """The models, by what stands ahead of their own names in a step's."""

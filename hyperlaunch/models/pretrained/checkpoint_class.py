@@ -13,6 +13,7 @@ from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.multimodal import is_multimodal
 from hyperlaunch.models.pretrained.transformers_names import names_in_module
 from hyperlaunch.models.pretrained.weights import saved_names
+from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 from hyperlaunch.models.transformers_model import is_transformers_class
 
 
@@ -25,9 +26,8 @@ def checkpoint_class(built: BuiltModel) -> Any:
     named = getattr(transformers, (built.hub_config.get("architectures") or [""])[0], None)
     if named is not None and named.can_generate():
         return named
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
-        transformers.CONFIG_MAPPING[built.hub_config["model_type"]]
-    ]
+    config_class = transformers.CONFIG_MAPPING[built.hub_config["model_type"]]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, type(built.module))
 
 
 def without_weights(model_class: Any, folder: Path) -> Any:
@@ -37,7 +37,7 @@ def without_weights(model_class: Any, folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config()
-    with torch.device("meta"):
+    with torch.device("meta"), without_timm_towers():
         return model_class(config)
 
 

@@ -46,7 +46,7 @@ def run_stacked(
     logits: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    gate_up, down = (_projection(module, name) for name in projections(module))
+    gate_up, down = (projection(module, name) for name in projections(module))
     gate_up_bias, down_bias = (getattr(module, f"{name}_bias", None) for name in projections(module))
     experts = Experts(gate_up, down, gate_up_bias, activation, getattr(module, "lora_scale", 1.0))
     mixed = mix(x, indices, weights, experts, logits, bias)
@@ -56,7 +56,8 @@ def run_stacked(
     return mixed + (is_chosen * weights[..., None]).sum(-2).to(x.dtype) @ down_bias
 
 
-def _projection(module: Any, name: str) -> list[Tensor]:
+def projection(module: Any, name: str) -> list[Tensor]:
+    """The stack as [experts, outputs, inputs], and LoRA's factors if it has them."""
     weight = getattr(module, name)
     factors = [getattr(module, f"{name}_lora_{x}") for x in "ab" if hasattr(module, f"{name}_lora_{x}")]
     return [weight.transpose(1, 2) if module.is_transposed else weight, *factors]

@@ -1,0 +1,1 @@
+"""Parts of `transformers` that cannot be captured as they are written, or that do needless work."""
