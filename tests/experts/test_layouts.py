@@ -18,6 +18,7 @@ ON_TWO = {
     "tp": built_in({"tp": {"size": 2}}, DEEPSEEK),
     "cp, padded": built_in({"cp": {"size": 2}}, length=15),
     "an expert's rows are sharded": own(num_experts=3, activation="gelu_tanh"),
+    "no gate": own(ep(), activation="relu2"),
     **{
         f"repeated and empty choices, {name}": Case(keys, with_layers, {"kind": Wayward}, {})
         for name, keys in {"local": {}, "gathered": ep(), "all-to-all": ep("all_to_all")}.items()

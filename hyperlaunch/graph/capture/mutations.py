@@ -15,6 +15,7 @@ from torch.fx import Node, map_arg
 from hyperlaunch.compat import OpOverload, schema
 from hyperlaunch.errors import CannotCapture
 from hyperlaunch.graph.ir.effects import first_input, op_name
+from hyperlaunch.graph.ir.op_table import Sharding, rule_of
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.step import StepGraph, label, value, where
 
@@ -104,6 +105,10 @@ class _Rewriter:
                 "detach",
             ):
                 new = new.reshape(old.shape)
+            elif rule_of(view.target).sharding is Sharding.TRANSPOSE:
+                with self.recorder.paused():  # With sizes 0, 1, 2, the result's shape is the order of dims.
+                    order = self.derive(view, old.new_empty(tuple(range(old.dim())))).shape
+                new = new.permute([order.index(dim) for dim in range(old.dim())])
             elif not mutates(view):
                 places = torch.arange(old.numel(), device=old.device).reshape(old.shape)
                 for taken in steps:

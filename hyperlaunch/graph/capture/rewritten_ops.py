@@ -55,6 +55,9 @@ class CaptureRecorder(Recorder):
         if func in self._written_out:
             with self:
                 return self._written_out[func](*args, **kwargs)
+        if func is aten.repeat.default and (num_added := len(args[1]) - args[0].dim()) > 0:
+            with self:  # Its rule needs a result that has the dims of its operand.
+                return args[0][(None,) * num_added].repeat(args[1])
         if name.removesuffix("_") in _OTHER_DROPOUTS:
             with self:
                 return func.decompose(*args, **kwargs)

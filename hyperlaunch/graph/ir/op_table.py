@@ -51,6 +51,7 @@ class Sharding(Enum):
     STACK = auto()
     SCATTER = auto()  # writes its second operand into a part of its first
     BY_INDEX = auto()  # like ALONG, with further operands that have an entry for each of those other indices
+    TABLE = auto()  # looks up each of its indices in its first operand, which is whole
     BY_AXIS = auto()  # the pass of each axis has its own way
 
 
@@ -267,9 +268,10 @@ _TABLE = {
     "gather": OpRule(Kernel.LOOKUP, Sharding.BY_INDEX, _dim_argument),
     "scatter scatter_add": OpRule(Kernel.MEMORY, Sharding.BY_INDEX, _dim_argument),
     "hyperlaunch::read_on_host": OpRule(Kernel.MEMORY, chooses=True),
-    "index hyperlaunch::take_rows hyperlaunch::own_rows hyperlaunch::add_rows": OpRule(Kernel.LOOKUP),
+    "index": OpRule(Kernel.LOOKUP, Sharding.TABLE),
+    "hyperlaunch::take_rows hyperlaunch::own_rows hyperlaunch::add_rows": OpRule(Kernel.LOOKUP),
     "hyperlaunch::look_up_on_host": OpRule(Kernel.LOOKUP),
-    "embedding_dense_backward": OpRule(Kernel.MEMORY, compiles_to_atomics=True),
+    "embedding_dense_backward index_put": OpRule(Kernel.MEMORY, compiles_to_atomics=True),
     # Bound by memory. Those of torch's core set of ops need no row.
     "_safe_softmax _softmax_backward_data _log_softmax_backward_data glu_backward unfold_backward tril triu "
     "cumprod index_add searchsorted eye linspace reflection_pad1d_backward replication_pad1d "

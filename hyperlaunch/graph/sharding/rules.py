@@ -171,6 +171,14 @@ def _by_index(call: ShardedCall) -> LocalResult:
     return call.op(*map(local, call.args[:count]), *call.args[count:], **call.kwargs), shard
 
 
+def _table(call: ShardedCall) -> LocalResult:
+    """table[indices], as in a scale for each chosen expert."""
+    table, indices = call.args
+    if isinstance(table, Placed) or len(indices) != 1:
+        raise NoRule
+    return call.op(table, [call.lead.local]), call.shard
+
+
 def _cat(call: ShardedCall) -> LocalResult:
     shard = _shard_beside_mixed_dims(call)
     return _join(call), shard
@@ -219,6 +227,7 @@ _REWRITES: dict[Sharding | None, Callable[[ShardedCall], LocalResult]] = {
     Sharding.ADD_PRODUCT: _add_product,
     Sharding.ALONG: _along,
     Sharding.BY_INDEX: _by_index,
+    Sharding.TABLE: _table,
     Sharding.CAT: _cat,
     Sharding.STACK: _stack,
     Sharding.SCATTER: _scatter,
