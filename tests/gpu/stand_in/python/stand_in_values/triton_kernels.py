@@ -3,6 +3,7 @@
 Each load and store is checked against the bounds of the kernel's tensors, and goes to the race check.
 """
 
+import ast
 import inspect
 import itertools
 from functools import wraps
@@ -55,6 +56,7 @@ def install(_triton):
     # Nothing is compiled in this process, so the language may stay as the interpreter needs it.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     triton_shortcuts.install()
+    interpreter.ASTTransformer.visit_For = _with_a_tensor_as_counter
 
     def run(function, *args, grid, warmup, **kwargs):
         if not warmup and not device.is_dry_run():
@@ -62,6 +64,14 @@ def install(_triton):
 
     interpreter.InterpretedFunction.run = run
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+
+
+def _with_a_tensor_as_counter(transformer, loop):
+    """As in a compiled loop that is not unrolled. The interpreter makes a tensor of all that is assigned."""
+    if isinstance(loop.target, ast.Name) and ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
+        (assignment,) = ast.parse(f"{loop.target.id} = {loop.target.id}").body
+        loop.body.insert(0, assignment)
+    return transformer.generic_visit(loop)
 
 
 def _watch(builder, method, name_of_pointers, is_write):

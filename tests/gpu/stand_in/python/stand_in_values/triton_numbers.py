@@ -38,7 +38,10 @@ _LIBDEVICE = {
 
 def install():
     builder, own = interpreter.InterpreterBuilder, interpreter.interpreter_builder
-    own.options = dataclasses.replace(own.options, debug=True, sanitize_overflow=False)
+    precisions = (*own.options.allowed_dot_input_precisions, "bf16x3")  # Three products count as exact.
+    own.options = dataclasses.replace(
+        own.options, debug=True, sanitize_overflow=False, allowed_dot_input_precisions=precisions
+    )
     builder.cast_impl = lambda _, x, dtype: _handle(_values(x), dtype)
     builder.create_fp_to_fp = _narrow
     builder.get_bf16 = lambda _, number: _handle(np.array([number]), tl.bfloat16)
