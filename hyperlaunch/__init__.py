@@ -8,6 +8,7 @@ from hyperlaunch.version import __version__ as __version__
 if TYPE_CHECKING:
     from hyperlaunch.config.schema.pass_config import PassConfig
     from hyperlaunch.nn.experts.routed import routed_experts
+    from hyperlaunch.nn.recurrent.layers import causal_conv, gated_delta_rule, ssd_scan
     from hyperlaunch.objectives.scores import token_logprobs
     from hyperlaunch.objectives.terms import Term, takes
     from hyperlaunch.passes.base import GraphPass
@@ -23,8 +24,11 @@ __all__ = [
     "PassPipeline",
     "Task",
     "Term",
+    "causal_conv",
+    "gated_delta_rule",
     "parallelize",
     "routed_experts",
+    "ssd_scan",
     "takes",
     "token_logprobs",
 ]
@@ -37,8 +41,11 @@ _HOMES = {
     "PassConfig": "config.schema.pass_config",
     "PassPipeline": "passes.order",
     "Term": "objectives.terms",
+    "causal_conv": "nn.recurrent.layers",
+    "gated_delta_rule": "nn.recurrent.layers",
     "parallelize": "train.parallelize",
     "routed_experts": "nn.experts.routed",
+    "ssd_scan": "nn.recurrent.layers",
     "takes": "objectives.terms",
     "token_logprobs": "objectives.scores",
 }

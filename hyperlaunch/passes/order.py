@@ -24,6 +24,7 @@ from hyperlaunch.passes.forward.check_regions import CheckRegions
 from hyperlaunch.passes.forward.chunk_loss import ChunkLoss
 from hyperlaunch.passes.forward.context_parallel import ContextParallel
 from hyperlaunch.passes.forward.differentiate import Differentiate
+from hyperlaunch.passes.forward.exchange_recurrent import ExchangeRecurrent
 from hyperlaunch.passes.forward.float8 import Float8
 from hyperlaunch.passes.forward.fuse_projections import FuseProjections
 from hyperlaunch.passes.forward.lower_attention import LowerAttention
@@ -72,6 +73,7 @@ def _built_in(
         (Float8(), config.precision == "fp8"),
         (FuseProjections(), True),
         # These write the larger ops out in the device's own, and then run autograd.
+        (ExchangeRecurrent(), config.cp.size > 1),
         (LowerAttention(), True),
         (LowerRecurrent(), True),
         (LowerExperts(), True),

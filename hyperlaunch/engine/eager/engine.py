@@ -1,9 +1,10 @@
 """Run the model as it is, a micro-batch at a time. It may branch on values, keep state, and have hooks."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,10 +31,14 @@ from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.capture.model_layout import describe_state
 from hyperlaunch.graph.capture.python_state import has_users_code, restored, state_of
 from hyperlaunch.graph.ir.fp16_range import WithinFp16
+from hyperlaunch.graph.ir.recurrent_ops import OP_FOR
 from hyperlaunch.graph.ir.source import raised_at
 from hyperlaunch.graph.ir.step import CompileSpec, ModelLayout
+from hyperlaunch.graph.lowering.recurrent import kernels
 from hyperlaunch.nn.experts.stacked import as_routed_experts, stacked_experts
 from hyperlaunch.nn.flex import intercept_flex_attention
+from hyperlaunch.nn.recurrent.layers import run_by
+from hyperlaunch.nn.recurrent.swapped import as_recurrent_layers
 from hyperlaunch.objectives.balance import with_models_weight
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Row
 from hyperlaunch.run_folder.checkpoint.read import Reader
@@ -202,6 +207,8 @@ class EagerEngine(Engine):
         """This spans backward too, which may recompute. A fault of the first step would only come again."""
         with ExitStack() as stack:
             stack.enter_context(as_routed_experts(self._model))
+            stack.enter_context(as_recurrent_layers(*self._model.by_prefix().values()))
+            stack.enter_context(run_by(_run_recurrent))
             if self.dtype == torch.float16:
                 stack.enter_context(WithinFp16())
             if self.world.device.type == "cpu" and self._is_users:  # FlexAttention has no backward there.
@@ -224,6 +231,12 @@ class EagerEngine(Engine):
         elif self.target.batch.packed:
             fix = " It gets each document at its own length. With data.pack=false, all have train.seq_len."
         return InputError(f"{raised_at(error)}: the model fails: {type(error).__name__}: {reason}.{fix}")
+
+
+def _run_recurrent(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """By the kernels of a captured step. Each row is one document here."""
+    with torch.autocast(args[0].device.type, enabled=False):
+        return kernels.run(OP_FOR[function], *args, None, 0)
 
 
 def _weights_for(world: World) -> type[LocalWeights]:

@@ -25,6 +25,7 @@ from hyperlaunch.graph.capture.findings import CaptureFindings
 from hyperlaunch.graph.capture.model_layout import describe_state
 from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.capture.python_state import has_users_code, refuse_changing_state, restored, state_of
+from hyperlaunch.graph.capture.recurrent import record_recurrent, skip_whole_parts
 from hyperlaunch.graph.capture.returned_losses import labels_keyword, refuse_dropped_losses
 from hyperlaunch.graph.capture.rewritten_ops import CaptureRecorder
 from hyperlaunch.graph.capture.row_mixing import first_other_op, refuse_mixed_rows
@@ -45,6 +46,8 @@ from hyperlaunch.graph.sharding.projections import projection_of, sections_of
 from hyperlaunch.nn.experts.routed import mixed_by, observed_by
 from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.logits import NoLogits, call_for_logits, logits_in
+from hyperlaunch.nn.recurrent.layers import run_by
+from hyperlaunch.nn.recurrent.swapped import as_recurrent_layers
 from hyperlaunch.objectives.balance import ROUTER_LOSS, weight_in_config
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.scores import scored_by
@@ -79,6 +82,7 @@ def capture_with_findings(
         _check_further_calls(model, objective, target, findings.with_targets)
     if is_unknown or any(weight is not None for weight in objective.reads.values()):
         _check_rows(recorded, target.batch.micro_batch_size, objective)
+    skip_whole_parts(step.graph)
     remove_dead(step.graph)
     findings.ignored += check_mixture(step, given)
     describe_attention(step)
@@ -228,6 +232,8 @@ def _recording(
         intercept_flex_attention(recorder.flex_attention),
         scored_by(record_scores),
         mixed_by(record_experts),
+        as_recurrent_layers(*model_with_loss.by_prefix().values()),
+        run_by(record_recurrent),
         torch.enable_grad(),
         intercept_autograd_functions(recorder.call_function),
         recorder.recording(),

@@ -9,7 +9,7 @@ arguments:
 - With `is_split`, the inputs are a rank's part of the sequence along `cp`. The positions are whole.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -43,3 +43,14 @@ ssd_scan = _define(plain.ssd_scan, "Tensor x, Tensor dt, Tensor log_decay, Tenso
 
 SCANS = (gated_delta_rule, ssd_scan)
 RECURRENT = (causal_conv, *SCANS)
+OP_FOR: dict[Any, Any] = {
+    plain.causal_conv: causal_conv,
+    plain.gated_delta_rule: gated_delta_rule,
+    plain.ssd_scan: ssd_scan,
+}
+
+
+def inputs_and_rest(op: Any, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The arguments that are [rows, tokens, heads or channels, ...], and those after them."""
+    count = 1 if op is causal_conv else 5
+    return args[:count], args[count:]

@@ -16,6 +16,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
+from hyperlaunch.graph.ir.recurrent_ops import SCANS, causal_conv, inputs_and_rest
 from hyperlaunch.graph.ir.step import StepGraph, named_arguments, state_name, tensors, value, where
 from hyperlaunch.graph.sharding.parallel_plan import indivisible
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
@@ -61,7 +62,10 @@ class MatrixSharder(Sharder):
             aten.sum.dim_IntList: self._sum,
             aten.mean.dim: self._sum,
             aten.layer_norm.default: self._layer_norm,
+            aten.cat.default: self._cat,
             ops.attend: self._attention,
+            causal_conv: self._convolution,
+            **dict.fromkeys(SCANS, self._scan),
             ops.cross_entropy: self._loss,
             ops.token_scores: self._scores,
         }
@@ -127,8 +131,7 @@ class MatrixSharder(Sharder):
         x = call["self"]
         if not self._has_features(x, [call["dim"]]) or call.get("step", 1) != 1:
             return NotImplemented
-        dim, size = x.shard.dim, x.shape[x.shard.dim]
-        sections = x.shard.sections or (size // x.shard.outer,) * x.shard.outer
+        dim, size, sections = x.shard.dim, x.shape[x.shard.dim], _sections(x)
         bounds, start, parts = (
             [0, *itertools.accumulate(sections)],
             range(size)[call.get("start") :].start,
@@ -143,6 +146,14 @@ class MatrixSharder(Sharder):
             parts.append(Placed(local, tuple(part.shape), shard))
             start = stop
         return parts[0] if op_name(node) == "slice" else parts
+
+    def _cat(self, node: Node, parts: list[Any], dim: int) -> Any:
+        """Sharded features that are joined become sections, as if one projection had given them."""
+        if not all(self._has_features(x, [dim]) for x in parts):
+            return NotImplemented
+        sections = [size for x in parts for size in _sections(x)]
+        shard = Shard.in_sections(parts[0].shard.dim, self.size, sections)
+        return self.place(node, torch.cat([x.local for x in parts], dim), shard)
 
     def _sum(self, node: Node, x: Any, dims: Any, keepdim: bool, dtype: Any) -> Any:
         """A sum or a mean over sharded features, as in a norm over all heads."""
@@ -206,16 +217,33 @@ class MatrixSharder(Sharder):
             for index, x in enumerate(operands)
         ]
         sinks = None if sinks is None else self.shard(sinks, heads)
-        inputs = self.shard(q, heads), self._key_heads(k), self._key_heads(v)
+        inputs = self.shard(q, heads), self._own_groups(k, 1), self._own_groups(v, 1)
         return self.place(node, ops.attend(*inputs, name, operands, sinks, positions), heads)
 
-    def _key_heads(self, x: Any) -> Tensor:
-        """Those that this rank's queries need. Ranks share a head where they cannot each have their own."""
-        count = x.shape[1]
+    def _convolution(self, node: Node, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+        """Its weight is small, so each rank holds all of it, and takes the rows of its own channels."""
+        if not self._has_features(x, [2]):
+            raise NoRule
+        channels = replace(x.shard, dim=0)
+        weight, bias = self.shard(weight, channels), None if bias is None else self.shard(bias, channels)
+        return self.place(node, causal_conv(x.local, weight, bias, *rest), x.shard)
+
+    def _scan(self, node: Node, *args: Any) -> Any:
+        inputs, rest = inputs_and_rest(node.target, args)
+        if value(node).shape[2] % self.size:
+            raise NoRule
+        output = self.recorder.run(node, (*(self._own_groups(x, 2) for x in inputs), *rest), {})
+        return self.place(node, output, Shard(2, self.size, 1))
+
+    def _own_groups(self, x: Any, dim: int) -> Tensor:
+        """Those that this rank's heads read. Ranks share a group where they cannot each have their own."""
+        count = x.shape[dim]
         if count % self.size == 0:
-            return self.shard(x, Shard(1, self.size, 1))
+            return self.shard(x, Shard(dim, self.size, 1))
         repeated = np.arange(count).repeat(np.lcm(count, self.size) // count)
-        return self.whole(x).index_select(1, self.recorder.constant(repeated.reshape(self.size, -1), ("tp",)))
+        return self.whole(x).index_select(
+            dim, self.recorder.constant(repeated.reshape(self.size, -1), ("tp",))
+        )
 
     def _loss(self, node: Node, logits: Any, labels: Tensor, columns: None, share: float) -> Tensor:
         logits = self.settle(logits)
@@ -300,6 +328,11 @@ class MatrixSharder(Sharder):
             f"{op_name(node)} at {where(node).partition(' (in ')[0]} needs its operands gathered"
         ] = None
         return self.on_wholes(node, args, kwargs)
+
+
+def _sections(x: Any) -> tuple[int, ...]:
+    """The sizes of the parts of the sharded dim, of each of which a rank has its share."""
+    return x.shard.sections or (x.shape[x.shard.dim] // x.shard.outer,) * x.shard.outer
 
 
 def _is_shard(x: Any) -> bool:

@@ -1,4 +1,5 @@
-"""Follow the sequence through a graph, to confine attention to documents and find what else mixes them.
+"""Follow the sequence through a graph, to confine attention and recurrent layers to documents, and find what
+else mixes them.
 
 The sequence is followed as if it were sharded. An op that could run on any shard of it treats each position
 alone. A model that takes no positions counts them itself, so wherever the sequence meets a table that has a
@@ -20,6 +21,7 @@ from torch.fx import Node
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
+from hyperlaunch.graph.ir.recurrent_ops import RECURRENT, inputs_and_rest
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, tensors, value
 from hyperlaunch.graph.lowering.random_ops import is_key
 from hyperlaunch.graph.sharding.branches import with_branches
@@ -76,10 +78,24 @@ class _Follower(Sharder):
                 if not isinstance(x, Placed) or x.shard != shard or x.shape[shard.dim] != self.length:
                     raise NoRule
             return self.place(node, self.attend(node, args), shard)
+        if node.target in RECURRENT:
+            (inputs, rest), shard = inputs_and_rest(node.target, args), self._at(self._dim)
+            if not any(isinstance(x, Placed) for x in args):
+                return NotImplemented
+            if not self._has_batch_shape(inputs[0]) or any(isinstance(x, Placed) for x in rest):
+                raise NoRule
+            return self.place(node, self.recur(node, [self.shard(x, shard) for x in inputs], rest), shard)
         return NotImplemented
 
     def attend(self, node: Node, args: Any) -> Any:
         return self.on_wholes(node, args, {})
+
+    def recur(self, node: Node, inputs: Any, rest: Any) -> Any:
+        return self.on_wholes(node, (*inputs, *rest), {})
+
+    def _has_batch_shape(self, x: Any) -> bool:
+        batch = self.step.target.batch
+        return tuple(x.shape[:2]) == (batch.micro_batch_size, batch.seq_len)
 
     def shard(self, x: Any, shard: Shard) -> Tensor:
         if isinstance(x, Placed) and x.shard != shard:
@@ -143,8 +159,17 @@ class _SequenceFollower(_Follower):
             )
         return ops.attend(*map(self.whole, args[:3]), attention.name, operands, args[5], positions)
 
+    def recur(self, node: Node, inputs: Any, rest: Any) -> Any:
+        return super().recur(node, inputs, self._with_boundaries(rest))
+
+    def _with_boundaries(self, args: Any) -> Any:
+        """The last arguments of a recurrent op. The answers of a pair are one level below its prompt."""
+        return (*args[:-3], self.recorder.feed("positions"), int("branches" in self.step.inputs), args[-1])
+
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
-        """Attention is confined also where an earlier op has lost the trail. A test run then has to judge."""
+        """An op is confined also where an earlier one has lost the trail. A test run then has to judge."""
+        if node.target in RECURRENT and self._has_batch_shape(args[0]):
+            args = self._with_boundaries(args)
         if node.target is ops.attend and all(
             (x.shape[0], x.shape[2]) == (self._num_rows, self.length) for x in args[:3]
         ):

@@ -1,5 +1,6 @@
 """The matmuls by a model's weights, and how their results are cut up."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch.fx import Node
 
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, op_name
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
+from hyperlaunch.graph.ir.recurrent_ops import causal_conv
 from hyperlaunch.graph.ir.step import state_name, tensors, value
 
 # For each op, the place of the weight among its arguments, and its dim that holds the output's features.
@@ -42,9 +44,13 @@ def sections_of(projection: Projection) -> tuple[int, ...]:
 
     The strides of the views say which features they show, whichever ops made them.
     """
-    whole = value(projection.node)
-    num_features, found, seen = whole.shape[-1], set(), set()
-    pending = [projection.node]
+    return _sections(projection.node)
+
+
+def _sections(source: Node) -> tuple[int, ...]:
+    whole = value(source)
+    num_features, found, seen = whole.shape[-1], set[tuple[int, int]](), set()
+    pending = [source]
     while pending:
         for user in pending.pop().users:
             results = tensors(value(user))
@@ -54,7 +60,8 @@ def sections_of(projection: Projection) -> tuple[int, ...]:
             if effect(user) is Effect.VIEW and _is_view_of(results[0], user):
                 shown = _features_in(results[0], num_features) if user.users and len(results) == 1 else None
                 if shown is not None and len(shown) < num_features:
-                    found.add((shown.start, shown.stop))
+                    sizes = _sections_after_convolution(user, len(shown)) or [len(shown)]
+                    found.update(itertools.pairwise(itertools.accumulate(sizes, initial=shown.start)))
                 else:
                     pending.append(user)
             elif _keeps_features(user, whole):
@@ -64,17 +71,24 @@ def sections_of(projection: Projection) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in ranges) if tiles else ()
 
 
+def _sections_after_convolution(view: Node, num_features: int) -> tuple[int, ...]:
+    """Mamba 2 convolves one part of its projection, and then cuts that up further."""
+    while len(view.users) == 1 and effect(view) is Effect.VIEW:
+        view = next(iter(view.users))
+    return _sections(view) if view.target is causal_conv and value(view).shape[-1] == num_features else ()
+
+
 def _is_view_of(result: Tensor, node: Node) -> bool:
     """A reshape may have had to copy."""
     return result.untyped_storage() is tensors(value(first_input(node)))[0].untyped_storage()
 
 
 def _keeps_features(node: Node, whole: Tensor) -> bool:
-    """Such as the sum with a bias or with an adapter's output."""
+    """Such as the sum with a bias or with an adapter's output, and a convolution of each channel."""
     x = value(node)
     is_elementwise = rule_of(node.target).sharding in (Sharding.ELEMENTWISE, Sharding.KEEP_DIMS)
     return (
-        is_elementwise
+        (is_elementwise or node.target is causal_conv)
         and x.is_contiguous()
         and (x.numel(), x.shape[-1:]) == (whole.numel(), whole.shape[-1:])
     )

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperlaunch.config.collectives import AllToAll
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.sharding.placement import Placed, Shard
@@ -69,6 +70,13 @@ class SequenceLayout:
         self.held = cache(self._held)
         self.order = cache(self._order)
 
+    @classmethod
+    def of(cls, recorder: Recorder) -> "SequenceLayout":
+        """That of the recorder's step, until its attention is lowered."""
+        step = recorder.step
+        balanced = any(node.target is ops.attend for node in step.nodes())
+        return cls(recorder, step.target.batch.seq_len, step.target.mesh.cp, balanced)
+
     def _held(self, length: int) -> list[np.ndarray]:
         """Each rank's positions. A longer or shorter value keeps the boundaries of the plain sequence."""
         owners = self._owner_of(np.arange(length))
@@ -95,6 +103,20 @@ class SequenceLayout:
         for rank, positions in enumerate(held):
             places[positions] = rank * width + np.arange(len(positions))
         return self._recorder.constant(places)
+
+    def all_tokens(self, x: Tensor) -> Tensor:
+        """From [batch, own tokens, all heads, ...] to [batch, all tokens, own heads, ...]."""
+        # [ranks, batch, tokens, heads, ...], first by the rank that gets the heads, then by the tokens' own
+        arrived = self._all_to_all(x.unflatten(2, (self.size, -1)).movedim(2, 0))
+        return arrived.movedim(0, 1).flatten(1, 2).index_select(1, self.order(self._length))
+
+    def all_heads(self, x: Tensor) -> Tensor:
+        """The way back from `all_tokens`."""
+        by_rank = x.index_select(1, self.places_by_rank(self._length)).unflatten(1, (self.size, -1))
+        return self._all_to_all(by_rank.movedim(1, 0)).movedim(0, 2).flatten(2, 3)
+
+    def _all_to_all(self, x: Tensor) -> Tensor:
+        return ops.OP_OF[AllToAll](x.contiguous(), "cp", self.size)
 
     def fetch(self, moved: Moved, wanted: list[np.ndarray]) -> Tensor:
         """On each rank, its `wanted` positions of `moved`."""

@@ -20,13 +20,13 @@ NORM_EPS = 1e-6  # added to the squared length of a query or a key
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor | None, depth: int
 ) -> Tensor:
-    taps = _wide(weight)  # [channels, width]; the last tap is the token's own
+    taps = wide(weight)  # [channels, width]; the last tap is the token's own
 
     def step(window: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
         window = torch.cat([window[..., 1:], token[..., None]], -1)
         return window, (window * taps).sum(-1)
 
-    output = _scan(step, taps.shape, [_wide(x)], positions, depth)
+    output = _scan(step, taps.shape, [wide(x)], positions, depth)
     output = output if bias is None else output + bias
     return (F.silu(output) if silu else output).to(x.dtype)
 
@@ -49,10 +49,10 @@ def gated_delta_rule(
         return state, (q[..., None] * state).sum(-2)
 
     num_heads = v.shape[2]
-    q, k = (_for_each_head(_wide(x), num_heads) for x in (q, k))
+    q, k = (_for_each_head(wide(x), num_heads) for x in (q, k))
     if normalize:
         q, k = (x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for x in (q, k))
-    inputs = [q * scale, k, _wide(v), _wide(log_decay).exp(), _wide(beta)]
+    inputs = [q * scale, k, wide(v), wide(log_decay).exp(), wide(beta)]
     return _scan(step, (num_heads, k.shape[3], v.shape[3]), inputs, positions, depth).to(v.dtype)
 
 
@@ -64,8 +64,8 @@ def ssd_scan(
         return state, (c[..., None] * state).sum(-2)
 
     num_heads = x.shape[2]
-    b, c = (_for_each_head(_wide(each), num_heads) for each in (b, c))
-    inputs = [_wide(x) * dt[..., None], _wide(log_decay).exp(), b, c]
+    b, c = (_for_each_head(wide(each), num_heads) for each in (b, c))
+    inputs = [wide(x) * dt[..., None], wide(log_decay).exp(), b, c]
     return _scan(step, (num_heads, b.shape[3], x.shape[3]), inputs, positions, depth).to(x.dtype)
 
 
@@ -78,7 +78,7 @@ def _scan(
 ) -> Tensor:
     """The outputs, as [rows, tokens, ...]. Each segment starts from zeros or from its parent's last state."""
     num_rows, length = inputs[0].shape[:2]
-    places = np.tile(np.arange(length), (num_rows, 1)) if positions is None else positions.cpu().numpy()
+    places = np.tile(np.arange(length), (num_rows, 1)) if positions is None else np.array(positions.tolist())
     tokens = list(zip(*(x.flatten(0, 1).unbind() for x in inputs), strict=True))
     last_states: list[Tensor] = []
     outputs = []
@@ -96,5 +96,5 @@ def _for_each_head(x: Tensor, num_heads: int) -> Tensor:
     return x.repeat_interleave(num_heads // x.shape[2], 2)
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -2,11 +2,13 @@
 
     x = embedding(w, tokens)          x = embedding(w, this rank's tokens)
     y = attend(q, k, v)               y = attend(q, k, v, each of them a part of the sequence)
+    y = ssd_scan(x, ...)              likewise, as are the other ops of recurrent layers
     y = roll(x, 1, sequence)          y = rows of x, and of permute(last row of x)
     y = cumsum(x, sequence)           refused
 
 Two stretches on each rank is how Llama 3 was trained (Grattafiori et al., 2024, arXiv:2407.21783). What
-attention exchanges is left to `lower_attention`, since that depends on the heads that `tp` leaves a rank.
+attention and recurrent layers exchange is left to `lower_attention` and `exchange_recurrent`, since that
+depends on the heads that `tp` leaves a rank.
 """
 
 from dataclasses import replace
@@ -25,6 +27,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
+from hyperlaunch.graph.ir.recurrent_ops import RECURRENT, inputs_and_rest
 from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors, value, where
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard, gather
 from hyperlaunch.graph.sharding.sequence import Moved, SequenceLayout
@@ -63,8 +66,7 @@ class _SequenceSharder(Sharder):
     def __init__(self, step: StepGraph) -> None:
         super().__init__(step)
         self.length = step.target.batch.seq_len
-        balanced = any(node.target is ops.attend for node in step.nodes())
-        self.layout = SequenceLayout(self.recorder, self.length, self.size, balanced)
+        self.layout = SequenceLayout.of(self.recorder)
         self.has_sharded = False
         self._of_tokens: set[Node] = set()
         self._parts: dict[tuple[int, Shard], Tensor] = {}
@@ -93,6 +95,8 @@ class _SequenceSharder(Sharder):
             )
         if node.target is ops.attend:
             return self._attention(node, call)
+        if node.target in RECURRENT:
+            return self._recurrent(node, args)
         if node.target is ops.token_scores:
             own, teacher, labels = map_aggregate(args[:3], self.settle)  # type: ignore[misc]
             lead = next(x for x in (*own, *teacher, labels) if isinstance(x, Placed))
@@ -171,6 +175,13 @@ class _SequenceSharder(Sharder):
         parts = [self.shard(x, shard) for x in inputs]
         return self.place(node, ops.attend(*parts, attention.name, operands, sinks, call["positions"]), shard)
 
+    def _recurrent(self, node: Node, args: Any) -> Any:
+        (inputs, rest), shard = inputs_and_rest(node.target, args), self.layout.shard(1, self.length)
+        if inputs[0].shape[1] != self.length or any(isinstance(x, Placed | Moved) for x in rest):
+            raise NoRule
+        parts = [self.shard(self.settle(x), shard) for x in inputs]
+        return self.place(node, self.recorder.run(node, (*parts, *rest[:-1], True), {}), shard)
+
     def _loss(self, logits: Any, labels: Tensor) -> Tensor:
         local = self.shard(logits, self.layout.shard(1, self.length))
         # Padding rows get the uncounted label that is added at the end.
@@ -180,8 +191,8 @@ class _SequenceSharder(Sharder):
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         raise InputError(
             f"{where(node)}: {op_name(node)} may mix positions, and has no rule for a sequence that is "
-            f"sharded by cp.size={self.size}. Mix them with softmax attention, conv1d, roll, pad, "
-            "or slices and cat; or use cp.size=1."
+            f"sharded by cp.size={self.size}. Mix them with softmax attention, hyperlaunch's recurrent "
+            "layers, conv1d, roll, pad, or slices and cat; or use cp.size=1."
         )
 
 

@@ -1,6 +1,7 @@
-"""Keep attention inside each document of a packed sequence (Krell et al., 2021, arXiv:2107.02027).
+"""Keep attention and recurrent layers inside each packed document (Krell et al., 2021, arXiv:2107.02027).
 
     attend(q, k, v)          attend(q, k, v, positions)
+    ssd_scan(x, ...)         ssd_scan(x, ..., positions)
 
 Every other op must treat each position alone. A model that takes the positions may have one that does not,
 such as a convolution that it masks by them. It is run on made-up weights, and passes if no value crosses
@@ -22,6 +23,7 @@ from hyperlaunch.graph.analysis.document_leaks import (
 )
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import op_name
+from hyperlaunch.graph.ir.recurrent_ops import RECURRENT
 from hyperlaunch.graph.ir.step import StepGraph, label, where
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from hyperlaunch.passes.base import GraphPass
@@ -38,7 +40,9 @@ class PackDocuments(GraphPass):
             return "each sequence is one document"
         suspects = confine_to_documents(step)
         count = sum(node.target is ops.attend for node in step.nodes())
-        effect = f"{count} attention ops stop at document boundaries"
+        num_recurrent = sum(node.target in RECURRENT for node in step.nodes())
+        recurrent = f" and {num_recurrent} ops of recurrent layers" if num_recurrent else ""
+        effect = f"{count} attention ops{recurrent} stop at document boundaries"
         if not suspects:
             return effect
         self._refuse_leaks(step, suspects)
@@ -49,8 +53,8 @@ class PackDocuments(GraphPass):
         if "branches" in step.inputs:
             raise InputError(
                 f"{first} may carry values from one answer of a pair to the other, which objective=dpo puts "
-                "into one sequence. Use a model that mixes tokens only by causal attention, and whose masks "
-                "and biases follow from positions that it counts itself."
+                "into one sequence. Use a model that mixes tokens only by causal attention and hyperlaunch's "
+                "recurrent layers, and whose masks and biases follow from positions that it counts itself."
             )
         if not step.takes_positions:
             raise CannotPack(

@@ -19,6 +19,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
+from hyperlaunch.graph.ir.recurrent_ops import RECURRENT
 from hyperlaunch.graph.ir.step import (
     StepGraph,
     label,
@@ -41,8 +42,8 @@ class SliceTokens(GraphPass):
         most, count = step.target.config.recompute.slice_tokens, 0
         assert most is not None
         for block in stretches(step.graph) if step.target.training else ():
-            attentions = [index for index, node in enumerate(block) if node.target is ops.attend]
-            for run in _runs(block[max(attentions, default=-1) + 1 :]) if label(block[0]).block else ():
+            mixers = [index for index, node in enumerate(block) if node.target in (ops.attend, *RECURRENT)]
+            for run in _runs(block[max(mixers, default=-1) + 1 :]) if label(block[0]).block else ():
                 shape = value(run[0]).shape
                 num_slices = math.ceil(shape[:-1].numel() / most)
                 size = math.ceil(shape[-2] / num_slices / _ALIGNMENT) * _ALIGNMENT

@@ -18,8 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hyperlaunch.config.collectives import AllToAll
-from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.lowering.attention.kernels import KernelChooser, LocalAttention, Results, Stretches
 from hyperlaunch.graph.lowering.attention.modes import choose_mode
@@ -74,15 +72,13 @@ class Exchange:
         return found, [np.r_[a:b, c:d] for a, b, c, d in found]
 
     def _swap(self, split: LocalAttention) -> Results:
-        key_heads, order = split.key.shape[2], self._layout.order(self._length)
+        key_heads = split.key.shape[2]
         repeats = math.lcm(key_heads, self._size) // key_heads
         inputs = [
             split.query,
             *(x.repeat_interleave(repeats, 2) if repeats > 1 else x for x in (split.key, split.value)),
         ]
-        # [ranks, batch, tokens, heads, width], first by the rank that gets the heads, then by the tokens' own
-        arrived = [self._all_to_all(x.unflatten(2, (self._size, -1)).movedim(2, 0)) for x in inputs]
-        query, key, value = (x.movedim(0, 1).flatten(1, 2).index_select(1, order) for x in arrived)
+        query, key, value = map(self._layout.all_tokens, inputs)
         tables = split.attention.tables
         operands = [x if index in tables else self._own_heads(x) for index, x in enumerate(split.operands)]
         sinks = None if split.sinks is None else self._own_heads(split.sinks)
@@ -92,15 +88,8 @@ class Exchange:
         )
         output, sums = self._kernels(whole)
         if sums is None or not split.needs_sums:
-            return self._swap_back(output), None
-        return self._swap_back(output), self._swap_back(sums.mT).mT
-
-    def _swap_back(self, x: Tensor) -> Tensor:
-        by_rank = x.index_select(1, self._layout.places_by_rank(self._length)).unflatten(1, (self._size, -1))
-        return self._all_to_all(by_rank.movedim(1, 0)).movedim(0, 2).flatten(2, 3)
-
-    def _all_to_all(self, x: Tensor) -> Tensor:
-        return ops.OP_OF[AllToAll](x.contiguous(), "cp", self._size)
+            return self._layout.all_heads(output), None
+        return self._layout.all_heads(output), self._layout.all_heads(sums.mT).mT
 
     def _own_heads(self, x: Tensor) -> Tensor:
         if x.shape[1] == 1:
