@@ -194,6 +194,14 @@ def _attention_flops(node: Node) -> float:
     return 2.0 * num_queries * num_keys * (widths[0] * query.shape[-1] + widths[1] * values.shape[-1])
 
 
+def _scan_flops(node: Node) -> float:
+    """A token writes to its head's state and reads from it. The delta rule also reads before it writes."""
+    inputs = _operands(node)
+    is_delta_rule = inputs[1].dim() == 4
+    num_products, key = (3, inputs[1]) if is_delta_rule else (2, inputs[3])
+    return 2.0 * num_products * value(node).numel() * key.shape[3]
+
+
 def _along(kernel: Kernel, mixes: Callable[[Arguments, int], list[int]] = _dim_argument) -> OpRule:
     return OpRule(kernel, Sharding.ALONG, mixes)
 
@@ -227,6 +235,10 @@ _TABLE = {
     "scaled_dot_product_attention hyperlaunch::attend": replace(
         _ATTENTION, sharding=Sharding.BY_AXIS, needs_one_dtype=True
     ),
+    "hyperlaunch::gated_delta_rule hyperlaunch::ssd_scan": OpRule(
+        Kernel.MATMUL, Sharding.BY_AXIS, flops=_scan_flops
+    ),
+    "hyperlaunch::causal_conv": OpRule(Kernel.MEMORY, Sharding.BY_AXIS),
     # It ends an attention that ran in pieces, so its result is the one that is worth keeping.
     "hyperlaunch::merge_pieces": OpRule(Kernel.ATTENTION, flops=lambda node: 0.0),
     "hyperlaunch::chunked_cross_entropy": OpRule(Kernel.MEMORY, flops=_output_layer_flops),
@@ -234,9 +246,8 @@ _TABLE = {
     # Each element alone. Those that torch tags as pointwise need no row.
     "_to_copy clone masked_fill silu gelu": _POINTWISE,
     "contiguous detach alias where full_like empty_like rsub floor_divide leaky_relu elu softplus hardtanh "
-    "hardswish hardsigmoid mish __and__ __or__ __xor__ __rshift__ __lshift__ max.other min.other": OpRule(
-        Kernel.MEMORY, Sharding.ELEMENTWISE
-    ),
+    "hardswish hardsigmoid log_sigmoid mish __and__ __or__ __xor__ __rshift__ __lshift__ "
+    "max.other min.other": OpRule(Kernel.MEMORY, Sharding.ELEMENTWISE),
     "to type_as view_as_real": OpRule(Kernel.MEMORY, Sharding.KEEP_DIMS),
     # New tensors.
     "zeros_like ones_like": OpRule(Kernel.FILL, Sharding.ELEMENTWISE),
@@ -275,7 +286,7 @@ _TABLE = {
     # Bound by memory. Those of torch's core set of ops need no row.
     "_safe_softmax _softmax_backward_data _log_softmax_backward_data glu_backward unfold_backward tril triu "
     "cumprod index_add searchsorted eye linspace reflection_pad1d_backward replication_pad1d "
-    "replication_pad1d_backward softplus_backward log_sigmoid log_sigmoid_forward log_sigmoid_backward "
+    "replication_pad1d_backward softplus_backward log_sigmoid_forward log_sigmoid_backward "
     "hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
     "hyperlaunch::kernel_calls hyperlaunch::visible_blocks hyperlaunch::count_labels "
     "hyperlaunch::in_rank_order": OpRule(Kernel.MEMORY),
