@@ -167,6 +167,15 @@ def _experts_flops(node: Node) -> float:
     return 2.0 * call["schedule"][0] * sum(sizes)
 
 
+def _scan_kernel_flops(node: Node) -> float:
+    """In chunks of 64 tokens, whose own matmuls come on top. Backward computes the states again."""
+    call = named_arguments(node.target, map_arg(node.args, value), node.kwargs)
+    _, key, values, _, *beta = call["inputs"]
+    with_states, in_chunks = (3, 4) if beta else (2, 2)
+    num_passes = 3 if "gradient" in call else 1
+    return 2.0 * num_passes * values.numel() * (with_states * key.shape[3] + in_chunks * 64)
+
+
 def _convolution_backward_flops(node: Node) -> float:
     """Twice forward's. torch's own formula counts the weight's gradient as if there were no groups."""
     call = named_arguments(node.target, map_arg(node.args, value), node.kwargs)
@@ -239,6 +248,7 @@ _TABLE = {
         Kernel.MATMUL, Sharding.BY_AXIS, flops=_scan_flops
     ),
     "hyperlaunch::causal_conv": OpRule(Kernel.MEMORY, Sharding.BY_AXIS),
+    "hyperlaunch::scan hyperlaunch::scan_backward": OpRule(Kernel.MATMUL, flops=_scan_kernel_flops),
     # It ends an attention that ran in pieces, so its result is the one that is worth keeping.
     "hyperlaunch::merge_pieces": OpRule(Kernel.ATTENTION, flops=lambda node: 0.0),
     "hyperlaunch::chunked_cross_entropy": OpRule(Kernel.MEMORY, flops=_output_layer_flops),
@@ -289,7 +299,7 @@ _TABLE = {
     "replication_pad1d_backward softplus_backward log_sigmoid_forward log_sigmoid_backward "
     "hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
     "hyperlaunch::kernel_calls hyperlaunch::visible_blocks hyperlaunch::count_labels "
-    "hyperlaunch::in_rank_order": OpRule(Kernel.MEMORY),
+    "hyperlaunch::in_rank_order hyperlaunch::ancestors": OpRule(Kernel.MEMORY),
     # In the core set, but not bound by memory.
     "_cdist_forward _pdist_forward _fft_r2c _fft_c2r _fft_c2c": OpRule(Kernel.UNKNOWN),
 }
