@@ -64,6 +64,10 @@ _QWEN_EXPERTS = {
     "mlp_only_layers": [],
     "router_aux_loss_coef": 0.001,
 }
+_QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+_QWEN_TOWER |= {"num_position_embeddings": 16, "patch_size": 16, "spatial_merge_size": 2}
+_QWEN_IDS = {"vision_start_token_id": 252, "vision_end_token_id": 253}
+_QWEN_IDS |= {"image_token_id": 254, "video_token_id": 255}
 _DELTA_NET = {
     "full_attention_interval": 2,
     "linear_conv_kernel_dim": 4,
@@ -87,12 +91,8 @@ def _qwen3_5(model_type, name, tied, **text):
         "tie_word_embeddings": tied,
         "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
     }
-    tower = {"model_type": model_type, "depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
-    tower |= {"out_hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
-    tower |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
-    ids = {"vision_start_token_id": 252, "vision_end_token_id": 253}
-    ids |= {"image_token_id": 254, "video_token_id": 255}
-    return _multimodal(model_type, name, text, vision_config=tower, tie_word_embeddings=tied, **ids)
+    tower = _QWEN_TOWER | {"model_type": model_type, "deepstack_visual_indexes": []}
+    return _multimodal(model_type, name, text, vision_config=tower, tie_word_embeddings=tied, **_QWEN_IDS)
 
 
 def _nemotron_h(pattern, **fields):
@@ -260,6 +260,15 @@ _PHI = {"rms_norm_eps": 1e-5, "pad_token_id": 0, "head_dim": ...}
 PUBLISHED = {
     "Qwen3": _causal("qwen3", "Qwen3", **_QWEN3, tie_word_embeddings=False),
     "Qwen3 MoE": _causal("qwen3_moe", "Qwen3Moe", **_QWEN3, **_QWEN_EXPERTS, norm_topk_prob=True),
+    "Qwen3-VL MoE": _multimodal(
+        "qwen3_vl_moe",
+        "Qwen3VLMoe",
+        {"model_type": "qwen3_vl_moe_text", **_QWEN_EXPERTS, "moe_intermediate_size": 24, "rope_theta": 5e6}
+        | {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [4, 2, 2]}},
+        vision_config=_QWEN_TOWER | {"model_type": "qwen3_vl_moe", "deepstack_visual_indexes": [0]},
+        tie_word_embeddings=False,
+        **_QWEN_IDS,
+    ),
     "Qwen3-Next": _causal(
         "qwen3_next",
         "Qwen3Next",
@@ -480,7 +489,7 @@ _UNUSED = {
 
 
 def save_published(name, folder: Path, **fields):
-    """`fields` replace those at the top of its config.json. The weights are in bf16, as published ones are."""
+    """`fields` replace those at the top of its config.json. The weights are in bf16, as usual."""
     content = PUBLISHED[name] | fields
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(content))
@@ -488,13 +497,14 @@ def save_published(name, folder: Path, **fields):
     torch.manual_seed(0)
     with without_timm_towers():
         model = with_random_weights(getattr(transformers, content["architectures"][0])(config))
-    # The library would write a matrix for each of Qwen3.5's experts, and its files hold them stacked.
-    model.bfloat16().save_pretrained(folder, save_original_format=name != "Qwen3.5 MoE")
+    # The files of these hold their experts stacked, which is not how the library would write them.
+    model.bfloat16().save_pretrained(folder, save_original_format=name not in ("Qwen3.5 MoE", "Qwen3-VL MoE"))
     (folder / "config.json").write_text(json.dumps(content))
-    unused = {each: torch.randn(32, 64).bfloat16() for each in _UNUSED.get(name, ())}
-    save_file(
-        load_file(folder / "model.safetensors") | unused, folder / "model.safetensors", {"format": "pt"}
-    )
+    tensors = load_file(folder / "model.safetensors")
+    if name == "Qwen3-VL MoE":  # as [experts, inputs, outputs]
+        tensors |= {each: x.mT.contiguous() for each, x in tensors.items() if ".experts." in each}
+    tensors |= {each: torch.randn(32, 64).bfloat16() for each in _UNUSED.get(name, ())}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def load_as_named(folder: Path):

@@ -23,6 +23,7 @@ from hyperlaunch.models.pretrained.adapter_config import ADAPTER_WEIGHTS
 from hyperlaunch.models.pretrained.checkpoint_class import checkpoint_class, without_weights
 from hyperlaunch.models.pretrained.tensors import TensorFiles
 from hyperlaunch.models.pretrained.weights import HubWeights
+from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 from hyperlaunch.nn.logits import logits_in
 from hyperlaunch.objectives.terms import Objective
 
@@ -176,7 +177,7 @@ def quietly() -> Iterator[None]:
 @contextmanager
 def _loading(loader: str) -> Iterator[None]:
     try:
-        with quietly():
+        with quietly(), without_timm_towers():
             yield
     except Exception as error:  # the libraries raise no narrower type
         reason = str(error).strip().partition("\n")[0].rstrip(".")

@@ -1,5 +1,6 @@
 """Write a checkpoint's weights as safetensors, with adapters merged, one file at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -19,7 +20,8 @@ from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.models.pretrained.adapter_config import FACTORS
 from hyperlaunch.models.pretrained.checkpoint_class import ModulePaths
 from hyperlaunch.models.pretrained.expert_stacks import part_names
-from hyperlaunch.models.pretrained.transformers_names import names_in_files, names_in_module, parts_in_files
+from hyperlaunch.models.pretrained.pieces import Piece, pieces_in
+from hyperlaunch.models.pretrained.transformers_names import names_in_files, parts_in_files, tensors_to_read
 from hyperlaunch.models.pretrained.weights import saved_names
 from hyperlaunch.models.transformers_model import is_transformers_class
 from hyperlaunch.models.vocabulary import fill_grown
@@ -43,7 +45,13 @@ def write_merged_weights(
 
     sizes: dict[str, int] = {}
     readers: dict[str, Callable[[], Tensor]] = {}
-    for stored, (name, index) in _stored_parts(built, list(dtypes)).items():
+    pieces = _stored_pieces(built, list(dtypes))
+    for stored, own in pieces.items():
+        assert built.pretrained is not None
+        like = torch.empty(built.pretrained.files.shapes[stored], dtype=dtypes[own[0][0]], device="meta")
+        sizes[stored], readers[stored] = like.nbytes, partial(_from_pieces, like, own, merged)
+    in_pieces = {name for own in pieces.values() for name, _ in own}
+    for stored, (name, index) in _stored_parts(built, [x for x in dtypes if x not in in_pieces]).items():
         sizes[stored] = (state[name] if index is None else state[name][index]).numel() * dtypes[name].itemsize
         readers[stored] = partial(part, name, index)
     for stored in (*built.pretrained.other_parts, *built.pretrained.ignored) if built.pretrained else ():
@@ -80,8 +88,14 @@ def _carried_adapters(built: BuiltModel) -> dict[str, tuple[str, str]]:
     ours = {theirs: name for name, theirs in carried_factors(built.module).items()}
     if not ours or built.pretrained is None:
         return {}
-    loaded_as = names_in_module(ModulePaths(built).whole_model, built.pretrained.files.stored_names)
+    shapes = {name: built.pretrained.files.shapes[name] for name in built.pretrained.other_parts}
+    loaded_as = tensors_to_read(ModulePaths(built).whole_model, shapes)
     paths = {stored: name.removesuffix(".weight") for stored, name in loaded_as.items()}
+    if joined := [path for stored, path in paths.items() if path + FACTORS[0] in ours and pieces_in(stored)]:
+        raise InputError(
+            f"lora.init_from has adapted {joined[0]}, which the files do not hold as one matrix of its own. "
+            "Export with --adapter, and merge that with PEFT."
+        )
     return {
         stored: (ours[path + FACTORS[0]], ours[path + FACTORS[1]])
         for stored, path in paths.items()
@@ -94,13 +108,33 @@ def _with_adapter(read: Callable[[], Tensor], weights: TrainedWeights, a: str, b
     return (weight.float() + weights.built.lora.scale * update).to(weight.dtype)
 
 
+def _stored_pieces(built: BuiltModel, names: list[str]) -> dict[str, list[tuple[str, Piece]]]:
+    """For each stored tensor that was converted as it was loaded, its pieces, each with its tensor."""
+    found, state = defaultdict(list), built.module.state_dict()
+    if (pretrained := built.pretrained) is not None:
+        for name in (name for name in names if pretrained.shape(name) == state[name].shape):
+            for piece in pieces_in(pretrained.stored_as[name]):
+                found[piece.stored].append((name, piece))
+    return found
+
+
+def _from_pieces(
+    like: Tensor, pieces: list[tuple[str, Piece]], read: Callable[[str, torch.dtype], Tensor]
+) -> Tensor:
+    tensor = torch.empty_like(like, device="cpu")
+    for name, piece in pieces:
+        tensor[piece.source].permute(piece.dims).copy_(read(name, like.dtype)[piece.box])
+    return tensor
+
+
 def _stored_parts(built: BuiltModel, names: list[str]) -> dict[str, tuple[str, Any]]:
     """For each tensor of the files, its name in the model, and its index there if it is one expert's."""
     model, state = built.module, built.module.state_dict()
     stacks = set(expert_stacks(model))
     if built.pretrained is not None:  # It goes back to where it came from.
         stored_as, on_disk = built.pretrained.stored_as, built.pretrained.files.stacks
-        stored = {name: stored_as[name] for name in names}
+        # A table of tokens that has grown no longer fits its pieces. The library loads its own name too.
+        stored = {name: name if pieces_in(stored_as[name]) else stored_as[name] for name in names}
         parts = {name: on_disk[stored[name]] for name in names if stored[name] in on_disk}
     elif is_transformers_class(type(model)):
         parts = {name: own for name in stacks & set(names) if (own := parts_in_files(model, name))}

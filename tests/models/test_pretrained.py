@@ -23,7 +23,6 @@ from tests.models.hub_folders import (
     save_random,
     tokens,
 )
-from tests.tiny_families import save_tiny
 
 AUTO = "transformers.AutoModelForCausalLM"
 
@@ -293,10 +292,3 @@ def test_experts_load_whether_they_are_stored_apart_or_stacked(tmp_path):
     reference.save_pretrained(tmp_path / "stacked", save_original_format=False)
     for name in ("apart", "stacked"):
         torch.testing.assert_close(materialize(run_of(tmp_path / name)).state_dict(), reference.state_dict())
-
-
-def test_other_tensors_that_are_fused_while_loading_are_refused_with_a_way_that_works(tmp_path):
-    pytest.importorskip("transformers", "5.27", reason="older releases load this family as it is stored")
-    save_tiny("olmo_hybrid", tmp_path)
-    with pytest.raises(InputError, match=r"fuses or splits .*save_original_format=False"):
-        model_from(run_of(tmp_path))

@@ -11,8 +11,9 @@ from torch import nn
 
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.multimodal import is_multimodal
-from hyperlaunch.models.pretrained.transformers_names import names_in_module
-from hyperlaunch.models.pretrained.weights import saved_names
+from hyperlaunch.models.pretrained.pieces import pieces_in
+from hyperlaunch.models.pretrained.transformers_names import names_in_module, tensors_to_read
+from hyperlaunch.models.pretrained.weights import HubWeights, saved_names
 from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 from hyperlaunch.models.transformers_model import is_transformers_class
 
@@ -51,7 +52,7 @@ class ModulePaths:
         if is_multimodal(built.hub_config) and built.pretrained is not None:
             assert built.pretrained_dir is not None
             self.whole_model = without_weights(checkpoint_class(built), built.pretrained_dir)
-            self._match(built.module, built.pretrained.stored_as)
+            self._match(built.module, built.pretrained)
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
 
     def theirs(self, path: str) -> str:
@@ -71,9 +72,11 @@ class ModulePaths:
             path = names_in_module(self.whole_model, [name])[name].removesuffix(".weight")
         return self._ours.get(path, path)
 
-    def _match(self, module: nn.Module, stored_as: dict[str, str]) -> None:
+    def _match(self, module: nn.Module, weights: HubWeights) -> None:
         """Two modules are the same if they load the same stored tensor."""
-        loaded_as = names_in_module(self.whole_model, set(stored_as.values()))
+        stored_as, shapes = weights.stored_as, weights.files.shapes
+        used = {x for name in stored_as.values() for x in [each.stored for each in pieces_in(name)] or [name]}
+        loaded_as = tensors_to_read(self.whole_model, {name: shapes[name] for name in used})
         tied = {name: names for names in saved_names(self.whole_model) for name in names}
         for names in saved_names(module):
             if names[0] in stored_as:

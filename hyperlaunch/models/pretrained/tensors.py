@@ -16,6 +16,7 @@ from torch import Tensor
 from hyperlaunch.hub.model_files import unreadable_weights
 from hyperlaunch.models.pretrained.config import stored_quantization
 from hyperlaunch.models.pretrained.expert_stacks import find_stacks
+from hyperlaunch.models.pretrained.pieces import Piece, Pieces, pieces_in, shape_of, within
 from hyperlaunch.models.pretrained.prequantized import find_quantized, is_for_serving
 from hyperlaunch.nn.slices import Slices, overlap, slices
 
@@ -55,6 +56,14 @@ class TensorFiles:
             num_rows, num_columns = self.shapes[experts[0][0]]
             self.shapes[name] = (len(experts), len(experts[0]) * num_rows, num_columns)
             self.dtypes[name] = self.dtypes[experts[0][0]]
+        self.assembled: dict[str, Pieces] = {}
+
+    def assemble(self, name: str) -> None:
+        """If the name spells out pieces of tensors that the files have, it can be read from now on."""
+        pieces = pieces_in(name)
+        if pieces and all(piece.stored in self.shapes for piece in pieces):
+            self.assembled[name] = pieces
+            self.shapes[name], self.dtypes[name] = shape_of(pieces), self.dtypes[pieces[0].stored]
 
     def is_float(self, name: str) -> bool:
         return self.dtypes[name] in _FLOATS
@@ -63,6 +72,9 @@ class TensorFiles:
         if name in self.stacks:
             for parts, matrix in zip(self.stacks[name][offsets[0] :], out.detach(), strict=False):
                 self._fill_from_parts(parts, offsets[1:], matrix)
+        elif name in self.assembled:
+            for piece in within(self.assembled[name], slices(offsets, out.shape)):
+                self._fill_piece(piece, out.detach()[piece.box])
         elif name in self.quantized and out.dim() == 3 and len(out) > 1:  # One expert at a time.
             for expert, matrix in enumerate(out.detach().split(1), start=offsets[0]):
                 self.fill(name, (expert, *offsets[1:]), matrix)
@@ -74,6 +86,11 @@ class TensorFiles:
             shape = self.shapes[part]
             if shared := overlap(slices((number * shape[0], 0), shape), slices(offsets, out.shape)):
                 self.fill(part, [each.start for each in shared[0]], out[shared[1]])
+
+    def _fill_piece(self, piece: Piece, out: Tensor) -> None:
+        spanned = out.new_empty([each[-1] + 1 - each.start for each in piece.ranges])
+        self.fill(piece.stored, [each.start for each in piece.ranges], spanned)
+        out.copy_(spanned[tuple(slice(None, None, each.step) for each in piece.ranges)].permute(piece.dims))
 
     def read(self, name: str, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
         """The file is mapped, and opened for each box, so that only this box's pages are ever resident."""
@@ -90,9 +107,10 @@ class TensorFiles:
     def sha256(self, name: str) -> str:
         """Of the tensor's type, shape and bytes, so it does not matter which file holds it."""
         digest = hashlib.sha256(f"{self.dtypes[name]} {list(self.shapes[name])}".encode())
-        for part in itertools.chain(*self.stacks.get(name, [])):
+        parts = [*itertools.chain(*self.stacks.get(name, [])), *(x.stored for x in pieces_in(name))]
+        for part in parts:
             digest.update(self.sha256(part).encode())
-        for rows in () if name in self.stacks else self._in_parts(name):
+        for rows in () if parts else self._in_parts(name):
             digest.update(rows.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.hub.model_files import weight_files
 from hyperlaunch.models.multimodal import is_of_another_part
 from hyperlaunch.models.pretrained.tensors import TensorFiles
-from hyperlaunch.models.pretrained.transformers_names import is_ignored, names_in_module
+from hyperlaunch.models.pretrained.transformers_names import is_ignored, names_in_module, tensors_to_read
 from hyperlaunch.models.transformers_model import is_transformers_class
 
 # Old checkpoints store these, and the model computes them.
@@ -36,11 +37,17 @@ def _with_prefix(module: nn.Module, stored_names: Iterable[str]) -> dict[str, st
 
 def _renamed(module: nn.Module, files: TensorFiles) -> dict[str, str]:
     """For each tensor to read, its name in the module. A stack that the module has stands for its parts."""
-    rename = names_in_module if is_transformers_class(type(module)) else _with_prefix
-    state = module.state_dict()
+    from_library, state = is_transformers_class(type(module)), module.state_dict()
+    rename = names_in_module if from_library else _with_prefix
     stacks = [stored for stored, name in rename(module, files.stacks).items() if name in state]
     parts = {part for stored in stacks for expert in files.stacks[stored] for part in expert}
-    return rename(module, [*stacks, *(name for name in files.stored_names if name not in parts)])
+    names = [*stacks, *(name for name in files.stored_names if name not in parts)]
+    if not from_library:
+        return _with_prefix(module, names)
+    renamed = tensors_to_read(module, {name: files.shapes[name] for name in names})
+    for name in renamed:
+        files.assemble(name)
+    return renamed
 
 
 class HubWeights:
@@ -100,5 +107,7 @@ class HubWeights:
 
     def _begin_alike(self, one: str, other: str, shape: tuple[int, ...]) -> bool:
         """Tensors that trained apart differ in their first rows too."""
-        box = [0] * len(shape), [min(size, 1024) for size in shape]
-        return self.files.read(one, *box).equal(self.files.read(other, *box))
+        corners = [torch.empty([min(size, 1024) for size in shape], device="cpu") for _ in range(2)]
+        for name, corner in zip((one, other), corners, strict=True):
+            self.files.fill(name, [0] * len(shape), corner)
+        return torch.equal(*corners)

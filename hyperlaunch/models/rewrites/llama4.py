@@ -1,4 +1,4 @@
-"""Llama 4's experts as routed ones. The library runs every expert on every token, and multiplies most by 0."""
+"""Llama 4's experts as routed ones. The library runs every expert on every token, most of them on zeros."""
 
 from functools import partial
 from typing import Any

@@ -56,6 +56,7 @@ def open_base(base: Base, world: World | None, check_config: bool = True) -> tup
         if check_config and config_sha256 != base.config_sha256:
             problem = f"its {CONFIG} has changed"
         for tensor in base.tensors.values():
+            files.assemble(tensor.stored_as)
             if list(files.shapes.get(tensor.stored_as, [-1])) != tensor.shape:
                 problem = f"its {tensor.stored_as} is gone, or has another shape"
                 break
