@@ -20,11 +20,12 @@ def main(args: list[str]) -> int:
     from hyperlaunch.data.show import show
     from hyperlaunch.hub.model_files import resolve_pretrained
     from hyperlaunch.tasks.build import build_task
+    from hyperlaunch.tasks.pictures import with_pictures_settled
 
     check_sources(run.data)
     pretrained, revision = run.model.pretrained, run.model.revision
     pretrained_dir = resolve_pretrained(pretrained, weights=False, revision=revision) if pretrained else None
-    job = Job(run)
+    job = with_pictures_settled(Job(run))
     task = build_task(job.task)
     data = task.load_data(job.data, pretrained_dir, None, show_progress=True)
     show(job.data, data, pretrained_dir, given.count, Console(), task.name_document)

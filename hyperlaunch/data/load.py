@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, product
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hyperlaunch.data.corpus.holdout import Holdout
 from hyperlaunch.data.custom_dataset import CustomDataset, DatasetSamples
 from hyperlaunch.data.order import shares_of
 from hyperlaunch.data.parts import Part, PartBuilder
+from hyperlaunch.data.pictures.gallery import Gallery
 from hyperlaunch.data.samples import Rows, Samples
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.find import find_sources
@@ -44,6 +46,8 @@ class Data:
     """Those of `config/migrations.py` that hold for the training data."""
     fingerprint_with_values: str | None = None
     """That of a run which stored the values of `data.args` where this one has references."""
+    gallery: Gallery | None = None
+    """The pictures of `train` and `eval`, if the run takes any."""
 
 
 def check_sources(data: DataConfig) -> None:
@@ -80,7 +84,7 @@ def load_data(
         if trained.hub and evaluated.hub:
             check_disjoint(trained.hub, evaluated.hub)
 
-    builder, samples = reader(config, seq_len, pretrained_dir, vocab_size, show_progress), reader.samples
+    builder = reader(config, seq_len, pretrained_dir, vocab_size, show_progress)
     builder.notes += _notes_on_sources(config, train_sources, eval_sources)
     train, held_out = _divided(spec, builder, train_sources)
     held_out += [builder.parts(each, _files_are_documents(spec, each))[0] for each in eval_sources]
@@ -88,16 +92,14 @@ def load_data(
     parts = list(chain(*train))
     of_text = [part.corpus for part in parts if part.corpus and part.corpus.has_text]
 
+    gallery = None
+    if builder.processor:
+        gallery = Gallery(builder.processor, [x.corpus for x in (*parts, *chain(*held_out)) if x.corpus])
+    samples = partial(reader.samples, seq_len=seq_len, packed=packed, gallery=gallery)
     return Data(
-        train=samples(
-            _rows(train),
-            seq_len,
-            packed=packed,
-            endless=True,
-            seed=_shuffle_seed(spec),
-            weights=config.weights,
-        ),
-        eval=samples(_rows(held_out), seq_len, packed=packed, endless=False) if held_out else None,
+        train=samples(_rows(train), endless=True, seed=_shuffle_seed(spec), weights=config.weights),
+        eval=samples(_rows(held_out), endless=False) if held_out else None,
+        gallery=gallery,
         packed=packed,
         notes=list(dict.fromkeys(builder.notes)),
         fingerprint=fingerprint,

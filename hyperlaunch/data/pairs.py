@@ -63,6 +63,9 @@ class PairRows(PackedRows):
             at += len(places)
         positions[at:] -= at
 
+    def places(self, index: int) -> np.ndarray:
+        return np.concatenate([start + places for _, start, places in self.stretches(index)])
+
     def stretches(self, index: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """In order: each branch, where its document starts in the corpus, and its positions."""
         for first, _ in self._pieces[self._rows[index] : self._rows[index + 1]]:

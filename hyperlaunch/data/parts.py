@@ -13,6 +13,7 @@ from hyperlaunch.data.corpus.packing import Packing, pack
 from hyperlaunch.data.corpus.pair_passages import read_pairs
 from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
 from hyperlaunch.data.pairs import PairRows, PairSamples, pair_pieces
+from hyperlaunch.data.pictures.processor import ProcessorSpec
 from hyperlaunch.data.samples import PackedRows, Rows, Samples, Windows
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
@@ -56,6 +57,12 @@ class PartBuilder:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_files)
+
+    @cached_property
+    def processor(self) -> ProcessorSpec | None:
+        if not self.config.pictures or self.pretrained_dir is None:
+            return None
+        return ProcessorSpec.of(self.config, self.pretrained_dir)
 
     def parts(
         self, source: Source, files_are_documents: bool, holdout: Holdout | None = None
@@ -107,6 +114,7 @@ class PartBuilder:
             lambda: self.tokenizer,
             self.show_progress,
             type(self).read,
+            self.processor,
         )
         if corpus.has_text and self.pretrained_dir and main is None and self.config.tokenizer is None:
             check_reads_bytes(self.pretrained_dir, self.vocab_size)
@@ -163,6 +171,8 @@ class PartBuilder:
                 f"{_count(most, 'document')}. A lower train.seq_len wastes less."
             )
         identity = [corpus.digest, most, *(astuple(selection) if selection else ())]
+        if corpus.num_pictures and self.processor:
+            identity += [corpus.pictures_digest, self.processor.settings()]
         return Part(rows, identity, packing.num_documents, packing.num_tokens, corpus)
 
     def _pack(self, corpus: Corpus, selection: Selection | None) -> tuple[Packing, Rows, int]:

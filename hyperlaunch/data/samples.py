@@ -11,6 +11,7 @@ from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.corpus.packing import Packing
 from hyperlaunch.data.corpus.prepare import Corpus
 from hyperlaunch.data.order import dealt, mixed, shares_of, shuffled
+from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, Gallery
 
 IGNORED = -100
 Arrays = dict[str, np.ndarray]  # a batch, by the names that objectives have for its tensors
@@ -54,7 +55,12 @@ class PackedRows:
     def __init__(self, corpus: Corpus, packing: Packing) -> None:
         self._tokens, self._ignored = corpus.open("tokens"), corpus.open("ignored")
         self._pieces, self._rows = packing.open()
-        self.num_rows = packing.num_rows
+        self.num_rows, self.corpus = packing.num_rows, corpus
+
+    def places(self, index: int) -> np.ndarray:
+        """Where each of the row's tokens stands in the corpus. The padding is left out."""
+        pieces = self._pieces[self._rows[index] : self._rows[index + 1]].tolist()
+        return np.concatenate([np.arange(start, start + size) for start, size in pieces])
 
     def sizes(self, index: int) -> np.ndarray:
         return self._pieces[self._rows[index] : self._rows[index + 1], 1]
@@ -85,7 +91,9 @@ class Samples:
         endless: bool,
         seed: int | None = None,
         weights: Sequence[float] = (),
+        gallery: Gallery | None = None,
     ) -> None:
+        self._gallery = gallery
         self._sources = sources if weights else [[part for source in sources for part in source]]
         self._sizes = [sum(part.num_rows for part in source) for source in self._sources]
         self._parts = [part for source in sources for part in source]
@@ -140,7 +148,20 @@ class Samples:
                 part, at = self._part_of(number)
                 part.fill(at, tokens[row], labels[row], positions[row])
         arrays = {"tokens": tokens, "labels": labels, "is_sample": np.array([x is not None for x in numbers])}
+        if self._gallery is not None:
+            arrays[PICTURES] = self._pictures_of(self._gallery, numbers, tokens)
         return arrays | ({"positions": positions} if self._packed else {})
+
+    def _pictures_of(self, gallery: Gallery, numbers: Sequence[int | None], tokens: np.ndarray) -> np.ndarray:
+        pictures = np.full_like(tokens, NO_PICTURE)
+        for row, number in enumerate(numbers):
+            part, at = (None, 0) if number is None else self._part_of(number)
+            if isinstance(part, PackedRows):
+                places = part.places(at)
+                pictures[row, : len(places)] = gallery.numbers(
+                    part.corpus, places, tokens[row, : len(places)]
+                )
+        return pictures
 
     def _number_of(self, index: int) -> int:
         source, index = mixed(index, self._shares)

@@ -12,6 +12,7 @@ from rich.text import Text
 from hyperlaunch.config.job import DataSpec
 from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
+from hyperlaunch.data.pictures.gallery import PICTURES, pictures_in
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
@@ -48,6 +49,7 @@ def show(
     for index in range(count):
         batch = data.train.batch(range(index, index + 1))
         tokens, labels = batch.tokens[0], batch.labels[0]
+        pictures = _marks_of_pictures(data, index)
         positions = np.arange(len(tokens)) if batch.positions is None else batch.positions[0]
         starts = np.flatnonzero(np.diff(positions, prepend=0) != 1).tolist()
         # Padding is told from a document by having no label, never by its token.
@@ -61,7 +63,8 @@ def show(
                 what = name_document(number)
                 say(f"--- {what}, positions {positions[a]} to {positions[b - 1]}", "cyan")
             line = Text()
-            for is_counted, ids in _stretches(tokens[a:b].tolist(), labels[a:b].tolist()):
+            shown = [pictures.get(place, token) for place, token in enumerate(tokens[a:b].tolist(), a)]
+            for is_counted, ids in _stretches(shown, labels[a:b].tolist()):
                 text = _printable(_spell(ids, pieces), console.encoding)
                 for mark in marks:
                     text = text.replace(mark, "".join(f"\\u{ord(letter):04x}" for letter in mark))
@@ -69,7 +72,20 @@ def show(
             say(line)
 
 
-def _stretches(tokens: list[int], labels: list[int]) -> Iterator[tuple[bool, list[int]]]:
+def _marks_of_pictures(data: Data, index: int) -> dict[int, bytes]:
+    """What is shown in place of each token of a picture: one mark for all of them."""
+    marks: dict[int, bytes] = {}
+    if data.gallery is None:
+        return marks
+    for number, places in pictures_in(data.train.arrays([index])[PICTURES][0]):
+        picture, (first, last) = data.gallery[number], places[[0, -1]].tolist()
+        size = f"{picture.width} x {picture.height}"
+        marks |= dict.fromkeys(range(first, last + 1), b"")
+        marks[first] = f"[picture of {size} pixels: {picture.num_features:,} tokens]".encode()
+    return marks
+
+
+def _stretches(tokens: list[int | bytes], labels: list[int]) -> Iterator[tuple[bool, list[int | bytes]]]:
     """A token is counted when it is the label of the one before. The last label is no input."""
     flags = [False, *(label != IGNORED for label in labels)]
     flagged = list(zip(flags, [*tokens, labels[-1]], strict=True))
@@ -77,8 +93,8 @@ def _stretches(tokens: list[int], labels: list[int]) -> Iterator[tuple[bool, lis
         yield flag, [token for _, token in group]
 
 
-def _spell(ids: list[int], pieces: Sequence[bytes]) -> str:
-    spelled = (pieces[token] if token < len(pieces) else b" %d" % token for token in ids)
+def _spell(ids: list[int | bytes], pieces: Sequence[bytes]) -> str:
+    spelled = (x if isinstance(x, bytes) else pieces[x] if x < len(pieces) else b" %d" % x for x in ids)
     return b"".join(spelled).decode(errors="backslashreplace")
 
 

@@ -48,6 +48,7 @@ class TokenizerFiles:
     template: Path | None = None
     instructions: bool = False
     new_tokens: tuple[str, ...] = ()
+    for_pictures: bool = False
 
     def digest(self) -> str:
         files = {"main": self.main, "template": self.template, **self._template_files()}
@@ -110,6 +111,8 @@ class TokenizerFiles:
             return {"default": (_BYTES_TEMPLATE, "data.tokenizer=bytes")}
         if files := self._template_files():
             return {name: (_read(file), str(file)) for name, file in files.items()}
+        if self.for_pictures and (templates := self.templates_in("chat_template.json")):
+            return templates
         # The tokenizers of `transformers` never read chat_template.json, which belongs to its processors.
         return self.templates_in("tokenizer_config.json") or self.templates_in("chat_template.json")
 
@@ -174,7 +177,7 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
             f"data.tokenizer: {path} has no tokenizer.json. Name a folder that has one; transformers writes "
             "it with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    return TokenizerFiles(main, template, config.fields.as_chat, config.add_tokens)
+    return TokenizerFiles(main, template, config.fields.as_chat, config.add_tokens, bool(config.pictures))
 
 
 def readable_folder(folder: Path) -> Path:

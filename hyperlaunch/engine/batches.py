@@ -1,6 +1,6 @@
 """Which samples a rank takes at each step."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 
@@ -11,9 +11,16 @@ from hyperlaunch.data.samples import Arrays, Samples
 from hyperlaunch.errors import InputError
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Row
 
+LookAhead = Callable[[Batch], None]
+"""Told of each batch as it is made, some steps before its own."""
+
+
+def _nothing(batch: Batch) -> None:
+    pass
+
 
 def training_batches(
-    samples: Samples, names: Collection[str], rows: range, length: RunLength
+    samples: Samples, names: Collection[str], rows: range, length: RunLength, look_ahead: LookAhead = _nothing
 ) -> Iterator[tuple[int, Batch]]:
     """The position is a count of samples, so it holds on any layout and after a change of batch size.
 
@@ -23,21 +30,29 @@ def training_batches(
     def read(number: int) -> tuple[int, Batch]:
         first, stop = length.samples_after(number - 1), length.samples_after(number)
         indices = samples.evened(range(first, first + length.train.global_batch_size), stop)
-        return number, as_tensors(samples.arrays(indices[rows.start : rows.stop], stop), names)
+        batch = as_tensors(samples.arrays(indices[rows.start : rows.stop], stop), names)
+        look_ahead(batch)
+        return number, batch
 
     return prefetch(map(read, length.steps_left))
 
 
 def evaluation_batches(
-    samples: Samples, names: Collection[str], rows: range, batch_size: int, count: int
+    samples: Samples,
+    names: Collection[str],
+    rows: range,
+    batch_size: int,
+    count: int,
+    look_ahead: LookAhead = _nothing,
 ) -> Iterator[Batch]:
     """The first `count` samples, each once. Every rank gets the same number of batches."""
-    return prefetch(_read_rows(samples, names, rows, first, count) for first in range(0, count, batch_size))
 
+    def read(first: int) -> Batch:
+        batch = as_tensors(samples.arrays(range(first + rows.start, first + rows.stop), count), names)
+        look_ahead(batch)
+        return batch
 
-def _read_rows(samples: Samples, names: Collection[str], rows: range, first: int, stop: int) -> Batch:
-    """This rank's rows of the batch that begins at sample `first`."""
-    return as_tensors(samples.arrays(range(first + rows.start, first + rows.stop), stop), names)
+    return prefetch(map(read, range(0, count, batch_size)))
 
 
 def as_tensors(arrays: Arrays, names: Collection[str]) -> dict[str, torch.Tensor]:

@@ -58,6 +58,9 @@ class Engine(ABC):
     def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
         """The sums and the gradient's squared norm over all ranks, and the gradients of these shards."""
 
+    def look_ahead(self, batch: Batch) -> None:  # noqa: B027
+        """Begin to read the pictures of a batch that will come. It is called from another thread."""
+
     def step(self, batch: Batch, index: int) -> StepResult:
         """Set each shard's gradient. Random numbers follow from `index`."""
         self.index = index

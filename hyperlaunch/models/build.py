@@ -1,5 +1,7 @@
 """From a run's keys to a module without memory, and a function that fills any box of its tensors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,7 +41,7 @@ def build_model(spec: ModelSpec, weights: bool = True) -> BuiltModel:
     if shape := builtin_shape(config, folder, seq_len):
         built = _build_builtin(shape, folder, seed, seq_len)
     else:
-        built = build_custom(config, folder, seed, seq_len, spec.search_path)
+        built = build_custom(config, folder, seed, seq_len, spec.search_path, bool(spec.data.pictures))
     if folder is not None:
         built = _with_pretrained(built, folder, weights)
     if spec.data.add_tokens:
@@ -47,13 +49,37 @@ def build_model(spec: ModelSpec, weights: bool = True) -> BuiltModel:
         added = tuple(tokenizer.specials[token] for token in spec.data.add_tokens)
         built = replace(grow_vocabulary(built, tokenizer.size), added_tokens=added)
     lora = spec.lora if is_pinned(spec.lora) else pin_adapter(spec.lora)
+    if built.tower and not config.train_vision:
+        built.tower.freeze()
     if lora.rank:
-        built = _with_lora(built, lora, seed)
+        with _without_tower(built, unless=config.train_vision):
+            built = _with_lora(built, lora, seed)
     freeze(built.module, config.freeze)
+    if built.tower and not built.tower.trains:
+        if config.train_vision:
+            raise InputError(
+                "model.train_vision=true, and lora.targets or model.freeze leaves the tower nothing to "
+                f"train. Its parts are {', '.join(built.tower.parts())}. Name one, or use false."
+            )
+        built.tower.eval()
     built = with_token_rows(built, TokenRows().extended(built.added_tokens, frozen_tables(built)))
     if config.quantize:
-        built = replace(built, notes=(*built.notes, mark_quantized(built.module, config.quantize)))
+        with _without_tower(built):
+            built = replace(built, notes=(*built.notes, mark_quantized(built.module, config.quantize)))
     return built
+
+
+@contextmanager
+def _without_tower(built: BuiltModel, unless: bool = False) -> Iterator[None]:
+    if built.tower is None or unless:
+        yield
+        return
+    try:
+        with built.tower.hidden():
+            yield
+    except InputError as error:
+        hint = " The tower is left out, unless model.train_vision=true." if "matches no" in str(error) else ""
+        raise InputError(f"{error}{hint}") from None
 
 
 def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: int) -> BuiltModel:

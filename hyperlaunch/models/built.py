@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
 from hyperlaunch.models.pretrained.weights import HubWeights
+from hyperlaunch.models.vision.tower import Tower
 from hyperlaunch.nn.slices import copy_slice
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Objective
@@ -32,6 +33,8 @@ class BuiltModel:
     trained_tokens: tuple[int, ...] = ()  # Those whose rows train in tables that are otherwise frozen.
     notes: tuple[str, ...] = ()  # What in the pretrained folder goes unused.
     objective: Objective = NEXT_TOKEN  # `sources` also has its teacher's tensors.
+
+    tower: Tower | None = None  # If the run takes pictures.
 
     def fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
         """Write the box of a parameter or buffer that starts at `offsets` and has the shape of `out`."""

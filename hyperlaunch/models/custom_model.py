@@ -13,12 +13,19 @@ from hyperlaunch.models import transformers_model
 from hyperlaunch.models.built import BuiltModel, TensorSource, copy_computed
 from hyperlaunch.models.deferred import construct
 from hyperlaunch.models.multimodal import is_multimodal
+from hyperlaunch.models.vision.forward import take_pictures
+from hyperlaunch.models.vision.tower import Tower, construct_with_tower
 from hyperlaunch.nn.flex import noting_block_masks
 from hyperlaunch.user_code.targets import import_target, last_own_line
 
 
 def build_custom(
-    config: ModelConfig, folder: Path | None, seed: int, seq_len: int, search_path: Sequence[str]
+    config: ModelConfig,
+    folder: Path | None,
+    seed: int,
+    seq_len: int,
+    search_path: Sequence[str],
+    has_pictures: bool = False,
 ) -> BuiltModel:
     """`folder` is that of `model.pretrained`."""
     if config.target is None:
@@ -35,7 +42,9 @@ def build_custom(
             fields = transformers_model.configure(target, config.args, folder)
             if folder is not None:
                 hub_config = transformers_model.config_to_export(folder, fields)
-            if config.target is None:
+            if has_pictures:
+                make = partial(construct_with_tower, given, fields)
+            elif config.target is None:
                 make = partial(transformers_model.construct_text_model, given, fields)
             else:
                 make = partial(transformers_model.construct, target, fields)
@@ -60,7 +69,10 @@ def build_custom(
             hub_config = hub_config or transformers_model.with_older_rope(model.config.to_diff_dict())
             hub_config = hub_config | {"architectures": [type(module).__name__]}
         transformers_model.prepare(module, seq_len)
-    return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config)
+    tower = Tower(module) if has_pictures else None
+    if tower:
+        take_pictures(tower)
+    return BuiltModel(module, sources, plan, _vocab_size(module), None, hub_config, tower=tower)
 
 
 def _vocab_size(module: nn.Module) -> int | None:

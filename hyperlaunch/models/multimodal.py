@@ -1,4 +1,4 @@
-"""The text model inside a multimodal `transformers` checkpoint. The other parts are not trained."""
+"""The parts of a multimodal `transformers` checkpoint that a run has no use for. An export copies them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +27,12 @@ def keep_text_model(model: Any) -> None:
         if name not in models:
             part.requires_grad_(False)
         elif type(part.config) is not text_class:
+            setattr(model.base_model, name, None)
+
+
+def remove_sound(model: Any) -> None:
+    for name, _ in list(model.base_model.named_children()):
+        if "audio" in name:
             setattr(model.base_model, name, None)
 
 

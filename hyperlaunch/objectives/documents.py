@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hyperlaunch.nn.experts.routed import Routing
 from hyperlaunch.nn.lengths import LENGTHS, document_lengths, running_on
 from hyperlaunch.objectives.next_token import run_model
+from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch
 
 
@@ -25,7 +26,7 @@ def rows_of(batch: Batch) -> Iterator[Batch]:
 def parts_of(batch: Batch) -> Iterator[Batch]:
     """Each row as a batch of its own. Packed documents become rows too, unless they are pairs."""
     for part in rows_of(batch):
-        if part.keys() - {IS_SAMPLE} != {"tokens", "labels", "positions"}:
+        if part.keys() - {IS_SAMPLE, PICTURES} != {"tokens", "labels", "positions"}:
             yield part
             continue
         starts = (part["positions"][0, 1:] == 0).nonzero().flatten() + 1
@@ -55,7 +56,8 @@ def _runs(positions: Tensor) -> tuple[Tensor, ...]:
 
 
 def with_each_answer_alone(objective: Callable[..., Any], model: nn.Module, row: Batch) -> Any:
-    return objective(_EachAnswerAlone(model, row), {name: x for name, x in row.items() if name != "targets"})
+    given = {name: x for name, x in row.items() if name not in ("targets", PICTURES)}
+    return objective(_EachAnswerAlone(model, row), given)
 
 
 class _EachAnswerAlone(nn.Module):
@@ -70,7 +72,9 @@ class _EachAnswerAlone(nn.Module):
         row: Any = {**self._row, LENGTHS: document_lengths(self._row)}
         for places in _runs(positions):
             path = torch.cat([path[: int(positions[places[0]])], places])
-            alone: Any = {name: row[name][:, path] for name in ("tokens", "targets", LENGTHS) if name in row}
+            alone: Any = {
+                name: row[name][:, path] for name in ("tokens", "targets", PICTURES, LENGTHS) if name in row
+            }
             with running_on(alone):
                 logits.append(run_model(self.model, alone)[0][:, -len(places) :])
         return torch.cat(logits, 1)

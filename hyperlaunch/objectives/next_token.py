@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.nn.logits import logits_in
+from hyperlaunch.objectives.pictures import pictures_of
 from hyperlaunch.objectives.scores import token_scores
 from hyperlaunch.objectives.terms import Batch, CrossEntropy, Objective, Term
 
@@ -21,9 +22,11 @@ def positions_keyword(model: nn.Module) -> str | None:
 
 def run_model(model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:
     """The logits, and all that the model returns. The batch has `targets` only if the model needs them."""
-    keywords = {"targets": batch["targets"]} if "targets" in batch else {}
+    keywords: dict[str, Any] = {"targets": batch["targets"]} if "targets" in batch else {}
     if "positions" in batch and (keyword := positions_keyword(model)):
         keywords[keyword] = batch["positions"]
+    if pictures := pictures_of(batch):
+        keywords["pictures"] = pictures
     output = model(batch["tokens"], **keywords)
     return logits_in(model, output, batch["tokens"].shape), output
 

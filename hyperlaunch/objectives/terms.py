@@ -13,6 +13,7 @@ from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.errors import CannotCapture, InputError
 from hyperlaunch.nn.experts.stacked import as_routed_experts
 from hyperlaunch.nn.lengths import running_on
+from hyperlaunch.objectives.pictures import PICTURES, TowerSpec
 
 Batch = Mapping[str, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -96,12 +97,14 @@ class Objective:
     is_plain: bool = False  # it is the cross entropy alone
     reads: Mapping[str, float | None] = field(default_factory=dict)  # the model's losses, with their weights
     teacher: nn.Module | None = None
+    tower: TowerSpec | None = None  # the model's, if batches have pictures
 
     def inputs(self, batch: BatchShape) -> dict[str, Row]:
         return self.rows(batch.seq_len, batch.packed)
 
     def rows(self, seq_len: int, packed: bool = False) -> dict[str, Row]:
         names = ("tokens", "labels", *["positions"] * packed) if self.takes_tokens else ()
+        names += (PICTURES,) if self.tower else ()
         rows = dict.fromkeys(names, Row(torch.int64, (seq_len,)))
         for name, (dtype, *shape) in self.declared.items():
             rows[name] = Row(dtype, tuple(seq_len if size == _LENGTH else size for size in shape))

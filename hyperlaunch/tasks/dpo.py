@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Dpo(BaseTask):
+    takes_pictures = True
+
     def __init__(self, config: ObjectiveConfig) -> None:
         self._config = config
         self._reference: ReferenceLogprobs | None = None

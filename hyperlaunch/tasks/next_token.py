@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class NextToken(BaseTask):
+    takes_pictures = True
+
     def __init__(self, config: ObjectiveConfig) -> None:
         self._config = config
 

@@ -46,6 +46,7 @@ class BaseTask:
     description: str | None = None
     is_standard = True
     """Whether its loss runs only our own code, on one model. With a built-in model that needs no trial."""
+    takes_pictures = False
     ignores_padding = True
     """Whether the rows of `data._target_` that only fill a batch get no labels."""
 

@@ -42,7 +42,9 @@ def evaluate(engine: Engine, samples: Samples, config: EvalConfig, supervisor: S
     stop_poll = StopPoll(world, supervisor)
     stop_poll.poll()
     totals: Any = None
-    for batch in evaluation_batches(samples, engine.inputs, engine.rows, batch_size, count):
+    for batch in evaluation_batches(
+        samples, engine.inputs, engine.rows, batch_size, count, engine.look_ahead
+    ):
         if stop_poll.signal is not None:
             raise Stopped(stop_poll.signal)
         with supervisor.busy("compiling") if totals is None else nullcontext():

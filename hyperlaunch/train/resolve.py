@@ -23,6 +23,7 @@ from hyperlaunch.hub.pins import pin, pin_model
 from hyperlaunch.models.pretrained.adapter_config import pin_adapter
 from hyperlaunch.models.pretrained.config import builtin_shape
 from hyperlaunch.tasks.build import build_task, model_of
+from hyperlaunch.tasks.pictures import with_pictures_settled
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 def resolve(
     job: Job, earlier: Path | None = None, resumes: bool = False, training: bool = True, weights: bool = True
 ) -> Job:
-    """Pin hub commits and an adapter's settings, choose the engine, and turn unsafe packing off.
+    """Pin hub commits and an adapter's settings, look for pictures, choose the engine, and settle packing.
 
     `earlier` is the checkpoint that the job starts from, and with `resumes` it is the run's own. Without
     `weights`, none are downloaded, and a trial makes up the model's buffers.
@@ -75,6 +76,7 @@ def after_trial(job: Job, training: bool = True, weights: bool = True) -> Job:
 
     Packing is decided alike for both engines, so that a run which changes its engine keeps its data.
     """
+    job = with_pictures_settled(job, training, downloads_data=weights)
     run, task = job.recipe, build_task(job.task)
     packed, engine, name = task.is_packed(job.data, training), run.pass_config.engine, run.model.pretrained
     folder = None if name is None else resolve_pretrained(name, False, run.model.revision)

@@ -12,6 +12,8 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.load import Data
+from hyperlaunch.data.pictures.reader import PictureReader
+from hyperlaunch.data.pictures.workers import num_workers
 from hyperlaunch.distributed.device import device_name
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.batches import check_inputs
@@ -41,6 +43,9 @@ def load_model_and_data(
     model = model_of(job, task=task)
     data = task.load_data(job.data, model.pretrained_dir, model.vocab_size, training=training)
     check_same_data(data, world)
+    if model.tower and data.gallery is not None:  # The workers are forked before any weight takes memory.
+        reader = PictureReader(data.gallery, num_workers(world.local_size))
+        model.tower.read_from(reader, int(job.recipe.data.feature_cache_gib * 2**30))
     inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
     unused = check_inputs(data.train, inputs, model.objective.is_custom)
     opening = summary(job, task.description, model, data, world.size, _device_name(world)) if training else []

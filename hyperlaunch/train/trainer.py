@@ -61,7 +61,7 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
             folder.restore(engine, optimizer, callbacks)
         # Only now is the launch accepted. One that was refused has left the folder as it was.
         with callbacks.running() as running:
-            batches = training_batches(data.train, engine.inputs, engine.rows, length)
+            batches = training_batches(data.train, engine.inputs, engine.rows, length, engine.look_ahead)
             fit(engine, optimizer, batches, schedule, running)
         _say_goodbye(job, folder)
 

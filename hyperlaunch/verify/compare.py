@@ -12,6 +12,7 @@ import torch
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
+from hyperlaunch.data.pictures.reader import PictureReader
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.batches import as_tensors, check_inputs
 from hyperlaunch.engine.build import build_engine
@@ -53,6 +54,9 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
         model = model_of(job, task=task)
         data = task.load_data(job.data, model.pretrained_dir, model.vocab_size)
         model = with_new_tokens(model, None, data, world)
+        if model.tower and data.gallery is not None:
+            model.tower.read_from(PictureReader(data.gallery))
+            model.tower.eval()  # Its dropout draws other numbers in the plain process.
         inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
         check_inputs(data.train, inputs, model.objective.is_custom)
         first = data.train.arrays(range(job.recipe.train.global_batch_size))
@@ -295,6 +299,9 @@ class _Trial:
     def _eager_engine(self, job: Job, shape: BatchShape) -> Engine:
         """It takes its model over, so it gets a new one."""
         model = with_token_rows(model_of(job), token_rows_of(self._model))
+        if model.tower and self._model.tower:
+            model.tower.read_from(self._model.tower.reader)
+            model.tower.eval()
         if not self._model.module.training:
             model.module.eval()
         sources: dict[str, Any] = {name: partial(self._fill, name) for name in model.sources}

@@ -41,6 +41,9 @@ class FieldsConfig(Section):
     labels: str = key("labels", "The field beside those tokens that has -100 where the loss leaves one out.")
     role: str = key("role", "The field of a message that says who speaks.")
     content: str = key("content", "The field of a message that holds its text.")
+    images: tuple[str, ...] = key(
+        (), "Fields that hold a record's pictures, in place of `images` or `image`."
+    )
     system: str = key("system", "The field of a chat's record that holds its system prompt.")
     as_chat: bool = key(False, "Write a prompt and its completion as a user's message and the answer to it.")
 
@@ -100,11 +103,27 @@ class DataConfig(Section):
     )
     shuffle: bool = key(True, "Take the sequences in a new order each epoch, drawn from run.seed.")
     pack: bool = key(True, "Put several documents in a sequence, with no attention between them.")
+    pictures: bool | None = key(
+        None, "Whether the model gets pictures. null: if it takes them, and a record has one."
+    )
+    processor_args: dict[str, Any] = key(
+        {}, "Arguments for the model's processor of pictures, such as do_image_splitting or max_pixels."
+    )
+    max_picture_pixels: int = key(80_000_000, "A picture of more pixels is refused.", minimum=1)
+    fetch_urls: bool = key(False, "Download the pictures that records name by an http or https URL.")
+    feature_cache_gib: float = key(
+        20.0, "The most disk space for a frozen tower's features, over all runs. 0: keep none.", minimum=0
+    )
     fields: FieldsConfig = field(default_factory=FieldsConfig)
 
     @property
     def has_eval(self) -> bool:
         return bool(self.eval_path or self.eval_fraction or self.eval_split)
+
+    def refuse_picture_keys(self, because: str) -> None:
+        self.refuse_unused(
+            ("processor_args", "max_picture_pixels", "fetch_urls", "feature_cache_gib"), because
+        )
 
     def check(self) -> None:
         if self.target is None:
@@ -112,6 +131,10 @@ class DataConfig(Section):
         else:
             for_files = keys_of(type(self)).keys() - {"_target_", "args", "eval_fraction", "shuffle"}
             self.refuse_unused(sorted(for_files), "data._target_", "Remove it. Your data set reads data.args")
+        if self.pictures and "media" in self.allow_dropped:
+            raise InputError(
+                "data.pictures=true, and data.allow_dropped leaves media out. Remove one of them."
+            )
         if self.eval_fraction == 1:
             raise InputError("data.eval_fraction=1 leaves nothing to train on. Use a share such as 0.05.")
         if self.eval_fraction and (self.eval_path or self.eval_split):

@@ -51,6 +51,9 @@ class ModelConfig(Section):
         {}, "Keyword arguments for model._target_, or fields of a transformers model's config."
     )
     freeze: tuple[str, ...] = key((), "Patterns of parameters or modules that do not train.")
+    train_vision: bool = key(
+        False, "Train the tower that reads pictures as the rest of the model trains: whole, or with LoRA."
+    )
     quantize: str | None = key(
         None,
         "Hold the blocks' frozen matrices in 4 or 8 bits, as QLoRA does. null: not.",

@@ -24,6 +24,14 @@ from hyperlaunch.data.records.fields import (
 )
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.media import is_media_field, is_media_part
+from hyperlaunch.data.records.pictures import (
+    IN_MESSAGE,
+    PLACEHOLDER,
+    filled,
+    listed_pictures,
+    picture_fields,
+    with_placeholders,
+)
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
 ROLES |= dict.fromkeys(("gpt", "bot", "model", "ai", "chatbot"), "assistant")
@@ -195,11 +203,13 @@ class _Reader:
             )
         if role not in ROLES:
             raise BadRecord(f"{which} has the role {shown(given_role)}. Use system, user, assistant or tool.")
-        for name in [name for name, value in message.items() if is_media_field(name, value)]:
-            self._findings.dropped_media(f"the field {shown_name(name)} of a message")
-            del message[name]
         message["role"] = ROLES[role]
         content = decoded_content(content, message["role"] in TOOL_ROLES, self._findings)
+        if self._findings.placeholder:
+            content = _with_placeholders(content, message, self._findings)
+        for name in [name for name, value in message.items() if is_media_field(name, value)]:
+            self._findings.dropped_media(f"the field {shown_name(name)} of a message", name)
+            del message[name]
         message["content"] = _content("" if content is None else content, message, which, self._findings)
         if given := [message[name] for name in REASONING_FIELDS if name in message]:
             # As in `transformers`: most templates read the first name, and gpt-oss's the second.
@@ -256,7 +266,7 @@ def not_repeated(prompt: list[dict], lead: list[dict], fields: FieldsConfig) -> 
 
 def other_fields(message: Message) -> list[str]:
     """Those that only a template can give a meaning."""
-    known = ("role", "content", "tool_calls", *REASONING_FIELDS, *_LOSS_FLAGS)
+    known = ("role", "content", "tool_calls", IN_MESSAGE, *REASONING_FIELDS, *_LOSS_FLAGS)
     return [name for name, value in message.items() if name not in known and not is_empty(value)]
 
 
@@ -291,10 +301,27 @@ def _listed(calls: Any, which: str) -> list:
     return _calls_in(calls, which) if calls else []
 
 
+def _with_placeholders(content: Any, message: Message, findings: Findings) -> Any:
+    """Pictures move from the parts, or from the message's own field as Ollama has it, to `IN_MESSAGE`."""
+    own = listed_pictures(message, FieldsConfig())
+    for name in picture_fields(message, FieldsConfig()):
+        del message[name]
+    if not own and not isinstance(content, list):
+        return content
+    parts, slots, unused = with_placeholders(content if isinstance(content, list) else [content or ""])
+    for name in unused:
+        findings.unused(f"the field {shown_name(name)} of a message's parts")
+    if own and not slots:
+        parts, slots = [PLACEHOLDER * len(own), *parts], own
+    message[IN_MESSAGE] = filled(slots, own) if own else slots
+    return parts
+
+
 def _content(content: Any, message: Message, which: str, findings: Findings) -> Any:
     """Parts that hold reasoning or calls move to their fields of `message`."""
     if isinstance(content, list) and any(map(is_media_part, content)):
-        findings.dropped_media("a part of a message")
+        first = next(filter(is_media_part, content))
+        findings.dropped_media("a part of a message", first.get("type") or next(iter(first)))
         content = [part for part in content if not is_media_part(part)]
     if message["role"] in TOOL_ROLES and not isinstance(content, str):
         if not isinstance(content, dict | list):

@@ -22,7 +22,7 @@ MessageShape = tuple[str, bool, bool, tuple[tuple[bool, bool], ...]]
 """The role, whether it has content and reasoning, and whether each call is wrapped and has arguments."""
 
 # Templates escape, trim and move text at these places. What lies between them must be there.
-_SWITCHES = re.compile(r"</?think>|/(?:no_?)?think\b|/system_override\b")
+_SWITCHES = re.compile(r"<image>|</?think>|/(?:no_?)?think\b|/system_override\b")
 _PIECES = re.compile(r"[^\s\"'\\<>&\x00-\x1f]+(?: [^\s\"'\\<>&\x00-\x1f]+){0,64}")
 _KIND_OF_ROLE = dict.fromkeys(TOOL_ROLES, "tool") | {"developer": "system"}
 

@@ -12,8 +12,9 @@ from hyperlaunch.data.chat.coverage import MessageShape, Part, left_out, outline
 from hyperlaunch.data.chat.dialect import Dialect, sample_tool
 from hyperlaunch.data.chat.template import Message, Template, TemplateFailure, Variables
 from hyperlaunch.data.chat.turns import Turn, TurnWriter
-from hyperlaunch.data.records.fields import parsed, shown_name
+from hyperlaunch.data.records.fields import BadRecord, parsed, shown_name
 from hyperlaunch.data.records.findings import Findings
+from hyperlaunch.data.records.pictures import PLACEHOLDER, num_placeholders
 
 Span = tuple[int, int]
 
@@ -70,6 +71,10 @@ class Chat:
         self._missing_in_outline = lru_cache(maxsize=4096)(self._check_outline)
         self._tried_fields: set[tuple[str, str]] = set()  # by role and name
 
+    @property
+    def picture_text(self) -> str:
+        return self._template.picture_text
+
     def texts(
         self, conversation: Conversation, findings: Findings, fits: Callable[[str], bool]
     ) -> list[tuple[str, list[Span]]]:
@@ -99,6 +104,9 @@ class Chat:
             findings.dropped(missing + lost)
         if texts:
             self._report(messages, texts[-1].last + 1, variables, findings)
+        for text in texts if findings.placeholder else ():
+            num_used = len(conversation.messages) - len(given) + text.last + 1
+            _check_pictures(conversation.messages[:num_used], text.whole(), findings.placeholder or "")
         return [(text.whole(), text.spans) for text in texts]
 
     def _write(
@@ -253,4 +261,15 @@ class Chat:
         return (
             f"the chat template {cause}, so no stop token is trained or exported. End its answers with "
             "{{ eos_token }}, or set data.tokenizer to the one that it was written for."
+        )
+
+
+def _check_pictures(messages: Sequence[Message], text: str, placeholder: str) -> None:
+    wanted, found = sum(map(num_placeholders, messages)), text.count(placeholder)
+    if found > wanted:
+        raise BadRecord(f"{placeholder} stands for no picture. Write {PLACEHOLDER} where each one belongs.")
+    if found < wanted:
+        raise BadRecord(
+            f"the chat template writes {placeholder} for {found} of the record's {wanted} pictures. Move "
+            "them into the user's messages, or set data.chat_template."
         )

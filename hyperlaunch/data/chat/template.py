@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import cache, cached_property
+from os.path import commonprefix
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -12,6 +15,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hyperlaunch.data.records.fields import BadRecord
+from hyperlaunch.data.records.pictures import IN_MESSAGE, PLACEHOLDER
 from hyperlaunch.errors import InputError
 
 Message = dict[str, Any]
@@ -66,10 +70,40 @@ class Template:
         # One flat dict: Jinja would otherwise copy its chain of globals, slowly, at every call.
         extras = {"raise_exception": _raise_exception, "strftime_now": _TODAY.strftime}
         self._template.globals = {**environment.globals, **tokens, **extras, "tools": None, "documents": None}
+        self._takes_parts = cache(self._try_parts)
 
     def render(self, messages: Sequence[Message], variables: Variables, prompt: bool = False) -> str:
+        written = [_in_parts(x) if self._takes_parts(x["role"], IN_MESSAGE in x) else x for x in messages]
+        return self._render(written, variables, prompt)
+
+    @cached_property
+    def picture_text(self) -> str:
+        """All that it writes for a picture, with any tokens around the placeholder."""
+        one, two = (
+            self.attempt([{"role": "user", "content": PLACEHOLDER * count + PROBE, IN_MESSAGE: True}], {})
+            for count in (1, 2)
+        )
+        start = len(commonprefix([one, two]))  # noqa: RUF071
+        return two[start : start + len(two) - len(one)]
+
+    def _try_parts(self, role: str, has_pictures: bool) -> bool:
+        """Only parts can hold a picture, and the templates of some processors read no plain text at all."""
+        message = {"role": role, "content": PROBE}
+        question = _in_parts(QUESTION) if role != "user" and self._takes_parts("user", False) else QUESTION
+        before = [] if role in ("system", "developer", "user") else [question]
+        after = [question] if role in ("system", "developer") else []
+
+        def writes(form: Message) -> bool:
+            with suppress(TemplateFailure):
+                text = self._render([*before, form, *after], {}, False)
+                return PROBE in text and f"'{PROBE}'" not in text and f'"{PROBE}"' not in text
+            return False
+
+        return (has_pictures or not writes(message)) and writes(_in_parts(message))
+
+    def _render(self, messages: list[Message], variables: Variables, prompt: bool) -> str:
         try:
-            return self._template.render(variables, messages=list(messages), add_generation_prompt=prompt)
+            return self._template.render(variables, messages=messages, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateFailure(error) from None
 
@@ -79,6 +113,16 @@ class Template:
             return self.render(messages, variables, prompt)
         except TemplateFailure:
             return ""
+
+
+def _in_parts(message: Message) -> Message:
+    if not isinstance(content := message.get("content"), str):
+        return message
+    parts: list[Message] = []
+    for index, text in enumerate(content.split(PLACEHOLDER) if IN_MESSAGE in message else [content]):
+        parts += [{"type": "image"}] if index else []
+        parts += [{"type": "text", "text": text}] if text or not content else []
+    return message | {"content": parts}
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

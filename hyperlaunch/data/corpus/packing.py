@@ -58,6 +58,8 @@ def pack(
         facts: dict[str, Any] = {"losses": {}}
         facts |= dict.fromkeys(("num_rows", "num_places", "num_documents", "num_tokens", "longest"), 0)
         pieces, num_pieces = (pieces_of or _pieces)(_documents(corpus, selection), seq_len, facts), 0
+        if corpus.num_pictures and pieces_of is None:
+            pieces = _with_whole_pictures(pieces, corpus, seq_len)
         with (folder / "pieces").open("wb") as piece_file, (folder / "rows").open("wb") as row_file:
             row_file.write(np.zeros(1, "<i8").tobytes())
             while window := list(islice(pieces, WINDOW)):
@@ -71,7 +73,8 @@ def pack(
 
     # The digest is of the tokens alone, and does not say which documents share a record.
     selected = selection and [corpus.folder.name, *astuple(selection)]
-    folder, facts = cached("packing", [corpus.digest, seq_len, most, selected, bool(pieces_of)], build)
+    key = [corpus.digest, seq_len, most, selected, bool(pieces_of)]
+    folder, facts = cached("packing", [*key, corpus.folder.name] if corpus.num_pictures else key, build)
     return Packing(folder, **facts)
 
 
@@ -105,6 +108,18 @@ def _pieces(documents: Iterator[tuple[int, ...]], seq_len: int, facts: dict[str,
                 facts["losses"].setdefault("late" if first > seq_len else "cut", [0, index])[0] += 1
             if first <= seq_len:
                 yield start, min(seq_len, length - 1)
+
+
+def _with_whole_pictures(pieces: Iterator[Piece], corpus: Corpus, seq_len: int) -> Iterator[Piece]:
+    """An example that is cut within a picture ends before that picture."""
+    starts, pictures = corpus.open("picture_starts"), corpus.open("pictures")
+    for start, size in pieces:
+        last = int(starts.searchsorted(start + size)) - 1 if size == seq_len else -1
+        if last >= 0 and starts[last] >= start:
+            tokens = corpus.read(starts[last], start + size - starts[last])
+            if (tokens == corpus.feature_id).sum() < pictures[last]["num_features"]:
+                size = int(starts[last]) - start
+        yield start, size
 
 
 def _documents(corpus: Corpus, selection: Selection | None) -> Iterator[tuple[int, ...]]:

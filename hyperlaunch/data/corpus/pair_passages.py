@@ -10,6 +10,7 @@ from hyperlaunch.data.corpus.passages import Passage, RecordReader
 from hyperlaunch.data.records.fields import BadRecord, is_empty
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.pairs import is_blank, prompt_fields, read_pair
+from hyperlaunch.data.records.pictures import PLACEHOLDER, holds_picture
 from hyperlaunch.data.records.table_rows import TableRows
 from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
 from hyperlaunch.data.sources.records import read_records
@@ -56,4 +57,6 @@ def _passages(reader: RecordReader, line: int, record: dict[str, Any], answers: 
                 "an answer has several turns, of which the chat template rewrites the earlier ones. Move "
                 "those into the prompt."
             )
+        if passages[0].pictures and (holds_picture(answer) or PLACEHOLDER in str(answer)):
+            raise BadRecord("an answer of the pair has a picture. Move it into the prompt.")
         yield from (passage._replace(continues_record=number > 0) for passage in passages)

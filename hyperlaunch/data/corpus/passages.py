@@ -24,6 +24,14 @@ from hyperlaunch.data.records.fields import (
 )
 from hyperlaunch.data.records.findings import Findings, NeedsSeqLen
 from hyperlaunch.data.records.media import MEDIA_FIELDS, is_media_field
+from hyperlaunch.data.records.pictures import (
+    PLACEHOLDER,
+    filled,
+    is_picture_field,
+    listed_pictures,
+    match_pictures,
+    picture_fields,
+)
 from hyperlaunch.data.records.table_rows import TableRows
 from hyperlaunch.data.records.token_ids import MASK_FIELDS, PADDING_FIELD, read_token_ids
 from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
@@ -59,6 +67,7 @@ class Passage(NamedTuple):
     last: bool = True
     continues_record: bool = False  # a further document of the record that gave the one before
     ids: np.ndarray | None = None  # in place of the text; `counted` then counts tokens, not characters
+    pictures: Sequence[Any] = ()  # what the record says of the picture of each placeholder in the text
 
 
 def read_passages(
@@ -87,6 +96,7 @@ class RecordReader:
         )
         beside_ids = (fields.labels, PADDING_FIELD, *MASK_FIELDS) if ids else ()
         self.wanted = [*self._names.all, fields.system, *CHAT_FIELDS, *beside_ids, *MEDIA_FIELDS, *_VERDICTS]
+        self.wanted += fields.images
         # For each kind of record, the fields that need no report.
         self._settled = {
             "text": {*text},
@@ -104,6 +114,12 @@ class RecordReader:
         if not self._settled[kind].issuperset(record):
             self._report_unused(record, kind)
         self._check_verdict(record, kind)
+        placeholder = self._findings.placeholder
+        listed = listed_pictures(record, self._fields) if placeholder else []
+        if listed and kind == "tokens":
+            raise BadRecord("tokens cannot have pictures beside them. Give the record messages or a text.")
+        if listed and kind == "text":
+            return [self._text_with_pictures(line, joined(values["text"], "text"), listed)]
         if kind == "text":
             return split_text(line, [joined(values["text"], "text")], self._tokenizer)
         if kind == "tokens":
@@ -113,12 +129,32 @@ class RecordReader:
             return in_parts([self._completion(line, values)], self._tokenizer)
         conversation = read_conversation(record, values, self._fields, self._findings)
         chat = self._tokenizer.chat(with_tools="tools" in conversation.variables)
+        pictures = match_pictures(conversation.messages, listed) if placeholder else []
         texts = chat.texts(conversation, self._findings, self._fits) or [("", [])]
         whole = [
             Passage(line, whole_characters(text), spans, framed=False, continues_record=at > 0)
             for at, (text, spans) in enumerate(texts)
         ]
+        if pictures and placeholder:  # A text may end before the chat does.
+            return [each._replace(pictures=pictures[: each.text.count(placeholder)]) for each in whole]
         return in_parts(whole, self._tokenizer)
+
+    def _text_with_pictures(self, line: int, text: str, listed: list[Any]) -> Passage:
+        placeholder = self._findings.placeholder or ""
+        text = text if PLACEHOLDER in text else PLACEHOLDER * len(listed) + text
+        pictures = filled([None] * text.count(PLACEHOLDER), listed)
+        framed = self._tokenizer.chat().picture_text.strip() if self._tokenizer.templates else ""
+        first, *rest = text.split(PLACEHOLDER)
+        text, counted = first, [(0, len(first))]
+        for part in rest:
+            text += framed if framed.count(placeholder) == 1 else placeholder
+            counted.append((len(text), len(text) + len(part)))
+            text += part
+        if text.count(placeholder) != len(pictures):
+            raise BadRecord(
+                f"{placeholder} stands for no picture. Write {PLACEHOLDER} where each one belongs."
+            )
+        return Passage(line, text, counted, pictures=pictures)
 
     def _fits(self, prompt: str) -> bool:
         if self._findings.seq_len is None:
@@ -135,7 +171,8 @@ class RecordReader:
         answers = not is_chat and ends_in_answer(values["completion"][0], self._fields)
         if (is_chat and isinstance(parsed(prompt), str)) or (answers and not self._fields.as_chat):
             self._findings.note(migrations.MESSAGES_AS_TEXT)
-        return "chat of prompt" if self._fields.as_chat or is_chat or answers else "completion"
+        is_always = self._fields.as_chat or self._findings.placeholder  # Only a template frames a picture.
+        return "chat of prompt" if is_always or is_chat or answers else "completion"
 
     def _check_verdict(self, record: dict, kind: str) -> None:
         for name, kinds in _VERDICTS.items():
@@ -167,8 +204,11 @@ class RecordReader:
             if name in settled or is_empty(value):
                 continue
             is_link_beside_text = kind == "text" and "_url" in name  # as in a crawl of the web
-            if is_media_field(name, value) and not is_link_beside_text:
-                self._findings.dropped_media(f"the field {shown_name(name)}")
+            if self._findings.placeholder and (name in self._fields.images or is_picture_field(name, value)):
+                if name not in picture_fields(record, self._fields):
+                    self._findings.unused(f"the field {shown_name(name)}")
+            elif is_media_field(name, value) and not is_link_beside_text:
+                self._findings.dropped_media(f"the field {shown_name(name)}", name)
             else:
                 settled.add(name)
                 if name == "input_ids" and name in self._names.of:

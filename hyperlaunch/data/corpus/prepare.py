@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +16,8 @@ from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
 from hyperlaunch.data.corpus.documents import DOCUMENT, TokenTooWide, write_documents
 from hyperlaunch.data.corpus.passages import Passage, read_passages
+from hyperlaunch.data.pictures.processor import ProcessorSpec, load_processor
+from hyperlaunch.data.pictures.table import PICTURE, PictureWriter, stamp_of_files
 from hyperlaunch.data.prefetch import prefetch
 from hyperlaunch.data.progress import progress
 from hyperlaunch.data.records.findings import Findings, NeedsSeqLen
@@ -47,9 +49,14 @@ class Corpus:
     counted_specials: dict[str, int]
     findings: list[list[Any]]  # from `Findings.to_plain`
     absent_fields: Sequence[str] = ()  # named beside others for one part of a record, and in no record
+    num_pictures: int = 0
+    feature_id: int = -1  # the token in whose places a picture's features stand
+    pictures_digest: str = ""  # of their bytes
+    pictures_stamp: str = ""  # of their files, when they were read
 
     def open(self, name: str) -> np.ndarray:
         dtypes = {"tokens": np.dtype(self.dtype), "ignored": np.dtype(bool), "documents": DOCUMENT}
+        dtypes |= {"pictures": PICTURE, "picture_starts": np.dtype("<i8")}
         return mapped(self.folder / name, dtypes[name])
 
     def read(self, start: int, count: int) -> np.ndarray:
@@ -87,10 +94,12 @@ def prepare(
     tokenizer: Callable[[], Tokenizer],
     show_progress: bool,
     read: Read | None = None,
+    processor: ProcessorSpec | None = None,
 ) -> Corpus:
     """Entries are keyed by content, so a file that was only moved or touched is not tokenized again.
 
     `read` takes the place of `read_passages`. Its name or the digest of `tokenizer_files` must be another.
+    With a `processor`, records may have pictures.
     """
     fields, before = config.fields, stamp(files)
     num_bytes = sum(size for _, size, _, _ in before)
@@ -119,14 +128,18 @@ def prepare(
     def write(folder: Path, dtype: str, seq_len: int | None) -> dict[str, Any]:
         loaded = tokenizer()
         groups = [set(names) for names in astuple(fields) if isinstance(names, tuple) and len(names) > 1]
-        findings = Findings(config.allow_dropped, seq_len)
+        placeholder = load_processor(processor).placeholder if processor else None
+        findings = Findings(config.allow_dropped, seq_len, placeholder)
         unseen = findings.unseen = {name for group in groups for name in group}
-        with progress("Tokenizing", num_bytes, show_progress) as advance:
+        pictures = PictureWriter(processor, config.fetch_urls, files, folder) if processor else None
+        with progress("Tokenizing", num_bytes, show_progress) as advance, pictures or nullcontext():
+            passages = _passages(files, read or read_passages, fields, loaded, advance, findings)
             # Reading, tokenizing and writing each have a thread, so that the tokenizer never waits.
-            batches = prefetch(_batches(files, read or read_passages, fields, loaded, advance, findings))
+            batches = prefetch(_batches(pictures.expanded(passages) if pictures else passages))
             encoded = prefetch((batch, loaded.encode([p.text for _, p in batch])) for batch in batches)
             with closing(batches), closing(encoded):
                 facts = unchanged(write_documents(folder, encoded, loaded, dtype))
+        facts |= pictures.finish(dtype) if pictures else {}
         # A group of which none was seen belongs to a kind of record that these files do not hold.
         if absent := {name for group in groups if group - unseen for name in group & unseen}:
             facts["absent_fields"] = sorted(absent)
@@ -140,10 +153,16 @@ def prepare(
         sorted(config.allow_dropped),
         read and read.__name__,
     ]
-    folder, facts = cached("tokens", key, partial(tokenize, None))
-    if not facts:
-        folder, facts = cached("tokens", [*key, seq_len], partial(tokenize, seq_len))
-    return Corpus(files, folder, **facts)
+    if processor:  # Paths start from the folder of their file.
+        folders = [str(file.absolute().parent) for file in files]
+        key.append([processor.digest(), processor.max_pixels, config.fetch_urls, folders])
+    while True:
+        folder, facts = cached("tokens", key, partial(tokenize, None))
+        if not facts:
+            folder, facts = cached("tokens", [*key, seq_len], partial(tokenize, seq_len))
+        if not processor or (now := stamp_of_files(folder)) == facts["pictures_stamp"]:
+            return Corpus(files, folder, **facts)
+        key.append(now)  # A picture has changed since.
 
 
 def _hash(file: Path, advance: Advance) -> str:
@@ -158,24 +177,29 @@ def _hash(file: Path, advance: Advance) -> str:
     return digest.hexdigest()
 
 
-def _batches(
+def _passages(
     files: Sequence[Path],
     read: Read,
     fields: FieldsConfig,
     tokenizer: Tokenizer,
     advance: Advance,
     findings: Findings,
-) -> Iterator[list[tuple[int, Passage]]]:
-    batch, size = [], 0
+) -> Iterator[tuple[int, Passage]]:
+    """Each with the index of its file."""
     for index, file in enumerate(files):
         findings.file = index
         for passage in read(file, fields, tokenizer, advance, findings):
-            batch.append((index, passage))
-            size += (
-                len(passage.text if passage.ids is None else passage.ids) + 64
-            )  # short passages cost more than their text
-            if size >= BATCH_CHARS:
-                yield batch
-                batch, size = [], 0
+            yield index, passage
+
+
+def _batches(passages: Iterator[tuple[int, Passage]]) -> Iterator[list[tuple[int, Passage]]]:
+    batch, size = [], 0
+    for index, passage in passages:
+        batch.append((index, passage))
+        size += len(passage.text if passage.ids is None else passage.ids)
+        size += 64  # Short passages cost more than their text.
+        if size >= BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
     if batch:
         yield batch

@@ -5,6 +5,7 @@ from typing import Any
 
 from hyperlaunch.config.schema.data import DROPPABLE
 from hyperlaunch.data.records.fields import BadRecord
+from hyperlaunch.data.records.media import kind_of
 
 _MOST_UNUSED = 32
 
@@ -16,8 +17,12 @@ class NeedsSeqLen(Exception):
 class Findings:
     """`allowed` is `data.allow_dropped`. `file` and `line` are those of the record being read."""
 
-    def __init__(self, allowed: Collection[str] = (), seq_len: int | None = None) -> None:
+    def __init__(
+        self, allowed: Collection[str] = (), seq_len: int | None = None, placeholder: str | None = None
+    ) -> None:
         self._allowed, self.seq_len = allowed, seq_len
+        self.placeholder = placeholder
+        """What the model's template writes for a picture. None if the run takes none."""
         self.file = self.line = 0
         self.unseen: set[str] = set()
         """Names from `data.fields` that no record has had so far."""
@@ -56,13 +61,19 @@ class Findings:
         for kind in found:
             self.note(f"the chat template leaves out {DROPPABLE[kind]}, as data.allow_dropped accepts.")
 
-    def dropped_media(self, what: str) -> None:
-        """Refuse the record, unless the loss of its pictures is accepted."""
+    def dropped_media(self, what: str, name: str) -> None:
+        """Refuse the record, unless the loss is accepted. `name` is the field's, or the type of the part."""
+        if self.placeholder:
+            raise BadRecord(
+                f"{what} holds {kind_of(name)}, and only text and pictures can be trained. Remove it, or "
+                "such records."
+            )
         if "media" not in self._allowed:
             accepted = ",".join(kind for kind in DROPPABLE if kind == "media" or kind in self._allowed)
             raise BadRecord(
-                f"{what} holds {DROPPABLE['media']}, and only text can be trained. Remove such records, or "
-                f"train on their text alone: data.allow_dropped=[{accepted}]."
+                f"{what} holds {DROPPABLE['media']}, and this run trains only text. Name a model that takes "
+                "pictures, remove such records, or train on their text alone: "
+                f"data.allow_dropped=[{accepted}]."
             )
         self.note(f"{what} is left out, as data.allow_dropped accepts.")
 

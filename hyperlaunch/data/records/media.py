@@ -1,11 +1,14 @@
-"""Where a record holds pictures, sound or video. Only text is trained, so none may go unnoticed."""
+"""Where a record holds pictures, sound or video. None may go unnoticed."""
 
 import mimetypes
 from typing import Any
 
-MEDIA_FIELDS = (
-    *("image", "images", "img", "picture", "pictures", "photo", "photos", "pixel_values"),
+PICTURE_FIELDS = (
+    *("image", "images", "img", "picture", "pictures", "photo", "photos"),
     *("image_path", "image_paths", "image_file", "image_url", "image_urls", "image_1"),
+)
+MEDIA_FIELDS = (
+    *(*PICTURE_FIELDS, "pixel_values"),
     *("video", "videos", "video_path", "video_url", "audio", "audios", "audio_path", "audio_url"),
 )
 FILE_FIELDS = {"bytes", "path"}
@@ -30,3 +33,8 @@ def is_media_part(part: Any) -> bool:
     if part.get("type") is None:
         return len(part) == 1 and is_media_field(*next(iter(part.items())))
     return part["type"] in _PART_TYPES
+
+
+def kind_of(name: str) -> str:
+    """What a field or a part of this name holds, for a message."""
+    return next((kind for kind in ("video", "audio") if kind in name.lower()), "media")

@@ -166,10 +166,13 @@ def _keep_only_split(files_by_split: dict[Any, Any], wanted: HubSplit) -> None:
 
 def _write_arrow(dataset: Any, file: Path) -> None:
     import pyarrow
+    from datasets.table import embed_table_storage
 
+    # A column of pictures may only name files in the library's cache, which goes.
+    has_pictures = "Image(" in repr(dataset.features)
     with pyarrow.ipc.new_stream(str(file), dataset.data.schema) as writer:
-        for table in dataset.with_format("arrow").iter(batch_size=1000):
-            writer.write_table(table)
+        for table in dataset.with_format("arrow").iter(batch_size=64 if has_pictures else 1000):
+            writer.write_table(embed_table_storage(table) if has_pictures else table)
 
 
 def _refusal(name: str, revision: str | None, error: BaseException) -> InputError:

@@ -35,11 +35,15 @@ from hyperlaunch.graph.ir.recurrent_ops import OP_FOR
 from hyperlaunch.graph.ir.source import raised_at
 from hyperlaunch.graph.ir.step import CompileSpec, ModelLayout
 from hyperlaunch.graph.lowering.recurrent import kernels
+from hyperlaunch.models.vision.forward import request_for
+from hyperlaunch.models.vision.tower import Tower
 from hyperlaunch.nn.experts.stacked import as_routed_experts, stacked_experts
 from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.recurrent.layers import run_by
 from hyperlaunch.nn.recurrent.swapped import as_recurrent_layers
 from hyperlaunch.objectives.balance import with_models_weight
+from hyperlaunch.objectives.documents import parts_of
+from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Row
 from hyperlaunch.run_folder.checkpoint.read import Reader
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
@@ -107,6 +111,12 @@ class EagerEngine(Engine):
             self._weights.end_evaluation()
             model.train(was_training)  # It may undo more than a flag, as a layer does that has merged LoRA.
         return totals
+
+    def look_ahead(self, batch: Batch) -> None:
+        if isinstance(tower := self._objective.tower, Tower) and "branches" not in batch:
+            for part in parts_of(batch):
+                if request := request_for(tower, part[PICTURES][0].numpy()):
+                    tower.reader.ask(request)
 
     def save_state(self, snapshot: Snapshot) -> None:
         super().save_state(snapshot)

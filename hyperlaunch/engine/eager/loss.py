@@ -70,7 +70,7 @@ class StepLoss:
         places = first_row + is_sample.nonzero().flatten()
         batch = {name: x[is_sample].to(self._world.device) for name, x in batch.items()}
         shares = [torch.zeros((), device=self._world.device)]
-        if "positions" in batch and self._objective.takes_tokens:
+        if ("positions" in batch and self._objective.takes_tokens) or self._objective.tower:
             for row, place in zip(rows_of(batch), places.split(1), strict=False):
                 shares += self._shares(row, list(parts_of(row)), place, with_targets)
         elif len(places):

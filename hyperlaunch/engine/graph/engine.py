@@ -16,6 +16,7 @@ from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.engine import Engine
 from hyperlaunch.engine.graph.runner import Runner
+from hyperlaunch.engine.graph.tower import TowerRunner
 from hyperlaunch.engine.hardware import hardware_of
 from hyperlaunch.engine.shards import WeightSource, allocate
 from hyperlaunch.engine.totals import Totals
@@ -24,6 +25,7 @@ from hyperlaunch.graph.capture.findings import generator_draws
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import CompileSpec, StepGraph
 from hyperlaunch.graph.lowering.recurrent.costs import describe_scans
+from hyperlaunch.models.vision.tower import Tower
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Batch, Objective
 from hyperlaunch.passes.base import PassReport
@@ -41,9 +43,14 @@ class GraphEngine(Engine):
         fill: WeightSource,
         seed: int,
     ) -> None:
-        super().__init__(graph, graph.inputs, allocate(graph, world.rank, fill), world)
+        inputs, tower = graph.objective.inputs(graph.target.batch), graph.objective.tower
+        super().__init__(graph, inputs, allocate(graph, world.rank, fill), world)
         self.graph, self.flops = graph, graph.flops
-        self.runner = Runner(graph, self.shards, world, seed, self.loss_scale)
+        self._tower = (
+            TowerRunner(tower, graph, self.shards, world, seed) if isinstance(tower, Tower) else None
+        )
+        self._resident = self._tower.resident if self._tower else {}
+        self.runner = Runner(graph, self.shards, world, seed, self.loss_scale, self._resident)
         self._eval_graph, self._seed = eval_graph, seed
 
     @classmethod
@@ -105,15 +112,29 @@ class GraphEngine(Engine):
         return engine
 
     def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
-        vector, gradients = self.runner(batch, self.index)
-        return Totals.of(self.graph, vector[1:]), vector[0], gradients
+        tower = self._tower
+        vector, gradients = self.runner(tower.forward(batch, self.index) if tower else batch, self.index)
+        squares = vector[0]
+        if tower is not None:
+            of_tower, more = tower.backward(self.index, self.loss_scale.value if self.loss_scale else None)
+            gradients, squares = gradients | of_tower, squares + more
+        return Totals.of(self.graph, vector[1:]), squares, gradients
+
+    def look_ahead(self, batch: Batch) -> None:
+        if self._tower is not None:
+            self._tower.look_ahead(batch)
+
+    def load_weights(self, fill: WeightSource) -> None:
+        super().load_weights(fill)
+        if self._tower is not None:
+            self._tower.reload()
 
     def measure(self, batch: Batch) -> Totals:
-        vector, _ = self._evaluator(batch, 0)
+        vector, _ = self._evaluator(self._tower.forward(batch, None) if self._tower else batch, 0)
         return Totals.of(self._evaluator.graph, vector[1:])
 
     @cached_property
     def _evaluator(self) -> Runner:
         if not self.target.training:
             return self.runner
-        return Runner(self._eval_graph(), self.shards, self.world, self._seed)
+        return Runner(self._eval_graph(), self.shards, self.world, self._seed, resident=self._resident)

@@ -141,6 +141,7 @@ class Executor:
         own: dict[Any, Callable[..., Any]] = {
             ops.wait: lambda wait: wait(),
             ops.set_gradient: self._set_gradient,
+            ops.add_to_feed: Tensor.add_,
             ops.add_loss: lambda part, term="": self._losses.setdefault(term, []).append(part),
             ops.add_product: add_product,
             ops.add_rows: lambda total, index, rows: total.index_add_(

@@ -17,14 +17,16 @@ _ALIGNMENT = 16  # bytes, at which compiled kernels expect their inputs
 
 
 class Feeds:
-    def __init__(self, step: StepGraph, rows: range, seed: int) -> None:
+    def __init__(self, step: StepGraph, rows: range, seed: int, resident: Batch | None = None) -> None:
         self._batch, self._rows, self._seed = step.target.batch, rows, seed
         sources = [node.meta["input"] for node in step.nodes() if node.op == "placeholder"]
         self._read_on_host = [
             name for name in step.inputs if Input(InputKind.FEED, f"host_{name}") in sources
         ]
         self._keys = sorted({source.name for source in sources if is_key(source)})
-        self._inputs, self._counts, self._takes_positions = step.inputs, step.counts, step.takes_positions
+        self._resident = {name: x for name, x in (resident or {}).items() if name in step.inputs}
+        self._inputs = {name: row for name, row in step.inputs.items() if name not in self._resident}
+        self._counts, self._takes_positions = step.counts, step.takes_positions
 
     def pack(self, batch: Batch, index: int) -> Tensor:
         """The batch's `positions`, if it is packed, must be on the host."""
@@ -70,6 +72,9 @@ class Feeds:
         for name, x in (on_host or {}).items():
             for feed, rows in zip(feeds, x.split(num_rows), strict=True):
                 feed[f"host_{name}"] = rows
+        for name, x in self._resident.items():
+            for feed, rows in zip(feeds, x.split(num_rows), strict=True):
+                feed[name] = rows
         return feeds
 
     def _check(self, batch: Batch) -> None:

@@ -35,7 +35,9 @@ class Runner:
         world: World,
         seed: int,
         loss_scale: LossScale | None = None,
+        resident: Mapping[str, Tensor] | None = None,
     ) -> None:
+        """`resident` has the feeds that are in no batch, and stay on the device."""
         mesh, transport = step.target.mesh, world.transport
         self.graph, self._shards, self._world, self._seed = step, shards, world, seed
         stage = mesh.index(world.rank, ["pp"])
@@ -58,7 +60,7 @@ class Runner:
 
         transport.connect(mesh, *exchanges(step), step.target.config.fsdp.symmetric_memory)
         self._executor = Executor(step, world.rank, shards, transport, functions)
-        self._feeds = Feeds(step, step.target.batch.rows(mesh, world.rank), seed)
+        self._feeds = Feeds(step, step.target.batch.rows(mesh, world.rank), seed, resident or {})
         self._tied = [
             (
                 names,

@@ -25,7 +25,6 @@ from hyperlaunch.graph.ir.step import (
     CompileSpec,
     StepGraph,
     num_bytes,
-    state_name,
     tensors,
     value,
 )
@@ -53,9 +52,8 @@ def model_flops(step: StepGraph) -> float:
     learns: set[Node] = set()
     total = 0.0
     for node in step.nodes():
-        name = state_name(node)
         num_learning = sum(x in learns for x in node.all_input_nodes)
-        if num_learning or (name and step.state[name].trainable):
+        if num_learning or step.learns(node):
             learns.add(node)
         if node.target is ops.routed_experts:  # the router's weights and LoRA's factors cost next to nothing
             operands: Any = node.args

@@ -36,6 +36,7 @@ _KNOWN = {
     ops.accumulate: Effect.ACCUMULATE,
     ops.accumulate_product: Effect.ACCUMULATE,
     ops.set_gradient: Effect.RESULT,
+    ops.add_to_feed: Effect.RESULT,
     ops.add_loss: Effect.RESULT,
     ops.backward_from: Effect.RESULT,
     ops.send: Effect.MESSAGE,

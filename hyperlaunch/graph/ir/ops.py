@@ -160,6 +160,8 @@ read_on_host: Any = define_kernel(
 
 # The step's results.
 set_gradient = _define("set_gradient(Tensor x, str name) -> ()", _nothing)
+# `total` is a feed that outlasts the step. A tower gets the gradient of its features this way.
+add_to_feed = _define("add_to_feed(Tensor total, Tensor x) -> ()", _nothing)
 # `term` names one of the objective's. Without it, x is added to the cross entropy.
 add_loss = _define('add_loss(Tensor x, str term="") -> ()', _nothing)
 

@@ -71,7 +71,7 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:
             func = torch.ops.aten.clone.default  # the literal is kept as a constant
-        if tensors(result) or func in (ops.add_loss, ops.set_gradient, ops.backward_from):
+        if tensors(result) or func in (ops.add_loss, ops.set_gradient, ops.add_to_feed, ops.backward_from):
             self.emit(func, args, kwargs, result)
         return result
 

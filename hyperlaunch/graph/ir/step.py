@@ -19,6 +19,7 @@ from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.nn.quantized import Packing
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
+from hyperlaunch.objectives.pictures import PICTURES, is_features, is_of_pictures
 from hyperlaunch.objectives.terms import Objective, Row, first_count
 
 OBJECTIVE = "the objective"  # in a label, in place of a module
@@ -308,8 +309,19 @@ class StepGraph(ModelLayout):
 
     @property
     def inputs(self) -> dict[str, Row]:
-        """The tensors of a batch."""
-        return self.objective.inputs(self.target.batch)
+        """The tensors of a batch. In place of its pictures, there is what the tower makes of them."""
+        target, inputs = self.target, self.objective.inputs(self.target.batch)
+        if self.objective.tower is None:
+            return inputs
+        del inputs[PICTURES]
+        return inputs | self.objective.tower.feeds(target.batch.seq_len, target.dtype, target.training)
+
+    def learns(self, node: Node) -> bool:
+        """Whether it is a trainable parameter, or the features of a tower that trains."""
+        if name := state_name(node):
+            return self.state[name].trainable
+        source, tower = node.meta.get("input"), self.objective.tower
+        return source is not None and is_features(source.name) and tower is not None and tower.trains
 
     @property
     def takes_positions(self) -> bool:
@@ -324,7 +336,8 @@ class StepGraph(ModelLayout):
         """Whether it is the tokens, or whatever else of the batch the model starts from."""
         source = node.meta.get("input")
         is_feed = source is not None and source.kind is InputKind.FEED
-        return is_feed and node.meta["input"].name in self.model_inputs - {"positions", "labels"}
+        name = node.meta["input"].name if is_feed else ""
+        return name in self.model_inputs - {"positions", "labels"} and not is_of_pictures(name)
 
     def nodes(self) -> Iterator[Node]:
         """All nodes, in order. The graphs may be edited meanwhile."""

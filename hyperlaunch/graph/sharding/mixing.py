@@ -28,6 +28,7 @@ from hyperlaunch.graph.sharding.branches import with_branches
 from hyperlaunch.graph.sharding.decompose import decomposed
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.sharder import Sharder
+from hyperlaunch.objectives.pictures import BLOCKS, is_of_pictures
 
 
 def confine_to_documents(step: StepGraph) -> list[Node]:
@@ -129,7 +130,9 @@ class _SequenceFollower(_Follower):
         if self._is_draw(node):
             self._draws.add(node)
             self._by_place.update(tensors(result))
-        is_positions = node.meta.get("input") == Input(InputKind.FEED, "positions")
+        source = node.meta.get("input")
+        is_feed = source is not None and source.kind is InputKind.FEED
+        is_positions = is_feed and (source.name == "positions" or is_of_pictures(source.name))
         if is_positions or not self._of_positions.isdisjoint(node.all_input_nodes):
             self._of_positions.add(node)
             self._by_place.update(tensors(result))
@@ -152,7 +155,8 @@ class _SequenceFollower(_Follower):
             raise NoRule
         positions = self.recorder.feed("positions")
         if "branches" in self.step.inputs:
-            if not attention.causal or (self.step.takes_positions and _has_formulas_of_places(attention)):
+            is_causal = attention.causal or BLOCKS in self.step.inputs  # but for pictures, in the prompt
+            if not is_causal or (self.step.takes_positions and _has_formulas_of_places(attention)):
                 raise NoRule
             attention, operands = with_branches(
                 attention, operands, self.recorder.feed("branches"), positions

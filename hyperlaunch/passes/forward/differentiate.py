@@ -19,6 +19,7 @@ from hyperlaunch.graph.capture.mutations import remove_mutations
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.step import Label, Phase, StepGraph, label, state_name, tensors, value
+from hyperlaunch.objectives.pictures import gradient_name, is_features
 from hyperlaunch.passes.base import GraphPass
 
 
@@ -73,7 +74,11 @@ class _Tracer:
         # The gradient of `x + p` may be the very tensor that the next virtual stage sends back.
         is_elsewhere = label(source).virtual_stage != used_at.virtual_stage
         recorder.label = replace(used_at, phase=Phase.BACKWARD) if is_elsewhere else label(source)
+        total = recorder.feed(gradient_name(names[0])) if is_features(names[0]) else None
         with recorder.graph.inserting_before(source.next):
+            if total is not None:
+                ops.add_to_feed(total, gradient)
+                return
             if self.target.unscales_in_the_graph:
                 # An overflow becomes NaN, which a pass that clamps the gradient cannot hide.
                 gradient = (gradient.float() / recorder.loss_scale()).nan_to_num(math.nan, math.nan, math.nan)
@@ -82,9 +87,9 @@ class _Tracer:
                 ops.set_gradient(part, name)
 
     def _visit(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if name := state_name(node):
+        if state_name(node) or self.step.learns(node):
             leaf = self.recorder.input(node.meta["input"], value(node).shape, value(node).dtype, fresh=True)
-            if self.target.training and self.step.state[name].trainable:
+            if self.target.training and self.step.learns(node):
                 used_at = label(next(iter(node.users), node))
                 self.leaves.append((node.meta["input"].names, leaf.requires_grad_(), used_at))
             return leaf

@@ -22,7 +22,7 @@ from hyperlaunch.graph.analysis.loss_terms import CROSS_ENTROPIES, added_terms, 
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
-from hyperlaunch.graph.ir.step import InputKind, Phase, StepGraph, TermSpec, When, label, reorder, state_name
+from hyperlaunch.graph.ir.step import InputKind, Phase, StepGraph, TermSpec, When, label, reorder
 from hyperlaunch.graph.lowering import loss
 from hyperlaunch.graph.lowering.matmuls import count_labels
 from hyperlaunch.graph.lowering.token_scores import Scoring, token_scores
@@ -147,4 +147,4 @@ class _LossLowering:
 
     def _learns(self, x: Tensor) -> bool:
         sources, _ = trace_back([self.expander.node(x)], lambda _: True)
-        return any(self.step.state[name].trainable for name in map(state_name, sources) if name)
+        return any(map(self.step.learns, sources))

@@ -83,7 +83,7 @@ def _balanced_cuts(step: StepGraph, calls: list[Node], blocks: list[int]) -> lis
     """The cuts that make the slowest virtual stage fastest. What follows a block counts as part of it."""
     costs = dict.fromkeys(blocks, 0.0)
     owner = blocks[0]
-    learns = {x for x in step.graph.nodes if (name := state_name(x)) and step.state[name].trainable}
+    learns = set(filter(step.learns, step.graph.nodes))
     for node in calls:
         owner = label(node).unit if label(node).block else owner
         if any(x in learns for x in node.all_input_nodes):

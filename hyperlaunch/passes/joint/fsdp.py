@@ -49,8 +49,11 @@ class Fsdp(GraphPass):
 
     def run(self, step: StepGraph) -> str:
         config, mesh = step.target.config.fsdp, step.target.mesh
-        for spec in step.state.values():
-            if config.enabled and spec.is_parameter and spec.shape:
+        for name, spec in step.state.items():
+            # A tower runs beside the graph, on every rank. A frozen one then needs no gather.
+            if is_of_tower := step.objective.tower is not None and step.objective.tower.holds(name):
+                spec.splits, spec.stages = (), tuple(range(mesh.pp))
+            if config.enabled and spec.is_parameter and spec.shape and (spec.trainable or not is_of_tower):
                 spec.splits += _splits(spec, mesh)
         parameters = [n for n in step.graph.find_nodes(op="placeholder") if _is_parameter(step, n)]
         looked_up = [node for node in parameters if _is_sharded(step, node) and look_up_in_shards(step, node)]

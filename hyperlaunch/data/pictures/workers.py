@@ -1,0 +1,49 @@
+"""Processes that decode pictures."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
+
+WORKER_DIED = "A process that decodes pictures has died, perhaps for lack of memory. Start again."
+_MOST_WORKERS = 8
+
+
+def num_workers(num_pools: int = 1) -> int:
+    """For each of the `num_pools` that share this machine."""
+    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(num_cores // num_pools, 1), _MOST_WORKERS)
+
+
+def start_workers(count: int) -> ProcessPoolExecutor:
+    """On Linux they are forked, as a DataLoader's are, and so need not import `transformers` again.
+
+    Load the processor first, and they inherit that too.
+    """
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(count, context, initializer=_follow_parent)
+    with (
+        patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+    ):
+        pool.submit(int).result()  # The first call starts them all.
+    return pool
+
+
+def _follow_parent() -> None:
+    """A worker outlasts the signal on which its parent saves a checkpoint, and never the parent itself."""
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
