@@ -93,7 +93,13 @@ class Verification:
         log.info("The layout computes what one process would.")
 
     def _compare_eagerly(self) -> None:
-        plain = PlainStep(self._model.module, self._model.objective, self._batch, [], self._run.run.seed)
+        # Any values serve for what the task has yet to add to the batch, such as DPO's reference.
+        inputs, count = (
+            self._model.objective.inputs(self._run.batch_shape(self._is_packed)),
+            num_rows(self._batch),
+        )
+        batch = {name: torch.ones(count, *x.shape, dtype=x.dtype) for name, x in inputs.items()} | self._batch
+        plain = PlainStep(self._model.module, self._model.objective, batch, [], self._run.run.seed)
         if self._world.gather(self._world.rank == 0 and plain.draws_numbers(self._model.fill))[0]:
             log.info("The model draws random numbers, which a row alone does not share. In eval mode:")
             self._model.module.eval()

@@ -12,23 +12,34 @@ from hyperlaunch.graph.ir.effects import first_input, op_name
 from hyperlaunch.graph.ir.recurrent_ops import OP_FOR
 from hyperlaunch.graph.ir.step import value
 
+aten = torch.ops.aten
+
 
 def record_recurrent(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return OP_FOR[function](*args, None, 0, False)
 
 
 def skip_whole_parts(graph: Graph) -> None:
-    """`transformers` cuts a scan's sequence into all of it and nothing, and joins the one result.
+    """Remove cuts and joins that have all of a tensor as their one part, since they seem to mix positions.
 
-    Those ops would seem to mix positions, and would copy.
+    `transformers` does that around a scan, and appends attention's keys to an empty cache.
     """
     for node in graph.nodes:
-        if (whole := _whole_of(node)) and value(whole).shape == value(node).shape:
+        whole = _source_of(node)
+        if whole is None or (value(whole).shape, value(whole).dtype) != (
+            value(node).shape,
+            value(node).dtype,
+        ):
+            continue
+        if value(whole).stride() == value(node).stride():
             node.replace_all_uses_with(whole)
+        elif value(node).is_contiguous():
+            node.target, node.args, node.kwargs = aten.contiguous.default, (whole,), {}
 
 
-def _whole_of(node: Node) -> Node | None:
+def _source_of(node: Node) -> Node | None:
+    """The tensor that the node is a part of, or the last that it joins."""
     if node.target is getitem and op_name(first_input(node)) == "tensor_split":
         return first_input(first_input(node))
-    parts: Any = node.args[0] if node.target is torch.ops.aten.cat.default else ()
-    return parts[0] if len(parts) == 1 and value(parts[0]).stride() == value(node).stride() else None
+    parts: Any = node.args[0] if node.target is aten.cat.default else [None]
+    return parts[-1]

@@ -63,6 +63,7 @@ class MatrixSharder(Sharder):
             aten.mean.dim: self._sum,
             aten.layer_norm.default: self._layer_norm,
             aten.cat.default: self._cat,
+            aten.repeat_interleave.self_int: self._repeat,
             ops.attend: self._attention,
             causal_conv: self._convolution,
             **dict.fromkeys(SCANS, self._scan),
@@ -154,6 +155,12 @@ class MatrixSharder(Sharder):
         sections = [size for x in parts for size in _sections(x)]
         shard = Shard.in_sections(parts[0].shard.dim, self.size, sections)
         return self.place(node, torch.cat([x.local for x in parts], dim), shard)
+
+    def _repeat(self, node: Node, x: Any, repeats: int, dim: int | None, output_size: Any) -> Any:
+        """The heads that share a group are on the rank that has the group."""
+        if dim is None or not self._has_features(x, [dim]) or x.shard.sections:
+            return NotImplemented
+        return self.place(node, x.local.repeat_interleave(repeats, dim), x.shard)
 
     def _sum(self, node: Node, x: Any, dims: Any, keepdim: bool, dtype: Any) -> Any:
         """A sum or a mean over sharded features, as in a norm over all heads."""

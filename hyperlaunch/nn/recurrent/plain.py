@@ -4,6 +4,7 @@ Each `step` takes a state and a token's inputs, and gives the next state and the
 in `graph/lowering/recurrent` are tested against these.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from hyperlaunch.nn.recurrent.segments import NO_PARENT, segments_of
 
 NORM_EPS = 1e-6  # added to the squared length of a query or a key
+# Backward needs each token's state. Past this many elements, it starts again from one in each stretch.
+_MOST_KEPT, _STRETCH = 2**22, 64
 
 
 def causal_conv(
@@ -77,18 +81,31 @@ def _scan(
     depth: int,
 ) -> Tensor:
     """The outputs, as [rows, tokens, ...]. Each segment starts from zeros or from its parent's last state."""
+
+    def run(state: Tensor, stretch: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+        outputs = []
+        for token in stretch:
+            state, output = step(state, *token)
+            outputs.append(output)
+        return state, torch.stack(outputs)
+
     num_rows, length = inputs[0].shape[:2]
+    is_large = num_rows * length * math.prod(state_shape) > _MOST_KEPT
     places = np.tile(np.arange(length), (num_rows, 1)) if positions is None else np.array(positions.tolist())
     tokens = list(zip(*(x.flatten(0, 1).unbind() for x in inputs), strict=True))
     last_states: list[Tensor] = []
     outputs = []
     for start, stop, parent, _ in segments_of(places, depth > 0):
         state = inputs[0].new_zeros(state_shape) if parent == NO_PARENT else last_states[parent]
-        for token in tokens[start:stop]:
-            state, output = step(state, *token)
+        for first in range(start, stop, _STRETCH):
+            stretch = tokens[first : min(first + _STRETCH, stop)]
+            if is_large:
+                state, output = checkpoint(run, state, stretch, use_reentrant=False, preserve_rng_state=False)
+            else:
+                state, output = run(state, stretch)
             outputs.append(output)
         last_states.append(state)
-    return torch.stack(outputs).unflatten(0, (num_rows, length))
+    return torch.cat(outputs).unflatten(0, (num_rows, length))
 
 
 def _for_each_head(x: Tensor, num_heads: int) -> Tensor:

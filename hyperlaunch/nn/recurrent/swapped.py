@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -75,10 +76,16 @@ def _delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
-) -> tuple[Tensor, None] | None:
-    if initial_state is not None or output_final_state:
+) -> tuple[Tensor, Tensor | None] | None:
+    if initial_state is not None:
         return None
-    return gated_delta_rule(query, key, value, g, beta, normalize=use_qk_l2norm_in_kernel), None
+    layer = partial(gated_delta_rule, normalize=use_qk_l2norm_in_kernel)
+    output = layer(query, key, value, g, beta)
+    if not output_final_state:
+        return output, None
+    width = key.shape[3]
+    rows = layer(_with_identity(query), *(_with_zeros(x, width) for x in (key, value, g, beta)), scale=1.0)
+    return output, wide(rows[:, -width:]).transpose(1, 2).contiguous()
 
 
 def _mamba2_scan(
@@ -96,13 +103,32 @@ def _mamba2_scan(
     return_final_states: bool = False,
     z: Tensor | None = None,
     **_: Any,
-) -> Tensor | None:
-    if initial_states is not None or return_final_states or z is not None:
+) -> Tensor | tuple[Tensor, Tensor] | None:
+    if initial_states is not None or z is not None:
         return None
     dt = wide(dt) if dt_bias is None else wide(dt) + dt_bias
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     output = ssd_scan(hidden_states, dt, A, B, C)
-    return output if D is None else (output + wide(D)[:, None] * hidden_states).to(output.dtype)
+    output = output if D is None else (output + wide(D)[:, None] * hidden_states).to(output.dtype)
+    if not return_final_states:
+        return output
+    size = B.shape[3]
+    x, dt, b = (_with_zeros(each, size) for each in (hidden_states, dt, B))
+    return output, wide(ssd_scan(x, dt, A, b, _with_identity(C))[:, -size:]).movedim(1, 3).contiguous()
+
+
+# A config with `use_cache` asks for the last state. Further tokens that write nothing read it out, one row
+# each. Training does not use it, so that call is dropped from the graph.
+
+
+def _with_zeros(x: Tensor, num_tokens: int) -> Tensor:
+    return F.pad(x, (0, 0) * (x.dim() - 2) + (0, num_tokens))
+
+
+def _with_identity(queries: Tensor) -> Tensor:
+    num_rows, _, num_groups, width = queries.shape
+    identity = torch.eye(width, dtype=queries.dtype, device=queries.device)
+    return torch.cat([queries, identity[:, None].expand(num_rows, -1, num_groups, -1)], 1)
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
