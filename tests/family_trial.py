@@ -44,7 +44,11 @@ from tests.tiny_families import save_tiny
 from tests.train.runs import column
 
 # On one rank. With adapters there is no reference: the exports must have the loss that the run logged.
-ALONE = {"whole": "", "lora": "lora.rank=4 optimizer=adamw optimizer.lr=0.01 checkpoint.every=2"}
+ALONE = {
+    "compiled": "",  # as by default. No other layout is.
+    "whole": "",
+    "lora": "lora.rank=4 optimizer=adamw optimizer.lr=0.01 checkpoint.every=2",
+}
 LAYOUTS = {
     "fsdp": "fsdp.enabled=true",
     "pp": "pp.stages=2",
@@ -169,7 +173,7 @@ def num_ranks(layout: str) -> int:
     return 4 if layout in ("ep_fsdp", "ep_pp", "ep_tp", "ep_cp") else 2
 
 
-def train_rank(folder: Path, layout: str, data: str, compiled: bool, rank: int, port: int) -> Outcome | None:
+def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Outcome | None:
     """Rank 0 also exports and compares."""
     size = num_ranks(layout)
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
@@ -182,10 +186,11 @@ def train_rank(folder: Path, layout: str, data: str, compiled: bool, rank: int, 
         *(f"train.steps={STEPS}", f"train.global_batch_size={BATCH}", f"train.seq_len={LENGTH}"),
         *("optimizer=sgd", f"optimizer.lr={reference['rate']}", "train.max_grad_norm=null"),
         "train.check_memory=false",
-        *("launch.device=cpu", f"run.dir={folder / layout}", *["inductor.mode=none"] * (not compiled)),
+        *("launch.device=cpu", f"run.dir={folder / layout}", "engine=graph"),
+        *([] if layout == "compiled" else ["inductor.mode=none"]),
         *(ALONE | LAYOUTS | EXPERT_LAYOUTS)[layout].split(),
     ]
-    keys = list({key.partition("=")[0]: key for key in ["engine=graph", *keys]}.values())
+    keys = list({key.partition("=")[0]: key for key in keys}.values())
     world = World.join("cpu", _PATIENCE_S)
     with redirect_stderr(io.StringIO()) as said:
         job = preflight(Job(compose(keys)), size)
@@ -278,7 +283,7 @@ def _report(pipe: Connection, function: Callable[..., Outcome | None], *args: An
     pipe.poll(None)  # A rank that left now could make the other one crash.
 
 
-def try_family(family: str, layouts: list[str], compiled: bool = False) -> dict[str, Outcome]:
+def try_family(family: str, layouts: list[str]) -> dict[str, Outcome]:
     """By layout, after the `reference`. If `transformers` cannot train the tiny checkpoint, only that."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -291,6 +296,6 @@ def try_family(family: str, layouts: list[str], compiled: bool = False) -> dict[
                 port = probe.getsockname()[1]
             packs = family in PUBLISHED or ("yes", "") in map(outcomes.get, ("packed", "ep_packed"))
             data = _DOCUMENTS if packs or layout.endswith("packed") else _STREAM
-            job = train_rank, folder, layout, data, compiled
+            job = train_rank, folder, layout, data
             outcomes[layout] = in_processes(*((*job, rank, port) for rank in range(num_ranks(layout))))
         return outcomes
