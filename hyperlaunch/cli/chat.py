@@ -2,23 +2,26 @@
 
 import io
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import short_path
+from hyperlaunch.data.records.pictures import IN_MESSAGE, PLACEHOLDER
 from hyperlaunch.errors import InputError
 from hyperlaunch.run_folder.named_step import choose_checkpoint
 
 if TYPE_CHECKING:
     from hyperlaunch.export.generate import Generator
 
+_ADD_PICTURE = "/image "
 _RECORD_ENDINGS = {".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv"}
 
 
@@ -27,6 +30,13 @@ def main(args: list[str]) -> int:
     parser.add_argument("RUN_DIR", help="the folder that was run.dir in training")
     parser.add_argument("--step", metavar="best|N", help="the checkpoint to take (default: the newest)")
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture for the first line; repeatable",
+    )
     parser.add_argument("--raw", action="store_true", help="continue each line, with no chat template")
     parser.add_argument(
         "--temperature", type=float, default=0, metavar="T", help="default: 0, the likeliest token"
@@ -37,6 +47,9 @@ def main(args: list[str]) -> int:
         parser.error("--temperature needs a number from 0")
     if given.max_new_tokens < 1:
         parser.error("--max-new-tokens needs 1 or more")
+    for name in given.image:
+        if not os.path.isfile(os.path.expanduser(name)):
+            parser.error(f"--image {name} is no file")
     run = load_run(given.RUN_DIR)
     checkpoint = choose_checkpoint(Path(run.run.dir), given.step)
     if find_spec("transformers") is None:
@@ -52,22 +65,46 @@ def main(args: list[str]) -> int:
         )
         if given.system is not None and not is_chat:
             raise InputError("--system has no effect on a model that continues text. Remove it.")
+        if given.image and not is_chat:
+            raise InputError("--image needs a model that answers through its chat template. Remove it.")
+        pictures = [generator.open_picture(name) for name in given.image]
         does = "answers each line, through its chat template" if is_chat else "continues each line as text"
         print(f"{short_path(checkpoint)} {does}.", file=sys.stderr)
-        _converse(generator, is_chat, given.system)
+        if is_chat and generator.takes_pictures:
+            print(f"A line `{_ADD_PICTURE}FILE` adds a picture to the next one.", file=sys.stderr)
+        _converse(generator, is_chat, given.system, pictures)
     return 0
 
 
-def _converse(generator: "Generator", is_chat: bool, system: str | None) -> None:
-    messages = [] if system is None else [{"role": "system", "content": system}]
+def _converse(generator: "Generator", is_chat: bool, system: str | None, pictures: list[Any]) -> None:
+    num_shown = 0
+    messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     for line in _lines():
+        if is_chat and generator.takes_pictures and line.startswith(_ADD_PICTURE):
+            try:
+                pictures.append(generator.open_picture(line.removeprefix(_ADD_PICTURE).strip()))
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(error, file=sys.stderr)
+            continue
         if is_chat:
-            messages.append({"role": "user", "content": line})
-            messages.append({"role": "assistant", "content": generator.answer(messages)})
+            messages.append(_question(line, len(pictures) - num_shown))
+            messages.append({"role": "assistant", "content": generator.answer(messages, pictures)})
+            num_shown = len(pictures)
         else:
             generator.continue_text(line)
         if generator.was_cut_off:
             print("(cut off at --max-new-tokens)", file=sys.stderr)
+
+
+def _question(line: str, num_pictures: int) -> dict[str, Any]:
+    """Its pictures come first, unless the line marks a place for each."""
+    if not num_pictures:
+        return {"role": "user", "content": line}
+    if line.count(PLACEHOLDER) != num_pictures:
+        line = PLACEHOLDER * num_pictures + line.replace(PLACEHOLDER, "")
+    return {"role": "user", "content": line, IN_MESSAGE: True}
 
 
 def _lines() -> Iterator[str]:

@@ -22,6 +22,7 @@ from hyperlaunch.export.auto_tokenizer import settle_tokenizer
 from hyperlaunch.export.checks import check_adapter, check_failed, check_model, quietly, sample_tokens
 from hyperlaunch.export.configs import GENERATION_CONFIG, write_configs, write_generation_config
 from hyperlaunch.export.folder import refuse_occupied, staged
+from hyperlaunch.export.processor import check_processor, write_processor
 from hyperlaunch.export.tokenizer import trained_tokenizer, write_tokenizer
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_merged_weights
@@ -29,6 +30,7 @@ from hyperlaunch.hub.model_files import resolve_pretrained
 from hyperlaunch.machine.folders import refuse_url
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.multimodal import is_multimodal
 from hyperlaunch.models.pretrained.weights import saved_names
 from hyperlaunch.models.transformers_model import is_transformers_class
 from hyperlaunch.run_folder.changes import flat_keys
@@ -119,6 +121,10 @@ class _Writer:
             write_configs(built, self._token_ids, self._stops, self._dtype, folder)
             difference = self._settle_tokenizer()
         lines = self._judge_tokenizer(difference)
+        if built.pretrained_dir and is_multimodal(built.hub_config):
+            write_processor(self._spec.data, built.pretrained_dir, folder)
+        if built.pretrained_dir and built.tower and self._check:
+            lines.append(check_processor(self._spec.data, built.pretrained_dir, folder))
         write_merged_weights(self._weights, self._dtype, folder, more)
         if quantize and self._weights.as_quantized:
             lines.append(f"The frozen weights have the values that model.quantize={quantize} gave them.")
@@ -135,6 +141,8 @@ class _Writer:
         refuse_changed_config(self._spec.config, built)
         writer = AdapterWriter(self._spec.config, self._weights)
         writer.write(self._dtype, folder)
+        if built.pretrained_dir and built.tower:
+            write_processor(self._spec.data, built.pretrained_dir, folder)
         lines = writer.notes()
         if quantize:
             lines.append(f"It trained beside weights in {quantize}, so load the base in those bits.")

@@ -1,6 +1,5 @@
 """Write the config.json and generation_config.json of an export, starting from the pretrained model's."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +31,6 @@ def write_configs(
         return
     if (model.pretrained_dir / GENERATION_CONFIG).is_file():
         write_generation_config(model, token_ids, stops, folder)
-    for processor in model.pretrained_dir.glob("*processor_config.json") if is_multimodal(config) else ():
-        shutil.copyfile(processor, folder / processor.name)
-        if "chat_template" in (fields := read_json(processor)) and (folder / "chat_template.jinja").exists():
-            template = (folder / "chat_template.jinja").read_bytes().decode()
-            write_json(folder / processor.name, fields | {"chat_template": template})
 
 
 def write_generation_config(

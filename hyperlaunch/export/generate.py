@@ -1,8 +1,9 @@
 """Generate text from a checkpoint. It goes through an export, so it tries what a server would be given."""
 
+import inspect
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,35 @@ import jinja2
 import torch
 import transformers
 
+from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.chat.template import Template
+from hyperlaunch.data.pictures.decode import decode, name_of, read_bytes
+from hyperlaunch.data.pictures.find import has_tower
+from hyperlaunch.data.pictures.processor import ProcessorSpec, load_processor
+from hyperlaunch.data.records.fields import BadRecord
+from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import write_export
 from hyperlaunch.hub.model_files import CONFIG
+from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 _GPU_SHARE = 0.9  # of the free memory. The rest is for the keys and values.
 
 
 class Generator:
     """Each method prints its text as it comes, and returns it."""
 
-    def __init__(self, folder: Path, max_new_tokens: int, temperature: float) -> None:
-        on_gpu = torch.cuda.is_available()
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto" if on_gpu else torch.float32, trust_remote_code=False
-        )
+    def __init__(self, folder: Path, data: DataConfig, max_new_tokens: int, temperature: float) -> None:
+        on_gpu, self.takes_pictures = torch.cuda.is_available(), has_tower(folder)
+        self._spec = ProcessorSpec.of(data, folder)
+        self._files = TokenizerFiles(folder / "tokenizer.json", for_pictures=bool(data.pictures))
+        auto = "AutoModelForImageTextToText" if self.takes_pictures else "AutoModelForCausalLM"
+        with without_timm_towers():
+            model: Any = getattr(transformers, auto).from_pretrained(
+                folder, dtype="auto" if on_gpu else torch.float32, trust_remote_code=False
+            )
         if on_gpu and model.get_memory_footprint() > _GPU_SHARE * torch.cuda.mem_get_info()[0]:
             print("The merged model does not fit on the GPU, so it runs on the CPU.", file=sys.stderr)
             on_gpu = False
@@ -46,7 +60,38 @@ class Generator:
     def continue_text(self, text: str) -> str:
         return self._generate(self._tokenizer.encode(text))
 
-    def answer(self, messages: Messages) -> str:
+    def open_picture(self, name: str) -> Any:
+        if not self.takes_pictures:
+            raise InputError(f"This run's model takes no pictures. Leave {name} out.")
+        load_processor(self._spec)
+        file = Path(name).expanduser()
+        try:
+            return decode(read_bytes(file), self._spec.max_pixels, name_of(file))
+        except BadRecord as error:
+            raise InputError(f"{str(error).partition('. ')[0]}. Name another file.") from None
+
+    def _answer_about(self, messages: Messages, pictures: Sequence[Any]) -> str:
+        """Each `<image>` in a message that has `IN_MESSAGE` stands for one of the pictures."""
+        template = Template(*self._files.chat_templates()["default"], self._files.named_tokens())
+        try:
+            prompt = template.render(messages, {}, prompt=True)
+            if not pictures:
+                return self._generate(self._tokenizer.encode(prompt, add_special_tokens=False)).strip()
+            outputs = load_processor(self._spec)(pictures, prompt)
+        except BadRecord as error:
+            raise InputError(f"This conversation fails: {error}") from None
+        ids, accepted = outputs.pop("input_ids")[0], inspect.signature(self._model.forward).parameters
+        inputs = {name: torch.from_numpy(x) for name, x in outputs.items() if name in accepted}
+        inputs = {
+            name: x.to(self._model.device, self._model.dtype if x.is_floating_point() else None)
+            for name, x in inputs.items()
+            if name != "attention_mask"
+        }
+        return self._generate(ids.tolist(), **inputs).strip()
+
+    def answer(self, messages: Messages, pictures: Sequence[Any] = ()) -> str:
+        if self.takes_pictures and len(self._tokenizer) > 256:
+            return self._answer_about(messages, pictures)
         try:
             prompt = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except jinja2.TemplateError as error:
@@ -92,4 +137,4 @@ def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) ->
                 f"{checkpoint} trained on tokens with no data.tokenizer, so they cannot be turned into text. "
                 "Export it, and put the tokenizer's files beside the weights."
             )
-        yield Generator(folder, max_new_tokens, temperature)
+        yield Generator(folder, load_run(checkpoint).data, max_new_tokens, temperature)

@@ -48,12 +48,12 @@ def build_model(spec: ModelSpec, weights: bool = True) -> BuiltModel:
         tokenizer = load_tokenizer(find_tokenizer(spec.data, folder))
         added = tuple(tokenizer.specials[token] for token in spec.data.add_tokens)
         built = replace(grow_vocabulary(built, tokenizer.size), added_tokens=added)
-    lora = spec.lora if is_pinned(spec.lora) else pin_adapter(spec.lora)
+    lora = spec.lora if is_pinned(spec.lora) else pin_adapter(spec.lora, with_tower=bool(built.tower))
+    if lora.rank:  # The factors that lora.init_from has for the tower count, even if they do not train.
+        with _without_tower(built, unless=config.train_vision or lora.init_from is not None):
+            built = _with_lora(built, lora, seed)
     if built.tower and not config.train_vision:
         built.tower.freeze()
-    if lora.rank:
-        with _without_tower(built, unless=config.train_vision):
-            built = _with_lora(built, lora, seed)
     freeze(built.module, config.freeze)
     if built.tower and not built.tower.trains:
         if config.train_vision:

@@ -28,6 +28,7 @@ from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.memory import KINDS, memory_over_step, shard_bytes
 from hyperlaunch.plan.timing import RankTimes, time_step
+from hyperlaunch.plan.tower import TowerPlan, plan_tower
 
 # A choice by memory aims for this share of it, and accepts a little more. The rest is for what a plan
 # leaves out, such as evaluation.
@@ -101,6 +102,7 @@ class Plan:
     expert_layers: Mapping[ExpertLayers, int] = field(default_factory=dict)
     kept: Sequence[SavedActivations] = ()
     scans: str = ""  # which kernels the recurrent layers get
+    tower: TowerPlan | None = None
 
     @property
     def fullest(self) -> RankPlan:
@@ -158,6 +160,7 @@ class Plan:
             "uncosted_ops": list(self.uncosted_ops),
             "parallel_plan": dict(self.parallel_plan),
             "experts": [{"layers": count, **each._asdict()} for each, count in self.expert_layers.items()],
+            **({"tower": asdict(self.tower)} if self.tower else {}),
             "recompute": [kept.choices for kept in self.kept],
             **({"step_range_s": self.step_range} if self.machine.hardware.device == "cuda" else {}),
         }
@@ -181,14 +184,31 @@ def make_plan(
             step.target = replace(target, budgets=budgets)
             own = [*reports, *pipeline.run(step, dump_dir=dump_dir, part=slice(middle, None))]
             step_s, ranks = _estimate(step, job, machine)
+            if tower := plan_tower(job, model, step, machine.slowdown):
+                step_s, ranks = step_s + tower.step_s, [_with_tower(rank, tower, step_s) for rank in ranks]
             totals = step.num_parameters, step.flops, step_s
             findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
-            return Plan(job, machine, step.target, *totals, own, ranks, *findings, describe_scans(step))
+            return Plan(
+                job, machine, step.target, *totals, own, ranks, *findings, describe_scans(step), tower
+            )
 
         if not target.config.chosen_by_memory:
             return finish(step, ())
         plan = _spend_spare_memory(lambda budgets: finish(step.copy(), budgets))
         return finish(step, plan.target.budgets) if dump_dir else plan
+
+
+def _with_tower(rank: RankPlan, tower: TowerPlan, step_s: float) -> RankPlan:
+    """It runs ahead of the step's first instruction, and its backward ahead of the update."""
+    memory, column = rank.memory.copy(), KINDS.index
+    memory[:, column("gathered")] += tower.weight_bytes
+    memory[-1 if tower.trains else 0, column("activations")] += tower.activation_bytes
+    memory[-1, column("gradients")] += tower.gradient_bytes
+    rank.clock.compute_s += tower.step_s
+    added = int(memory.sum(1).max()) - rank.peak_bytes
+    reserved = rank.reserved_bytes and rank.reserved_bytes + added
+    bubble = rank.bubble * step_s / (step_s + tower.step_s)
+    return replace(rank, memory=memory, reserved_bytes=reserved, bubble=bubble)
 
 
 def _spend_spare_memory(plan_with: Callable[[tuple[float, ...]], Plan]) -> Plan:

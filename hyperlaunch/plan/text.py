@@ -9,6 +9,7 @@ from rich.text import Text
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.graph.ir.step import PRECISIONS, ExpertLayers, SavedActivations
 from hyperlaunch.plan.estimate import Plan
+from hyperlaunch.plan.tower import SIDE, TowerPlan
 
 
 def size_text(num_bytes: float) -> str:
@@ -44,6 +45,18 @@ def experts_text(layers: ExpertLayers, count: int) -> str:
         f"A rank gets {layers.usual_rows:,} rows under even routing and at most {layers.most_rows:,}, which "
         f"take {size_text(layers.most_bytes)} while a layer runs. The memory below holds for any routing, "
         "and the times for an even one."
+    )
+
+
+def tower_text(tower: TowerPlan) -> str:
+    memory = size_text(tower.weight_bytes + tower.gradient_bytes + tower.activation_bytes)
+    later = "" if tower.trains else " Once their features are kept, it costs nothing."
+    return (
+        f"Tower: {tower.num_parameters:,} parameters, which {'train' if tower.trains else 'are frozen'}. A "
+        f"picture of {SIDE} x {SIDE} pixels is {tower.picture_tokens:,} tokens, and takes "
+        f"{time_text(tower.picture_s)} and {memory} beside the stored weights. The plan fills each sequence "
+        f"with such pictures: {tower.pictures_on_a_rank:,} for a rank, and {time_text(tower.step_s)} of the "
+        f"step.{later}"
     )
 
 
@@ -84,6 +97,8 @@ def show_plan(plan: Plan, console: Console) -> None:
         console.print(_table(["tp.plan", "style"], plan.parallel_plan.items()), "")
     if plan.cp_modes:
         _say(console, f"Attention along cp: {plan.cp_modes}.\n")
+    if plan.tower:
+        _say(console, f"{tower_text(plan.tower)}\n")
     if plan.scans:
         _say(console, f"{plan.scans}\n")
     for layers, count in plan.expert_layers.items():

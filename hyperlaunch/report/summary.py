@@ -34,6 +34,12 @@ def summary(
         held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
         facts["Data"] = f"{run.data.target or _paths(run.data)}: {len(data.train):,} samples{held_out}"
         del facts["Tokenizer"]
+    if model.tower and data.gallery is not None:
+        kept = run.data.feature_cache_gib and not job.engine.is_eager
+        tower = (
+            "trains" if model.tower.trains else "is frozen" + (", and its features are kept" if kept else "")
+        )
+        facts["Pictures"] = f"{len(data.gallery):,}. The tower {tower}."
     if objective:
         facts["Objective"] = objective
     lines = [f"{name:<12}{text}" for name, text in facts.items()]

@@ -128,6 +128,8 @@ class _Finder:
         )
 
     def _check_names(self, saved: Reader, names: Collection[str]) -> None:
+        tower = self.model.tower  # A run on text has left it as it was pretrained.
+        names = [name for name in names if name in saved.shapes or not (tower and tower.holds(name))]
         missing = [name for name in names if name not in saved.shapes]
         unused = [name for name in saved.shapes if name not in names]
         if len(missing) == len(names):

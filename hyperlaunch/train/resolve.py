@@ -36,9 +36,10 @@ def resolve(
     `earlier` is the checkpoint that the job starts from, and with `resumes` it is the run's own. Without
     `weights`, none are downloaded, and a trial makes up the model's buffers.
     """
-    job = pin_revisions(job, earlier)
+    job = with_pictures_settled(pin_revisions(job, earlier), training, downloads_data=weights)
     stored = load_run(earlier).lora if earlier and resumes else None
-    return after_trial(job.with_sections(lora=pin_adapter(job.recipe.lora, stored)), training, weights)
+    lora = pin_adapter(job.recipe.lora, stored, with_tower=bool(job.recipe.data.pictures))
+    return after_trial(job.with_sections(lora=lora), training, weights)
 
 
 def pin_revisions(job: Job, checkpoint: Path | None) -> Job:

@@ -21,7 +21,9 @@ from hyperlaunch.engine.build import build_engine
 from hyperlaunch.engine.engine import Engine
 from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.hardware import stated_hardware
+from hyperlaunch.errors import InputError
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import Machine, machine_of_ranks, runtime_bytes
 from hyperlaunch.plan.text import kept_lines
@@ -59,6 +61,11 @@ def initial_weights(
 ) -> InitialWeights:
     """For training. A resume trains the rows of tokens that its checkpoint does, unless it adds tokens."""
     run, model = job.recipe, as_it_starts(model, saved)
+    if model.tower and saved and carried_factors(model.module):
+        raise InputError(
+            f"{saved.folder} trained on text, and only carries its adapter's factors for the tower. Export "
+            "it with --adapter, and name that in lora.init_from."
+        )
     if not (saved and resumes) or load_run(saved.folder).data.add_tokens != run.data.add_tokens:
         model = with_new_tokens(model, saved, data, world)
     if model.trained_tokens:

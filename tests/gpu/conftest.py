@@ -19,4 +19,5 @@ def given(tmp_path_factory):
         "text": [f"data.path={text}", f"data.tokenizer={folder}/8b"],
         "chats": [f"data.path={chats}", pretrained],
         "pretrained": [pretrained],
+        "pictures": [f"model.pretrained={inputs.write_gemma3_4b(folder / 'gemma')}"],
     }

@@ -48,8 +48,38 @@ def write_pretrained(folder, shape, *keys):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / name)
     (folder / "config.json").write_text(json.dumps(model.hub_config))
+    return _with_hollow_weights(folder, model.module)
+
+
+def write_gemma3_4b(folder):
+    """With the published sizes, and the tests' small tokenizer."""
+    import torch
+    import transformers
+
+    from tests.pictures.families import FAMILIES, save_processor
+
+    text = {"vocab_size": 262208, "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    tower = {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+    }
+    tower |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
+    tiny = FAMILIES["gemma3"]
+    sizes = {"text_config": text, "vision_config": tower, "mm_tokens_per_image": 256}
+    config = transformers.Gemma3Config(**tiny.config | sizes)
+    config.save_pretrained(folder)
+    images = tiny.images | {"size": {"height": 896, "width": 896}}
+    save_processor(tiny._replace(images=images, processor={"image_seq_length": 256}), folder)
+    with torch.device("meta"):
+        return _with_hollow_weights(folder, transformers.Gemma3ForConditionalGeneration(config))
+
+
+def _with_hollow_weights(folder, module):
     entries, size = {}, 0
-    for name, parameter in model.module.named_parameters():
+    for name, parameter in module.named_parameters():
         start, size = size, size + 2 * math.prod(parameter.shape)
         entries[name] = {"dtype": "BF16", "shape": list(parameter.shape), "data_offsets": [start, size]}
     header = json.dumps(entries).encode()

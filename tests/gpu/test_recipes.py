@@ -19,6 +19,7 @@ RECIPES = {
     "llama8b_qlora": ("chats", "+recipe=llama8b_qlora"),
     "llama8b_fp8": ("text", "+recipe=llama8b precision=fp8"),
     "llama8b_dpo": ("pretrained", "+recipe=llama8b_dpo"),
+    "gemma3_4b_pictures": ("pictures", "+recipe=gemma3_4b_pictures"),
     "llama70b": ("text", "+recipe=llama70b"),
     "qwen3_30b_a3b": ("text", "+recipe=qwen3_30b_a3b"),
     "deepseek_v3": ("text", "+recipe=deepseek_v3"),

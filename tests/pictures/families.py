@@ -158,8 +158,12 @@ def save_family(name, folder):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **json.loads(json.dumps(family.config)))
     with_random_weights(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    save_processor(family, folder)
+    return folder
+
+
+def save_processor(family, folder):
     _save_tokenizer(folder, family.tokens)
     (folder / "chat_template.jinja").write_text(_template(family.picture))
     (folder / "preprocessor_config.json").write_text(json.dumps(family.images))
     (folder / "processor_config.json").write_text(json.dumps(family.processor))
-    return folder

@@ -79,8 +79,8 @@ def test_spare_memory_is_offered_for_speed(call):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("recipe", yaml_files(shipped("recipes")))
-def test_no_built_in_recipe_needs_the_hub(recipe):
+@pytest.mark.parametrize("recipe", [x for x in yaml_files(shipped("recipes")) if "pictures" not in x])
+def test_no_built_in_recipe_for_text_needs_the_hub(recipe):
     run = compose([f"+recipe={recipe}"])
     known = with_known_shape(Job(run)).recipe
     assert known.model.pretrained is None and known.lora == run.lora

@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from torch import Tensor
 from hyperlaunch.distributed.world import World
 from hyperlaunch.machine.folders import cache_folder
 
-_LEAST_FREE_BYTES = 10 * 2**30  # of the disk, which checkpoints may need
+_LEAST_FREE_BYTES = 2 * 2**30  # of the disk, which checkpoints may need
 
 
 class FeatureCache:
@@ -28,6 +29,7 @@ class FeatureCache:
         self._folder, self._began = cache_folder("features"), time.time()
         self._is_on, self.tower_key = most_bytes > 0, ""
         """What decides the features, but for the picture."""
+        self._writer = ThreadPoolExecutor(1, "features")
         files = _files_in(self._folder) if self._is_on else []
         self._room = (most_bytes - sum(size for _, size, _ in files)) / world.size
         self._removable = [file for _, _, file in sorted(files, reverse=True)][world.rank :: world.size]
@@ -52,17 +54,13 @@ class FeatureCache:
         file, size = self._file(checksum), features.nbytes + 4
         if not self._is_on or not self._make_room(size):
             return
-        draft = file.with_suffix(f".{os.getpid()}.partial")
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(file.parent).free > _LEAST_FREE_BYTES:
-                content = features.contiguous().view(-1).view(torch.uint8).cpu().numpy().tobytes()
-                draft.write_bytes(content + _crc(content))
-                draft.replace(file)
-                self._room -= size
-        except OSError:
-            with suppress(OSError):
-                draft.unlink()
+        self._room -= size
+        content = features.contiguous().view(-1).view(torch.uint8).to("cpu", non_blocking=True)
+        if not features.is_cuda:
+            return _save(file, content)
+        arrived = torch.cuda.current_stream(features.device).record_event()
+        self._writer.submit(arrived.synchronize)  # The step does not wait for the copy or for the disk.
+        self._writer.submit(_save, file, content)
 
     def _make_room(self, size: int) -> bool:
         while self._room < size and self._removable:
@@ -76,6 +74,18 @@ class FeatureCache:
     def _file(self, checksum: bytes) -> Path:
         name = hashlib.sha256(self.tower_key.encode() + checksum).hexdigest()
         return self._folder / name[:2] / name[2:32]
+
+
+def _save(file: Path, content: Tensor) -> None:
+    draft = file.with_suffix(f".{os.getpid()}.partial")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(file.parent).free > _LEAST_FREE_BYTES:
+            draft.write_bytes(b"".join([content.numpy().data, _crc(content.numpy().data)]))
+            draft.replace(file)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _files_in(folder: Path) -> list[tuple[float, int, str]]:

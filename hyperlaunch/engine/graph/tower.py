@@ -108,22 +108,20 @@ class TowerRunner:
             module.training = is_training and index is not None
         for x in self.resident.values():
             x.zero_()
-        self._for_backward, computed = [], []
+        self._for_backward = []
         for uses in self._own_pictures(batch):
             first = uses[0]
             if (features := self._read_ahead.pop(first.request, None)) is None:
                 outputs = without_padding(self._tower.reader.get(first.request))
                 features = self._encode(first, outputs, index or 0)
                 if not self._weights.trained:
-                    computed.append((first.picture.checksum, features))
+                    self._cache.write(first.picture.checksum, features)
                 elif index is not None:
                     self._for_backward.append((first, outputs))
             features = upload(features, self._world.device)
             for use in uses:
                 for name, level in zip(self._levels, features, strict=True):
                     self.resident[name].flatten(0, 1).index_copy_(0, self._places(use), level)
-        for checksum, features in computed:
-            self._cache.write(checksum, features)
         self._add_up(self._levels)
         return self._feeds(batch)
 

@@ -54,7 +54,8 @@ class Adapter:
     trained_tokens: dict[str, tuple[int, ...]]  # By the ending of a module's path.
 
 
-def read_adapter(name_or_folder: str) -> Adapter:
+def read_adapter(name_or_folder: str, with_tower: bool = False) -> Adapter:
+    """Without `with_tower`, the settings are those of a multimodal model's text model."""
     folder = _find(name_or_folder)
     file = folder / ADAPTER_CONFIG
     content = read_json(file, KEY)
@@ -68,7 +69,7 @@ def read_adapter(name_or_folder: str) -> Adapter:
     names = _tensor_names(folder)
     try:
         base_name = coerce(content.get("base_model_name_or_path"), str | None, "base_model_name_or_path")
-        settings, tokens = _settings(content, names), _trained_tokens(content)
+        settings, tokens = _settings(content, names, with_tower), _trained_tokens(content)
     except InputError as error:
         raise InputError(f"{KEY}: {file}: {error}") from None
     return Adapter(folder, settings, base_name or None, bool(content.get("ensure_weight_tying")), tokens)
@@ -80,7 +81,7 @@ def of_other_parts(tensor_names: Collection[str]) -> set[str]:
     return set() if len(others) == len(tensor_names) else {name for name in others if "lm_head" not in name}
 
 
-def pin_adapter(lora: LoraConfig, earlier: LoraConfig | None = None) -> LoraConfig:
+def pin_adapter(lora: LoraConfig, earlier: LoraConfig | None = None, with_tower: bool = False) -> LoraConfig:
     """`lora` with the settings of `lora.init_from` in the keys that the user left alone.
 
     A resume takes them from `earlier`, its checkpoint's, and so does not need the adapter's folder.
@@ -89,7 +90,7 @@ def pin_adapter(lora: LoraConfig, earlier: LoraConfig | None = None) -> LoraConf
         return lora
     if earlier is not None and earlier.init_from == lora.init_from and is_pinned(earlier):
         return _defaulting_to(earlier, lora)
-    theirs = read_adapter(lora.init_from).settings
+    theirs = read_adapter(lora.init_from, with_tower).settings
     pinned = _defaulting_to(theirs, lora)
     for name in ("rank", "gate_up_rank", "alpha", "rank_stabilized"):
         if getattr(pinned, name) != getattr(theirs, name):
@@ -166,7 +167,7 @@ def _tensor_names(folder: Path) -> list[str]:
         raise unreadable_weights(KEY, folder / ADAPTER_WEIGHTS, error) from None
 
 
-def _settings(content: dict[str, Any], tensor_names: list[str]) -> LoraConfig:
+def _settings(content: dict[str, Any], tensor_names: list[str], with_tower: bool) -> LoraConfig:
     """A field that is left out has PEFT's default."""
     others = of_other_parts(tensor_names)
     names = [name for name in tensor_names if name not in others]
@@ -183,6 +184,15 @@ def _settings(content: dict[str, Any], tensor_names: list[str]) -> LoraConfig:
         targets=_targets(content, paths),
         also_train=tuple(map(_pattern, _occurring(content, "modules_to_save", names))),
     )
+    if with_tower:  # Only whole paths tell the tower's modules from the text model's.
+        of_tower = [x.removesuffix(FACTORS[0]) for x in others if x.endswith(FACTORS[0]) and "audio" not in x]
+        # Releases of `transformers` differ in what stands around the tower's own name.
+        patterns = (re.sub(r"^(?:model\.)?(\w+)\.(?:vision_model\.)?", r"\1*.", x) for x in of_tower)
+        lora = replace(
+            lora,
+            targets=(*_targets(content | {"target_modules": None}, paths), *sorted(patterns)),
+            also_train=tuple(map(_pattern, _occurring(content, "modules_to_save", tensor_names))),
+        )
     gate_up_rank = 2 * rank if any(map(_OF_ONE_EXPERT.fullmatch, paths)) else _gate_up_rank(content, lora)
     is_used = any(target.endswith("gate_up_proj") for target in lora.targets)
     return replace(lora, gate_up_rank=gate_up_rank if is_used else None)
