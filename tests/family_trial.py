@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import peft
@@ -40,7 +40,7 @@ from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.published import PUBLISHED, load_as_named, save_published
-from tests.tiny_families import save_tiny
+from tests.tiny_families import VOCAB_SIZE, save_tiny
 from tests.train.runs import column
 
 # On one rank. With adapters there is no reference: the exports must have the loss that the run logged.
@@ -69,9 +69,19 @@ EXPERT_LAYOUTS = {
 MIXTURES = ("qwen2_moe", "qwen3_moe", "mixtral", "olmoe", "glm4_moe", "deepseek_v3", "gpt_oss")
 STEPS, BATCH, LENGTH = 3, 4, 320
 _RATES = (0.1, 0.01)  # The first is used at which rounding alone does not move the reference too far.
-# Packed, they are one batch. Some end at a chunk's end or one past it, and likewise for RoPE's context.
-_DOCUMENT_LENGTHS = (300, 21, 131, 65, 66, 5, 40, 200, 97, 22, 129, 130, 40)
-_TEXT_TOKENS = 1, 240  # Those above stand for pictures and sound.
+
+
+class Sizes(NamedTuple):
+    seq_len: int
+    documents: tuple[int, ...]  # Packed, they are one batch.
+    num_tokens: int
+
+
+# Some documents end at the end of a chunk or of RoPE's context, or one past it. Tokens from 240 on stand for
+# pictures and sound.
+LONG = Sizes(LENGTH, (300, 21, 131, 65, 66, 5, 40, 200, 97, 22, 129, 130, 40), 240)
+# For default configs, some of which loop over the tokens. Half of the documents are longer than a window.
+SHORT = Sizes(16, (12, 4, 10, 6) * 2, VOCAB_SIZE)
 _STREAM, _DOCUMENTS = "tokens.npy", "documents.jsonl"
 _STATE = "Conv1d|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
 _PATIENCE_S = 300
@@ -88,14 +98,14 @@ Reference = dict[str, Any]  # the rate, the losses, and the weights at the start
 Outcome = tuple[str, str]  # a word for the table, and the reason
 
 
-def write_data(folder: Path) -> dict[str, list[list[Tensor]]]:
+def write_data(folder: Path, sizes: Sizes = LONG) -> dict[str, list[list[Tensor]]]:
     """For each file that it writes, the sequences of each step."""
     random = np.random.default_rng(0)
-    tokens = random.integers(*_TEXT_TOKENS, STEPS * BATCH * LENGTH + 1)
+    tokens = random.integers(1, sizes.num_tokens, STEPS * BATCH * sizes.seq_len + 1)
     np.save(folder / _STREAM, tokens)
-    documents = [random.integers(*_TEXT_TOKENS, length).tolist() for length in _DOCUMENT_LENGTHS]
+    documents = [random.integers(1, sizes.num_tokens, length).tolist() for length in sizes.documents]
     (folder / _DOCUMENTS).write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
-    batches = torch.from_numpy(tokens).unfold(0, LENGTH + 1, LENGTH).split(BATCH)
+    batches = torch.from_numpy(tokens).unfold(0, sizes.seq_len + 1, sizes.seq_len).split(BATCH)
     return {_STREAM: list(map(list, batches)), _DOCUMENTS: [list(map(torch.tensor, documents))] * STEPS}
 
 
@@ -108,14 +118,15 @@ def train_reference(family: str, folder: Path) -> Outcome:
         one, other = model(torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]), use_cache=False).logits[:, :-1]
     if not torch.allclose(one, other, atol=1e-5):
         return "none", "it is not causal"
-    for name, steps in write_data(folder).items():
+    sizes = LONG if family in PUBLISHED else SHORT
+    for name, steps in write_data(folder, sizes).items():
         if name == _STREAM and family in PUBLISHED:
             continue
         alone = [[row[None] for row in rows] for rows in steps]
         reference = next(filter(None, (steady_reference(model, alone, rate) for rate in _RATES)), None)
         if reference is None:
             return "none", "its own weights are not reproducible when their last bit changes"
-        torch.save(reference, folder / f"{name}.reference")
+        torch.save(reference | {"seq_len": sizes.seq_len}, folder / f"{name}.reference")
         if name == _STREAM:
             batches = [[torch.stack(rows)] for rows in steps]
             in_batches = train_plainly(copy.deepcopy(model), batches, reference["rate"])
@@ -183,7 +194,11 @@ def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Ou
     reference = torch.load(folder / f"{data}.reference")
     keys = [
         *(f"model.pretrained={folder / 'base'}", f"data.path={folder / data}", "data.shuffle=false"),
-        *(f"train.steps={STEPS}", f"train.global_batch_size={BATCH}", f"train.seq_len={LENGTH}"),
+        *(
+            f"train.steps={STEPS}",
+            f"train.global_batch_size={BATCH}",
+            f"train.seq_len={reference['seq_len']}",
+        ),
         *("optimizer=sgd", f"optimizer.lr={reference['rate']}", "train.max_grad_norm=null"),
         "train.check_memory=false",
         *("launch.device=cpu", f"run.dir={folder / layout}", "engine=graph"),

@@ -1,62 +1,48 @@
-"""Which families of `transformers` train by `model.pretrained` alone, and compute what the library does.
+"""Which published models train by `model.pretrained` alone, and compute what `transformers` does.
 
-    python -m benchmarks families --write                    every dense, decoder-only family
-    python -m benchmarks families --mixtures                 mixtures of experts, on 2 and 4 ranks
-    python -m benchmarks families gemma2 gpt2 --layouts fsdp
+    python -m benchmarks families --write                          all of tests/published.py, into the manual
+    python -m benchmarks families "Gemma 3n" --layouts lora tp
+    python -m benchmarks families gpt2 --layouts fsdp packed       any model_type, by its default config
 
-For each, a tiny random checkpoint takes 3 steps of unclipped SGD on 2 CPU ranks, and is exported. The losses
-and the exported weights are compared with those of `transformers` in one process, which runs each document
-alone. `tp` and `cp` train on packed documents too, if `packed` is tried before them and works. It prints
+A tiny random checkpoint takes 3 steps of unclipped SGD on CPUs, and is exported. The losses and the exported
+weights are compared with those of `transformers` in one process, which runs each document alone. It prints
 Markdown, and fails if a family gives a wrong result or crashes.
 """
 
 import argparse
+import json
 import sys
 
-import transformers
-from transformers.models.auto import modeling_auto
-
-from benchmarks.harness.family_table import Row, markdown, update_manual
-from tests.family_trial import EXPERT_LAYOUTS, LAYOUTS, MIXTURES, try_family
+from benchmarks.harness.family_table import COLUMNS, Row, markdown, update_manual
+from tests.family_trial import ALONE, EXPERT_LAYOUTS, LAYOUTS, try_family
+from tests.published import PUBLISHED
 
 
-def dense_families() -> list[str]:
-    families = []
-    for family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        is_encoder = family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        try:
-            config = transformers.AutoConfig.for_model(family)
-            fields = config.get_text_config().to_dict()
-        except Exception:  # It has no default config, or several text models.
-            continue
-        has_experts = any("expert" in name and value and value != 1 for name, value in fields.items())
-        if not (is_encoder or has_experts or "moe" in family or config.is_encoder_decoder):
-            families.append(family)
-    return families
+def usual_layouts(family: str) -> list[str]:
+    has_experts = "_experts" in json.dumps(PUBLISHED.get(family))
+    return [layout for layout in COLUMNS if has_experts or layout not in EXPERT_LAYOUTS]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("families", nargs="*", help="values of model_type")
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS | EXPERT_LAYOUTS)
-    parser.add_argument("--mixtures", action="store_true", help="mixtures of experts, with ep.size=2")
-    parser.add_argument("--write", action="store_true", help="put these families' results in docs/models.md")
+    parser.add_argument("families", nargs="*", help="names in tests/published.py, or values of model_type")
+    parser.add_argument("--layouts", nargs="+", choices=ALONE | LAYOUTS | EXPERT_LAYOUTS)
+    parser.add_argument("--write", action="store_true", help="put these results in docs/models.md")
     args = parser.parse_args()
-    args.layouts = args.layouts or list(EXPERT_LAYOUTS if args.mixtures else LAYOUTS)
-    if args.write and args.layouts != list(LAYOUTS):
-        parser.error("--write needs every layout")
+    if args.write and (set(args.families) - set(PUBLISHED) or set(args.layouts or ()) - set(COLUMNS)):
+        parser.error(f"--write takes only published models, and the layouts {', '.join(COLUMNS)}")
     rows: dict[str, Row] = {}
-    for family in args.families or (MIXTURES if args.mixtures else dense_families()):
-        outcomes = try_family(family, args.layouts)
-        rows[family] = tuple(word for word, _ in outcomes.values())
+    for family in args.families or PUBLISHED:
+        outcomes = try_family(family, args.layouts or usual_layouts(family))
+        rows[family] = {layout: word for layout, (word, _) in outcomes.items()}
         reasons = [f"    {layout}: {reason}" for layout, (_, reason) in outcomes.items() if reason]
-        print(f"{family}: {' '.join(rows[family])}", *reasons, sep="\n", file=sys.stderr, flush=True)
+        print(f"{family}: {' '.join(rows[family].values())}", *reasons, sep="\n", file=sys.stderr, flush=True)
         if args.write:
-            update_manual({family: rows[family]}, args.layouts)
-    print(markdown(rows, args.layouts))
-    return int(any(word in row for row in rows.values() for word in ("wrong", "crashed")))
+            update_manual({family: rows[family]})
+    print(markdown(rows, args.layouts or list(COLUMNS)))
+    return int(any(word in ("wrong", "crashed") for row in rows.values() for word in row.values()))
 
 
 if __name__ == "__main__":

@@ -1,39 +1,32 @@
-"""The table of families in the manual. Families with the same results share a line."""
+"""The table of published models in the manual. A layout that has not been tried has an empty cell."""
 
-from collections import defaultdict
 from pathlib import Path
 
-import transformers
+from tests.published import PUBLISHED
 
-Row = tuple[str, ...]  # what the reference is, and then a word for each layout
+Row = dict[str, str]  # a word for each layout
+COLUMNS = ("compiled", "lora", "fsdp", "pp", "tp", "cp", "ep")
 _MANUAL = Path(__file__).parents[2] / "docs/models.md"
 _START, _END = "<!-- families -->\n", "<!-- end of families -->\n"
-_UNTRIED = ("none",)
 
 
 def markdown(rows: dict[str, Row], layouts: list[str]) -> str:
-    groups: dict[Row, list[str]] = defaultdict(list)
-    for family, row in sorted(rows.items()):
-        groups[row].append(family)
-    heads = [
-        "mixes tokens by",
-        *layouts,
-        "count",
-        f"`model_type` in `transformers` {transformers.__version__}",
-    ]
+    heads = ["model", "`model_type`", *layouts]
     lines = [heads, ["---"] * len(heads)]
-    for row in sorted(groups, key=lambda row: (row == _UNTRIED, row[0], -len(groups[row]), row)):
-        words = ["untried", *[""] * len(layouts)] if row == _UNTRIED else row
-        lines.append([*words, str(len(groups[row])), ", ".join(groups[row])])
+    for family, row in rows.items():
+        model_type = PUBLISHED[family]["model_type"] if family in PUBLISHED else family
+        lines.append([family, f"`{model_type}`", *(row.get(layout, "") for layout in layouts)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def update_manual(rows: dict[str, Row], layouts: list[str]) -> None:
-    """The families that `rows` lacks keep their results."""
+def update_manual(rows: dict[str, Row]) -> None:
+    """The cells that `rows` lacks keep their results."""
     before, rest = _MANUAL.read_text().split(_START)
     table, after = rest.split(_END)
     earlier: dict[str, Row] = {}
     for line in table.splitlines()[2:]:
-        *words, _, families = (cell.strip() for cell in line.strip("|").split("|"))
-        earlier |= dict.fromkeys(families.split(", "), _UNTRIED if words[0] == "untried" else tuple(words))
-    _MANUAL.write_text(before + _START + markdown(earlier | rows, layouts) + _END + after)
+        family, _, *words = (cell.strip() for cell in line[1:-1].split("|"))
+        earlier[family] = dict(zip(COLUMNS, words, strict=True))
+    tried = [family for family in PUBLISHED if family in earlier or family in rows]
+    merged = {family: earlier.get(family, {}) | rows.get(family, {}) for family in tried}
+    _MANUAL.write_text(before + _START + markdown(merged, list(COLUMNS)) + _END + after)

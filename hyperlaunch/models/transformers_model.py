@@ -14,13 +14,18 @@ from hyperlaunch.hub.model_files import CONFIG
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 from hyperlaunch.models.pretrained.config import read_config
 from hyperlaunch.models.rewrites.gemma3n import without_clipping
-from hyperlaunch.models.rewrites.llama4 import route_experts
+from hyperlaunch.models.rewrites.llama4 import give_real_angles, route_experts, take_real_angles
 from hyperlaunch.models.rewrites.rope import rotate_by_document
 from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 
 # These attend in both directions too, and nothing in the library marks them as encoders.
-_BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
-_REWRITES = {"Gemma3nTextAltUp": without_clipping, "Llama4TextMoe": route_experts}  # by a module's class
+_BIDIRECTIONAL = ("bert-generation", "cpmant", "diffusion_gemma", "paligemma", "pi0", "pi05", "xlnet")
+_REWRITES = {  # by a module's class
+    "Gemma3nTextAltUp": without_clipping,
+    "Llama4TextMoe": route_experts,
+    "Llama4TextRotaryEmbedding": give_real_angles,
+    "Llama4TextAttention": take_real_angles,
+}
 
 OLDEST_TRANSFORMERS = "5.10.1"
 
@@ -152,7 +157,9 @@ def prepare(model: Any, seq_len: int) -> None:
     _check_positions(model, getattr(config, "max_position_embeddings", None), seq_len)
     config.use_cache = False
     for module in model.modules():
-        _REWRITES.get(type(module).__name__, rotate_by_document)(module)
+        if rewrite := _REWRITES.get(type(module).__name__):
+            rewrite(module)
+        rotate_by_document(module)
     forward = model.forward
     model.forward = lambda tokens: forward(tokens)
 

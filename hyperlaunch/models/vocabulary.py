@@ -45,6 +45,11 @@ def grow_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
     names = tuple(name for name, parameter in model.named_parameters() if id(parameter) in tensors)
     if num_tokens <= built.vocab_size:  # The vocabulary was padded, and has rows to spare.
         return replace(built, token_tensors=names)
+    if any(hasattr(module, "vocab_offset") for module in model.modules()):  # as in Gemma 3n
+        raise InputError(
+            f"data.add_tokens needs new ids, and {type(model).__name__} reads all beyond its text's as "
+            "pictures or sound. Use tokens that its tokenizer already has, such as the unused ones."
+        )
 
     sources = dict(built.sources)
     for name in names:

@@ -8,13 +8,17 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
+from hyperlaunch.models.vocabulary import grow_vocabulary
+from hyperlaunch.tasks.build import model_of
 from tests.family_trial import try_family
 from tests.models.hub_folders import edit_config, tokens
 from tests.pairwise import slow, slow_except
+from tests.published import save_published
 from tests.tiny_families import save_tiny
-from tests.train.tuning import assert_same_logits, load_model, tune
+from tests.train.tuning import assert_same_logits, load_model, tune, tuning_run
 
 pytestmark = pytest.mark.long
 
@@ -31,12 +35,31 @@ def test_a_family_trains_as_in_transformers(family, layouts):
     assert try_family(family, layouts.split()) == expected
 
 
-@pytest.mark.slow
 @pytest.mark.ranks
-def test_a_family_with_state_trains_unpacked_and_says_why():
-    outcomes = try_family("qwen3_5", ["fsdp", "packed"])
-    assert [word for word, _ in outcomes.values()] == ["state", "yes", "off"]
-    assert "Packing is off" in outcomes["packed"][1]
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        *(slow(name, "whole lora") for name in ("Llama 4 Scout", "Gemma 3n", "Gemma 4 26B-A4B")),
+        *(slow(name, "compiled lora") for name in ("Phi-4-mini", "Qwen3.5", "Nemotron 3 Nano")),
+        slow("Llama 4 Maverick", "ep"),
+        slow("Gemma 4 26B-A4B", "tp cp"),
+        slow("Phi-4-mini", "tp cp"),
+        ("Ministral 3", "lora"),
+    ],
+)
+def test_a_published_model_trains_packed_and_loads_again_on_its_own_class(name, layouts):
+    outcomes = try_family(name, layouts.split())
+    assert [outcomes.get(layout, outcomes["reference"]) for layout in layouts.split()] == [
+        ("yes", "") for _ in layouts.split()
+    ]
+
+
+@pytest.mark.slow
+def test_new_tokens_are_refused_where_they_would_be_read_as_sound(tmp_path):
+    save_published("Gemma 3n", tmp_path / "base")
+    built = model_of(Job(tuning_run(tmp_path, "run")))
+    with pytest.raises(InputError, match="as pictures or sound"):
+        grow_vocabulary(built, built.vocab_size + 1)
 
 
 @pytest.mark.parametrize("family", slow_except(["gpt_neox", *MULTIMODAL], "gemma3"))
