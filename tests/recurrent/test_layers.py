@@ -109,6 +109,11 @@ X, GATE = torch.zeros(1, 5, 4, 8), torch.zeros(1, 5, 4)
         ("causal_conv", (GATE.long(), torch.zeros(4, 3)), "got x as torch.int64"),
         ("gated_delta_rule", (X, X, X.transpose(1, 2), GATE, GATE), r"got v .*batch=1, tokens=5, heads"),
         ("gated_delta_rule", (X[:, :, :3], X[:, :, :3], X, GATE, GATE), "4 heads and 3 groups"),
+        (
+            "gated_delta_rule",
+            (X, X, X, GATE, 1.0),
+            r"beta as float. Give a tensor of \[batch, tokens, heads\]",
+        ),
         ("ssd_scan", (X, GATE, GATE, X, X), r"got a as .*Give floats of \[heads=4\]"),
     ],
 )

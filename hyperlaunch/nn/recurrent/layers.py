@@ -91,9 +91,12 @@ def _check_shapes(function: str, **arguments: tuple[Tensor | None, str]) -> None
     """Each argument comes with the names of its dims. Dims of one name must be of one size."""
     sizes: dict[str, int] = {}
     for name, (x, words) in arguments.items():
-        if x is None:
+        if x is None and name == "bias":
             continue
         dims = words.split()
+        if not isinstance(x, Tensor):
+            kind = type(x).__name__
+            raise InputError(f"{function} got {name} as {kind}. Give a tensor of [{', '.join(dims)}].")
         wanted = [sizes.get(dim, size) for dim, size in zip(dims, x.shape, strict=False)]
         if x.dim() != len(dims) or list(x.shape) != wanted or not x.is_floating_point():
             shape = ", ".join(f"{dim}={sizes[dim]}" if dim in sizes else dim for dim in dims)

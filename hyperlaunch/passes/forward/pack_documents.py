@@ -54,12 +54,14 @@ class PackDocuments(GraphPass):
             raise InputError(
                 f"{first} may carry values from one answer of a pair to the other, which objective=dpo puts "
                 "into one sequence. Use a model that mixes tokens only by causal attention and hyperlaunch's "
-                "recurrent layers, and whose masks and biases follow from positions that it counts itself."
+                "recurrent layers, and whose masks and biases follow from positions that it counts itself. "
+                "Or use engine=eager, which runs each answer by itself."
             )
         if not step.takes_positions:
             raise CannotPack(
                 f"{first} may mix packed documents, and the model takes no `positions` by which to start "
-                "anew in each. In a model of your own, add that argument and mask the op by it."
+                "anew in each. In a model of your own, add that argument and mask the op by it, or call "
+                "hyperlaunch's recurrent layers."
             )
         try:
             if not leaks(_for_a_test_run(step), self._fill):
