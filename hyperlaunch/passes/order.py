@@ -26,6 +26,7 @@ from hyperlaunch.passes.forward.context_parallel import ContextParallel
 from hyperlaunch.passes.forward.differentiate import Differentiate
 from hyperlaunch.passes.forward.exchange_recurrent import ExchangeRecurrent
 from hyperlaunch.passes.forward.float8 import Float8
+from hyperlaunch.passes.forward.fuse_adapters import FuseAdapters
 from hyperlaunch.passes.forward.fuse_projections import FuseProjections
 from hyperlaunch.passes.forward.lower_attention import LowerAttention
 from hyperlaunch.passes.forward.lower_experts import LowerExperts
@@ -72,6 +73,7 @@ def _built_in(
         (SliceTokens(), config.recompute.slice_tokens is not None),
         (Float8(), config.precision == "fp8"),
         (FuseProjections(), True),
+        (FuseAdapters(), True),
         # These write the larger ops out in the device's own, and then run autograd.
         (ExchangeRecurrent(), config.cp.size > 1),
         (LowerAttention(), True),
@@ -230,7 +232,7 @@ def _is_built_in(graph_pass: GraphPass) -> bool:
 def _reason_to_skip(graph_pass: GraphPass, later: Sequence[GraphPass]) -> str:
     """A user's pass may count on one matmul and one collective for each layer."""
     own = [each.name for each in later if not _is_built_in(each)]
-    if own and isinstance(graph_pass, FuseProjections):
+    if own and isinstance(graph_pass, FuseProjections | FuseAdapters):
         return f"left out, so that {own[0]} sees each layer by itself"
     return ""
 

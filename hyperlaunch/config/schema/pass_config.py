@@ -15,6 +15,7 @@ AXES = ("pp", "replica", "fsdp", "ep", "cp", "tp")
 OPTIONAL_PASSES = (
     "chunk_loss",
     "fuse_projections",
+    "fuse_adapters",
     "dce",
     "canonicalize",
     "host_embedding",

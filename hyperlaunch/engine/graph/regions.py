@@ -105,7 +105,7 @@ def module_of(region: Region) -> tuple[GraphModule, list[torch.Tensor]]:
     for node in graph.nodes:
         node.meta, node.target = {}, replacements.get(node.target, node.target)
     module = GraphModule(torch.nn.Module(), graph)
-    has_functions = any(node.target in IN_REGIONS for node in region.graph.nodes)
+    has_functions = any(IN_REGIONS.get(x.target, x.target) is not x.target for x in region.graph.nodes)
     return (traced(module, likes) if has_functions else module), likes
 
 

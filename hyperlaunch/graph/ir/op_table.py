@@ -136,6 +136,11 @@ def _linear_flops(node: Node) -> float:
     return 2.0 * value(node).numel() * _operands(node)[0].shape[-1]
 
 
+def _adapted_flops(node: Node) -> float:
+    ups: Any = map_arg(node.args[3], value)
+    return _linear_flops(node) + 2.0 * len(value(node)) * sum(up.numel() for up in ups)
+
+
 def _grouped_product_flops(node: Node) -> float:
     """The groups share out a dim of an operand that is a matrix, so they add no work."""
     left, right = _operands(node)[:2]
@@ -231,6 +236,7 @@ _TABLE = {
     "hyperlaunch::counted_product": _MATMUL,
     "hyperlaunch::put_product hyperlaunch::product_for": OpRule(Kernel.MATMUL, flops=_ring_flops),
     "linear": _LINEAR,
+    "hyperlaunch::adapted_product": OpRule(Kernel.MATMUL, flops=_adapted_flops),
     "_scaled_mm": OpRule(Kernel.MATMUL, flops=_linear_flops),
     "hyperlaunch::expand_weight hyperlaunch::weight_in_float8": OpRule(Kernel.MEMORY),
     "_grouped_mm": OpRule(Kernel.MATMUL, flops=_grouped_product_flops),

@@ -1,7 +1,7 @@
 """The short causal convolution, as a sum of shifted copies.
 
-It is plain tensor code, so Inductor fuses it with what splits and normalizes its result. Backward keeps only
-the input.
+It is plain tensor code, so Inductor fuses it with what splits and normalizes its result. Backward keeps no
+shifted copy.
 """
 
 from typing import Any
@@ -24,40 +24,34 @@ def convolve(
         earlier: _Neighbours | _Ancestors = _Ancestors(positions, len(taps))
     else:
         earlier = _Neighbours(positions, len(taps))
-    return _Convolution.apply(x, taps, bias, silu, earlier)
+    total = _Convolution.apply(x, taps, bias, earlier)
+    return F.silu(total) if silu else total
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, earlier: Any) -> Tensor:
-        ctx.silu, ctx.earlier = silu, earlier
+    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, earlier: Any) -> Tensor:
+        ctx.earlier = earlier
         ctx.save_for_backward(x, taps, bias)
-        total = _weighted_sum(x, taps, bias, earlier)
-        return (F.silu(total) if silu else total).to(x.dtype).contiguous()
+        total = x * taps[-1]
+        for distance in range(1, len(taps)):
+            total = torch.addcmul(total, earlier.take(x, distance), taps[-1 - distance])
+        return (total if bias is None else total + bias).to(x.dtype).contiguous()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         (x, taps, bias), earlier = ctx.saved_tensors, ctx.earlier
-        if ctx.silu:
-            total = _weighted_sum(x, taps, bias, earlier)
-            gradient = aten.silu_backward(gradient.to(total.dtype), total).to(x.dtype)
-        of_x = gradient * taps[-1]
+        narrow = taps.to(x.dtype)  # Inductor would store a sum this long in its own type, and cast it later.
+        of_x = gradient * narrow[-1]
         for distance in range(1, len(taps)):
-            of_x = torch.addcmul(of_x, earlier.give_back(gradient, distance), taps[-1 - distance])
+            of_x = torch.addcmul(of_x, earlier.give_back(gradient, distance), narrow[-1 - distance])
         of_taps = of_bias = None
         if ctx.needs_input_grad[1]:
             read = [*(earlier.take(x, distance) for distance in range(len(taps) - 1, 0, -1)), x]
             of_taps = torch.stack([(gradient.to(taps.dtype) * each).sum((0, 1)) for each in read])
         if ctx.needs_input_grad[2]:
             of_bias = gradient.sum((0, 1), dtype=taps.dtype).to(bias.dtype)
-        return of_x.to(x.dtype), of_taps, of_bias, None, None
-
-
-def _weighted_sum(x: Tensor, taps: Tensor, bias: Tensor | None, earlier: Any) -> Tensor:
-    total = x * taps[-1]
-    for distance in range(1, len(taps)):
-        total = torch.addcmul(total, earlier.take(x, distance), taps[-1 - distance])
-    return total if bias is None else total + bias
+        return of_x, of_taps, of_bias, None
 
 
 class _Neighbours:
