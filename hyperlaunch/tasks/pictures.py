@@ -23,14 +23,8 @@ def with_pictures_settled(job: Job, training: bool = True, downloads_data: bool 
         if data.pictures:
             raise InputError(f"data.pictures=true does not work with {because}. Remove it, or name another.")
         return _without_pictures(job, because)
-    if data.pictures is False or "media" in data.allow_dropped or data.target is not None:
-        return _without_pictures(job, "keys of data that leave pictures out")
-    if data.pictures is None:
-        sources = [source for each in find_sources(data, training) for source in each]
-        at_hand = [source for source in sources if downloads_data or not source.hub]
-        is_assumed = at_hand != sources and (model.train_vision or bool(data.processor_args))
-        if not is_assumed and not has_pictures(data, at_hand):
-            return _without_pictures(job, "data in which no record has a picture")
+    if because := why_no_pictures(job, training, downloads_data):
+        return _without_pictures(job, because)
     if not build_task(job.task).takes_pictures:
         raise InputError(
             "The data has pictures, which only objective=next_token and objective=dpo take. Use one of "
@@ -38,6 +32,20 @@ def with_pictures_settled(job: Job, training: bool = True, downloads_data: bool 
         )
     check_installed()
     return job.with_sections(data=replace(data, pictures=True))
+
+
+def why_no_pictures(job: Job, training: bool = True, downloads_data: bool = True) -> str | None:
+    """What keeps pictures from a model that takes them, if anything does."""
+    model, data = job.recipe.model, job.recipe.data
+    if data.pictures is False or "media" in data.allow_dropped or data.target is not None:
+        return "keys of data that leave pictures out"
+    if data.pictures is None:
+        sources = [source for each in find_sources(data, training) for source in each]
+        at_hand = [source for source in sources if downloads_data or not source.hub]
+        is_assumed = at_hand != sources and (model.train_vision or bool(data.processor_args))
+        if not is_assumed and not has_pictures(data, at_hand):
+            return "data in which no record has a picture"
+    return None
 
 
 def _without_pictures(job: Job, because: str) -> Job:

@@ -42,7 +42,7 @@ def write_chats(file, count=1000):
 
 
 def write_pretrained(folder, shape, *keys):
-    """A Hugging Face folder of a built-in shape. Its weights are a hole in the file, and read as zeros."""
+    """A Hugging Face folder of a shape in configs/model. Its weights are a hole in the file, and read as zeros."""
     model = model_of(Job(compose([f"model={shape}", "train.seq_len=8192", *keys])), weights=False)
     folder.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -79,7 +79,10 @@ def write_gemma3_4b(folder):
 
 def _with_hollow_weights(folder, module):
     entries, size = {}, 0
-    for name, parameter in module.named_parameters():
+    stored = module.state_dict().keys()
+    for name, parameter in (*module.named_parameters(), *module.named_buffers()):
+        if name not in stored:
+            continue
         start, size = size, size + 2 * math.prod(parameter.shape)
         entries[name] = {"dtype": "BF16", "shape": list(parameter.shape), "data_offsets": [start, size]}
     header = json.dumps(entries).encode()

@@ -13,6 +13,7 @@ BALANCED = f"{EXPERTS} moe.aux_loss_weight=0.01 moe.z_loss_weight=0.001 moe.bias
 OFFLOADS = "offload.optimizer=true offload.activations=true offload.weights=true"
 GRAPHS = "inductor.cuda_graphs=true"
 EAGER = "engine=eager"
+HYBRID = "model._target_=tests.recurrent.hybrids.OwnHybrid +model.args.heads=2 +model.args.groups=1"
 
 
 def attending_by(way):
@@ -40,6 +41,8 @@ ON_ONE_RANK = {
     "flex_dropout": Layout(1, attending_by("dropout")),
     "experts": Layout(1, f"{BALANCED} {GRAPHS}"),
     "experts_in_triton": Layout(1, f"{EXPERTS} lora.rank=4"),  # a rank that torch's grouped matmul refuses
+    "recurrent": Layout(1, f"{HYBRID} {CHATS} {GRAPHS}"),
+    "recurrent_pairs": Layout(1, f"{HYBRID} {PAIRS}"),
     "qlora": Layout(1, f"model.quantize=nf4 lora.rank=16 recompute.slice_tokens=128 {CHATS}"),
     "offload": Layout(1, f"{OFFLOADS} optimizer.state_dtype=int8 recompute.policy=full"),
     "offload_replayed": Layout(1, f"{OFFLOADS} optimizer=muon {GRAPHS}"),
@@ -59,6 +62,7 @@ ON_EACH_AXIS = {
     "cp_ring": Layout(2, f"cp.size=2 cp.mode=ring {CHATS}"),
     "cp_halo": Layout(2, f"cp.size=2 {attending_by('window')}"),
     "cp_permutes": Layout(2, "cp.size=2 model.kind=shift"),
+    "cp_recurrent": Layout(2, f"cp.size=2 {HYBRID} {CHATS}"),
     "ep": Layout(2, f"{BALANCED} ep.size=2 ep.mode=all_gather lora.rank=8 {CHATS}"),
     "ep_all_to_all": Layout(
         2, f"{BALANCED} ep.size=2 ep.mode=all_to_all model.kv_rank=64 model.num_kv_heads=4"

@@ -25,6 +25,7 @@ COMBINED = [
 ALONE = [name for name in LAYOUTS if not any(name in each.split("+") for each in COMBINED)]
 # The others run on an H100. A T4 has no bf16, and an A100 multiplies for experts in Triton.
 CARDS = {"replicas+qlora": "t4", "ep_all_to_all": "a100", "flex": "rtx4090", "cp": "b200", "dpo": "rtx5090"}
+CARDS["cp_recurrent"] = "t4"  # which scans in chunks
 QUICK = "fsdp_offload+offload"
 # Triton's interpreter is slow. A vocabulary that was unaligned stays so.
 SMALLER = {
@@ -46,8 +47,10 @@ def verify(names, fault="none", status=0):
         overrides.append("model.num_layers=4")
     if "model.num_experts" in keys:  # Their kernels run a program for each row.
         overrides += ["model.num_layers=1", "train.global_batch_size=2"]
-    if "model._target_" in keys:  # Flex's run one for each small block of each head.
+    if "attention_models" in keys:  # Flex's run one for each small block of each head.
         overrides += ["+model.args.num_layers=1", "train.global_batch_size=2"]
+    if "OwnHybrid" in keys:
+        overrides.append("train.global_batch_size=2")
     overrides += [f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0"]
     card = CARDS.get(names, "h100")
     if card == "t4":

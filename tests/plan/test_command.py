@@ -89,6 +89,12 @@ def test_no_built_in_recipe_for_text_needs_the_hub(recipe):
         assert with_known_shape(revised).recipe.model.pretrained
 
 
+def test_a_plan_with_pictures_reads_the_model_that_has_a_tower():
+    pictures = compose(["+recipe=gemma3_4b_pictures"]).data.path[0]
+    job = Job(compose(["+recipe=qwen3_5_4b_lora", f"data.path={pictures}"]))
+    assert with_known_shape(job).recipe.model.pretrained == "Qwen/Qwen3.5-4B"
+
+
 @pytest.mark.slow
 def test_a_known_shape_is_that_of_the_hubs_config():
     job = Job(compose(["+recipe=smollm2_135m"]))

@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 
 import hyperlaunch
@@ -77,6 +76,8 @@ MIXTURES = ("qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid", 
 
 
 def hybrid(family, **fields):
+    import transformers  # `make gpu-check` trains OwnHybrid, on a machine that need not have it.
+
     config = transformers.AutoConfig.for_model(family, **_COMMON | FIELDS[family] | fields)
     return transformers.AutoModelForCausalLM.from_config(config)
 
