@@ -1,7 +1,9 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.version import Version
 
 from hyperlaunch.config.schema.hardware import Hardware, known_hardware
 from hyperlaunch.launch import doctor, machine
@@ -46,6 +48,30 @@ def test_doctor_names_the_card_that_torch_has_no_kernels_for(monkeypatch):
     monkeypatch.setattr(machine, "count_gpus", lambda: 1)
     level, sentence = doctor.check_devices()
     assert level == "problem" and "Install a build of torch that has sm_70" in sentence
+
+
+@pytest.mark.parametrize(
+    ("major", "installed", "level", "words"),
+    [
+        (9, {"fla-core": "0.6.2", "triton": "3.8.0"}, "ok", "on the kernels of flash-linear-attention"),
+        (8, {"fla-core": "0.6.3", "triton": "3.6.0"}, "ok", "on the kernels of flash-linear-attention"),
+        (9, {"fla-core": "0.6.2", "triton": "3.6.0"}, "note", "needs Triton 3.7.1"),
+        (9, {"fla-core": "0.4.1", "triton": "3.8.0"}, "note", "fla-core 0.4.1 is installed"),
+        (9, {"triton": "3.8.0"}, "note", "pip install 'hyperlaunch[fla]'"),
+        (7, {"fla-core": "0.6.2", "triton": "3.8.0"}, "note", "tensor cores"),
+    ],
+)
+def test_doctor_says_what_the_fast_recurrent_kernels_need(major, installed, level, words, monkeypatch):
+    monkeypatch.setattr(machine, "count_gpus", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: major >= 8)
+    monkeypatch.setattr(card, "_release_of", {name: Version(x) for name, x in installed.items()}.get)
+    found, sentence = doctor.check_recurrent_kernels()
+    assert found == level and words in sentence
+
+
+def test_the_extra_installs_the_releases_of_fla_that_a_run_takes():
+    assert f'["fla-core{card.FLA_RELEASES}"]' in (Path(__file__).parents[1] / "pyproject.toml").read_text()
 
 
 def test_listed_features_count_and_not_the_number():

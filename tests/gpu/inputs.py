@@ -42,7 +42,7 @@ def write_chats(file, count=1000):
 
 
 def write_pretrained(folder, shape, *keys):
-    """A Hugging Face folder of a shape in configs/model. Its weights are a hole in the file, and read as zeros."""
+    """A Hugging Face folder of one of our shapes. Its weights are a hole in the file, and read as zeros."""
     model = model_of(Job(compose([f"model={shape}", "train.seq_len=8192", *keys])), weights=False)
     folder.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json"):
