@@ -37,9 +37,10 @@ def resolve(
     `weights`, none are downloaded, and a trial makes up the model's buffers.
     """
     job = with_pictures_settled(pin_revisions(job, earlier), training, downloads_data=weights)
-    stored = load_run(earlier).lora if earlier and resumes else None
-    lora = pin_adapter(job.recipe.lora, stored, with_tower=bool(job.recipe.data.pictures))
-    return after_trial(job.with_sections(lora=lora), training, weights)
+    run, stored = job.recipe, load_run(earlier) if earlier and resumes else None
+    lora = pin_adapter(run.lora, stored.lora if stored else None, with_tower=bool(run.data.pictures))
+    stays_unpacked = stored is not None and not stored.data.pack and not run.checkpoint.allow_changes
+    return after_trial(job.with_sections(lora=lora), training, weights, stays_unpacked)
 
 
 def pin_revisions(job: Job, checkpoint: Path | None) -> Job:
@@ -72,10 +73,11 @@ def _pin_data_sets(data: DataConfig, earlier: DataConfig) -> tuple[str, ...]:
     return tuple(pinned)
 
 
-def after_trial(job: Job, training: bool = True, weights: bool = True) -> Job:
+def after_trial(job: Job, training: bool = True, weights: bool = True, stays_unpacked: bool = False) -> Job:
     """One capture tells whether the model needs the eager engine, and whether it keeps documents apart.
 
     Packing is decided alike for both engines, so that a run which changes its engine keeps its data.
+    `stays_unpacked` does the same for a resume whose model an upgrade has made fit for packing.
     """
     job = with_pictures_settled(job, training, downloads_data=weights)
     run, task = job.recipe, build_task(job.task)
@@ -94,6 +96,8 @@ def after_trial(job: Job, training: bool = True, weights: bool = True) -> Job:
         if engine != "eager":
             raise
         return job  # That engine has checks of its own.
+    if reason is None and stays_unpacked and shape is None and packed and run.data.pack:
+        reason = "The run began without it. checkpoint.allow_changes=true turns it on."
     if reason is None:
         return job
     log.warning(f"Packing is off, as with data.pack=false. {reason}")

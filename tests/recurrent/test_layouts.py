@@ -22,8 +22,8 @@ def own(keys, length=150, packed=True, micro=2, **shape):
 
 
 ON_TWO = {
-    "tp, with one group": own(TP, groups=1),
-    "cp, with a head and a token left over": own(CP | FULL, length=149, heads=3, groups=1),
+    "tp, with one group": own(TP, length=36, groups=1),
+    "cp, with a head and a token left over": own(CP | FULL, length=35, heads=3, groups=1),
     "fsdp": own({"recompute": {"policy": "selective"}, "fsdp": {"reshard_after_forward": True}}),
     "zero bubble": own({"pp": {"stages": 2, "schedule": "zero_bubble"}}, micro=1),
     "tp": own(TP | FULL, micro=1),
@@ -78,6 +78,9 @@ RUNS = {
         f"{DPO} engine=eager precision=bf16 lora.rank=2",
     ],
     "falcon_h1": [f"{DPO} tp.size=2 lora.rank=2", f"{TEXTS} cp.size=2 precision=fp16"],
+    "mamba2": [f"{TEXTS} tp.size=2 optimizer=muon", f"{DPO} cp.size=2"],
+    "zamba2": [f"{TEXTS} tp.size=2", f"{DPO} cp.size=2"],
+    "olmo_hybrid": [f"{TEXTS} tp.size=2", f"{DPO} cp.size=2"],
     "lfm2": [
         f"{DPO} cp.size=2",
         f"{TEXTS} objective=distill objective.teacher={{folder}}/base lora.rank=2"

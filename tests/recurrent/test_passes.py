@@ -11,7 +11,7 @@ from hyperlaunch.graph.ir.recurrent_ops import SCANS, causal_conv
 from hyperlaunch.graph.ir.step import label, value
 from hyperlaunch.models.transformers_model import prepare
 from tests.layouts import Case
-from tests.pairwise import slow_except
+from tests.pairwise import slow, slow_except
 from tests.recurrent.hybrids import FIELDS, hybrid
 
 pytestmark = pytest.mark.long
@@ -39,7 +39,7 @@ def calls(step, *targets):
     return [node for node in step.nodes() if node.target in targets]
 
 
-@pytest.mark.parametrize("family", slow_except(list(FIELDS), "qwen3_5_text"))
+@pytest.mark.parametrize("family", slow_except(list(FIELDS), "mamba2"))
 def test_the_graph_does_not_grow_with_the_sequence(family):
     keys = {"passes": {"disable": ["fuse_projections"]}}  # which joins layers only where that pays
     short, long = (case(family, keys, length).graph() for length in (512, 8192))
@@ -50,10 +50,10 @@ def test_the_graph_does_not_grow_with_the_sequence(family):
     ("family", "num_channels", "num_heads", "num_gathers"),
     [
         ("qwen3_5_text", 96, 4, 1),
-        pytest.param("qwen3_next", 96, 4, 1, marks=pytest.mark.slow),
-        pytest.param("olmo_hybrid", 96, 4, 1, marks=pytest.mark.slow),
-        pytest.param("nemotron_h", 192, 8, 1, marks=pytest.mark.slow),
-        ("bamba", 96, 8, 3),  # It has one group, so each rank needs all of b and c.
+        slow("qwen3_next", 96, 4, 1),
+        slow("olmo_hybrid", 96, 4, 1),
+        slow("nemotron_h", 192, 8, 1),
+        slow("bamba", 96, 8, 3),  # It has one group, so each rank needs all of b and c.
     ],
 )
 def test_tp_shards_the_heads_and_gathers_only_the_input(family, num_channels, num_heads, num_gathers):
@@ -64,7 +64,7 @@ def test_tp_shards_the_heads_and_gathers_only_the_input(family, num_channels, nu
     assert sum(label(x).module.startswith(mixer) for x in calls(step, ops.all_gather)) == num_gathers
 
 
-@pytest.mark.parametrize("family", slow_except(["qwen3_5_text", "bamba", "lfm2"], "qwen3_5_text"))
+@pytest.mark.parametrize("family", [slow("qwen3_5_text"), slow("bamba"), slow("lfm2")])
 def test_a_model_that_fills_a_cache_has_the_same_ops(family):
     """`parallelize` gets the model as it was loaded, and published configs turn the cache on."""
     cached = replace(case(family), make=lambda: Wrapped(hybrid(family, use_cache=True)))
