@@ -217,7 +217,7 @@ def _gemma4(**text):
     return _multimodal("gemma4", "Gemma4", fields | text, vision_config=tower, audio_config=None, **ids)
 
 
-def _mistral3(tied, **text):
+def _mistral3(**text):
     tower = _TOWER | {"model_type": "pixtral", "head_dim": 16, "image_size": 56, "patch_size": 14}
     return _multimodal(
         "mistral3",
@@ -228,7 +228,6 @@ def _mistral3(tied, **text):
         multimodal_projector_bias=False,
         spatial_merge_size=2,
         vision_feature_layer=-1,
-        **{} if tied else {"tie_word_embeddings": False},
     )
 
 
@@ -395,14 +394,13 @@ PUBLISHED = {
         moe_intermediate_size=32,
     ),
     "Ministral 3": _mistral3(
-        tied=True,
         model_type="ministral3",
         tie_word_embeddings=True,
         max_position_embeddings=16 * CONTEXT,
         rope_parameters=_yarn(16.0, rope_type="yarn", type="yarn", mscale=1.0, mscale_all_dim=1.0)
         | {"rope_theta": 1e6, "llama_4_scaling_beta": 0.1},
     ),
-    "Mistral Small 3": _mistral3(tied=False, model_type="mistral", rope_theta=1e9),
+    "Mistral Small 3": _mistral3(model_type="mistral", rope_theta=1e9),
     "GLM-4.5": _causal(
         "glm4_moe",
         "Glm4Moe",
@@ -494,6 +492,8 @@ def save_published(name, folder: Path, **fields):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(content))
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if name == "Mistral Small 3":  # Its files hold an output layer, although its config's default is to tie.
+        config.tie_word_embeddings = False
     torch.manual_seed(0)
     with without_timm_towers():
         model = with_random_weights(getattr(transformers, content["architectures"][0])(config))

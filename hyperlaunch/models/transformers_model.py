@@ -10,9 +10,10 @@ import torch
 from packaging.version import Version
 
 from hyperlaunch.errors import InputError, did_you_mean
-from hyperlaunch.hub.model_files import CONFIG
+from hyperlaunch.hub.model_files import CONFIG, weight_files
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 from hyperlaunch.models.pretrained.config import read_config
+from hyperlaunch.models.pretrained.tensors import TensorFiles
 from hyperlaunch.models.rewrites.gemma3n import without_clipping
 from hyperlaunch.models.rewrites.llama4 import give_real_angles, route_experts, take_real_angles
 from hyperlaunch.models.rewrites.rope import rotate_by_document
@@ -27,6 +28,7 @@ _REWRITES = {  # by a module's class
     "Llama4TextAttention": take_real_angles,
 }
 
+_TIES = "tie_word_embeddings"
 OLDEST_TRANSFORMERS = "5.10.1"
 
 
@@ -54,8 +56,7 @@ def configure(target: Any, args: dict[str, Any], folder: Path | None) -> Any:
                 "transformers, or name your own class in model._target_. Code that comes with a model is "
                 "never run."
             )
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        make_config = partial(AutoConfig.from_pretrained, folder, trust_remote_code=False)
+        config, make_config = load_config(folder), partial(load_config, folder)
     elif not automatic:
         config, make_config = target.config_class(), target.config_class
     elif "model_type" in args:
@@ -72,6 +73,27 @@ def configure(target: Any, args: dict[str, Any], folder: Path | None) -> Any:
     config = make_config(**args)
     vars(config).pop("quantization_config", None)  # Such weights are expanded as they are read.
     return config
+
+
+def load_config(folder: Path, **changes: Any) -> Any:
+    """The folder's config, as `from_pretrained` would follow it."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
+    # Mistral Small's file leaves this to a default that ties. The library unties on finding an output layer.
+    is_left_out = _TIES not in {*read_config(folder), *changes}
+    only_wrapper_ties = getattr(config, _TIES, False) and not getattr(config.get_text_config(), _TIES, True)
+    if is_left_out and only_wrapper_ties and not _lacks_output_layer(folder):
+        setattr(config, _TIES, False)
+    return config
+
+
+def _lacks_output_layer(folder: Path) -> bool:
+    try:
+        names = TensorFiles("model.pretrained", weight_files(folder)).shapes
+    except InputError:  # A plan downloads no weights.
+        return False
+    return not any(name.endswith("lm_head.weight") for name in names)
 
 
 def config_to_export(folder: Path, config: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from hyperlaunch.models.pretrained.pieces import pieces_in
 from hyperlaunch.models.pretrained.transformers_names import names_in_module, tensors_to_read
 from hyperlaunch.models.pretrained.weights import HubWeights, saved_names
 from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
-from hyperlaunch.models.transformers_model import is_transformers_class
+from hyperlaunch.models.transformers_model import is_transformers_class, load_config
 
 
 def checkpoint_class(built: BuiltModel) -> Any:
@@ -33,9 +33,7 @@ def checkpoint_class(built: BuiltModel) -> Any:
 
 def without_weights(model_class: Any, folder: Path) -> Any:
     """The model that the folder's config describes, on the meta device."""
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = load_config(folder)
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config()
     with torch.device("meta"), without_timm_towers():
