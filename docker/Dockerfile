@@ -30,5 +30,6 @@ USER trainer
 FROM base AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
+RUN --mount=target=/source,rw pip install -c /tmp/constraints.txt "/source[fla]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER trainer

@@ -1,11 +1,16 @@
 """The kernels of recurrent layers, against the recurrence that takes one token after the other."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
 
 from hyperlaunch.graph.ir.recurrent_ops import causal_conv, gated_delta_rule, ssd_scan
 from hyperlaunch.graph.lowering.recurrent import chunked, kernels
+from hyperlaunch.graph.lowering.recurrent.costs import ScanCost
 from hyperlaunch.nn.recurrent import plain
 
 PLAIN = {causal_conv: plain.causal_conv, gated_delta_rule: plain.gated_delta_rule, ssd_scan: plain.ssd_scan}
@@ -143,3 +148,32 @@ def test_a_gpus_kernels_are_the_plain_ones(op, layout, dtype):
     errors = errors_of(op, arguments, layout)
     print(op, layout, dtype, errors)
     assert_within(errors, 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps)
+
+
+def peak_bytes(function):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        results = function()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes)), results
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("is_delta_rule", "groups", "heads", "widths"),
+    [(True, 2, 2, (128, 128)), (True, 1, 2, (128, 128)), (False, 1, 8, (128, 64))],
+    ids=["Qwen3.5-0.8B", "Qwen3.5-4B", "Nemotron-H"],
+)
+def test_a_plan_knows_the_memory_of_the_chunked_form(device, is_delta_rule, groups, heads, widths):
+    """With the chunks and the blocks that `device` gets."""
+    length = 2 * chunked.BLOCK[device]
+    sizes = [(groups, widths[0]), (groups, widths[0]), (heads, widths[1]), *[(heads,)] * (1 + is_delta_rule)]
+    inputs = [torch.zeros(1, length, *size) for size in sizes]
+    call = {"inputs": inputs, "scale": 1.0, "trees": None, "form": "chunked", "device": device}
+    shares = []
+    for op in (kernels.scan, kernels.scan_backward):
+        peak, results = peak_bytes(partial(op, **call))
+        shares.append(sum(ScanCost(call).scratch_bytes()) / (peak - sum(x.nbytes for x in results)))
+        call |= {"kept": results[1:], "gradient": results[0]}
+    assert all(1 <= share < 1.25 for share in shares), shares

@@ -42,9 +42,10 @@ def forward(
         for tokens in blocks:
             block = _Block(x, scale, tokens, CHUNK[device], next(places).copy_(state))
             block.put(output, block.output())
-            state = block.states[-1].view(state.shape)
+            state = block.states[-1].view(state.shape).clone()
+            del block  # before the next one takes its memory
         if sequences and sequences.are_continued:
-            last_states.append(state.clone())
+            last_states.append(state)
     return output, [first_states], torch.cat(last_states) if last_states else None
 
 

@@ -34,10 +34,10 @@ _HELD = {
     ("fla", True, True): _Counts(3, 3, 0, 2),
     ("fla", False, False): _Counts(2, 0, 0, 1),
     ("fla", False, True): _Counts(4, 0, 0, 4),
-    ("chunked", True, False): _Counts(2, 5, 4, 1),
-    ("chunked", True, True): _Counts(6, 11, 8, 2),
-    ("chunked", False, False): _Counts(0, 3, 2, 1),
-    ("chunked", False, True): _Counts(2, 7, 4, 2),
+    ("chunked", True, False): _Counts(2, 6.5, 4, 1),
+    ("chunked", True, True): _Counts(6, 12, 8, 2),
+    ("chunked", False, False): _Counts(0, 5, 2, 1),
+    ("chunked", False, True): _Counts(2, 8, 4, 2),
 }
 _READ_AND_WRITTEN = {
     ("fla", True, False): _Counts(7, 6, 2, 2),

@@ -27,6 +27,7 @@ _ON_HOST = {
 }
 # These call cuSOLVER or cuFFT, which the stand-in does not replace.
 _FOREIGN = ("linalg_", "_linalg_", "_fft_", "cholesky", "triangular_solve", "geqrf", "ormqr")
+_NOT_FOREIGN = ("linalg_vector_norm", "linalg_cross", "linalg_solve_triangular")  # The last is cuBLAS's.
 _libraries = []
 _captured_draws = itertools.count()
 
@@ -160,10 +161,7 @@ class _Arguments:
         if self.named.get("output_size") is not None and self._name == "repeat_interleave":
             return False
         reads_values = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(self._op.tags)
-        is_foreign = self._name.startswith(_FOREIGN) and self._name not in (
-            "linalg_vector_norm",
-            "linalg_cross",
-        )
+        is_foreign = self._name.startswith(_FOREIGN) and self._name not in _NOT_FOREIGN
         return bool(reads_values) or is_foreign
 
     def cpu_generator(self):
