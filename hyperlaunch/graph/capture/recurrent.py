@@ -26,14 +26,14 @@ def skip_whole_parts(graph: Graph) -> None:
     """
     for node in graph.nodes:
         whole = _source_of(node)
-        if whole is None or (value(whole).shape, value(whole).dtype) != (
-            value(node).shape,
-            value(node).dtype,
-        ):
+        if whole is None:
             continue
-        if value(whole).stride() == value(node).stride():
+        source, result = value(whole), value(node)
+        if (source.shape, source.dtype) != (result.shape, result.dtype):
+            continue
+        if source.stride() == result.stride():
             node.replace_all_uses_with(whole)
-        elif value(node).is_contiguous():
+        elif result.is_contiguous():
             node.target, node.args, node.kwargs = aten.contiguous.default, (whole,), {}
 
 
