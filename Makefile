@@ -49,7 +49,8 @@ FLOORS = $(shell sed -nE 's/.*"(transformers|jinja2)>=([0-9.]+)".*/\1==\2/p' pyp
 test-floors:
 	$(MAKE) --no-print-directory setup VENV=.venv-floors PIN='$(PIN) $(FLOORS)'
 	.venv-floors/bin/pytest -m "not rehearsal" tests/data tests/models tests/experts/test_families.py \
-		tests/train/test_families.py tests/train/test_*adapters.py tests/train/test_*export.py
+		tests/train/test_families.py tests/train/test_*adapters.py tests/train/test_*export.py \
+		tests/pictures/test_data.py
 
 # Where Python may not write bytecode, each rank would compile the package again.
 bytecode: setup

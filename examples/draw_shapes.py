@@ -44,6 +44,6 @@ def write_split(folder: Path, name: str, count: int) -> None:
 if __name__ == "__main__":
     out = Path(sys.argv[1] if len(sys.argv) > 1 else "shapes")
     out.mkdir(parents=True, exist_ok=True)
-    write_split(out, "train", 48)
+    write_split(out, "train", 36)
     write_split(out, "test", 12)
     print(f"Wrote train.jsonl, test.jsonl and their pictures to {out}.")

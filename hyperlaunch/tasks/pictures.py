@@ -1,6 +1,7 @@
 """Settle whether a job takes pictures. It needs no torch."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.data.pictures.find import has_pictures, has_tower
@@ -18,12 +19,12 @@ def with_pictures_settled(job: Job, training: bool = True, downloads_data: bool 
     """
     model, data = job.recipe.model, job.recipe.data
     folder = None if model.pretrained is None else resolve_pretrained(model.pretrained, False, model.revision)
-    if not has_tower(folder) or model.target is not None:
+    if folder is None or not has_tower(folder) or model.target is not None:
         because = "a model that takes no pictures" if model.target is None else "model._target_"
         if data.pictures:
             raise InputError(f"data.pictures=true does not work with {because}. Remove it, or name another.")
         return _without_pictures(job, because)
-    if because := why_no_pictures(job, training, downloads_data):
+    if because := why_no_pictures(job, training, downloads_data, folder):
         return _without_pictures(job, because)
     if not build_task(job.task).takes_pictures:
         raise InputError(
@@ -34,7 +35,9 @@ def with_pictures_settled(job: Job, training: bool = True, downloads_data: bool 
     return job.with_sections(data=replace(data, pictures=True))
 
 
-def why_no_pictures(job: Job, training: bool = True, downloads_data: bool = True) -> str | None:
+def why_no_pictures(
+    job: Job, training: bool = True, downloads_data: bool = True, folder: Path | None = None
+) -> str | None:
     """What keeps pictures from a model that takes them, if anything does."""
     model, data = job.recipe.model, job.recipe.data
     if data.pictures is False or "media" in data.allow_dropped or data.target is not None:
@@ -43,7 +46,7 @@ def why_no_pictures(job: Job, training: bool = True, downloads_data: bool = True
         sources = [source for each in find_sources(data, training) for source in each]
         at_hand = [source for source in sources if downloads_data or not source.hub]
         is_assumed = at_hand != sources and (model.train_vision or bool(data.processor_args))
-        if not is_assumed and not has_pictures(data, at_hand):
+        if not is_assumed and not has_pictures(data, at_hand, folder):
             return "data in which no record has a picture"
     return None
 

@@ -100,7 +100,8 @@ FAMILIES = {
                 "pooling_kernel_size": 2,
                 "position_embedding_size": 64,
             },
-            "audio_config": None,
+            "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+            | {"output_proj_dims": 16},
         }
         | {
             "image_token_id": ID["<soft>"],
@@ -118,6 +119,11 @@ FAMILIES = {
     "qwen3_vl": _qwen({}, _QWEN3_VIT),
     "qwen3_vl_moe": _qwen(_EXPERTS, _QWEN3_VIT),
     "qwen3_5": _qwen(_DELTA_NET, _QWEN3_VIT | {"deepstack_visual_indexes": []}),
+    "qwen3_5_moe": _qwen(
+        _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16},
+        _QWEN3_VIT | {"deepstack_visual_indexes": []},
+    ),
+    "qwen2_vl": _qwen({}, {"depth": 2, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 4}),
     # The graph engine does not know this one.
     "llava_next": Family(
         _LLAVA | {"image_grid_pinpoints": [[16, 32], [32, 16]]},
@@ -127,6 +133,9 @@ FAMILIES = {
         "<image>\n",
     ),
 }
+FAMILIES["smolvlm"] = FAMILIES["idefics3"]._replace(
+    images={"image_processor_type": "SmolVLMImageProcessor", **_TILES}
+)
 
 
 def _template(picture):

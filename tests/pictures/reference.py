@@ -62,7 +62,7 @@ def load_whole(folder):
 
 def own_processor(folder):
     """AutoProcessor would ask for torchvision, for the sake of videos."""
-    kind = processor_class(transformers.AutoConfig.from_pretrained(folder))
+    kind = processor_class(folder, transformers.AutoConfig.from_pretrained(folder))
     settings = json.loads((folder / "processor_config.json").read_text())
     settings.pop("processor_class", None)
     parts = dict.fromkeys(kind.get_attributes())
@@ -127,6 +127,8 @@ def is_of_text(name):
 def assert_same_updates(found, expected, start):
     """Each tensor has moved as it should, to a thousandth of its largest move, or not at all."""
     for name, before in start.items():
+        if found[name].equal(expected[name]):  # It may be infinite.
+            continue
         move = expected[name] - before
         limit = 1e-3 * move.abs().max().item() + 3e-7 * (before.abs().max().item() + 0.1) * bool(move.any())
         error = (found[name] - expected[name]).abs().max().item()

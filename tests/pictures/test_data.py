@@ -4,11 +4,14 @@ import base64
 import csv
 import io
 import json
+import subprocess
+import sys
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -176,6 +179,23 @@ def test_a_bad_record_is_refused_with_its_line(load, tmp_path, fault):
     record, message = REFUSED[fault]
     with pytest.raises(InputError, match=rf"a\.jsonl:2: .*{message}"):
         load([chat("Q", image="a.png"), record], "data.max_picture_pixels=50000")
+
+
+def test_a_mark_is_refused_also_where_no_record_has_a_picture(load):
+    with pytest.raises(InputError, match=r"a\.jsonl:1: the record has 1 placeholder for 0 pictures"):
+        load([chat("<image>Q")])
+
+
+@pytest.mark.ranks
+def test_workers_end_with_a_parent_that_is_killed():
+    code = "from hyperlaunch.data.pictures import workers\npool = workers.start_workers(2)\ninput('\\n')"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as parent:
+        parent.stdout.readline()
+        assert len(psutil.Process(parent.pid).children()) == 2
+        parent.kill()
+        parent.communicate(timeout=20)  # It returns once no process holds the pipe.
 
 
 def test_keys_for_pictures_are_honoured_or_refused(load):

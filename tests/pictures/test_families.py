@@ -68,7 +68,7 @@ def train_each(world, runs):
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("train_vision", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x not in ("smolvlm", "qwen2_vl", "qwen3_5_moe")])
 def test_each_axis_trains_as_transformers_does(tmp_path, checkpoint, family, train_vision):
     axes = AXES if family in CAPTURED else {"eager": []}
     axes = {"ep": ["ep.size=2"]} if family.endswith("moe") else axes

@@ -231,6 +231,12 @@ def test_axes_combine(tmp_path, checkpoint, keys):
     assert_as_alone(folder, data, tmp_path / "run", train_vision=True)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_compiled_step_trains_as_transformers_does(go, tmp_path, checkpoint, family):
+    go(family, "run", "model.train_vision=true", "inductor.mode=regional")
+    assert_as_alone(checkpoint(family), tmp_path / "chats.jsonl", tmp_path / "run", train_vision=True)
+
+
 def verified(world, run):
     supervisor = Supervisor(io.StringIO())
     verify(after_trial(Job(run)), world, supervisor)

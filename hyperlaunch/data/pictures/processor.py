@@ -19,6 +19,7 @@ import numpy as np
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.records.fields import BadRecord
+from hyperlaunch.data.tokenizer_files import readable_folder
 from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.hub.downloads import first_line
 from hyperlaunch.hub.model_files import CONFIG, read_json
@@ -92,7 +93,7 @@ class Processor:
 
         args, folder = json.loads(spec.args), spec.folder
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        own_class = processor_class(config)
+        own_class = processor_class(folder, config)
         own_names = set(inspect.signature(own_class.__init__).parameters) - {"self", "kwargs"}
         stored = read_json(folder / PROCESSOR_CONFIG) if (folder / PROCESSOR_CONFIG).exists() else {}
 
@@ -105,7 +106,10 @@ class Processor:
         self.image_args = {name: value for name, value in args.items() if name in of_images}
         self.own_args = {name: value for name, value in args.items() if name in own_names}
         parts["image_processor"] = load_part(folder, **options, **self.image_args)
-        parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # AutoTokenizer may choose Mistral's own library, which reads no special token from text.
+        reader: Any = transformers.AutoTokenizer
+        reader = transformers.PreTrainedTokenizerFast if (folder / "tekken.json").exists() else reader
+        parts["tokenizer"] = reader.from_pretrained(readable_folder(folder), trust_remote_code=False)
 
         # Its parts for video and sound stay None. They would need torchvision and more.
         lenient = type(own_class.__name__, (own_class,), {"check_argument_for_proper_class": lambda *_: None})
@@ -161,11 +165,15 @@ class Processor:
         return Expansion(text, num_features, num_columns)
 
 
-def processor_class(config: Any) -> Any:
+def processor_class(folder: Path, config: Any) -> Any:
+    """The one that the files name, and else the model type's. Pixtral's first release has LLaVA's type."""
     import transformers
 
-    if config.model_type not in ("mistral3", "pixtral") or transformers.utils.is_torchvision_available():
-        return transformers.PROCESSOR_MAPPING[type(config)]
+    files = [folder / name for name in (PROCESSOR_CONFIG, IMAGE_CONFIG, "tokenizer_config.json")]
+    named = next(filter(None, (read_json(x).get("processor_class") for x in files if x.exists())), "")
+    is_pixtral = named == "PixtralProcessor" or config.model_type == "mistral3"
+    if not is_pixtral or transformers.utils.is_torchvision_available():
+        return getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(config)]
     # Pixtral's asks for torchvision only to import one function, which its module for Pillow has too.
     package = "transformers.models.pixtral"
     sys.modules[f"{package}.image_processing_pixtral"] = import_module(

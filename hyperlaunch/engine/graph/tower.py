@@ -211,8 +211,13 @@ class TowerRunner:
 
     def _name_features(self) -> None:
         if self._tower.cache_bytes and not self._weights.trained:
+            device = self._world.device
             of_model = self._weights.checksum(), self._tower.config.to_json_string()
-            of_machine = torch.__version__, device_name(self._world.device), torch.get_num_threads()
+            of_machine = (
+                torch.__version__,
+                device_name(device),
+                device.type == "cpu" and torch.get_num_threads(),
+            )
             self._cache.tower_key = digest_of(
                 *of_model, self._tower.reader.gallery.spec.digest(), *of_machine
             )
