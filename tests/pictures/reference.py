@@ -76,7 +76,9 @@ def encoded(processor, messages, images, **options):
     """The model's arguments for one chat. Each answer counts, through the token that ends it."""
 
     def up_to(count, prompt):
-        written = processor.apply_chat_template(messages[:count], add_generation_prompt=prompt)
+        written = processor.tokenizer.apply_chat_template(
+            messages[:count], tokenize=False, add_generation_prompt=prompt
+        )
         num_images = sum(part["type"] == "image" for each in messages[:count] for part in each["content"])
         given = {"images": [images[:num_images]], **options} if num_images else {}
         text = written if prompt else written.removesuffix("\n")

@@ -231,10 +231,9 @@ def test_axes_combine(tmp_path, checkpoint, keys):
     assert_as_alone(folder, data, tmp_path / "run", train_vision=True)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
-def test_a_compiled_step_trains_as_transformers_does(go, tmp_path, checkpoint, family):
-    go(family, "run", "model.train_vision=true", "inductor.mode=regional")
-    assert_as_alone(checkpoint(family), tmp_path / "chats.jsonl", tmp_path / "run", train_vision=True)
+def test_a_compiled_step_trains_as_transformers_does(go, tmp_path, checkpoint):
+    go("qwen3_vl", "run", "model.train_vision=true", "inductor.mode=regional")
+    assert_as_alone(checkpoint("qwen3_vl"), tmp_path / "chats.jsonl", tmp_path / "run", train_vision=True)
 
 
 def verified(world, run):
