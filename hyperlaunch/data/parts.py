@@ -14,6 +14,7 @@ from hyperlaunch.data.corpus.pair_passages import read_pairs
 from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
 from hyperlaunch.data.pairs import PairRows, PairSamples, pair_pieces
 from hyperlaunch.data.pictures.processor import ProcessorSpec
+from hyperlaunch.data.records.media import PICTURE_ENDINGS
 from hyperlaunch.data.samples import PackedRows, Rows, Samples, Windows
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
@@ -182,7 +183,10 @@ class PartBuilder:
         return packing, PackedRows(corpus, packing), most
 
     def _note_skipped(self, source: Source) -> None:
-        if unknown := [file for file in source.skipped if format_of(file) in (None, "text")]:
+        unknown = [file for file in source.skipped if format_of(file) in (None, "text")]
+        if self.processor:  # The records may well name the pictures beside them.
+            unknown = [file for file in unknown if file.suffix.lower() not in PICTURE_ENDINGS]
+        if unknown:
             self.notes.append(
                 f"{source.name}: skipped {_count(len(unknown), 'file')} with an unknown ending, "
                 f"such as {unknown[0].name}."

@@ -137,7 +137,7 @@ def test_what_would_be_trained_wrongly_is_refused(read, record, message):
     ],
 )
 def test_pictures_are_refused_until_the_key_accepts_their_loss(read, record):
-    with pytest.raises(InputError, match=r"a\.jsonl:1: .* holds a picture.*data\.allow_dropped=\[media\]"):
+    with pytest.raises(InputError, match=r"a\.jsonl:1: .* holds (a picture|audio).*allow_dropped=\[media\]"):
         read(record)
     texts, data = read(record, allow_dropped=("media",))
     assert texts == read({**chat("a", "b"), "images": []})[0] and "is left out" in data.notes[0]

@@ -7,8 +7,11 @@ import json
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import BrokenExecutor
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from multiprocessing.connection import wait
 
 import numpy as np
 import psutil
@@ -22,6 +25,8 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.data.pictures.decode import decode
 from hyperlaunch.data.pictures.gallery import pictures_in
 from hyperlaunch.data.pictures.reader import PictureReader, Request
+from hyperlaunch.data.pictures.table import PictureWriter
+from hyperlaunch.data.pictures.workers import start_workers
 from hyperlaunch.data.show import show
 from hyperlaunch.errors import InputError
 from hyperlaunch.tasks.build import build_task
@@ -38,6 +43,7 @@ def saved(image, kind="PNG", **options):
 PNG = saved(noise(0, (30, 20)))
 BASE64 = base64.b64encode(PNG).decode()
 ANSWER = {"role": "assistant", "content": "A"}
+LESS_USUAL = {"file_name": "a.png", "img_paths": ["a.png"], "image_base64": BASE64, "Screenshot": "a.png"}
 
 
 def chat(content, **fields):
@@ -99,10 +105,29 @@ def test_every_spelling_of_a_picture_gives_the_same_document(load, tmp_path):
         chat("Q", image=".\\a.png"),
         {"messages": [{"role": "user", "content": "Q", "images": [BASE64]}, ANSWER]},
         {"prompt": "Q", "completion": "A", "image_path": "a.png"},
+        chat("Q", image="a.png", image_name="first.png"),
+        *(chat("Q", **{name: cell}) for name, cell in LESS_USUAL.items()),
+        {"messages": [chat("Q")["messages"][0], ANSWER | {"content": [text("A")]}], "images": ["a.png"]},
     ]
     documents = documents_of(load(records))
     assert len(documents) == len(records) and all(each == documents[0] for each in documents)
     assert documents[0][0].count(ID["<|image_pad|>"]) == 8 and len(documents[0][1]) == 1
+
+
+def test_an_image_folder_trains_on_its_pictures(load, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "b.png").write_bytes(PNG)
+    write_records(folder / "metadata.jsonl", [{"file_name": "b.png", "text": "Noise"}])
+    data = load(folder)
+    assert data.fingerprint == load([{"image": "a.png", "text": "Noise"}]).fingerprint and not data.notes
+
+
+def test_a_field_without_a_picture_gives_a_chat_of_text(load):
+    remarks = {"file_name": "a.svg", "image_name": "a cat", "cover_image": "https://example.invalid/a.png"}
+    assert load([chat("Q", **remarks)]).gallery is None
+    empty = ([None], [""], " ", "[null]", {"bytes": None, "path": None})
+    documents = documents_of(load([chat("Q", image="a.png"), *(chat("Q", image=x) for x in empty)]))
+    assert sorted(len(pictures) for _, pictures in documents) == [0, 0, 0, 0, 0, 1]
 
 
 @pytest.mark.long
@@ -117,10 +142,15 @@ def test_tables_give_what_json_lines_give(load, tmp_path):
             csv.writer(file).writerows([rows[0].keys(), ["Q", "A", cell], rows[1].values()])
         assert load(tmp_path / f"{name}.csv").fingerprint == expected
     feature = {"bytes": PNG, "path": None}
-    for name, cell in {"image": PNG, "images": [feature], "any_name": feature}.items():
+    cells = {"image": PNG, "images": [feature], "any_name": feature, "Image": "a.png", "jpg": PNG}
+    for name, cell in cells.items():
         table = pyarrow.table({"prompt": ["Q", "R"], "completion": ["A", "B"], name: [cell, None]})
         pyarrow.parquet.write_table(table, tmp_path / f"{name}.parquet")
         assert load(tmp_path / f"{name}.parquet").fingerprint == expected
+    questions = [{"type": "image", "image": feature}, text("Q")], [text("R")]
+    table = pyarrow.table({"prompt": [[{"role": "user", "content": x}] for x in questions]})
+    pyarrow.parquet.write_table(table.append_column("completion", [["A", "B"]]), tmp_path / "parts.parquet")
+    assert load(tmp_path / "parts.parquet").fingerprint == expected
 
 
 @pytest.mark.slow
@@ -162,6 +192,8 @@ REFUSED = {
     "no part": (chat([text("Q")], image="a.png"), "has 0 placeholders for 1 picture"),
     "stray token": (chat("<|image_pad|>Q"), r"<\|image_pad\|> stands for no picture"),
     "two fields": (chat("Q", image="a.png", photo="a.png"), r"data.fields.images=\[image,photo\]"),
+    "numbered": (chat("Q", image_1="a.png", image_2="a.png"), r"data.fields.images=\[image_1,image_2\]"),
+    "bucket": (chat("Q", image="s3://bucket/a.png"), "pictures are not read from s3://"),
     "url": (
         chat("Q", image="https://me:pw@example.invalid/a?key"),
         r"https://example.invalid/a .*fetch_urls",
@@ -198,6 +230,25 @@ def test_workers_end_with_a_parent_that_is_killed():
         parent.communicate(timeout=20)  # It returns once no process holds the pipe.
 
 
+@pytest.mark.ranks
+def test_a_worker_that_dies_ends_the_others():
+    pool = start_workers(3)
+    workers, naps = list(pool._processes.values()), [pool.submit(time.sleep, 60) for _ in range(3)]
+    try:
+        workers[0].kill()
+        assert isinstance(naps[-1].exception(20), BrokenExecutor)
+        assert all(wait([worker.sentinel], 20) for worker in workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+def test_sound_and_video_are_refused_by_name_also_where_no_record_has_a_picture(load):
+    for kind in ("audio", "video"):
+        with pytest.raises(InputError, match=rf"a\.jsonl:1: .* holds {kind}, which cannot be trained"):
+            load([with_part(type=kind, path="clip")])
+
+
 def test_keys_for_pictures_are_honoured_or_refused(load):
     record = chat("Q", image="a.png")
     assert load([record], "+data.processor_args.max_pixels=256").gallery[0].num_features == 2
@@ -223,7 +274,11 @@ def test_a_url_is_fetched_once_if_the_key_allows_it(load, tmp_path):
             InputError, match=r"a\.jsonl:1: the picture .*b\.png cannot be read: HTTP Error 404"
         ):
             load([chat("Q", image=f"{url}/b.png")], "data.fetch_urls=true")
-        data = load([chat("Q", image=f"{url}/a.png")], "data.fetch_urls=true")
+        with pytest.raises(InputError, match="its URL is broken") as refusal:
+            load([chat("Q", image="http://me:secret@127.0.0.1/a.png")], "data.fetch_urls=true")
+        assert "secret" not in str(refusal.value)
+        (tmp_path / "a.png").rename(tmp_path / "caf\xe9 1.png")
+        data = load([chat("Q", image=f"{url}/caf\xe9 1.png")], "data.fetch_urls=true")
         server.shutdown()
     assert data.gallery[0].image(10**6).tobytes() == noise(0, (30, 20)).tobytes()
 
@@ -237,6 +292,16 @@ def test_a_changed_picture_is_other_data_and_is_noticed_in_a_run(load, tmp_path)
         PictureReader(before.gallery, num_workers=1).get(Request((0,)))
     (tmp_path / "a.png").write_bytes(PNG)
     assert load(file).fingerprint == before.fingerprint
+
+
+def test_a_picture_that_changes_as_it_is_prepared_leaves_nothing_stale(load, tmp_path, monkeypatch):
+    file, finish = write_records(tmp_path / "a.jsonl", [chat("Q", image="a.png")]), PictureWriter.finish
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="changed while they were read"):
+        patch.setattr(
+            PictureWriter, "finish", lambda *x: noise(1, (9, 9)).save(tmp_path / "a.png") or finish(*x)
+        )
+        load(file)
+    assert load(file).gallery[0].image(100).size == (9, 9)
 
 
 def test_no_length_cuts_a_picture_in_half(load, tmp_path):
@@ -262,6 +327,9 @@ def test_a_picture_is_decoded_as_a_viewer_shows_it():
     exif[0x0112] = 6  # Turn it clockwise to view it.
     turned = saved(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
     assert decode(turned, 100).tobytes() == upright.tobytes()
+    exif[0x011A] = 72.0  # Some cameras write this number as text.
+    faulty = exif.tobytes().replace(b"\x01\x1a\0\x05\0\0\0\x01", b"\x01\x1a\0\x02\0\0\0\x08")
+    assert faulty != exif.tobytes() and decode(saved(upright, "JPEG", exif=faulty), 100).size == (2, 3)
     palette = Image.new("P", (1, 1))
     palette.putpalette([200, 0, 0])
     files = {

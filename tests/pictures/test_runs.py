@@ -86,6 +86,20 @@ def test_a_frozen_tower_sees_each_picture_once_and_no_padding(go, tmp_path, monk
     assert column(tmp_path / "kept") == column(tmp_path / "again") == column(tmp_path / "anew")
 
 
+def test_kept_features_follow_the_scale_of_a_frozen_adapter(go, tmp_path):
+    go("llava", "run", "lora.rank=4", "model.train_vision=true", "optimizer.lr=1")
+    write_export(tmp_path / "run", tmp_path / "adapter", adapter=True, check=False)
+    keys, file = (
+        [f"lora.init_from={tmp_path}/adapter", "train.epochs=1"],
+        tmp_path / "adapter/adapter_config.json",
+    )
+    go("llava", "as_trained", *keys)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 100}))
+    go("llava", "kept", *keys)
+    go("llava", "anew", *keys, "data.feature_cache_gib=0")
+    assert column(tmp_path / "kept") == column(tmp_path / "anew") != column(tmp_path / "as_trained")
+
+
 def test_kept_features_stay_within_their_bound_and_old_ones_make_way(own_cache):
     world, features = World(torch.device("cpu"), 60), torch.ones(1, 250, 1)
 

@@ -207,7 +207,7 @@ class _Reader:
         content = decoded_content(content, message["role"] in TOOL_ROLES, self._findings)
         if self._findings.placeholder:
             content = _with_placeholders(content, message, self._findings)
-        for name in [name for name, value in message.items() if is_media_field(name, value)]:
+        for name in [name for name, x in message.items() if name != IN_MESSAGE and is_media_field(name, x)]:
             self._findings.dropped_media(f"the field {shown_name(name)} of a message", name)
             del message[name]
         message["content"] = _content("" if content is None else content, message, which, self._findings)

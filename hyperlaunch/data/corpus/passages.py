@@ -28,6 +28,7 @@ from hyperlaunch.data.records.pictures import (
     PLACEHOLDER,
     filled,
     is_picture_field,
+    lacks_picture,
     listed_pictures,
     match_pictures,
     picture_fields,
@@ -200,13 +201,16 @@ class RecordReader:
 
     def _report_unused(self, record: dict, kind: str) -> None:
         settled = self._settled[kind]
+        takes_pictures = bool(self._findings.placeholder)
+        used = picture_fields(record, self._fields) if takes_pictures else ()
         for name, value in record.items():
-            if name in settled or is_empty(value):
+            if name in settled or name in used or is_empty(value):
+                continue
+            if takes_pictures and (name in self._fields.images or lacks_picture(name, value)):
                 continue
             is_link_beside_text = kind == "text" and "_url" in name  # as in a crawl of the web
-            if self._findings.placeholder and (name in self._fields.images or is_picture_field(name, value)):
-                if name not in picture_fields(record, self._fields):
-                    self._findings.unused(f"the field {shown_name(name)}")
+            if takes_pictures and is_picture_field(name, value):
+                self._findings.unused(f"the field {shown_name(name)}")
             elif is_media_field(name, value) and not is_link_beside_text:
                 self._findings.dropped_media(f"the field {shown_name(name)}", name)
             else:

@@ -6,14 +6,17 @@ import hashlib
 import io
 import os
 import re
+import string
 import urllib.parse
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hyperlaunch.data.records.fields import BadRecord, shown
+from hyperlaunch.data.records.media import BASE64_PICTURE
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,8 +25,6 @@ MOST_BYTES = 256 * 2**20
 _TIMEOUT_S = 30
 # Pillow also reads formats such as EPS, for which it starts other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-# How the files of those formats begin, in base64.
-_BASE64 = re.compile(r"(/9j/|iVBOR|UklGR|R0lGOD|Qk|SUkq|TU0A|AAAA)[\w+/=\s-]{40,}", re.ASCII)
 
 
 class Url(str):
@@ -49,7 +50,9 @@ def source_of(given: Any, folder: Path) -> Source:
         return Url(text)
     if text.startswith("file://"):
         text = urllib.parse.unquote(text.removeprefix("file://"))
-    elif _BASE64.fullmatch(text) and not os.path.exists(folder / text):
+    elif scheme := re.match(r"\w+://", text):
+        raise BadRecord(f"pictures are not read from {scheme[0]}. Download them, and give their paths.")
+    elif BASE64_PICTURE.fullmatch(text) and not os.path.exists(folder / text):
         return _from_base64(text)
     file = folder / os.path.expanduser(text)
     if "\\" in text and not os.path.exists(file):  # The data was written on Windows.
@@ -74,10 +77,7 @@ def name_of(source: Source) -> str:
 def read_bytes(source: Source) -> bytes:
     try:
         if isinstance(source, Url):
-            from urllib.request import urlopen
-
-            with urlopen(source, timeout=_TIMEOUT_S) as response:
-                content = response.read(MOST_BYTES + 1)
+            content = _download(source)
         elif isinstance(source, Path):
             if source.exists() and not source.is_file():
                 raise OSError("it is no file")
@@ -99,6 +99,17 @@ def read_bytes(source: Source) -> bytes:
     return content
 
 
+def _download(url: Url) -> bytes:
+    from http.client import InvalidURL
+    from urllib.request import urlopen
+
+    try:  # A browser, too, encodes spaces and letters beyond ASCII.
+        with urlopen(urllib.parse.quote(url, safe=string.punctuation), timeout=_TIMEOUT_S) as response:
+            return bytes(response.read(MOST_BYTES + 1))
+    except InvalidURL:  # Its text would show a password.
+        raise OSError("its URL is broken, or holds a password") from None
+
+
 def checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:16]
 
@@ -118,7 +129,9 @@ def decode(content: bytes, max_pixels: int, name: str = "a picture") -> "Image":
                     f"{max_pixels:,}. Make it smaller, or raise that key."
                 )
             image.load()
-            return _in_rgb(ImageOps.exif_transpose(image))
+            with suppress(Exception):  # Pillow turns it, and then fails to write back any faulty tag.
+                ImageOps.exif_transpose(image, in_place=True)
+            return _in_rgb(image)
     except BadRecord:
         raise
     except Image.UnidentifiedImageError:

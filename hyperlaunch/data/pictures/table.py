@@ -45,14 +45,16 @@ class _Checked(NamedTuple):
     size: tuple[int, int]
     expansion: Expansion
     downloaded: bytes | None
+    stamp: bytes  # of its file, before that was read
 
 
 def _check(spec: ProcessorSpec, source: Source) -> _Checked:
     """Runs in a worker. Only decoding all of a file shows that it is whole."""
+    stamp = _stamp(source) if isinstance(source, Path) else b""
     content = read_bytes(source)
     size = decode(content, spec.max_pixels, name_of(source)).size
     expansion = load_processor(spec).expansion(*size)
-    return _Checked(checksum(content), size, expansion, content if isinstance(source, Url) else None)
+    return _Checked(checksum(content), size, expansion, content if isinstance(source, Url) else None, stamp)
 
 
 class PictureWriter(ExitStack):
@@ -66,7 +68,7 @@ class PictureWriter(ExitStack):
         self.callback(self._pool.shutdown, cancel_futures=True)
         self._table = self.enter_context((folder / "pictures").open("wb"))
         self._sources = self.enter_context((folder / "picture_sources").open("wb"))
-        self._digest, self._count = hashlib.sha256(), 0
+        self._digest, self._stamps, self._count = hashlib.sha256(), hashlib.sha256(), 0
         # Several documents of one record, such as those of a pair, share their pictures.
         self._asked: dict[Source, Future[_Checked]] = {}
         self._stored: dict[bytes, tuple[int, int, bool]] = {}
@@ -92,6 +94,11 @@ class PictureWriter(ExitStack):
     def finish(self, dtype: str) -> dict[str, Any]:
         """Returns the fields of a `Corpus`."""
         self.close()
+        if self._stamps.hexdigest() != stamp_of_files(self._folder):
+            raise InputError(
+                f"A picture of {self._files[0]} changed while they were read. Start again when all are "
+                "complete."
+            )
         counts = (
             int(count)
             for block in _blocks(self._folder / "pictures", PICTURE)
@@ -114,7 +121,7 @@ class PictureWriter(ExitStack):
             "num_pictures": self._count,
             "feature_id": self._processor.feature_id,
             "pictures_digest": self._digest.hexdigest(),
-            "pictures_stamp": stamp_of_files(self._folder),
+            "pictures_stamp": self._stamps.hexdigest(),
         }
 
     def _ask(self, file: int, passage: Passage) -> list[tuple[Source, Future[_Checked]]]:
@@ -159,6 +166,7 @@ class PictureWriter(ExitStack):
             )
             self._table.write(np.array(row, PICTURE).tobytes())
             self._digest.update(each.checksum)
+            self._stamps.update(each.stamp)
             self._count += 1
         return file, passage
 
@@ -195,12 +203,16 @@ def stamp_of_files(folder: Path) -> str:
         for block in _blocks(folder / "pictures", PICTURE):
             for offset, size in block[block["is_path"]][["offset", "size"]].tolist():
                 sources.seek(offset)
-                try:
-                    stat = os.stat(sources.read(size))
-                    digest.update(repr((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
-                except OSError:
-                    digest.update(b"gone")
+                digest.update(_stamp(sources.read(size)))
     return digest.hexdigest()
+
+
+def _stamp(file: Path | bytes) -> bytes:
+    try:
+        stat = os.stat(file)
+    except (OSError, ValueError):
+        return b"gone"
+    return repr((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
 
 
 def _blocks(file: Path, dtype: np.dtype) -> Iterator[Any]:

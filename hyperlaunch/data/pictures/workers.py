@@ -1,5 +1,6 @@
 """Processes that decode pictures."""
 
+import copy
 import multiprocessing
 import os
 import signal
@@ -7,6 +8,8 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.process import BaseProcess
+from typing import Any
 from unittest.mock import patch
 
 WORKER_DIED = "A process that decodes pictures has died, perhaps for lack of memory. Start again."
@@ -19,13 +22,25 @@ def num_workers(num_pools: int = 1) -> int:
     return min(max(num_cores // num_pools, 1), _MOST_WORKERS)
 
 
+_CONTEXT: Any = copy.copy(multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn"))
+
+_Process: Any = _CONTEXT.Process
+
+
+class _Worker(_Process):
+    # Once one has died, the pool terminates the others and waits for them. They ignore SIGTERM.
+    terminate = BaseProcess.kill
+
+
+_CONTEXT.Process = _Worker
+
+
 def start_workers(count: int) -> ProcessPoolExecutor:
     """On Linux they are forked, as a DataLoader's are, and so need not import `transformers` again.
 
     Load the processor first, and they inherit that too.
     """
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(count, context, initializer=_follow_parent)
+    pool = ProcessPoolExecutor(count, _CONTEXT, initializer=_follow_parent)
     with (
         patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),

@@ -70,10 +70,12 @@ class Findings:
             )
         if "media" not in self._allowed:
             accepted = ",".join(kind for kind in DROPPABLE if kind == "media" or kind in self._allowed)
+            fix = f"such records, or train on their text alone: data.allow_dropped=[{accepted}]."
+            if kind_of(name) != "media":
+                raise BadRecord(f"{what} holds {kind_of(name)}, which cannot be trained. Remove {fix}")
             raise BadRecord(
                 f"{what} holds {DROPPABLE['media']}, and this run trains only text. Name a model that takes "
-                "pictures, remove such records, or train on their text alone: "
-                f"data.allow_dropped=[{accepted}]."
+                f"pictures, remove {fix}"
             )
         self.note(f"{what} is left out, as data.allow_dropped accepts.")
 

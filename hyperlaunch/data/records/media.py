@@ -1,6 +1,7 @@
 """Where a record holds pictures, sound or video. None may go unnoticed."""
 
 import mimetypes
+import re
 from typing import Any
 
 PICTURE_FIELDS = (
@@ -11,6 +12,14 @@ MEDIA_FIELDS = (
     *(*PICTURE_FIELDS, "pixel_values"),
     *("video", "videos", "video_path", "video_url", "audio", "audios", "audio_path", "audio_url"),
 )
+PICTURE_NAME = re.compile(
+    r"(.*_)?(image|img|picture|photo|screenshot)s?(_?(\d+|paths?|files?|(file)?names?|bytes|data|base64|b64))?"
+    r"|(.*_)?file_names?|jpe?g|png|webp",
+    re.IGNORECASE,
+)
+"""A field of such a name may hold pictures, and its value tells. `file_name` is that of an image folder."""
+PICTURE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic")
+BASE64_PICTURE = re.compile(r"(/9j/|iVBOR|UklGR|R0lGOD|Qk|SUkq|TU0A|AAAA)[\w+/=\s-]{40,}", re.ASCII)
 FILE_FIELDS = {"bytes", "path"}
 """How `datasets` stores a picture or a sound, whatever its column is called."""
 

@@ -12,7 +12,14 @@ from typing import Any
 
 from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data.records.fields import BadRecord, is_empty, parsed_or_literal, shown_name
-from hyperlaunch.data.records.media import PICTURE_FIELDS, is_media_field, is_media_part
+from hyperlaunch.data.records.media import (
+    BASE64_PICTURE,
+    PICTURE_ENDINGS,
+    PICTURE_FIELDS,
+    PICTURE_NAME,
+    is_media_field,
+    is_media_part,
+)
 
 PLACEHOLDER = "<image>"
 IN_MESSAGE = "<pictures>"
@@ -27,10 +34,22 @@ def picture_fields(record: dict, fields: FieldsConfig) -> list[str]:
     if fields.images:
         return [name for name in fields.images if not _is_none(record.get(name))]
     names = [name for name, value in record.items() if is_picture_field(name, value)]
+    if names == ["image_1"] or not (names or record.keys() & {"image", "images"}):
+        names = [name for name, value in record.items() if name in names or _is_like_picture(name, value)]
     if "text" in record:  # A crawl of the web has links beside its texts.
         names = [name for name in names if "_url" not in name]
     # Beside the pictures themselves, a path or a URL only says where they came from.
     return [name for name in names if not _is_origin(name)] or names[:1]
+
+
+def _is_like_picture(name: str, value: Any) -> bool:
+    """Whether a field of a less usual name has pictures. A link there is as often a remark."""
+    if not PICTURE_NAME.fullmatch(name) or _is_none(value):
+        return False
+    if not isinstance(first := _as_list(value)[0], str):
+        return isinstance(first, bytes)
+    is_path = first.lower().endswith(PICTURE_ENDINGS) and "://" not in first
+    return is_path or first.startswith("data:image/") or BASE64_PICTURE.fullmatch(first) is not None
 
 
 def _is_origin(name: str) -> bool:
@@ -86,10 +105,10 @@ def with_placeholders(parts: list) -> tuple[list, list[Any], list[str]]:
 def match_pictures(messages: Sequence[dict], listed: list[Any]) -> list[Any]:
     """The picture of each `<image>`. Only the messages that have any are left with `IN_MESSAGE`.
 
-    A chat in plain text that marks no place for its pictures gets them ahead of its first question.
+    A chat that marks no place for its pictures gets them ahead of its first question, if that is plain text.
     """
-    is_marked = any(IN_MESSAGE in message or num_placeholders(message) for message in messages)
-    if not is_marked and (question := next((x for x in messages if x["role"] == "user"), None)):
+    question = next((message for message in messages if message["role"] == "user"), None)
+    if question and IN_MESSAGE not in question and not any(map(num_placeholders, messages)):
         question["content"] = PLACEHOLDER * len(listed) + question["content"]
     slots = []
     for message in messages:
@@ -127,6 +146,11 @@ def is_picture_field(name: str, value: Any) -> bool:
     kind = mimetypes.guess_type(str(first.get("path")))[0] if isinstance(first, dict) else "other"
     is_named_otherwise = any(word in name.lower() for word in ("audio", "video"))
     return not is_named_otherwise and (kind or "image/").startswith("image/")
+
+
+def lacks_picture(name: str, value: Any) -> bool:
+    """Whether it is a field for pictures that has none, such as a list of one null."""
+    return name.lower() in PICTURE_FIELDS and _is_none(_as_list(value))
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hyperlaunch.data.records.media import FILE_FIELDS
+from hyperlaunch.data.records.media import FILE_FIELDS, PICTURE_NAME
 from hyperlaunch.data.sources.formats import format_of
 from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.errors import InputError
@@ -79,7 +79,7 @@ def _to_read(schema: Any, names: Collection[str]) -> list[str]:
     """With no wanted column all are read, so that the refusal can list them."""
     if not any(name in names for name in schema.names):
         return schema.names
-    return [column.name for column in schema if column.name in names or _holds_files(column)]
+    return [x.name for x in schema if x.name in names or PICTURE_NAME.fullmatch(x.name) or _holds_files(x)]
 
 
 def _children(field: Any) -> list[Any]:

@@ -30,6 +30,7 @@ from hyperlaunch.engine.shards import LocalShard
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.model_layout import find_blocks
 from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.models.lora import adapters
 from hyperlaunch.models.vision.tower import Tower, encode, without_padding
 from hyperlaunch.objectives.pictures import (
     BLOCKS,
@@ -42,6 +43,7 @@ from hyperlaunch.objectives.pictures import (
 )
 from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.user_code.generators import GENERATORS, seed_of
+from hyperlaunch.version import __version__
 
 PEER_AXES = ("pp", "cp", "tp")
 
@@ -212,8 +214,10 @@ class TowerRunner:
     def _name_features(self) -> None:
         if self._tower.cache_bytes and not self._weights.trained:
             device = self._world.device
-            of_model = self._weights.checksum(), self._tower.config.to_json_string()
+            scales = [adapter.scale for adapter in adapters(self._body).values()]
+            of_model = self._weights.checksum(), scales, self._tower.config.to_json_string()
             of_machine = (
+                __version__,
                 torch.__version__,
                 device_name(device),
                 device.type == "cpu" and torch.get_num_threads(),
