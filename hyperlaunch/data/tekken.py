@@ -15,26 +15,25 @@ TEKKEN = "tekken.json"
 _INSTALL = "pip install --upgrade 'hyperlaunch[mistral]'"
 
 
-def converted(file: Path) -> Path:
-    """The folder of the `tokenizer.json`. Its chat template lay beside `file`, or is `mistral-common`'s."""
+def converted(file: Path, template: str | None) -> Path:
+    """The folder of the `tokenizer.json`. Without a chat `template`, it has that of `mistral-common`."""
     if find_spec("transformers") is None:
         raise InputError(f"{file} is read by transformers and mistral-common. Run: {_INSTALL}")
-    sources = [file, *sorted(file.parent.glob("chat_template.*"))]
     try:
-        hashes = [hashlib.sha256(source.read_bytes()).hexdigest() for source in sources]
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}. Check the file.") from None
     releases = [version(name) for name in ("transformers", "mistral_common") if find_spec(name)]
-    return cached("tekken", [hashes, releases], lambda folder: _convert(file, folder))[0]
+    return cached("tekken", [digest, template, releases], lambda folder: _convert(file, template, folder))[0]
 
 
-def _convert(file: Path, folder: Path) -> dict[str, Any]:
+def _convert(file: Path, template: str | None, folder: Path) -> dict[str, Any]:
     from tokenizers.processors import TemplateProcessing
 
     try:
         from transformers.integrations.mistral import convert_tekken_tokenizer
 
-        tokenizer: Any = convert_tekken_tokenizer(str(file))
+        tokenizer: Any = convert_tekken_tokenizer(str(file), template)
     except ImportError:
         raise InputError(f"{file} needs mistral-common and a newer transformers. Run: {_INSTALL}") from None
     except Exception as error:  # the library raises no narrower type

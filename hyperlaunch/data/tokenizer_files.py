@@ -170,7 +170,7 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
             )
         return TokenizerFiles(None, template)
     if path.is_file() and path.match("tekken*.json"):
-        path = converted(path)
+        path = _from_tekken(path)
     main = readable_folder(path) / "tokenizer.json" if path.is_dir() else path
     if not main.is_file():
         raise InputError(
@@ -183,7 +183,12 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
 def readable_folder(folder: Path) -> Path:
     """The folder itself, unless it has its tokenizer only in Mistral's format."""
     is_tekken = (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists()
-    return converted(folder / TEKKEN) if is_tekken else folder
+    return _from_tekken(folder / TEKKEN) if is_tekken else folder
+
+
+def _from_tekken(file: Path) -> Path:
+    template, _ = TokenizerFiles(file).chat_templates().get("default", (None, None))
+    return converted(file, template)
 
 
 def check_reads_bytes(pretrained_dir: Path, vocab_size: int | None) -> None:

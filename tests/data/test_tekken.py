@@ -55,6 +55,24 @@ def test_a_model_trains_on_its_tokens_and_exports_them(tmp_path):
 
 
 @pytest.mark.long
+def test_a_template_in_the_config_beside_it_is_used(tmp_path):
+    write_tekken(tmp_path)
+    for template in (TEMPLATE, TEMPLATE + "."):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+        assert find_tokenizer(DataConfig(), tmp_path).chat_templates()["default"][0] == template
+
+
+@pytest.mark.slow
+def test_added_tokens_follow_its_own(tmp_path):
+    save_random(tmp_path / "base", "mistral", vocab_size=266)
+    write_tekken(tmp_path / "base")
+    texts = write_records(tmp_path / "texts.jsonl", [{"text": "ab<new> ab" * 8}] * 32)
+    tune(tmp_path, "run", f"data.path={texts}", "train.steps=1", "data.add_tokens=[<new>]", "lora.rank=2")
+    write_export(tmp_path / "run", tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("ab<new>") == [1, 264, 266]
+
+
+@pytest.mark.long
 def test_a_damaged_file_is_refused(tmp_path):
     (tmp_path / "tekken.json").write_text('{"config": {')
     with pytest.raises(InputError, match=r"tekken\.json is not a tokenizer"):
