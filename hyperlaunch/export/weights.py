@@ -55,7 +55,7 @@ def write_merged_weights(
         sizes[stored] = (state[name] if index is None else state[name][index]).numel() * dtypes[name].itemsize
         readers[stored] = partial(part, name, index)
     for stored in (*built.pretrained.other_parts, *built.pretrained.ignored) if built.pretrained else ():
-        readers[stored] = partial(_copied, built, stored)
+        readers[stored] = partial(_copied, built, stored, dtype)
         sizes[stored] = readers[stored]().nbytes
     for stored, factors in _carried_adapters(built).items():
         readers[stored] = partial(_with_adapter, readers[stored], weights, *factors)
@@ -71,11 +71,11 @@ def write_merged_weights(
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places})
 
 
-def _copied(built: BuiltModel, stored: str) -> Tensor:
+def _copied(built: BuiltModel, stored: str, dtype: torch.dtype) -> Tensor:
     """A tensor that the run did not load. A layer for speculative decoding has tables of tokens too."""
     assert built.pretrained is not None
     files, old_shapes = built.pretrained.files, map(built.pretrained.shape, built.token_tensors)
-    tensor = files.whole(stored)
+    tensor = files.whole(stored).to(dtype) if stored in files.quantized else files.whole(stored)
     if tensor.dim() != 2 or tensor.shape not in old_shapes or len(tensor) == built.vocab_size:
         return tensor
     grown = tensor.new_empty(built.vocab_size or 0, tensor.shape[1])

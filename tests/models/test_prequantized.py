@@ -13,6 +13,7 @@ from hyperlaunch.models.pretrained.tensors import TensorFiles
 from hyperlaunch.nn.slices import slices
 from tests.models.hub_folders import edit_config, materialize, save_random
 from tests.models.quantizing import in_fp4, in_fp8, in_mxfp4, rewrite
+from tests.published import save_published
 from tests.train.runs import column
 from tests.train.tuning import load_model, tune
 
@@ -107,6 +108,18 @@ def test_a_run_resumes_and_exports_as_from_plain_weights(name, tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
     plain, merged = (load_file(tmp_path / each / "model.safetensors") for each in ("plain", "merged"))
     assert merged.keys() == plain.keys()
+
+
+@pytest.mark.slow
+def test_a_layer_that_is_only_copied_is_exported_in_the_type_of_the_rest(tmp_path):
+    """DeepSeek's for speculative decoding has 11 billion weights."""
+    save_published("DeepSeek-V3", tmp_path / "base")
+    values = rewrite(tmp_path / "base", BLOCKS, lambda name, x: in_fp8((16, 16))(name, x.float()))
+    tune(tmp_path, "run", "lora.rank=2", "train.steps=1")
+    write_export(tmp_path / "run", tmp_path / "out", dtype="bf16")
+    name = "model.layers.2.eh_proj.weight"
+    copied = load_file(tmp_path / "out/model.safetensors")[name]
+    torch.testing.assert_close(copied, values[name].bfloat16(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
