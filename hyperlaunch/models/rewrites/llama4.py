@@ -5,7 +5,7 @@ Inductor does not compile.
 """
 
 import sys
-from functools import partial
+from types import MethodType
 from typing import Any
 from unittest.mock import patch
 
@@ -22,7 +22,7 @@ def route_experts(layer: Any) -> None:
         return
     # Its matrices are [inputs, outputs]. PEFT does not know that, so LoRA's factors lie as if they were not.
     layer.experts.is_transposed = False
-    layer.forward = partial(_mixture, layer)
+    layer.forward = MethodType(_mixture, layer)
 
 
 def _mixture(layer: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,8 @@ def rotate_by_document(module: Any) -> None:
         return
     # The library reads this to see whether it must write the buffer.
     module.rope_type = dict.fromkeys(own, "default") if isinstance(own, dict) else "default"
-    module.forward = partial(_forward, module, module.forward, kinds)
+    rotate = module.forward
+    module.forward = lambda *args, **kwargs: _forward(module, rotate, kinds, *args, **kwargs)
 
 
 def _forward(
