@@ -29,7 +29,7 @@ _LOOKUPS = ("embedding", "index_select", "index", "gather")
 
 
 class Launch(NamedTuple):
-    kind: str  # matmul, cudnn, flash, collective or other
+    kind: str  # matmul, cudnn, flash, scan, collective or other
     name: str
     flops: float
     num_bytes: float
@@ -48,7 +48,12 @@ def recording() -> Iterator[list[Launch]]:
         return run_compiled(kernel, *args, **kwargs)
 
     def written_by_hand(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder.note_experts_kernel(kernel.__name__, args)
+        if kernel.fn.__module__.startswith("fla."):  # Their traffic takes far longer than their arithmetic.
+            tensors = {x.data_ptr(): x.nbytes for x in _on_gpu((args, kwargs))}
+            kind = "scan" if kernel.fn.__module__.startswith("fla.ops") else "other"
+            recorder.launches.append(Launch(kind, kernel.__name__, 0, sum(tensors.values())))
+        else:
+            recorder.note_experts_kernel(kernel.__name__, args)
         return run_written(kernel, *args, **kwargs)
 
     def evenly_loaded(mlp: ExpertsMlp) -> Iterator[Any]:

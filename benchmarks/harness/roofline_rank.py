@@ -8,11 +8,14 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.harness.contenders import Contender, lone_rank
+from benchmarks.harness.contenders import BUILDERS, Contender, lone_rank
+from benchmarks.harness.hybrid_rival import with_peft
 from benchmarks.harness.launches import recording
 from hyperlaunch.distributed.device import claim
 from hyperlaunch.models.built import BuiltModel
 from tests.gpu.one_rank import join_alone
+
+BUILDERS["peft"] = with_peft
 
 
 def main(file: str, kind: str, num_ranks: str, *keys: str) -> None:

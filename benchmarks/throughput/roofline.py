@@ -1,10 +1,10 @@
 """A step's time on an H100 by roofline, from the FLOPs and bytes of its kernels, beside the rivals'.
 
-    .venv-cuda-2.14.1/bin/python -m benchmarks roofline [dense] [packed] [int8] [mixture] [passes]
+    .venv-cuda-2.14.1/bin/python -m benchmarks roofline [dense] [packed] [int8] [mixture] [hybrid] [passes]
 
 It runs the first rank on the stand-in GPU. A kernel takes the longer of its arithmetic and its traffic, at
-the assumed rates below. Communication counts as hidden, and the host as never late. `mixture` needs
-`transformers` in that environment. It prints Markdown, and exits with 1 on a missed target.
+the assumed rates below. Communication counts as hidden, and the host as never late. `hybrid` needs
+`peft` in that environment. It prints Markdown, and exits with 1 on a missed target.
 """
 
 import argparse
@@ -23,13 +23,21 @@ LEAST_DENSE_GAIN = 1.06
 
 DENSE = "+recipe=llama8b fsdp.reshard_after_forward=true recompute.policy=selective"
 MIXTURE = "+recipe=qwen3_30b_a3b fsdp.reshard_after_forward=true recompute.policy=none"
+HYBRID = "model=qwen3_5_4b model.args.num_hidden_layers=8 lora.rank=16 train.seq_len=8192"
+HYBRID += " train.global_batch_size=1 train.micro_batch_size=1"
 JOBS = {
     "dense": (8, DENSE, "fsdp2"),
     "packed": (8, f"packed {DENSE}", "fsdp2"),
     "int8": (8, f"{DENSE} optimizer.state_dtype=int8", "fsdp2"),
     "mixture": (16, MIXTURE, "transformers"),
+    "hybrid": (1, f"packed {HYBRID} recompute.policy=none", "peft"),
 }
-TRAINERS = {"ours": "hyperlaunch", "fsdp2": "FSDP2, compiled", "transformers": "`transformers`, compiled"}
+TRAINERS = {
+    "ours": "hyperlaunch",
+    "fsdp2": "FSDP2, compiled",
+    "transformers": "`transformers`, compiled",
+    "peft": "`transformers` with PEFT, compiled",
+}
 
 
 def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
@@ -47,7 +55,8 @@ def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
         taken /= step["num_steps"]
         seconds[what] += taken
         others[name] += taken * (what == "other")
-    parts = seconds["matmul"], seconds["cudnn"] + seconds["flash"], seconds["other"], seconds.total()
+    mixing = seconds["cudnn"] + seconds["flash"] + seconds["scan"]
+    parts = seconds["matmul"], mixing, seconds["other"], seconds.total()
     sizes = f"{step['peak_bytes'] / 2**30:.1f} | {exchanged / 2**30:.0f}"
     print(f"| {label} | {' | '.join(f'{1e3 * part:.0f}' for part in parts)} | {sizes} |", flush=True)
     for name, taken in others.most_common(14):
@@ -85,7 +94,8 @@ def main() -> int:
     names = parser.parse_args().sections or [*JOBS, "passes"]
     if unknown := set(names) - {*JOBS, "passes"}:
         parser.error(f"{unknown.pop()} is none of {', '.join(JOBS)} and passes")
-    print("| | matmuls, ms | attention, ms | all else, ms | step, ms | allocated, GiB | exchanged, GiB |")
+    times = "matmuls, ms | attention and scans, ms | all else, ms | step, ms"
+    print(f"| | {times} | allocated, GiB | exchanged, GiB |")
     print("|---|---|---|---|---|---|---|")
     met = [passes() if name == "passes" else race(name) for name in names]
     return int(not all(met))

@@ -1,0 +1,163 @@
+"""A whole LoRA job on a Qwen3.5 shape beside TRL's `SFTTrainer` with PEFT, on CPUs in fp32.
+
+    python -m benchmarks hybrid [--chats 48] [CONTENDER...]
+
+It needs `pip install trl`. The model has four layers of Qwen3.5-0.8B, with random weights. Its vocabulary,
+SmolLM2's, is cut in about the same proportion. Each contender has all cores to itself, and trains one epoch
+of the same chats, on the answers alone. A job lasts from the start of its process until it has ended.
+Memory is the peak of all its processes together. `cold` starts with an empty cache, which `warm` then finds.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import psutil
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPE = {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+RANK, RATE, SEQ_LEN, CHATS_IN_A_STEP = 16, 1e-4, 1024, 4
+CONTENDERS = {
+    "trl1": "TRL, 1 chat at a time",
+    "trl4": "TRL, 4 chats of like lengths at a time",
+    "cold": "hyperlaunch, empty cache",
+    "warm": "hyperlaunch",
+    "uncompiled": "hyperlaunch, `inductor.mode=none`",
+}
+
+
+def prepare(folder: Path, num_chats: int) -> None:
+    """Lengths are log-normal, with a median of 180 words. A third of a chat is its question."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    config = transformers.AutoConfig.for_model("qwen3_5_text", **SHAPE, eos_token_id=tokenizer.eos_token_id)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    draw, words, chats = random.Random(0), re.findall("[a-z]+", " ".join(topics.values())), []
+    for _ in range(num_chats):
+        length = min(max(int(draw.lognormvariate(5.2, 0.8)), 12), 750)
+        start = draw.randrange(len(words) - length)
+        question, answer = words[start : start + length // 3], words[start + length // 3 : start + length]
+        parts = {"user": question, "assistant": answer}
+        chats.append([{"role": role, "content": " ".join(part)} for role, part in parts.items()])
+    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    lengths = [len(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats]
+    (folder / "lengths.json").write_text(json.dumps(lengths))
+
+
+def train_with_trl(folder: Path, run_dir: Path, micro_batch_size: int) -> None:
+    """It does not pack, since on CPUs both its attention and its recurrence would join the packed chats."""
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    from benchmarks.harness.trl_clock import StepClock
+    from hyperlaunch.distributed.device import keep_freed_memory
+
+    keep_freed_memory()  # as hyperlaunch's ranks do
+    config = trl.SFTConfig(
+        output_dir=str(run_dir),
+        per_device_train_batch_size=micro_batch_size,
+        gradient_accumulation_steps=CHATS_IN_A_STEP // micro_batch_size,
+        train_sampling_strategy="group_by_length" if micro_batch_size > 1 else "random",
+        gradient_checkpointing=False,
+        num_train_epochs=1,
+        learning_rate=RATE,
+        use_cpu=True,
+        bf16=False,
+        disable_tqdm=True,
+    )
+    chats = [json.loads(line)["messages"] for line in (folder / "chats.jsonl").read_text().splitlines()]
+    data = datasets.Dataset.from_list([{"prompt": chat[:1], "completion": chat[1:]} for chat in chats])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype="float32")
+    lora, clock = peft.LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM"), StepClock()
+    trl.SFTTrainer(model, args=config, train_dataset=data, peft_config=lora, callbacks=[clock]).train()
+    (run_dir / "metrics.jsonl").write_text("".join(json.dumps({"step_s": x}) + "\n" for x in clock.seconds))
+
+
+def _calling(function: str, *arguments: object) -> list[str]:
+    imports = f"from pathlib import PosixPath; from benchmarks.throughput.hybrid import {function}"
+    return [sys.executable, "-c", f"{imports}; {function}(*{arguments!r})"]
+
+
+def command_of(contender: str, folder: Path, run_dir: Path) -> list[str]:
+    if contender.startswith("trl"):
+        return _calling("train_with_trl", folder, run_dir, int(contender.removeprefix("trl")))
+    keys = f"lora.rank={RANK} optimizer.lr={RATE} train.epochs=1 train.seq_len={SEQ_LEN}"
+    keys += " train.global_batch_size=1 launch.device=cpu launch.nproc_per_node=1"
+    keys += " inductor.mode=none" * (contender == "uncompiled")
+    paths = [f"model.pretrained={folder}/model", f"data.path={folder}/chats.jsonl", f"run.dir={run_dir}"]
+    return [sys.executable, "-m", "hyperlaunch", *keys.split(), *paths]
+
+
+def measure(command: list[str], folder: Path) -> tuple[float, float]:
+    """The job's seconds, and its peak of memory in MiB."""
+    caches = {"HYPERLAUNCH_CACHE": f"{folder}/cache", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        job = psutil.Popen(command, env=os.environ | caches, stdout=log, stderr=log)
+        while job.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(map(_memory, [job, *job.children(recursive=True)])))
+            time.sleep(0.2)
+        if job.returncode:
+            log.seek(0)
+            sys.exit(log.read())
+    return time.perf_counter() - started, peak / 2**20
+
+
+def _memory(process: psutil.Process) -> int:
+    """Without mapped files, which the system can drop: the libraries and the checkpoint."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("contenders", nargs="*", help=", ".join(CONTENDERS))
+    parser.add_argument("--chats", type=int, default=48)
+    given = parser.parse_args()
+    if unknown := set(given.contenders) - CONTENDERS.keys():
+        parser.error(f"{unknown.pop()} is none of {', '.join(CONTENDERS)}")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run(_calling("prepare", folder, given.chats), check=True)
+        lengths = json.loads((folder / "lengths.json").read_text())
+        print(f"{sum(lengths):,} tokens in chats of {min(lengths)} to {max(lengths)}", end=", ")
+        print(f"with a median of {statistics.median(lengths):.0f}.\n")
+        print("| trainer | whole job, s | its steps, s | tokens/s in steps | MiB |\n|---|---|---|---|---|")
+        for number, contender in enumerate(given.contenders or CONTENDERS):
+            run_dir = folder / f"run{number}"
+            seconds, peak_mib = measure(command_of(contender, folder, run_dir), folder)
+            lines = (run_dir / "metrics.jsonl").read_text().splitlines()
+            in_steps = sum(json.loads(line)["step_s"] for line in lines)
+            figures = " | ".join(f"{x:,.0f}" for x in (seconds, in_steps, sum(lengths) / in_steps, peak_mib))
+            print(f"| {CONTENDERS[contender]} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
