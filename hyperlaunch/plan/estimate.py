@@ -186,11 +186,11 @@ def make_plan(
             step_s, ranks = _estimate(step, job, machine)
             if tower := plan_tower(job, model, step, machine.slowdown):
                 step_s, ranks = step_s + tower.step_s, [_with_tower(rank, tower, step_s) for rank in ranks]
-            totals = step.num_parameters, step.flops, step_s
             findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
-            return Plan(
-                job, machine, step.target, *totals, own, ranks, *findings, describe_scans(step), tower
+            plan = Plan(
+                job, machine, step.target, step.num_parameters, step.flops, step_s, own, ranks, *findings
             )
+            return replace(plan, scans=describe_scans(step), tower=tower)
 
         if not target.config.chosen_by_memory:
             return finish(step, ())

@@ -79,7 +79,8 @@ def _levels(positions: bytes, num_rows: int, device: torch.device) -> list[_Leve
         return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 
     segments = segments_of(np.frombuffer(positions, np.int64).reshape(num_rows, -1), True)
-    depth, number_in_level, levels = max(each.level for each in segments), {}, []
+    depth, levels = max(each.level for each in segments), []
+    number_in_level: dict[int, int] = {}
     for level in range(depth + 1):
         members = {index: each for index, each in enumerate(segments) if each.level == level}
         number_in_level |= {index: number for number, index in enumerate(members)}

@@ -60,7 +60,8 @@ def backward(
 ) -> tuple[ScanInputs, Tensor]:
     """The gradients of the inputs, and of the sequences' first states."""
     gradients = [each.new_empty(each.shape) for each in x.tensors]
-    first_states, of_first_states = list(kept[0]), []
+    first_states = list(kept[0])
+    of_first_states: list[Tensor] = []
     for number, blocks in reversed(list(enumerate(_blocks(x, device, sequences)))):
         of_state = _state_or_zeros(of_last_states, number, first_states[0])
         for tokens in reversed(blocks):
@@ -215,7 +216,7 @@ class _Block:
 
 
 def _exp(log_decay: Tensor) -> Tensor:
-    return F.threshold_(log_decay, _LEAST_LOG_DECAY, -math.inf).exp_()
+    return torch.threshold_(log_decay, _LEAST_LOG_DECAY, -math.inf).exp_()
 
 
 def _by_group(x: Tensor) -> Tensor:
