@@ -24,8 +24,8 @@ def with_pictures_settled(job: Job, training: bool = True, downloads_data: bool 
         if data.pictures:
             raise InputError(f"data.pictures=true does not work with {because}. Remove it, or name another.")
         return _without_pictures(job, because)
-    if because := why_no_pictures(job, training, downloads_data, folder):
-        return _without_pictures(job, because)
+    if reason := why_no_pictures(job, training, downloads_data, folder):
+        return _without_pictures(job, reason)
     if not build_task(job.task).takes_pictures:
         raise InputError(
             "The data has pictures, which only objective=next_token and objective=dpo take. Use one of "
