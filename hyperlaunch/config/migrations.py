@@ -44,6 +44,11 @@ def learned_by_optimizer(record: Mapping[str, Any], settings: Collection[str]) -
     return record.get("learned") or {"group": record["group"].keys() - set(settings), "extras": ()}
 
 
+def adapts_no_experts(tensor_names: Collection[str]) -> bool:
+    """Of a checkpoint with the default `lora.targets`. Until 0.3.0 those left out Llama 4's experts."""
+    return not any(name.endswith("_proj_lora_a") for name in tensor_names)
+
+
 # Each key that pins a hub commit, and the key that names the repository.
 REVISIONS = {"model.revision": "model.pretrained", "data.tokenizer_revision": "data.tokenizer"}
 

@@ -12,7 +12,7 @@ from hyperlaunch.config import migrations
 from hyperlaunch.config.from_environment import require_variables
 from hyperlaunch.config.job import Job, ModelSpec
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
-from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.config.schema.model import LINEAR_LAYERS, ModelConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.tokenizer import Tokenizer
@@ -223,6 +223,9 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Job, Buil
             raise InputError(f"--base {base} is no folder. Name the folder of the pretrained model.")
         if stored.model.pretrained is not None:
             stored = replace(stored, model=replace(stored.model, pretrained=str(base), revision=None))
+    lora = stored.lora
+    if lora.rank and not (lora.targets or lora.init_from) and migrations.adapts_no_experts(saved.shapes):
+        stored = replace(stored, lora=replace(lora, targets=(LINEAR_LAYERS,)))
     if saved.base is not None:
         saved.open_base([saved.base if base is None else replace(saved.base, name=str(base), revision=None)])
     job = pin_revisions(
