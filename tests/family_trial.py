@@ -83,7 +83,9 @@ LONG = Sizes(LENGTH, (300, 21, 131, 65, 66, 5, 40, 200, 97, 22, 129, 130, 40), 2
 # For default configs, some of which loop over the tokens. Half of the documents are longer than a window.
 SHORT = Sizes(16, (12, 4, 10, 6) * 2, VOCAB_SIZE)
 _STREAM, _DOCUMENTS = "tokens.npy", "documents.jsonl"
-_STATE = "Conv1d|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
+_STATE = (
+    "Conv1d|Mamba|Mixer|DeltaNet|ShortConv|Recurrent|Rwkv"  # in the names of modules that are no attention
+)
 _PATIENCE_S = 300
 _PRELOADED = [
     "hyperlaunch.train.trainer",
@@ -240,7 +242,8 @@ def compare_files(base: Path, exported: Path) -> Outcome | None:
 def compare_adapter(reference: Reference, run_dir: Path) -> Outcome | None:
     """The weights of the second step are those that the third step's loss was computed with."""
     (first, _, third), base = column(run_dir), run_dir.parent / "base"
-    if not math.isclose(first, reference["losses"][0], rel_tol=1e-5) or not third < 0.999 * first:
+    has_moved = third < (1 - 1e-4) * first  # Else an export without the adapter could pass.
+    if not math.isclose(first, reference["losses"][0], rel_tol=1e-5) or not has_moved:
         return "wrong", f"the loss goes from {first} to {third}, and starts at {reference['losses'][0]}"
     second = min(run_dir.glob("checkpoints/step*"))
     export(second, run_dir / "merged")

@@ -39,7 +39,8 @@ def test_a_family_trains_as_in_transformers(family, layouts):
 @pytest.mark.parametrize(
     ("name", "layouts"),
     [
-        *(slow(name, "whole lora") for name in ("Llama 4 Scout", "Gemma 3n", "Gemma 4 26B-A4B")),
+        *(slow(name, "whole lora") for name in ("Llama 4 Scout", "Gemma 4 26B-A4B")),
+        *(slow(name, "lora") for name in ("Gemma 3n", "Mistral Small 3")),
         *(slow(name, "compiled lora") for name in ("Phi-4-mini", "Qwen3.5", "Nemotron 3 Nano")),
         slow("Llama 4 Maverick", "ep"),
         slow("Gemma 4 26B-A4B", "tp cp"),
