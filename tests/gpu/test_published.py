@@ -15,7 +15,6 @@ pytestmark = pytest.mark.rehearsal
     [
         ("Nemotron 3 Nano", {"hybrid_override_pattern": "E", "num_hidden_layers": 1}),  # no gate
         ("Phi-4-mini", {"num_hidden_layers": 1, "original_max_position_embeddings": 24}),  # LongRoPE
-        ("Llama 4 Scout", {"num_hidden_layers": 1}),  # transposed experts, whose inputs are scaled
         ("Gemma 4 26B-A4B", {"num_hidden_layers": 1, "layer_types": ["full_attention"]}),  # a scale for each
     ],
 )

@@ -52,7 +52,7 @@ def tensors_to_read(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[s
 
 
 def _conversions(model: Any, stored_names: Iterable[str]) -> Iterator[tuple[str, str, Any, int]]:
-    """Each stored name, its name in the model, its converter or None, and its place among that's sources."""
+    """Each stored name, its name in the model, its converter or None, and its place among the sources."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
@@ -64,7 +64,8 @@ def _conversions(model: Any, stored_names: Iterable[str]) -> Iterator[tuple[str,
         name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, state)
         if stored in state and name not in state:
             name, pattern = stored, None
-        yield stored, name, *by_pattern.get(pattern or "", (None, 0))
+        converter, place = by_pattern.get(pattern or "", (None, 0))
+        yield stored, name, converter, place
 
 
 def _converted(operation: Any, tensors: list[Pieces], wanted: list[tuple[int, ...]]) -> list[Pieces] | None:

@@ -21,7 +21,7 @@ _BY_LENGTH = ("longrope", "dynamic")
 def rotate_by_document(module: Any) -> None:
     """For any module. Only a rotary embedding of those kinds changes."""
     own = getattr(module, "rope_type", None)
-    kinds = own if isinstance(own, dict) else {None: own}  # by the type of layer, if they differ
+    kinds: Any = own if isinstance(own, dict) else {None: own}  # by the type of layer, if they differ
     if not any(kind in _BY_LENGTH for kind in kinds.values()) or not hasattr(module, "original_max_seq_len"):
         return
     # The library reads this to see whether it must write the buffer.
