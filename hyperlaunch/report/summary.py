@@ -39,7 +39,7 @@ def summary(
         tower = (
             "trains" if model.tower.trains else "is frozen" + (", and its features are kept" if kept else "")
         )
-        facts["Pictures"] = f"{len(data.gallery):,}. The tower {tower}."
+        facts["Pictures"] = f"{data.gallery.num_distinct():,}. The tower {tower}."
     if objective:
         facts["Objective"] = objective
     lines = [f"{name:<12}{text}" for name, text in facts.items()]

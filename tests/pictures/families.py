@@ -133,6 +133,16 @@ FAMILIES = {
         "<image>\n",
     ),
 }
+# Nor this one, which gives a picture fewer tokens beside others.
+FAMILIES["llava_onevision"] = Family(
+    FAMILIES["llava_next"].config
+    | {"vision_config": _VIT | {"model_type": "siglip_vision_model", "vision_use_head": False}}
+    | {"video_token_index": ID["<|video|>"]},
+    {"image_processor_type": "LlavaOnevisionImageProcessor", "image_grid_pinpoints": [[16, 32], [32, 16]]}
+    | {"size": {"height": 16, "width": 16}},
+    {"num_image_tokens": 16, "vision_feature_select_strategy": "full", "video_token": "<|video|>"},
+    "<image>\n",
+)
 FAMILIES["smolvlm"] = FAMILIES["idefics3"]._replace(
     images={"image_processor_type": "SmolVLMImageProcessor", **_TILES}
 )

@@ -18,12 +18,14 @@ import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 from PIL import Image
 from rich.console import Console
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.data.pictures.decode import decode
 from hyperlaunch.data.pictures.gallery import pictures_in
+from hyperlaunch.data.pictures.processor import ProcessorSpec, load_processor
 from hyperlaunch.data.pictures.reader import PictureReader, Request
 from hyperlaunch.data.pictures.table import PictureWriter
 from hyperlaunch.data.pictures.workers import start_workers
@@ -111,6 +113,7 @@ def test_every_spelling_of_a_picture_gives_the_same_document(load, tmp_path):
     ]
     documents = documents_of(load(records))
     assert len(documents) == len(records) and all(each == documents[0] for each in documents)
+    assert load(records).gallery.num_distinct() == 1
     assert documents[0][0].count(ID["<|image_pad|>"]) == 8 and len(documents[0][1]) == 1
 
 
@@ -241,6 +244,29 @@ def test_a_worker_that_dies_ends_the_others():
     finally:
         for worker in workers:
             worker.kill()
+
+
+def add_up():
+    return torch.ones(1 << 20).sum().item()
+
+
+@pytest.mark.ranks
+def test_a_worker_can_use_torch_after_its_parent_has():
+    num_threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    expected, pool = add_up(), start_workers(1)
+    try:
+        assert pool.submit(add_up).result(20) == expected
+    finally:
+        torch.set_num_threads(num_threads)
+        for worker in list(pool._processes.values()):
+            worker.kill()
+
+
+def test_a_processor_that_lacks_a_package_names_it(checkpoint, monkeypatch):
+    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", None)
+    with pytest.raises(InputError, match=r"its processor lacks a package: .*num2words.* Install it\.$"):
+        load_processor.__wrapped__(ProcessorSpec(checkpoint("smolvlm")))
 
 
 def test_sound_and_video_are_refused_by_name_also_where_no_record_has_a_picture(load):

@@ -6,6 +6,7 @@ import io
 import pytest
 
 from hyperlaunch.config.job import Job
+from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import write_export
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.train.resolve import after_trial
@@ -16,14 +17,17 @@ from tests.pictures.reference import (
     encoded_chats,
     is_of_text,
     load_whole,
+    noise,
     picture_run,
     train_alone,
     write_chats,
+    write_records,
 )
 from tests.ranks import on_ranks
 from tests.train.runs import column, run_here
 
-CAPTURED = [name for name in FAMILIES if name != "llava_next"]
+CAPTURED = [name for name in FAMILIES if name not in ("llava_next", "llava_onevision")]
+ON_EACH_AXIS = [x for x in FAMILIES if x not in ("smolvlm", "qwen2_vl", "qwen3_5_moe", "llava_onevision")]
 AXES = {
     "fsdp": [],
     "ddp": ["fsdp.enabled=false"],
@@ -60,6 +64,16 @@ def test_one_process_trains_as_transformers_does(tmp_path, checkpoint, family, t
     assert_as_alone(checkpoint(family), data, tmp_path / "run", train_vision)
 
 
+@pytest.mark.slow
+def test_a_cut_that_changes_a_pictures_tokens_is_refused(tmp_path, checkpoint):
+    noise(0, (30, 20)).save(tmp_path / "a.png")
+    turn = [{"role": "user", "content": "<image>"}, {"role": "assistant", "content": "A"}]
+    data = write_records(tmp_path / "a.jsonl", [{"messages": turn * 2, "images": ["a.png"] * 2}])
+    run = picture_run(checkpoint("llava_onevision"), data, tmp_path / "run", "train.seq_len=56")
+    with pytest.raises(InputError, match=r"a\.jsonl:1: the processor gives these pictures other tokens"):
+        run_here(train, after_trial(Job(run)))
+
+
 def train_each(world, runs):
     for run in runs:
         train(after_trial(Job(run)), world, Supervisor(io.StringIO()))
@@ -68,7 +82,7 @@ def train_each(world, runs):
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("train_vision", [False, True])
-@pytest.mark.parametrize("family", [x for x in FAMILIES if x not in ("smolvlm", "qwen2_vl", "qwen3_5_moe")])
+@pytest.mark.parametrize("family", ON_EACH_AXIS)
 def test_each_axis_trains_as_transformers_does(tmp_path, checkpoint, family, train_vision):
     axes = AXES if family in CAPTURED else {"eager": []}
     axes = {"ep": ["ep.size=2"]} if family.endswith("moe") else axes

@@ -58,6 +58,10 @@ class Gallery:
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    def num_distinct(self) -> int:
+        """A picture has a number for each use, and so two in a pair."""
+        return len(np.unique(np.concatenate([x["checksum"] for x in self._tables]))) if self._tables else 0
+
     def __getitem__(self, number: int) -> Picture:
         index = bisect_right(self._firsts, number) - 1
         corpus = self._corpora[index]

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -79,6 +79,9 @@ def load_processor(spec: ProcessorSpec) -> "Processor":
             return Processor(spec)
     except InputError:
         raise
+    except ImportError as error:
+        lacking = first_line(error).partition(". ")[0]
+        raise InputError(f"model.pretrained: its processor lacks a package: {lacking}. Install it.") from None
     except Exception as error:  # the library raises no narrower type
         given = f" with data.processor_args={spec.args}" if spec.args != "{}" else ""
         raise InputError(
@@ -150,12 +153,20 @@ class Processor:
             ) from error
         return {name: np.asarray(value) for name, value in outputs.items() if value is not None}
 
-    def _expansion(self, width: int, height: int) -> Expansion:
-        """It follows from the size alone."""
+    @cached_property
+    def shrinks_several(self) -> bool:
+        """LLaVA-OneVision gives a picture fewer tokens if its chat has others."""
         from PIL import Image
 
-        outputs = self([Image.new("RGB", (width, height), "grey")])
-        ids, tokenizer = outputs["input_ids"][0], self._processor.tokenizer
+        ids = self([Image.new("RGB", (224, 224), "grey")] * 2)["input_ids"]
+        return bool((ids == self.feature_id).sum() < 2 * self.expansion(224, 224).num_features)
+
+    def _expansion(self, width: int, height: int, count: int = 1) -> Expansion:
+        """For one of `count` pictures in a chat. It follows from the size alone."""
+        from PIL import Image
+
+        outputs = self([Image.new("RGB", (width, height), "grey")] * count)
+        ids, tokenizer = np.array_split(outputs["input_ids"][0], count)[0], self._processor.tokenizer
         text = tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         num_features, num_columns = int((ids == self.feature_id).sum()), 0
         if not num_features:

@@ -48,12 +48,12 @@ class _Checked(NamedTuple):
     stamp: bytes  # of its file, before that was read
 
 
-def _check(spec: ProcessorSpec, source: Source) -> _Checked:
+def _check(spec: ProcessorSpec, source: Source, count: int) -> _Checked:
     """Runs in a worker. Only decoding all of a file shows that it is whole."""
     stamp = _stamp(source) if isinstance(source, Path) else b""
     content = read_bytes(source)
     size = decode(content, spec.max_pixels, name_of(source)).size
-    expansion = load_processor(spec).expansion(*size)
+    expansion = load_processor(spec).expansion(*size, count)
     return _Checked(checksum(content), size, expansion, content if isinstance(source, Url) else None, stamp)
 
 
@@ -70,7 +70,7 @@ class PictureWriter(ExitStack):
         self._sources = self.enter_context((folder / "picture_sources").open("wb"))
         self._digest, self._stamps, self._count = hashlib.sha256(), hashlib.sha256(), 0
         # Several documents of one record, such as those of a pair, share their pictures.
-        self._asked: dict[Source, Future[_Checked]] = {}
+        self._asked: dict[tuple[Source, int], Future[_Checked]] = {}
         self._stored: dict[bytes, tuple[int, int, bool]] = {}
 
     def expanded(self, passages: Iterator[Numbered]) -> Iterator[Numbered]:
@@ -129,17 +129,18 @@ class PictureWriter(ExitStack):
             self._asked = {}
         try:
             sources = [source_of(given, self._files[file].absolute().parent) for given in passage.pictures]
+            count = 2 if len(sources) > 1 and self._processor.shrinks_several else 1
             for source in sources:
                 if isinstance(source, Url) and not self._may_fetch:
                     raise BadRecord(
                         f"{name_of(source)} lies on a server. Download it, or allow that with "
                         "data.fetch_urls=true."
                     )
-                if source not in self._asked:
-                    self._asked[source] = self._pool.submit(_check, self._spec, source)
+                if (source, count) not in self._asked:
+                    self._asked[source, count] = self._pool.submit(_check, self._spec, source, count)
         except BadRecord as error:
             raise InputError(f"{place(self._files[file], passage.line)}: {error}") from None
-        return [(source, self._asked[source]) for source in sources]
+        return [(source, self._asked[source, count]) for source in sources]
 
     def _expand(self, numbered: Numbered, asked: list[tuple[Source, Future[_Checked]]]) -> Numbered:
         (file, passage), processor = numbered, self._processor

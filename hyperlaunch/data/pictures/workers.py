@@ -40,13 +40,19 @@ def start_workers(count: int) -> ProcessPoolExecutor:
 
     Load the processor first, and they inherit that too.
     """
-    pool = ProcessPoolExecutor(count, _CONTEXT, initializer=_follow_parent)
+    pool = ProcessPoolExecutor(count, _CONTEXT, initializer=_begin)
     with (
         patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
     ):
         pool.submit(int).result()  # The first call starts them all.
     return pool
+
+
+def _begin() -> None:
+    if torch := sys.modules.get("torch"):  # Some processors use it, and its threads hang after a fork.
+        torch.set_num_threads(1)
+    _follow_parent()
 
 
 def _follow_parent() -> None:

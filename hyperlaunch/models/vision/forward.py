@@ -58,6 +58,11 @@ def _plainly(tower: Tower, forward: Callable[..., Any], tokens: Tensor, numbers:
     # For each token here, one of the request's text: the same feature, or the token before the next one.
     ids, is_feature = outputs.pop("input_ids")[0], own != NO_PICTURE
     features = np.append(np.flatnonzero(ids == tower.reader.processor.feature_id), len(ids))
+    if len(features) - 1 != is_feature.sum():
+        raise InputError(
+            f"{tower.reader.gallery[request.numbers[0]].record}: the processor gives these pictures other "
+            "tokens than it did with the whole chat. Raise train.seq_len to hold it, or remove the record."
+        )
     like = features[is_feature.cumsum() - is_feature] - ~is_feature
     inputs, accepted = {}, inspect.signature(forward).parameters.keys() - {"attention_mask"}
     for name in accepted & outputs.keys():
