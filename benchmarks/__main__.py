@@ -12,12 +12,13 @@ FILES = {file.stem: file for group in GROUPS for file in sorted(Path(__file__).w
 def listing() -> str:
     """It imports none of them, since some need packages that are not installed."""
     lines = ["usage: python -m benchmarks NAME [ARGS]. Each takes --help."]
+    width = max(map(len, FILES)) + 2
     for group in GROUPS:
         lines += ["", group]
         for name, file in FILES.items():
             if file.parent.name == group:
                 docstring = ast.get_docstring(ast.parse(file.read_text())) or ""
-                lines.append(f"  {name:<18}{docstring.splitlines()[0]}")
+                lines.append(f"  {name:<{width}}{docstring.splitlines()[0]}")
     return "\n".join(lines)
 
 

@@ -258,7 +258,7 @@ def test_the_values_of_a_sweep(key, sweep, values, write):
     ("override", "message"),
     [
         ("run.seed=range(0)", "gives no values"),
-        ("model=glob(gpt*)", "gives no values"),
+        ("model=glob(bert*)", "gives no values"),
         ("run.seed=glob(*)", "run.seed has none"),
         ("run.seed=shuffle(range(1000000000000))", "the limit is 256"),
         ("optimizer.lr=interval(0,1)", "Use range("),

@@ -15,6 +15,7 @@ model:
   _target_: null
   args: {}
   freeze: []
+  train_vision: false
   quantize: null
   kind: llama
   vocab_size: 256
@@ -93,6 +94,11 @@ data:
   allow_dropped: []
   shuffle: true
   pack: true
+  pictures: null
+  processor_args: {}
+  max_picture_pixels: 80000000
+  fetch_urls: false
+  feature_cache_gib: 20.0
   fields:
     text: []
     prompt: []
@@ -104,6 +110,7 @@ data:
     labels: labels
     role: role
     content: content
+    images: []
     system: system
     as_chat: false
 train:
