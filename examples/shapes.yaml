@@ -7,4 +7,3 @@ data:
   processor_args: {do_image_splitting: false, max_image_size: {longest_edge: 256}, image_seq_len: 16}
 train: {epochs: 2, seq_len: 128, global_batch_size: 2}
 optimizer: {lr: 1e-3}
-inductor: {mode: none}  # so short a run would not win back the time to compile

@@ -45,7 +45,7 @@ from tests.train.runs import column
 
 # On one rank. With adapters there is no reference: the exports must have the loss that the run logged.
 ALONE = {
-    "compiled": "",  # as by default. No other layout is.
+    "compiled": "",  # as a long job is. No other layout is.
     "whole": "",
     "lora": "lora.rank=4 optimizer=adamw optimizer.lr=0.01 checkpoint.every=2",
 }
@@ -204,7 +204,7 @@ def train_rank(folder: Path, layout: str, data: str, rank: int, port: int) -> Ou
         *("optimizer=sgd", f"optimizer.lr={reference['rate']}", "train.max_grad_norm=null"),
         "train.check_memory=false",
         *("launch.device=cpu", f"run.dir={folder / layout}", "engine=graph"),
-        *([] if layout == "compiled" else ["inductor.mode=none"]),
+        f"inductor.mode={'regional' if layout == 'compiled' else 'none'}",
         *(ALONE | LAYOUTS | EXPERT_LAYOUTS)[layout].split(),
     ]
     keys = list({key.partition("=")[0]: key for key in keys}.values())

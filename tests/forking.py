@@ -43,8 +43,8 @@ PRELOADED = (
     "hyperlaunch.train.parallelize",
     "hyperlaunch.train.preflight",
 )
-_PR_SET_CHILD_SUBREAPER, _CLONE_NEWNET = 36, 0x40000000
-_MOST_BYTES, _MOST_FILES = 1 << 18, 32
+_PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER, _CLONE_NEWNET = 36, 37, 0x40000000
+_MOST_BYTES, _MOST_FILES = 1 << 18, 64
 # Both are as they were before any test changed them. A fork would lose a pool of threads, so there is none.
 _ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 _LIBRARY_PATH = [path for path in sys.path if path]
@@ -97,12 +97,14 @@ class ForkedPopen(subprocess.Popen):
         request.new_session, request.file_numbers = given["start_new_session"], tuple(files)
 
         ForkedPopen.connection = connection = ForkedPopen.connection or _start_template()
+        adopts = ctypes.c_int()
+        _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(adopts), 0, 0, 0)
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         try:
             socket.send_fds(connection, [pickle.dumps(request)], list(files.values()))
             answer = connection.recv(32)
         finally:
-            _libc.prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+            _libc.prctl(_PR_SET_CHILD_SUBREAPER, adopts.value, 0, 0, 0)
         assert answer, "the template process has ended"
         self.pid, self._child_created = int(answer), True
         pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")

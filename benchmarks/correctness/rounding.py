@@ -17,6 +17,7 @@ from pydoc_data.topics import topics
 RATES = {"adamw": (5e-4, 1e-3, 2e-3, 4e-3), "muon": (2e-3, 4e-3, 8e-3)}
 NF4 = "model.quantize=nf4"
 WINDOW = 10  # steps, over which a training loss is averaged
+COMPILED = "inductor.mode=regional"
 
 
 def losses_of(folder: Path, keys: str, file: str = "metrics", field: str = "loss") -> list[float]:
@@ -87,7 +88,7 @@ def float8(folder: Path) -> bool:
         keys = f"+recipe=tiny optimizer.lr={rate} train.steps=300"
         keys += " train.global_batch_size=8 train.micro_batch_size=8"
         means = []
-        for name, more in (("bf16", ""), ("fp32", "inductor.mode=none"), ("fp8", "")):
+        for name, more in (("bf16", COMPILED), ("fp32", "inductor.mode=none"), ("fp8", COMPILED)):
             losses = losses_of(folder / f"{name}-{rate}", f"{keys} precision={name} {more}")
             means.append([statistics.mean(losses[start : start + 50]) for start in range(0, 300, 50)])
         changes = [[x / y - 1 for x, y in zip(own, means[0], strict=True)] for own in means[1:]]

@@ -17,6 +17,7 @@ from hyperlaunch.config.overrides import split_override
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.schema.checks import check_layout, check_shape
 from hyperlaunch.config.schema.table import KEYS
+from hyperlaunch.engine.compiling import with_compiling_settled
 from hyperlaunch.errors import InputError
 
 
@@ -64,6 +65,9 @@ def main(args: list[str]) -> int:
                 f"{reason} A plan reads the captured step, so only a run can tell what this needs."
             )
         model, batch = model_of(job, weights=False), job.recipe.batch_shape(task.is_packed(job.data))
+        if job.recipe.train.epochs is None:  # A plan reads no data, and so takes a job in epochs to be long.
+            steps, device = job.recipe.train.steps or 0, machine.hardware.device
+            job = with_compiling_settled(job, model, batch, steps, device, machine.world_size)
         if given.search:
             found, summary = search(job, model, batch.packed, machine, _typed_keys(given.overrides), say)
             plan = found[0][1]

@@ -6,6 +6,7 @@ from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import check_sources
+from hyperlaunch.engine.compiling import as_if_short
 from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.launch.notices import say
@@ -35,5 +36,6 @@ def main(args: list[str]) -> int:
 
 
 def _preflight(job: Job, world_size: int) -> None:
+    device, _ = choose_ranks(job.recipe.launch, job.engine.passes)
     if not job.engine.is_eager:
-        check_toolchain(job.engine.passes, choose_ranks(job.recipe.launch, job.engine.passes)[0])
+        check_toolchain(as_if_short(job, device).engine.passes, device)

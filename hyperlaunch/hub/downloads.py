@@ -36,7 +36,7 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str] 
     `key` is the config key that holds `name`.
     """
     commit = commit_of(revision)
-    cached = _cached_folder(name, commit or revision)
+    cached = cached_folder(name, commit or revision)
     if cached and revision is None:
         commit = cached.name
     if cached and commit and _missing_files(name, cached, patterns) == []:
@@ -72,7 +72,7 @@ def _fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     return folder
 
 
-def _cached_folder(name: str, revision: str | None) -> Path | None:
+def cached_folder(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import snapshot_download
 
     try:

@@ -1,12 +1,12 @@
-"""The main program of a rank: `python -m hyperlaunch.launch.rank MODULE:FUNCTION CHANNEL_FD CONSOLE_FD`.
+"""The main program of a rank: `python -m hyperlaunch.launch.rank MODULE:FUNCTION CONSOLE_FD RANK_FILES`.
 
 It starts before its rank is known, so that its imports overlap the launcher's own. The channel carries
 lines of JSON: the assignment and requests to stop come in, reports go out.
 """
 
 import faulthandler
-import gc
 import io
+import json
 import os
 import pkgutil
 import queue
@@ -26,6 +26,8 @@ from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks import out_of_memory
 from hyperlaunch.launch.ranks.activity import MainThread
 from hyperlaunch.launch.ranks.channel import Channel
+from hyperlaunch.launch.ranks.forking import RankFiles, fork_ranks
+from hyperlaunch.launch.ranks.imports import import_libraries, import_shared
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 
 REPORT_EVERY_S = 0.25
@@ -127,15 +129,14 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
     supervisor = reporter.supervisor
     with supervisor.busy("starting"):
         try:
-            gc.disable()  # Imports make many objects, which each collection would walk in vain.
+            import_shared(entry_name)
             from hyperlaunch.config.stored import from_launcher
             from hyperlaunch.distributed.world import World
 
             entry = pkgutil.resolve_name(entry_name)
-            gc.freeze()
-            gc.enable()
         finally:  # A failed import, too, belongs in the rank's log.
-            assignment = reporter.assignments.get()
+            while "imports" in (assignment := reporter.assignments.get()):
+                import_libraries(assignment["imports"])
             os.environ.update(assignment["environment"])
             with open(assignment["log"], "ab") as log:
                 os.dup2(log.fileno(), 1)
@@ -168,7 +169,7 @@ def _work(entry_name: str, reporter: Reporter, console_fd: int) -> int:
     return status
 
 
-def main(entry_name: str, channel_fd: str, console_fd: str) -> NoReturn:
+def main(entry_name: str, console_fd: str, files: str) -> NoReturn:
     supervisor = Supervisor()
 
     def ask_to_stop(number: int, frame: FrameType | None) -> None:
@@ -179,7 +180,14 @@ def main(entry_name: str, channel_fd: str, console_fd: str) -> NoReturn:
         signal.signal(number, ask_to_stop)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
-    channel = Channel(socket.socket(fileno=int(channel_fd)))
+    ranks = [RankFiles(*each) for each in json.loads(files)]
+    if len(ranks) > 1:
+        with suppress(Exception):  # It will fail again once there is a log.
+            import_shared(entry_name)
+    index = fork_ranks(ranks)
+    channel = Channel(socket.socket(fileno=ranks[index].channel))
+    if index:
+        channel.send({"pid": os.getpid()})
     reporter = Reporter(channel, supervisor)
     reporter.start()
     try:

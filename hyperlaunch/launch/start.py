@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,9 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.cluster.endpoint import Endpoint
-from hyperlaunch.launch.machine import choose_ranks, count_cores, shared_memory_warning
+from hyperlaunch.launch.machine import choose_ranks, shared_memory_warning
 from hyperlaunch.launch.notices import restore_terminal, say
+from hyperlaunch.launch.ranks.imports import libraries_of
 from hyperlaunch.launch.ranks.processes import NodeLaunch, RankProcesses
 from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
 from hyperlaunch.launch.ranks.supervisor import Stopped
@@ -78,9 +80,8 @@ def _supervise(
     reason_to_leave = None
     with ExitStack() as stack:
         stack.callback(ranks.close)
-        # The ranks' imports run beside the preflight and our own, unless they would starve a quick refusal.
-        if node.num_local_ranks <= count_cores():
-            ranks.start()
+        ranks.start_together()  # Their imports run beside the preflight and our own.
+        ranks.import_ahead(libraries_of(node.job))
         cluster = _many_nodes(node, endpoint) if endpoint else None
         if cluster:
             stack.callback(lambda: cluster.leave(reason_to_leave))
@@ -92,7 +93,10 @@ def _supervise(
                     stack.enter_context(shared_with_ranks(folder))
                 if preflight:
                     node.job = preflight(node.job, node.node_counts[0] * node.num_local_ranks) or node.job
-            ranks.start()
+                import_module(
+                    "hyperlaunch.launch.cluster.agent"
+                )  # It brings torch, while the ranks are busy.
+                ranks.start()
             result = _run_rounds(ranks, folder, cluster, signals)
         except HyperlaunchError as error:
             reason_to_leave = RoundResult(error.exit_status, str(error))

@@ -29,7 +29,7 @@ from hyperlaunch.tasks.build import build_task
 from hyperlaunch.tasks.task import Launch
 from hyperlaunch.train.agreement import check_same_setup
 from hyperlaunch.train.preflight import check_eval_data
-from hyperlaunch.train.setup import load_model_and_data, start_engine
+from hyperlaunch.train.setup import load_model_and_data, settle_compiling, start_engine
 from hyperlaunch.train.trained_tokens import as_it_starts
 
 log = logging.getLogger(__name__)
@@ -93,13 +93,15 @@ def evaluate_run(job: Job, world: World, supervisor: Supervisor) -> None:
             weights = InitialWeights(
                 run.model, as_it_starts(model, saved), saved, run.checkpoint.allow_changes, world
             )
+        assert data.eval is not None
         with busy("compiling"):
+            num_batches = num_evaluated(data.eval, run.eval) // run.train.global_batch_size
+            job = settle_compiling(job, weights.model, data, num_batches // 3, world)  # There is no backward.
             engine = start_engine(job, weights.model, data, world, training=False)
         task.prepare(
             Launch(job, engine, data, weights, run_folder_of(saved.folder), saved.folder, None, supervisor)
         )
         engine.restore_state(saved)
-        assert data.eval is not None
         row = evaluate(engine, data.eval, run.eval, supervisor)
         if engine.dtype == torch.float16 and not math.isfinite(row["eval_loss"]):
             raise InputError(f"The evaluation's loss is {row['eval_loss']}. {WAY_OUT}")

@@ -15,6 +15,7 @@ from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.stored import CONFIG_FILE, load_run
 from hyperlaunch.data.load import Data
+from hyperlaunch.engine.compiling import as_if_short
 from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.hub.model_files import resolve_pretrained, weight_files
@@ -109,8 +110,9 @@ def _check_folder(folder: Path) -> None:
 def _prepare(job: Job, world_size: int, training: bool) -> Data:
     run, task = job.recipe, build_task(job.task)
     device, local_size = choose_ranks(run.launch, run.pass_config)
+    job = as_if_short(job, device)  # It then needs no compiler, and the most memory. The ranks settle that.
     if not job.engine.is_eager:
-        check_toolchain(run.pass_config, device)
+        check_toolchain(job.engine.passes, device)
     # The estimate is one of training a captured step.
     check_memory = training and run.train.check_memory and not job.engine.is_eager
     pretrained, revision = run.model.pretrained, run.model.revision

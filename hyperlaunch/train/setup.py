@@ -18,9 +18,11 @@ from hyperlaunch.distributed.device import device_name
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.batches import check_inputs
 from hyperlaunch.engine.build import build_engine
+from hyperlaunch.engine.compiling import with_compiling_settled
 from hyperlaunch.engine.engine import Engine
 from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.hardware import stated_hardware
+from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.multimodal import carried_factors
@@ -71,6 +73,17 @@ def initial_weights(
     if model.trained_tokens:
         log.info(describe_trained_tokens(model, data))
     return InitialWeights(run.model, model, saved, run.checkpoint.allow_changes, world)
+
+
+def settle_compiling(job: Job, model: BuiltModel, data: Data, num_steps: int, world: World) -> Job:
+    if job.engine.is_eager:
+        return job
+    batch, device = job.recipe.batch_shape(data.packed), world.device.type
+    settled = with_compiling_settled(job, model, batch, num_steps, device, world.size)
+    if settled is not job:
+        log.info("This job is too short to gain by compiling. inductor.mode=regional compiles it anyway.")
+    check_toolchain(settled.engine.passes, device)
+    return settled
 
 
 def start_engine(

@@ -18,7 +18,7 @@ from hyperlaunch.train.agreement import check_same_setup
 from hyperlaunch.train.callbacks.evaluation import is_evaluation_due, reason_to_stop
 from hyperlaunch.train.callbacks.standard import StandardCallbacks
 from hyperlaunch.train.loop import fit
-from hyperlaunch.train.setup import initial_weights, load_model_and_data, start_engine
+from hyperlaunch.train.setup import initial_weights, load_model_and_data, settle_compiling, start_engine
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
                 log.info(line)
         with busy("compiling"):
             dump_dir = folder.path / "graphs" if run.pass_config.passes.dump else None
+            job = settle_compiling(job, weights.model, data, start.length.last_step, world)
             engine = start_engine(
                 job, weights.model, data, world, True, dump_dir, folder.provenance.note_imports
             )

@@ -13,6 +13,7 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, PipelineConfig
 from hyperlaunch.data.pictures.reader import PictureReader
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.batches import as_tensors, check_inputs
 from hyperlaunch.engine.build import build_engine
@@ -20,6 +21,7 @@ from hyperlaunch.engine.engine import Engine, StepResult
 from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.hardware import hardware_of, stated_hardware
 from hyperlaunch.engine.loss_scale import is_scaled_too_far
+from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.capture.findings import CaptureFindings, generator_draws
 from hyperlaunch.graph.capture.forward import capture_with_findings
@@ -34,7 +36,7 @@ from hyperlaunch.optim.groups import assign_groups
 from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.report.display import Display
 from hyperlaunch.tasks.build import build_task, model_of
-from hyperlaunch.train.setup import agreed_budgets
+from hyperlaunch.train.setup import agreed_budgets, settle_compiling
 from hyperlaunch.train.trained_tokens import with_new_tokens
 from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, random_batch
 from hyperlaunch.verify.perturb import perturbed
@@ -59,6 +61,9 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
             model.tower.eval()  # Its dropout draws other numbers in the plain process.
         inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
         check_inputs(data.train, inputs, model.objective.is_custom)
+        job = settle_compiling(
+            job, model, data, RunLength(job.recipe.train, len(data.train)).last_step, world
+        )
         first = data.train.arrays(range(job.recipe.train.global_batch_size))
         batch = as_tensors(first, [name for name in inputs if name in first])
         Verification(job, world, model, batch).run()
@@ -67,6 +72,7 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
 def verify_on_random_tokens(job: Job, world: World, supervisor: Supervisor) -> None:
     with supervisor.busy("verifying"), Display(supervisor.console):
         model, shape = model_of(job), job.recipe.batch_shape(build_task(job.task).is_packed(job.data))
+        check_toolchain(job.engine.passes, world.device.type)
         batch = random_batch(
             shape, job.model.config.vocab_size, job.model.seed, model.objective.inputs(shape)
         )

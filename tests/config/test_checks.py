@@ -48,7 +48,7 @@ def test_the_tiny_recipe_has_every_pass_at_work():
     run = compose(["+recipe=tiny"])
     config = run.pass_config
     assert config.fsdp.reshard_after_forward and config.overlap.enabled and config.bucketing.enabled
-    assert (config.inductor.mode, config.passes.disable) == ("regional", ())
+    assert (config.inductor.mode, config.passes.disable) == ("auto", ())
     assert run.batch_shape(packed=False).num_micro_batches(check_layout(run, 2)) > 1
 
 

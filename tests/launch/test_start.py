@@ -108,6 +108,24 @@ def test_a_killed_launcher_takes_even_a_stopped_rank_and_its_children_along(tmp_
 
 
 @pytest.mark.ranks
+@pytest.mark.fresh
+@pytest.mark.parametrize("has_thread", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ranks_are_forked_unless_a_thread_runs(tmp_path, has_thread):
+    """A fork keeps the interpreter's random seed for hashes."""
+    thread = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    (tmp_path / "sitecustomize.py").write_text(thread * has_thread)
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    command = job_command("count", f"run.dir={tmp_path}/run", "launch.nproc_per_node=4")
+    with Launcher(command, PYTHONPATH=path, PYTHONHASHSEED="random") as launcher:
+        facts = launcher.until(lambda: take_note(tmp_path / "run"))
+        (tmp_path / "run/enough").touch()
+        assert launcher.wait() == 0
+    assert len({rank["hash"] for rank in facts}) == (4 if has_thread else 1)
+    for index, rank in enumerate(facts):
+        assert (rank["local_rank"], rank["family"]) == (index, [launcher.process.pid, rank["pids"][0]])
+
+
+@pytest.mark.ranks
 def test_a_second_ctrl_c_does_not_wait_for_the_save(tmp_path):
     with Launcher(job_command("count", f"run.dir={tmp_path}"), SAVE_S="600") as launcher:
         facts = launcher.until(lambda: take_note(tmp_path))

@@ -201,10 +201,10 @@ class BucketingConfig(Section):
 class InductorConfig(Section):
     prefix = "inductor"
     mode: str = key(
-        "regional",
+        "auto",
         "regional compiles each distinct block once; full compiles all that lies between two "
-        "collectives as one region; none runs eagerly.",
-        choices=("regional", "full", "none"),
+        "collectives as one region; none runs eagerly; auto is regional, except in a short job on CPUs.",
+        choices=("auto", "regional", "full", "none"),
     )
     cuda_graphs: bool = key(False, "Replay forward and backward as one CUDA graph. GPUs only.")
 

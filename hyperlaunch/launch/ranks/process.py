@@ -1,6 +1,6 @@
 """The launcher's hold on one rank's process."""
 
-import fcntl
+import json
 import os
 import signal
 import socket
@@ -10,48 +10,87 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import psutil
 
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.activity import ProcessActivity
 from hyperlaunch.launch.ranks.channel import Channel
+from hyperlaunch.launch.ranks.forking import RankFiles, kill_group_on_close
 from hyperlaunch.launch.ranks.round_result import RankState, describe_exit
 
 _LOOK_EVERY_S = 0.5
 
 
 class RankProcess:
-    """Imports `entry` at once, and works once it is assigned a rank. It never outlives the launcher."""
+    """Imports its entry at once, and works once it is assigned a rank. It never outlives the launcher."""
 
-    def __init__(self, entry: str, environment: Mapping[str, str], keep_open: Sequence[int] = ()) -> None:
+    def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
-        console = os.dup(1)
         self.channel = Channel(ours)
         self._early_output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        arguments = [entry, str(theirs.fileno()), str(console)]
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "hyperlaunch.launch.rank", *arguments],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=self._early_output,
-            stderr=subprocess.STDOUT,
-            pass_fds=(theirs.fileno(), lifeline, console, *keep_open),
-            start_new_session=True,
-        )
-        self.pid = self._process.pid
-        _kill_group_on_close(lifeline, self.pid)
-        theirs.close()
-        os.close(lifeline)
-        os.close(console)
+        self._files = RankFiles(theirs.detach(), lifeline, os.dup(self._early_output.fileno()))
+        self._process: psutil.Process | None = None
         self._rank, self._log, self._saves = -1, Path(os.devnull), True
         self._report: dict[str, Any] = {"stop": None, "beats": 0, "busy": True, "moves": 0}
         self._report |= {"waiting": False, "where": ""}
-        self._activity, self._on_gpu = ProcessActivity(self.pid), False
+        self._on_gpu = False
         self._log_file: BinaryIO | None = None
         self._end: dict[str, Any] = {}
         self._idle_s = self._unheard_s = self._ended_s = self._unchecked_s = 0.0
+
+    @property
+    def has_started(self) -> bool:
+        return self._process is not None
+
+    def start(
+        self,
+        entry: str,
+        environment: Mapping[str, str],
+        keep_open: Sequence[int],
+        to_fork: Sequence["RankProcess"] = (),
+    ) -> None:
+        """After its imports the process forks those of `to_fork`, which are then to be adopted."""
+        console, files = os.dup(1), [each._files for each in (self, *to_fork)]
+        handed = (console, *chain(*files))
+        arguments = [entry, str(console), json.dumps(files)]
+        self._hold(
+            psutil.Popen(
+                [sys.executable, "-P", "-u", "-m", "hyperlaunch.launch.rank", *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._early_output,
+                stderr=subprocess.STDOUT,
+                pass_fds=(*handed, *keep_open),
+                start_new_session=True,
+            )
+        )
+        kill_group_on_close(self._files.lifeline, self.pid)
+        for file in handed:
+            os.close(file)
+
+    def adopt(self, timeout_s: float) -> None:
+        """Wait until it has been forked, or until it is clear that it will not be."""
+        while not self.has_started and self.channel.is_open and wait([self.channel.fileno()], timeout_s):
+            for message in self.channel.receive():
+                if "pid" in message:
+                    self._hold(psutil.Process(message["pid"]))
+                elif "end" in message:
+                    self._end = message
+
+    def _hold(self, process: psutil.Process) -> None:
+        self._process, self.pid, self._activity = process, process.pid, ProcessActivity(process.pid)
+
+    def _exit_code(self, timeout_s: float) -> int | None:
+        assert self._process is not None
+        with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+            return self._process.wait(timeout_s)
+        return None
 
     def assign(self, rank: int, log: Path, saves: bool, assignment: Mapping[str, Any]) -> None:
         self._rank, self._log, self._saves = rank, log, saves
@@ -71,7 +110,7 @@ class RankProcess:
         self._idle_s += elapsed_s
         self._unheard_s += elapsed_s
         self._ended_s += elapsed_s if self._end else 0
-        code = self._process.poll()  # First: whatever it said before it ended is then in the channel.
+        code = self._exit_code(0)  # First: whatever it said before it ended is then in the channel.
         for message in self.channel.receive():
             self._unheard_s = 0.0
             if "end" in message:
@@ -102,20 +141,19 @@ class RankProcess:
     def log_stacks(self) -> bool:
         """Have a rank that still runs write where its threads stand. Says whether there was one."""
         if running := self._rank >= 0 and not self._end:
-            self._process.send_signal(signal.SIGUSR2)
+            os.kill(self.pid, signal.SIGUSR2)
         return running
 
     def close(self) -> None:
         """End the process and all that it started. One that finished its job may first run its exit hooks."""
         if self._early_output.closed:
             return
-        if self._end.get("end") in ("done", "stopped"):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(60)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(60)
+        if self.has_started:
+            if self._end.get("end") in ("done", "stopped"):
+                self._exit_code(60)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._exit_code(60)
         with self._early_output as early, suppress(OSError), self._log_file or open(os.devnull, "wb") as log:
             early.seek(0)
             if output := early.read():
@@ -133,16 +171,3 @@ class RankProcess:
         is_held_back = self._unheard_s >= _LOOK_EVERY_S and not self._on_gpu
         if self._activity.has_worked(count_own_time=is_held_back):
             self._idle_s = self._unheard_s = 0.0
-
-
-def _kill_group_on_close(read_end: int, group: int) -> None:
-    """Have Linux kill a process group when the pipe's only writer, the launcher, ends in any way.
-
-    Unlike PR_SET_PDEATHSIG this reaches a rank's children, such as compilers. Elsewhere the rank does it
-    itself when its channel closes.
-    """
-    if hasattr(fcntl, "F_SETSIG"):
-        with suppress(OSError):
-            fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)

@@ -14,6 +14,7 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.stored import to_ranks
 from hyperlaunch.launch.machine import count_cores
+from hyperlaunch.launch.ranks.forking import adopt_orphans
 from hyperlaunch.launch.ranks.process import RankProcess
 from hyperlaunch.launch.ranks.round_result import RankState
 
@@ -60,12 +61,35 @@ class RankProcesses:
         self.processes: list[RankProcess] = []
         self._asked_to_stop = False
 
+    def start_together(self) -> None:
+        """Begin the imports, in one process if it can fork the others. `start` must follow."""
+        if self.node.num_local_ranks > 1 and adopt_orphans(True):
+            self.processes = [RankProcess() for _ in range(self.node.num_local_ranks)]
+            self._start(0, self.processes[1:])
+        elif self.node.num_local_ranks <= count_cores():  # More would starve a quick refusal.
+            self.start()
+
+    def import_ahead(self, modules: Sequence[str]) -> None:
+        for process in self.processes:
+            process.channel.send({"imports": modules})
+
     def start(self) -> None:
         """Have processes ready for the next round."""
-        node, self._asked_to_stop = self.node, False
-        held = () if node.lock is None else (node.lock,)
-        for local_rank in range(len(self.processes), node.num_local_ranks):
-            self.processes.append(RankProcess(node.entry, _environment(node, local_rank), held))
+        self._asked_to_stop = False
+        for local_rank, process in enumerate(self.processes):
+            process.adopt(self.node.config.timeout_s)
+            if not process.has_started:
+                process.close()
+                self.processes[local_rank] = RankProcess()
+                self._start(local_rank)
+        adopt_orphans(False)
+        for local_rank in range(len(self.processes), self.node.num_local_ranks):
+            self.processes.append(RankProcess())
+            self._start(local_rank)
+
+    def _start(self, local_rank: int, to_fork: Sequence[RankProcess] = ()) -> None:
+        node, held = self.node, () if self.node.lock is None else (self.node.lock,)
+        self.processes[local_rank].start(node.entry, _environment(node, local_rank), held, to_fork)
 
     def assign(self, first_rank: int, environment: Mapping[str, str]) -> None:
         node = self.node
@@ -94,7 +118,10 @@ class RankProcesses:
 
     def close(self) -> None:
         while self.processes:
-            self.processes.pop().close()
+            process = self.processes.pop(0)
+            process.adopt(1.0)  # The first rank has ended by now, and may just have forked this one.
+            process.close()
+        adopt_orphans(False)
 
 
 def _environment(node: NodeLaunch, local_rank: int) -> dict[str, str]:

@@ -43,7 +43,7 @@ def _stays_eager(node: Node, target: CompileSpec) -> bool:
 
 
 def _runs(graph: Graph, target: CompileSpec) -> list[list[Node]]:
-    by_block = target.config.inductor.mode == "regional"
+    by_block = target.config.inductor.mode != "full"
     runs: list[list[Node]] = [[]]
     run_of: dict[Node, list[Node]] = {}
     for node in graph.nodes:
