@@ -29,7 +29,7 @@ _REWRITES = {  # by a module's class
 }
 
 _TIES = "tie_word_embeddings"
-OLDEST_TRANSFORMERS = "5.15.0"
+OLDEST_TRANSFORMERS = "5.27.0"
 
 
 def is_transformers_class(target: Any) -> bool:

@@ -61,9 +61,8 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
             model.tower.eval()  # Its dropout draws other numbers in the plain process.
         inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
         check_inputs(data.train, inputs, model.objective.is_custom)
-        job = settle_compiling(
-            job, model, data, RunLength(job.recipe.train, len(data.train)).last_step, world
-        )
+        num_steps = RunLength(job.recipe.train, len(data.train)).last_step
+        job = settle_compiling(job, model, data, num_steps, world)
         first = data.train.arrays(range(job.recipe.train.global_batch_size))
         batch = as_tensors(first, [name for name in inputs if name in first])
         Verification(job, world, model, batch).run()

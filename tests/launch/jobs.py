@@ -94,11 +94,7 @@ def count(job, world, supervisor):
         if step == first + 1:
             facts = {"size": world.size, "first": first, "pids": [os.getpid(), child.pid]}
             facts |= {"threads": torch.get_num_threads(), "listening": listening, "hash": hash("a")}
-            facts |= {
-                "local_rank": world.local_rank,
-                "family": [os.getppid(), os.getsid(0)],
-                "hash": hash("a"),
-            }
+            facts |= {"local_rank": world.local_rank, "family": [os.getppid(), os.getsid(0)]}
             facts = world.gather(facts)
             if world.rank == 0:
                 _note(job, "counting", facts)
