@@ -23,6 +23,8 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.autograd.function import _SingleLevelFunction
+from torch.fx import Graph, Node, map_arg
+from torch.fx.graph import _snake_case
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
@@ -56,6 +58,7 @@ EXPENSIVE_OPS = [
     torch.ops.aten._scaled_dot_product_efficient_attention.default,
 ]
 FLEX_ATTENTION: Callable[..., Any] = flex_attention
+_META = torch.device("meta")
 
 
 # A fake tensor's op logs its traceback before it raises. Capture gives a message of its own.
@@ -70,6 +73,59 @@ def schema(op: OpOverload) -> Any:
 
 def fake_mode_of(fakes: Sequence[Tensor]) -> Any:
     return detect_fake_mode(list(fakes)) or nullcontext()
+
+
+def is_plain_fake(x: Any) -> bool:
+    """A fake tensor that its shape, strides, type and device describe. torch knows the values of some."""
+    return type(x) is FakeTensor and x.constant is None and x.layout is torch.strided and not x.is_complex()
+
+
+def fake_like(like: Any, sharing: Tensor | None = None) -> Tensor:
+    """A new tensor laid out as the plain fake `like`, in the memory of `sharing` or in its own."""
+    shape, stride, offset = like.shape, like.stride(), like.storage_offset()
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty_strided(shape, stride, dtype=like.dtype, device=_META)
+        if sharing is not None or offset:
+            meta.set_((meta if sharing is None else sharing).untyped_storage(), offset, shape, stride)
+        # What FakeTensor's constructor does, without its checks.
+        fake = Tensor._make_subclass(
+            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=like.fake_device
+        )
+    torch._C._set_throw_on_mutable_data_ptr(fake)
+    vars(fake).update(vars(like))
+    return fake
+
+
+class QuickGraph(Graph):
+    """Makes the same nodes as its base, which searches each one's arguments for symbolic sizes."""
+
+    def create_node(
+        self,
+        op: str,
+        target: Any,
+        args: Any = None,
+        kwargs: Any = None,
+        name: Any = None,
+        type_expr: Any = None,
+    ) -> Node:
+        if self.owning_module is not None or op != "call_function":
+            return super().create_node(op, target, args, kwargs, name, type_expr)
+        name = self._graph_namespace.create_name(name or _node_name(target.__name__), None)
+        node = Node(self, name, op, target, args or (), kwargs or {}, type_expr)
+        self._graph_namespace.associate_name_with_obj(name, node)
+        self._insert(node)
+        self._find_nodes_lookup_table.insert(node)
+        self._len += 1
+        return node
+
+    def node_copy(self, node: Node, arg_transform: Callable[[Node], Any] = lambda x: x) -> Node:
+        args, kwargs = map_arg((node.args, node.kwargs), arg_transform)
+        copy = self.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+        copy.meta.update(node.meta)
+        return copy
+
+
+_node_name = cache(_snake_case)
 
 
 def below_autograd() -> Any:

@@ -44,7 +44,8 @@ class CaptureRecorder(Recorder):
         }
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
-        self.label = replace(self.label, source=running_line() + self._source_ending)
+        if (source := running_line() + self._source_ending) != self.label.source:
+            self.label = replace(self.label, source=source)
         name = func.__name__.partition(".")[0]
         if is_in_autograd_function():
             raise CannotCapture(
@@ -84,7 +85,7 @@ class CaptureRecorder(Recorder):
             self.emit(aten.alias.default, (args[0],), {}, args[0])
             self._detach(args[0])
         if name in ("to", "contiguous", "type_as"):
-            result = func(*args, **kwargs)
+            result = self.call(func, args, kwargs)
             if result is not args[0]:
                 self.emit(func, args, kwargs, result)
         else:

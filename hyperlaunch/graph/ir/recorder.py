@@ -14,8 +14,16 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from hyperlaunch.compat import FakeTensor, OpOverload, TorchDispatchMode, below_autograd, real_tensors
+from hyperlaunch.compat import (
+    FakeTensor,
+    OpOverload,
+    QuickGraph,
+    TorchDispatchMode,
+    below_autograd,
+    real_tensors,
+)
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.fake_calls import FakeCalls
 from hyperlaunch.graph.ir.fp16_range import within_fp16
 from hyperlaunch.graph.ir.step import (
     LOSS_SCALE,
@@ -31,6 +39,8 @@ from hyperlaunch.graph.ir.step import (
     value,
 )
 
+_DEVICE = torch.ops.prim.device.default
+
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
@@ -38,11 +48,12 @@ class Recorder(TorchDispatchMode):
     def __init__(self, step: StepGraph) -> None:
         super().__init__()
         self.step = step
-        self.graph = Graph()
+        self.graph: Graph = QuickGraph()
         self.label = Label()
         self._nodes: dict[int, Node] = {}  # by id: each node's meta keeps its tensor alive
         self._inputs: dict[Input, Tensor] = {}
         self._paused = False
+        self.call = FakeCalls()
 
     @contextmanager
     def recording(self, *, autograd: bool = False) -> Iterator[None]:
@@ -62,13 +73,15 @@ class Recorder(TorchDispatchMode):
             self._paused = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:  # torch asks this several times for each op
+            return args[0].device
         kwargs = kwargs or {}
         if self._paused or getattr(func, "namespace", None) == "prim":
-            return func(*args, **kwargs)
+            return self.call(func, args, kwargs)
         return self.handle(func, within_fp16(func, args, kwargs), kwargs)
 
     def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
+        result = self.call(func, args, kwargs)
         if func is torch.ops.aten.lift_fresh.default:
             func = torch.ops.aten.clone.default  # the literal is kept as a constant
         if tensors(result) or func in (ops.add_loss, ops.set_gradient, ops.add_to_feed, ops.backward_from):

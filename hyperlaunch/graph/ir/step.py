@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from hyperlaunch.compat import FakeTensorMode, schema, tree_leaves
+from hyperlaunch.compat import FakeTensorMode, QuickGraph, schema, tree_leaves
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape, Mesh, check_batch
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir.fake_calls import FakeCalls
 from hyperlaunch.nn.quantized import Packing
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.pictures import PICTURES, is_features, is_of_pictures
@@ -295,6 +296,7 @@ class StepGraph(ModelLayout):
     expert_layers: dict[ExpertLayers, int] = field(default_factory=dict)  # how many there are of each
     flops: float = 0.0  # of the plain model's forward and backward, over the global batch
     fake_mode: FakeTensorMode = field(default_factory=lambda: FakeTensorMode(allow_non_fake_inputs=True))
+    fake_calls: FakeCalls = field(default_factory=FakeCalls)
     gather: Callable[[Any], list[Any]] | None = None  # every rank's value, where ranks are running
     capture_again: "Callable[[CompileSpec], StepGraph] | None" = None  # the same model, for another target
     rank: int = 0  # for `audit` alone: every rank must build the same graphs
@@ -345,7 +347,7 @@ class StepGraph(ModelLayout):
 
     def copy(self) -> "StepGraph":
         """One on which passes may run, and leave this one as it is."""
-        graphs = [Graph() for _ in self.graphs]
+        graphs: list[Graph] = [QuickGraph() for _ in self.graphs]
         for new, old in zip(graphs, self.graphs, strict=True):
             new.graph_copy(old, {})
             new.output(()).meta.update(old.output_node().meta)
@@ -361,12 +363,15 @@ class StepGraph(ModelLayout):
 
     def infer(self, node: Node) -> Any:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
-        with self.fake_mode, torch.no_grad():
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+        return self.fake_calls(node.target, args, kwargs, self._run_on_fakes)
 
     def fake(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        with self.fake_mode:
-            return torch.empty(shape, dtype=dtype, device=self.target.device)
+        kwargs = {"dtype": dtype, "device": self.target.device}
+        return self.fake_calls(torch.ops.aten.empty.memory_format, (shape,), kwargs, self._run_on_fakes)
+
+    def _run_on_fakes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with self.fake_mode, torch.no_grad():
+            return func(*args, **kwargs)
 
 
 def value(node: Any) -> Any:

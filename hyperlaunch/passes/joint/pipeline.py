@@ -13,6 +13,7 @@ from operator import getitem
 
 from torch.fx import Graph, Node
 
+from hyperlaunch.compat import QuickGraph
 from hyperlaunch.graph.analysis.saved import trace_back
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, remove_dead
@@ -49,7 +50,7 @@ class Pipeline(GraphPass):
 class _VirtualStage:
     def __init__(self, step: StepGraph, index: int, order: dict[Node, int]) -> None:
         self.step, self.index, self.order = step, index, order
-        self.graph = Graph()
+        self.graph: Graph = QuickGraph()
         self.copies: dict[Node, Node] = {}
 
     def build(self, owned: _Calls, handoffs: _Calls) -> Graph:

@@ -6,11 +6,13 @@ A region takes and gives whole buffers. Views are repeated inside each region th
 """
 
 import hashlib
+from collections.abc import Container, Iterable
 from operator import getitem
 from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
+from hyperlaunch.compat import QuickGraph
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import Effect, effect, first_input, is_ours, remove_dead
 from hyperlaunch.graph.ir.op_table import rule_of
@@ -24,15 +26,14 @@ class RegionalInductor(GraphPass):
     requires = ("launch_and_wait",)
 
     def run(self, step: StepGraph) -> str:
-        known: dict[str, Region] = {}
-        count = 0
+        regions, count = _Regions(), 0
         for graph in step.graphs:
             for members in _runs(graph, step.target):
-                _outline(members, known)
+                _outline(members, regions)
                 count += 1
             remove_dead(graph)
             restore_order(graph)
-        return f"{count} regions, {len(known)} distinct"
+        return f"{count} regions, {len(regions.by_digest)} distinct"
 
 
 def _stays_eager(node: Node, target: CompileSpec) -> bool:
@@ -68,37 +69,69 @@ def _is_worth_compiling(run: list[Node]) -> bool:
     return len(calls) > 1 or any(node.target in IN_REGIONS for node in calls)
 
 
-def _outline(members: list[Node], known: dict[str, Region]) -> None:
-    inside, body = set(members), Graph()
-    copies: dict[Node, Node] = {}
-    inputs: list[Node] = []
-    text = []
+class _Regions:
+    """Builds one body for all runs that do the same to inputs of the same layout."""
 
-    def copy(node: Node) -> Node:
-        if node not in copies:
-            if node in inside or effect(node) is Effect.VIEW:
-                target: Any = node.target
-                copies[node] = body.call_function(target, *map_arg((node.args, node.kwargs), copy))
-                text.append((str(target), copies[node].args, copies[node].kwargs))
-            else:
-                with body.inserting_after(copies[inputs[-1]]) if inputs else body.inserting_before(None):
-                    copies[node] = body.placeholder(f"input_{len(inputs)}")
-                inputs.append(node)
-                text.append((str(value(node).dtype), value(node).shape, value(node).stride()))
-            copies[node].meta.update(val=value(node), label=label(node))
-        return copies[node]
+    def __init__(self) -> None:
+        self.by_digest: dict[str, Region] = {}
+        self._by_outline: dict[tuple[Any, ...], Region] = {}
+
+    def of(self, members: list[Node], inside: set[Node], outputs: list[Node]) -> tuple[Region, list[Node]]:
+        """The region, and its inputs."""
+        names: dict[Node, str] = {}
+        inputs: dict[Node, None] = {}
+        outline: list[Any] = []
+
+        def visit(node: Node) -> str:
+            if node not in names:
+                if node in inside or effect(node) is Effect.VIEW:
+                    outline.append((node.target, repr(map_arg((node.args, node.kwargs), visit))))
+                else:
+                    inputs[node] = None
+                    outline.append((value(node).dtype, value(node).shape, value(node).stride()))
+                names[node] = f"%{len(names)}"
+            return names[node]
+
+        for node in members:
+            visit(node)
+        key = (*outline, *map(visit, outputs))
+        if (region := self._by_outline.get(key)) is None:
+            region = _build(names, inputs, outputs)
+            region = self._by_outline[key] = self.by_digest.setdefault(region.digest, region)
+        return region, list(inputs)
+
+
+def _build(nodes: Iterable[Node], inputs: Container[Node], outputs: list[Node]) -> Region:
+    body, text = QuickGraph(), []
+    copies: dict[Node, Node] = {}
+    placeholders: list[Node] = []
+    for node in nodes:
+        if node in inputs:
+            with body.inserting_after(placeholders[-1]) if placeholders else body.inserting_before(None):
+                copy = body.placeholder(f"input_{len(placeholders)}")
+            placeholders.append(copy)
+            text.append((str(value(node).dtype), value(node).shape, value(node).stride()))
+        else:
+            target: Any = node.target
+            copy = body.call_function(target, *map_arg((node.args, node.kwargs), copies.__getitem__))
+            text.append((str(target), copy.args, copy.kwargs))
+        copy.meta.update(val=value(node), label=label(node))
+        copies[node] = copy
+    body.output([copies[node] for node in outputs])
+    return Region(hashlib.sha256(repr((text, body.output_node().args)).encode()).hexdigest(), body)
+
+
+def _outline(members: list[Node], regions: _Regions) -> None:
+    inside = set(members)
 
     def escapes(node: Node) -> bool:
-        return any(
-            escapes(user) if effect(user) is Effect.VIEW else user not in inside for user in node.users
-        )
+        for user in node.users:
+            if user not in inside and (effect(user) is not Effect.VIEW or escapes(user)):
+                return True
+        return False
 
-    for node in members:
-        copy(node)
-    outputs = [node for node in members if escapes(node)]
-    body.output([copies[node] for node in outputs])
-    digest = hashlib.sha256(repr((text, body.output_node().args)).encode()).hexdigest()
-    region = known.setdefault(digest, Region(digest, body))
+    outputs = list(filter(escapes, members))
+    region, inputs = regions.of(members, inside, outputs)
     last = next(node for node in reversed(members) if node.target is not getitem)
     graph, at = last.graph, label(last)
     with graph.inserting_before(last):
