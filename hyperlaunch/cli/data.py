@@ -28,5 +28,12 @@ def main(args: list[str]) -> int:
     job = with_pictures_settled(Job(run))
     task = build_task(job.task)
     data = task.load_data(job.data, pretrained_dir, None, show_progress=True)
+    if (
+        data.shares_prefixes
+    ):  # The model or the loss may do without trees. Finding that out can take a capture.
+        from hyperlaunch.train.resolve import after_trial
+
+        job = after_trial(job, weights=False)
+        data = task.load_data(job.data, pretrained_dir, None, show_progress=True)
     show(job.data, data, pretrained_dir, given.count, Console(), task.name_document)
     return 0

@@ -36,6 +36,14 @@ class TaskSpec:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """What the model and the loss mean for `data.share_prefixes`."""
+
+    why_not: str | None = None  # the reason, if they have turned it off
+    length_limits: tuple[int, ...] = ()  # the model treats a longer sample's tokens otherwise
+
+
+@dataclass(frozen=True)
 class DataSpec:
     config: DataConfig
     seq_len: int
@@ -43,6 +51,7 @@ class DataSpec:
     pretrained: str | None  # whose tokenizer is the default
     written_args: Any  # data.args, with references to the environment in place of their values
     search_path: tuple[str, ...]
+    sharing: Sharing = Sharing()
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Job:
     """With its hub commits and its adapter's settings pinned, and packing off where it is unsafe."""
     why_eager: str | None = None
     """What kept engine=auto from capturing the model."""
+    sharing: Sharing = Sharing()
 
     @property
     def folder(self) -> Path:
@@ -87,7 +97,13 @@ class Job:
     def data(self) -> DataSpec:
         run, args = self.recipe, written_tree(self.recipe)["data"]["args"]
         return DataSpec(
-            run.data, run.train.seq_len, run.run.seed, run.model.pretrained, args, run.search_path
+            run.data,
+            run.train.seq_len,
+            run.run.seed,
+            run.model.pretrained,
+            args,
+            run.search_path,
+            self.sharing,
         )
 
     @property

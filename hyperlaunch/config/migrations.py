@@ -4,7 +4,7 @@
 |---|---|---|---|
 | 0.1.0 | 1 | 1 | a base, provenance.json, the commits of hub models, and the id of the held-out data |
 | 0.2.0 | 1 | 2 | a loss scale, checksums of a teacher and a config, each rank's own state, an average |
-| 0.3.0 | 2 | 3 | |
+| 0.3.0 | 2, and 3 with trees | 3 | |
 
 A field that is only missing takes its default where it is read. tests/samples has a run of each format.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 from hyperlaunch.config.values import guess
 
-CONFIG_FORMAT = 2
+CONFIG_FORMAT = 3
 CHECKPOINT_FORMAT = 3
 
 
@@ -26,6 +26,8 @@ def upgrade_config(tree: dict[Any, Any], version: int) -> None:
             moe["aux_loss_weight"] = None
         if _value(fsdp, "reshard_after_forward") is True and recompute.get("policy") == "auto":
             fsdp["reshard_after_forward"] = "auto"
+    if version < 3 and _value(data := _section(tree, "data"), "_target_") is None:
+        data.setdefault("share_prefixes", False)  # Trees would put the samples into other sequences.
 
 
 def _section(tree: Mapping[Any, Any], name: str) -> dict[Any, Any]:

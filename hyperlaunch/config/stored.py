@@ -8,7 +8,7 @@ from typing import Any
 
 from hyperlaunch.config.compose import compose_over
 from hyperlaunch.config.from_environment import SECTION, stored_section, written_tree
-from hyperlaunch.config.job import Job
+from hyperlaunch.config.job import Job, Sharing
 from hyperlaunch.config.migrations import CONFIG_FORMAT
 from hyperlaunch.config.overrides import config_dirs_of
 from hyperlaunch.config.places import absolute
@@ -35,6 +35,7 @@ def to_ranks(job: Job) -> dict[str, Any]:
         "run": to_plain(replace(job.recipe, references=())),
         "references": list(map(asdict, job.recipe.references)),
         "why_eager": job.why_eager,
+        "sharing": asdict(job.sharing),
     }
 
 
@@ -42,7 +43,9 @@ def from_launcher(message: Mapping[str, Any]) -> Job:
     references = (
         Reference(**each | {"variables": tuple(each["variables"])}) for each in message["references"]
     )
-    return Job(replace(from_plain(message["run"]), references=tuple(references)), message["why_eager"])
+    run = replace(from_plain(message["run"]), references=tuple(references))
+    sharing = Sharing(message["sharing"]["why_not"], tuple(message["sharing"]["length_limits"]))
+    return Job(run, message["why_eager"], sharing)
 
 
 def as_recipe(run: Run, with_secrets: bool) -> str:

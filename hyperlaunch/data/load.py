@@ -48,6 +48,22 @@ class Data:
     """That of a run which stored the values of `data.args` where this one has references."""
     gallery: Gallery | None = None
     """The pictures of `train` and `eval`, if the run takes any."""
+    has_trees: bool = False
+    """Whether samples of `train` or of `eval` share prefixes, so that batches have `SUBTREE_ENDS`."""
+    shares_prefixes: bool = False
+    """As in `Part`, for `train`."""
+    num_places: int = 0
+    num_shared: int = 0
+    """The places that the documents of `train` fill, and how many more they would fill without trees."""
+
+    def describe_trees(self) -> str | None:
+        if not self.num_shared:
+            return None
+        total = self.num_places + self.num_shared
+        return (
+            f"save {self.num_shared:,} of {total:,} tokens ({self.num_shared / total:.0%}), as samples share "
+            "their prefixes"
+        )
 
 
 def check_sources(data: DataConfig) -> None:
@@ -77,14 +93,14 @@ def load_data(
     config, seq_len = spec.config, spec.seq_len
     train_sources, eval_sources = find_sources(config, training)
     check_tokenizer_keys(config)
-    packed = reader.needs_positions or _is_packed(spec, [*train_sources, *eval_sources])
+    packed = reader.in_pairs or _is_packed(spec, [*train_sources, *eval_sources])
     train_sources = [source.fetched() for source in train_sources]
     eval_sources = [source.fetched() for source in eval_sources]
     for trained, evaluated in product(train_sources, eval_sources):
         if trained.hub and evaluated.hub:
             check_disjoint(trained.hub, evaluated.hub)
 
-    builder = reader(config, seq_len, pretrained_dir, vocab_size, show_progress)
+    builder = reader(config, seq_len, pretrained_dir, vocab_size, show_progress, spec.sharing)
     builder.notes += _notes_on_sources(config, train_sources, eval_sources)
     train, held_out = _divided(spec, builder, train_sources)
     held_out += [builder.parts(each, _files_are_documents(spec, each))[0] for each in eval_sources]
@@ -95,12 +111,18 @@ def load_data(
     gallery = None
     if builder.processor:
         gallery = Gallery(builder.processor, [x.corpus for x in (*parts, *chain(*held_out)) if x.corpus])
-    samples = partial(reader.samples, seq_len=seq_len, packed=packed, gallery=gallery)
+    has_trees = reader.in_pairs or (packed and config.share_prefixes is True)
+    has_trees = has_trees or any(part.num_shared for part in (*parts, *chain(*held_out)))
+    samples = partial(reader.samples, seq_len=seq_len, packed=packed, has_trees=has_trees, gallery=gallery)
     return Data(
         train=samples(_rows(train), endless=True, seed=_shuffle_seed(spec), weights=config.weights),
         eval=samples(_rows(held_out), endless=False) if held_out else None,
         gallery=gallery,
         packed=packed,
+        has_trees=has_trees,
+        shares_prefixes=any(part.shares_prefixes for part in parts),
+        num_places=sum(part.num_places for part in parts),
+        num_shared=sum(part.num_shared for part in parts),
         notes=list(dict.fromkeys(builder.notes)),
         fingerprint=fingerprint,
         eval_fingerprint=digest_of(_identities(held_out), seq_len),

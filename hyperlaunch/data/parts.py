@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from hyperlaunch.config.job import Sharing
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.layout import max_documents, max_pairs
 from hyperlaunch.data.corpus.holdout import Holdout, Selection
-from hyperlaunch.data.corpus.packing import Packing, pack
+from hyperlaunch.data.corpus.packing import Packing, Rules, pack
 from hyperlaunch.data.corpus.pair_passages import read_pairs
 from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
-from hyperlaunch.data.pairs import PairRows, PairSamples, pair_pieces
+from hyperlaunch.data.pairs import PairSamples
 from hyperlaunch.data.pictures.processor import ProcessorSpec
 from hyperlaunch.data.records.media import PICTURE_ENDINGS
 from hyperlaunch.data.samples import PackedRows, Rows, Samples, Windows
@@ -22,6 +23,9 @@ from hyperlaunch.data.sources.token_files import TokenFile, check_token_file
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles, check_reads_bytes, find_tokenizer
 from hyperlaunch.errors import InputError
+
+_LEAST_SAVING = 0.1
+"""Records share their prefixes only if that spares this share of the tokens. Trees need slower attention."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ class Part:
     num_documents: int
     num_tokens: int
     corpus: Corpus | None
+    num_places: int = 0
+    num_shared: int = 0
+    """As in `Packing`."""
+    shares_prefixes: bool = False
+    """Whether its rows follow from `data.share_prefixes`. A pair shares its prompt in any case."""
 
 
 @dataclass
@@ -45,11 +54,12 @@ class PartBuilder:
     pretrained_dir: Path | None
     vocab_size: int | None
     show_progress: bool
+    sharing: Sharing = field(default_factory=Sharing)
     notes: list[str] = field(default_factory=list)
 
     read: ClassVar[Read | None] = None
     samples: ClassVar[type[Samples]] = Samples
-    needs_positions: ClassVar[bool] = False
+    in_pairs: ClassVar[bool] = False
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -151,7 +161,7 @@ class PartBuilder:
     def _packed(
         self, name: str, corpus: Corpus, selection: Selection | None = None, noun: str = "sample"
     ) -> Part:
-        packing, rows, most = self._pack(corpus, selection)
+        packing, rules = self._pack(name, corpus, selection)
         limit, fix = f"train.seq_len={self.seq_len}", f" train.seq_len={packing.longest} holds them all."
         for loss, what, advice in (
             ("empty", "dropped for having no counted token", ""),
@@ -169,18 +179,40 @@ class PartBuilder:
         if packing.num_rows >= 16 and padding > 0.5:
             self.notes.append(
                 f"{name}: {padding:.0%} of each sequence is padding, as it takes at most "
-                f"{_count(most, 'document')}. A lower train.seq_len wastes less."
+                f"{_count(rules.most, 'document')}. A lower train.seq_len wastes less."
             )
-        identity = [corpus.digest, most, *(astuple(selection) if selection else ())]
+        identity = [corpus.digest, rules.most, *(astuple(selection) if selection else ())]
+        if rules.shares_prefixes:
+            identity.append(packing.digest)
         if corpus.num_pictures and self.processor:
             identity += [corpus.pictures_digest, self.processor.settings()]
-        return Part(rows, identity, packing.num_documents, packing.num_tokens, corpus)
+        counts = packing.num_documents, packing.num_tokens
+        rows = PackedRows(corpus, packing)
+        return Part(
+            rows, identity, *counts, corpus, packing.num_places, packing.num_shared, rules.shares_prefixes
+        )
 
-    def _pack(self, corpus: Corpus, selection: Selection | None) -> tuple[Packing, Rows, int]:
-        """Also the most documents in a row. Padding counts as a further one."""
-        most = max(max_documents(self.seq_len) - 1, 1) if self.config.pack else 1
-        packing = pack(corpus, self.seq_len, most, selection)
-        return packing, PackedRows(corpus, packing), most
+    def _pack(self, name: str, corpus: Corpus, selection: Selection | None) -> tuple[Packing, Rules]:
+        """With trees, where they are allowed and worth it."""
+        config, why_not = self.config, self.sharing.why_not
+        # The padding counts as a further document.
+        most = max_pairs(self.seq_len) if self.in_pairs else max(max_documents(self.seq_len) - 1, 1)
+        apart = Rules(self.seq_len, most if config.pack else 1, self.in_pairs)
+        if config.pack and (config.share_prefixes is not False or why_not):
+            together = apart._replace(shares_prefixes=True, length_limits=self.sharing.length_limits)
+            packing = pack(corpus, together, selection)
+            total = packing.num_places + packing.num_shared
+            has_turns = not self.in_pairs and packing.num_shared > packing.num_shared_by_records
+            is_worth_it = has_turns or packing.num_shared_by_records > _LEAST_SAVING * total
+            if is_worth_it and why_not:
+                saved = (packing.num_shared_by_records if self.in_pairs else packing.num_shared) / total
+                self.notes.append(
+                    f"{name}: samples repeat the prefixes that they have in common, which are {saved:.0%} of "
+                    f"the tokens. {why_not}"
+                )
+            elif is_worth_it or config.share_prefixes:
+                return packing, together
+        return pack(corpus, apart, selection), apart
 
     def _note_skipped(self, source: Source) -> None:
         unknown = [file for file in source.skipped if format_of(file) in (None, "text")]
@@ -219,7 +251,7 @@ class PairBuilder(PartBuilder):
     """For `objective=dpo`."""
 
     read, samples = read_pairs, PairSamples
-    needs_positions = True  # even for one pair
+    in_pairs = True
 
     def _contents(
         self, source: Source, files_are_documents: bool
@@ -230,11 +262,6 @@ class PairBuilder(PartBuilder):
                 f"none. Name such files in {source.key}."
             )
         return super()._contents(source, files_are_documents)
-
-    def _pack(self, corpus: Corpus, selection: Selection | None) -> tuple[Packing, Rows, int]:
-        most = max_pairs(self.seq_len) if self.config.pack else 1
-        packing = pack(corpus, self.seq_len, most, selection, partial(pair_pieces, corpus))
-        return packing, PairRows(corpus, packing), most
 
 
 def _count(number: int, noun: str) -> str:

@@ -10,10 +10,12 @@ import numpy as np
 from hyperlaunch.config.schema.training import EvalConfig
 from hyperlaunch.data.corpus.packing import Packing
 from hyperlaunch.data.corpus.prepare import Corpus
+from hyperlaunch.data.corpus.trees import subtree_ends
 from hyperlaunch.data.order import dealt, mixed, shares_of, shuffled
 from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, Gallery
 
 IGNORED = -100
+SUBTREE_ENDS = "subtree_ends"  # in a batch that has trees: [rows, seq_len]
 Arrays = dict[str, np.ndarray]  # a batch, by the names that objectives have for its tensors
 
 
@@ -32,7 +34,7 @@ class Rows(Protocol):
         """Write row `index` over a row of padding."""
 
     def sizes(self, index: int) -> np.ndarray:
-        """Those of the row's documents. None are named for a row that is all one."""
+        """Those of the row's documents and branches. None are named for a row that is all one."""
 
 
 class Windows:
@@ -57,20 +59,24 @@ class PackedRows:
         self._pieces, self._rows = packing.open()
         self.num_rows, self.corpus = packing.num_rows, corpus
 
+    def pieces(self, index: int) -> np.ndarray:
+        """[pieces, 3]: the fields of each `Piece` of the row."""
+        return self._pieces[self._rows[index] : self._rows[index + 1]]
+
     def places(self, index: int) -> np.ndarray:
         """Where each of the row's tokens stands in the corpus. The padding is left out."""
-        pieces = self._pieces[self._rows[index] : self._rows[index + 1]].tolist()
-        return np.concatenate([np.arange(start, start + size) for start, size in pieces])
+        pieces = self.pieces(index).tolist()
+        return np.concatenate([np.arange(start + first, start + stop) for start, first, stop in pieces])
 
     def sizes(self, index: int) -> np.ndarray:
-        return self._pieces[self._rows[index] : self._rows[index + 1], 1]
+        _, firsts, stops = self.pieces(index).T
+        return stops - firsts
 
     def fill(self, index: int, tokens: np.ndarray, labels: np.ndarray, positions: np.ndarray) -> None:
-        starts, sizes = self._pieces[self._rows[index] : self._rows[index + 1]].T
-        used = int(sizes.sum())
-        positions[:used] -= np.repeat(sizes.cumsum() - sizes, sizes)
+        inputs, sizes = self.places(index), self.sizes(index)
+        used = len(inputs)
+        positions[:used] = inputs - np.repeat(self.pieces(index)[:, 0], sizes)
         positions[used:] -= used
-        inputs = np.repeat(starts, sizes) + positions[:used]
         tokens[:used], labels[:used] = self._tokens[inputs], self._tokens[inputs + 1]
         labels[:used][self._ignored[inputs + 1]] = IGNORED
 
@@ -88,12 +94,13 @@ class Samples:
         seq_len: int,
         *,
         packed: bool,
+        has_trees: bool = False,
         endless: bool,
         seed: int | None = None,
         weights: Sequence[float] = (),
         gallery: Gallery | None = None,
     ) -> None:
-        self._gallery = gallery
+        self._gallery, self._has_trees = gallery, has_trees
         self._sources = sources if weights else [[part for source in sources for part in source]]
         self._sizes = [sum(part.num_rows for part in source) for source in self._sources]
         self._parts = [part for source in sources for part in source]
@@ -131,7 +138,11 @@ class Samples:
             return self._seq_len**2
         part, index = self._part_of(number)
         sizes = part.sizes(index).tolist()
-        return sum(size**2 for size in (*sizes, self._seq_len - sum(sizes)))
+        cost = sum(size**2 for size in (*sizes, self._seq_len - sum(sizes)))
+        if self._has_trees and isinstance(part, PackedRows):  # A branch also sees its ancestors.
+            _, firsts, stops = part.pieces(index).T
+            cost += 2 * int(firsts @ (stops - firsts))
+        return cost
 
     def rows_among(self, indices: range) -> list[int]:
         """The numbers of the rows that these indices reach."""
@@ -150,6 +161,8 @@ class Samples:
         arrays = {"tokens": tokens, "labels": labels, "is_sample": np.array([x is not None for x in numbers])}
         if self._gallery is not None:
             arrays[PICTURES] = self._pictures_of(self._gallery, numbers, tokens)
+        if self._has_trees:
+            arrays[SUBTREE_ENDS] = subtree_ends(positions)
         return arrays | ({"positions": positions} if self._packed else {})
 
     def _pictures_of(self, gallery: Gallery, numbers: Sequence[int | None], tokens: np.ndarray) -> np.ndarray:

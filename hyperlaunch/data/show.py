@@ -45,6 +45,8 @@ def show(
         say(note, "yellow")
     held_out = f", {len(data.eval):,} to evaluate on" if data.eval else ""
     say(f"Sequences of {spec.seq_len:,} tokens: {len(data.train):,} to train on{held_out}.")
+    if trees := data.describe_trees():
+        say(f"Trees {trees}. A branch goes on from the position before its first.")
     say(f"The loss counts the tokens between {marks[0]} and {marks[1]}.")
     for index in range(count):
         batch = data.train.batch(range(index, index + 1))
@@ -60,7 +62,7 @@ def show(
         say(f"\nSequence {index + 1}: {counted:,} tokens counted, {padding:,} of padding", "bold")
         for number, (a, b) in enumerate(spans, 1):
             if batch.positions is not None:
-                what = name_document(number)
+                what = name_document(number) + (", a branch" if positions[a] else "")
                 say(f"--- {what}, positions {positions[a]} to {positions[b - 1]}", "cyan")
             line = Text()
             shown = [pictures.get(place, token) for place, token in enumerate(tokens[a:b].tolist(), a)]

@@ -1,7 +1,7 @@
 """A model that is built without memory, and where the values of its tensors come from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,10 @@ class BuiltModel:
     objective: Objective = NEXT_TOKEN  # `sources` also has its teacher's tensors.
 
     tower: Tower | None = None  # If the run takes pictures.
+
+    def with_trees(self, has_trees: bool = True) -> "BuiltModel":
+        """For batches in which samples share their prefixes."""
+        return replace(self, objective=replace(self.objective, has_trees=True)) if has_trees else self
 
     def fill(self, name: str, offsets: tuple[int, ...], out: Tensor) -> None:
         """Write the box of a parameter or buffer that starts at `offsets` and has the shape of `out`."""

@@ -28,7 +28,7 @@ def running_batch(shape: torch.Size) -> Mapping[str, Tensor]:
 
 
 def document_lengths(batch: Mapping[str, Tensor]) -> Tensor | None:
-    """[rows, tokens]: how many inputs each token's document has. A pair has those of its longer answer."""
+    """[rows, tokens]: how many inputs each token's document has. A tree has those of its longest sample."""
     if LENGTHS in batch:
         return batch[LENGTHS]
     if "positions" in batch:

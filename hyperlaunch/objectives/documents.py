@@ -1,13 +1,14 @@
 """Take a packed batch apart, for a model that runs as it is and so must get each document by itself."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS
 from hyperlaunch.nn.experts.routed import Routing
 from hyperlaunch.nn.lengths import LENGTHS, document_lengths, running_on
 from hyperlaunch.objectives.next_token import run_model
@@ -24,24 +25,36 @@ def rows_of(batch: Batch) -> Iterator[Batch]:
 
 
 def parts_of(batch: Batch) -> Iterator[Batch]:
-    """Each row as a batch of its own. Packed documents become rows too, unless they are pairs."""
-    for part in rows_of(batch):
-        if part.keys() - {IS_SAMPLE, PICTURES} != {"tokens", "labels", "positions"}:
-            yield part
-            continue
-        starts = (part["positions"][0, 1:] == 0).nonzero().flatten() + 1
-        for start, stop in itertools.pairwise([0, *starts.tolist(), None]):
-            yield {name: x if name == IS_SAMPLE else x[:, start:stop] for name, x in part.items()}
+    """Each row as a batch of its own. Packed documents become rows too, unless they are pairs.
+
+    A branch of a tree becomes a sample again. Its ancestors' labels count in the sample that brought them.
+    """
+    for row in rows_of(batch):
+        if row.keys() - {IS_SAMPLE, PICTURES, SUBTREE_ENDS} != {"tokens", "labels", "positions"}:
+            yield row
+        elif SUBTREE_ENDS in row:
+            for path, num_own in _paths(row["positions"][0]):
+                sample = _part(row, path)
+                sample["labels"][:, :-num_own] = IGNORED
+                yield sample
+        else:
+            starts = (row["positions"][0, 1:] == 0).nonzero().flatten() + 1
+            for start, stop in pairwise([0, *starts.tolist(), None]):
+                yield _part(row, slice(start, stop))
+
+
+def _part(row: Batch, places: Tensor | slice) -> dict[str, Tensor]:
+    return {name: x if name == IS_SAMPLE else x[:, places] for name, x in row.items() if name != SUBTREE_ENDS}
 
 
 def joined_routings(routings: list[Routing], row: Batch) -> list[Routing]:
-    """Each layer's routing of a whole row, from those of its documents or answers, which ran one by one."""
+    """Each layer's routing of a whole row, from those of its documents or branches, which ran one by one."""
     if "positions" not in row:
         return routings
     sizes = [len(places) for places in _runs(row["positions"][0])]
     num_layers, joined = len(routings) // len(sizes), []
     for layer in range(num_layers):
-        # An answer has run behind its prompt.
+        # A branch has run behind its ancestors.
         parts = list(zip(routings[layer::num_layers], sizes, strict=True))
         indices = torch.cat([each.indices[-size:] for each, size in parts])
         logits = [each.logits.flatten(0, -2)[-size:] for each, size in parts if each.logits is not None]
@@ -50,9 +63,21 @@ def joined_routings(routings: list[Routing], row: Batch) -> list[Routing]:
 
 
 def _runs(positions: Tensor) -> tuple[Tensor, ...]:
-    """The places of each document, prompt or answer."""
+    """The places of each document or branch."""
     starts = (positions.diff() != 1).nonzero().flatten() + 1
     return torch.arange(len(positions)).tensor_split(starts.tolist())
+
+
+def _paths(positions: Tensor) -> Iterator[tuple[Tensor, int]]:
+    """For each document or branch: the places of its ancestors and then its own, and how many those are."""
+    path = torch.arange(0)
+    for places in _runs(positions):
+        path = torch.cat([path[: int(positions[places[0]])], places])
+        yield path, len(places)
+
+
+def has_pairs(batch: Batch) -> bool:
+    return SUBTREE_ENDS in batch and "pairs" in batch
 
 
 def with_each_answer_alone(objective: Callable[..., Any], model: nn.Module, row: Batch) -> Any:
@@ -68,13 +93,12 @@ class _EachAnswerAlone(nn.Module):
         self.model, self._row = model, row
 
     def forward(self, tokens: Tensor) -> Tensor:
-        positions, path, logits = self._row["positions"][0], torch.arange(0), []
         row: Any = {**self._row, LENGTHS: document_lengths(self._row)}
-        for places in _runs(positions):
-            path = torch.cat([path[: int(positions[places[0]])], places])
+        logits = []
+        for path, num_own in _paths(row["positions"][0]):
             alone: Any = {
                 name: row[name][:, path] for name in ("tokens", "targets", PICTURES, LENGTHS) if name in row
             }
             with running_on(alone):
-                logits.append(run_model(self.model, alone)[0][:, -len(places) :])
+                logits.append(run_model(self.model, alone)[0][:, -num_own:])
         return torch.cat(logits, 1)

@@ -24,7 +24,6 @@ from hyperlaunch.objectives.terms import Batch, PerRow, Term
 def pair_tensors(config: ObjectiveConfig, seq_len: int) -> dict[str, tuple[Any, ...]]:
     most = max_pairs(seq_len)
     tensors = {
-        "branches": (torch.int64, seq_len),
         "ends": (torch.int64, most, 2),
         "pairs": (torch.bool, most),
         "num_chosen_tokens": (torch.int64,),
@@ -41,8 +40,9 @@ def answer_sums(values: Tensor, ends: Tensor) -> Tensor:
 def dpo(config: ObjectiveConfig, model: nn.Module, batch: Batch) -> dict[str, Any]:
     logits, output = run_model(model, batch)
     is_pair, labels = batch["pairs"], batch["labels"]
-    logprobs = answer_sums(token_logprobs(logits, labels), batch["ends"])
-    lengths = answer_sums(labels >= 0, batch["ends"]).clamp(min=1)
+    ends = batch["ends"].clamp(max=labels.shape[1])  # The rows may have lost their padding.
+    logprobs = answer_sums(token_logprobs(logits, labels), ends)
+    lengths = answer_sums(labels >= 0, ends).clamp(min=1)
 
     gains = logprobs - batch["reference"] if config.has_reference else logprobs / lengths
     chosen, rejected = (config.beta * gains).unbind(-1)

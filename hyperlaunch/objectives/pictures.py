@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hyperlaunch.data.corpus.trees import subtree_ends
 from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, Gallery, pictures_in
 
 if TYPE_CHECKING:
@@ -69,13 +70,11 @@ def blocks_of(numbers: np.ndarray) -> np.ndarray:
 
 def mrope_of(numbers: np.ndarray, positions: np.ndarray, gallery: Gallery) -> np.ndarray:
     """A picture takes as many positions as its longer side has tokens, and the text goes on from there."""
-    mrope = np.repeat(positions[..., None], 3, -1)
+    mrope, ends = np.repeat(positions[..., None], 3, -1), subtree_ends(positions)
     for row, own in enumerate(mrope):
-        documents = (positions[row] == 0).cumsum()
         for number, places in pictures_in(numbers[row]):
             grid = np.divmod(np.arange(len(places)), gallery[number].num_columns)
             offsets = np.stack([np.zeros_like(places), *grid], -1)  # [features, 3]
             own[places] = own[places[0]] + offsets
-            end = documents.searchsorted(documents[places[0]], "right")
-            own[places[-1] + 1 : end] -= len(places) - (offsets.max() + 1)
+            own[places[-1] + 1 : ends[row, places[-1]]] -= len(places) - (offsets.max() + 1)
     return mrope

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.data.samples import SUBTREE_ENDS
 from hyperlaunch.errors import CannotCapture, InputError
 from hyperlaunch.nn.experts.stacked import as_routed_experts
 from hyperlaunch.nn.lengths import running_on
@@ -23,6 +24,7 @@ _LENGTH = "seq_len"
 # A term is a field of a row of metrics, and with eval_ ahead of it of an evaluation's.
 FIELDS_OF_A_ROW = {"step", "epoch", "grad_norm", "lr", "tokens_per_s", "step_s", "peak_memory_bytes", "mfu"}
 FIELDS_OF_A_ROW |= {"counted_tokens", "loss_scale", "tokens", "perplexity", "data_id"}
+FIELDS_OF_A_ROW |= {"real_tokens", "real_tokens_per_s"}
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,14 @@ class Objective:
     reads: Mapping[str, float | None] = field(default_factory=dict)  # the model's losses, with their weights
     teacher: nn.Module | None = None
     tower: TowerSpec | None = None  # the model's, if batches have pictures
+    has_trees: bool = False  # the documents of a packed batch branch, and it has `SUBTREE_ENDS`
 
     def inputs(self, batch: BatchShape) -> dict[str, Row]:
         return self.rows(batch.seq_len, batch.packed)
 
     def rows(self, seq_len: int, packed: bool = False) -> dict[str, Row]:
         names = ("tokens", "labels", *["positions"] * packed) if self.takes_tokens else ()
+        names += (SUBTREE_ENDS,) if self.has_trees and packed else ()
         names += (PICTURES,) if self.tower else ()
         rows = dict.fromkeys(names, Row(torch.int64, (seq_len,)))
         for name, (dtype, *shape) in self.declared.items():

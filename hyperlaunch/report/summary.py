@@ -34,6 +34,8 @@ def summary(
         held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
         facts["Data"] = f"{run.data.target or _paths(run.data)}: {len(data.train):,} samples{held_out}"
         del facts["Tokenizer"]
+    if trees := data.describe_trees():
+        facts["Trees"] = trees
     if model.tower and data.gallery is not None:
         kept = run.data.feature_cache_gib and not job.engine.is_eager
         tower = (

@@ -58,7 +58,7 @@ def custom_objective(function: Any, args: Mapping[str, Any], given: str) -> Obje
 class CustomLoss(BaseTask):
     """A function, on the usual data."""
 
-    is_standard = ignores_padding = False
+    is_standard = ignores_padding = takes_trees = False
 
     def __init__(self, target: str, function: Any, args: Mapping[str, Any]) -> None:
         self.description, self._given = target, f"objective._target_={target}"

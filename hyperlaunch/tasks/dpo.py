@@ -32,10 +32,11 @@ class Dpo(BaseTask):
         from hyperlaunch.objectives.terms import Objective
 
         config = self._config
-        return Objective(partial(dpo, config), pair_tensors(config, seq_len), reads=config.aux_losses)
+        declared = pair_tensors(config, seq_len)
+        return Objective(partial(dpo, config), declared, reads=config.aux_losses, has_trees=True)
 
     def is_packed(self, spec: DataSpec, training: bool = True) -> bool:
-        return super().is_packed(spec, training) or PairBuilder.needs_positions
+        return super().is_packed(spec, training) or PairBuilder.in_pairs
 
     def load_data(
         self,

@@ -47,6 +47,8 @@ class BaseTask:
     is_standard = True
     """Whether its loss runs only our own code, on one model. With a built-in model that needs no trial."""
     takes_pictures = False
+    takes_trees = True
+    """Whether its loss is the same if samples share their prefixes."""
     ignores_padding = True
     """Whether the rows of `data._target_` that only fill a batch get no labels."""
 

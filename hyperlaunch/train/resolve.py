@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.config.job import Job
+from hyperlaunch.config.job import Job, Sharing
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import Mesh
@@ -24,8 +24,11 @@ from hyperlaunch.models.pretrained.adapter_config import pin_adapter
 from hyperlaunch.models.pretrained.config import builtin_shape
 from hyperlaunch.tasks.build import build_task, model_of
 from hyperlaunch.tasks.pictures import with_pictures_settled
+from hyperlaunch.train import sharing
 
 log = logging.getLogger(__name__)
+
+_EAGER = "The eager engine runs each sample by itself."
 
 
 def resolve(
@@ -39,8 +42,9 @@ def resolve(
     job = with_pictures_settled(pin_revisions(job, earlier), training, downloads_data=weights)
     run, stored = job.recipe, load_run(earlier) if earlier and resumes else None
     lora = pin_adapter(run.lora, stored.lora if stored else None, with_tower=bool(run.data.pictures))
-    stays_unpacked = stored is not None and not stored.data.pack and not run.checkpoint.allow_changes
-    return after_trial(job.with_sections(lora=lora), training, weights, stays_unpacked)
+    job = job if stored is None else sharing.as_it_began(job, stored)
+    kept = None if stored is None or run.checkpoint.allow_changes else stored.data
+    return after_trial(job.with_sections(lora=lora), training, weights, kept)
 
 
 def pin_revisions(job: Job, checkpoint: Path | None) -> Job:
@@ -73,35 +77,40 @@ def _pin_data_sets(data: DataConfig, earlier: DataConfig) -> tuple[str, ...]:
     return tuple(pinned)
 
 
-def after_trial(job: Job, training: bool = True, weights: bool = True, stays_unpacked: bool = False) -> Job:
+def after_trial(job: Job, training: bool = True, weights: bool = True, kept: DataConfig | None = None) -> Job:
     """One capture tells whether the model needs the eager engine, and whether it keeps documents apart.
 
-    Packing is decided alike for both engines, so that a run which changes its engine keeps its data.
-    `stays_unpacked` does the same for a resume whose model an upgrade has made fit for packing.
+    Packing and trees are decided alike for both engines, so that a run which changes its engine keeps its
+    data. `kept` is the data of a resume that must keep it too, whatever an upgrade or a new key would change.
     """
     job = with_pictures_settled(job, training, downloads_data=weights)
     run, task = job.recipe, build_task(job.task)
     packed, engine, name = task.is_packed(job.data, training), run.pass_config.engine, run.model.pretrained
     folder = None if name is None else resolve_pretrained(name, False, run.model.revision)
     shape = builtin_shape(run.model, folder, run.train.seq_len)
+    job = sharing.for_task(job, task) if packed or run.data.share_prefixes else job
+    if packed and kept is None:
+        job = sharing.without_trees(job, sharing.what_differs_by_recipe(run))
     if shape is not None and task.is_standard and (shape.has_attention or not packed):
         return job
     if job.engine.is_eager and not packed:
         return job
     try:
-        reason = _why_not_packed(job, packed, weights)
+        job, reason = _tried(job, packed, weights, keeps_trees=kept is not None)
     except CannotCapture as error:
+        job = sharing.without_trees(job, _EAGER) if packed else job
         return _on_the_eager_engine(job, str(error))
     except InputError:
         if engine != "eager":
             raise
-        return job  # That engine has checks of its own.
+        return sharing.without_trees(job, _EAGER) if packed else job  # That engine has checks of its own.
+    stays_unpacked = kept is not None and not kept.pack
     if reason is None and stays_unpacked and shape is None and packed and run.data.pack:
         reason = "The run began without it. checkpoint.allow_changes=true turns it on."
     if reason is None:
         return job
     log.warning(f"Packing is off, as with data.pack=false. {reason}")
-    return job.with_sections(data=replace(run.data, pack=False))
+    return job.with_sections(data=replace(run.data, pack=False, share_prefixes=None))
 
 
 def _on_the_eager_engine(job: Job, reason: str) -> Job:
@@ -113,14 +122,16 @@ def _on_the_eager_engine(job: Job, reason: str) -> Job:
     return replace(job, why_eager=reason) if config.engine == "auto" else job
 
 
-def _why_not_packed(job: Job, packed: bool, weights: bool) -> str | None:
+def _tried(job: Job, packed: bool, weights: bool, keeps_trees: bool) -> tuple[Job, str | None]:
+    """The job with what its model means for trees, and why it cannot be packed, if it cannot."""
     import torch
 
     from hyperlaunch.graph.analysis.document_leaks import CannotPack
     from hyperlaunch.graph.capture.forward import capture, runs_users_code
     from hyperlaunch.graph.ir.garbage_collection import without_collection
     from hyperlaunch.graph.ir.step import CompileSpec
-    from hyperlaunch.passes.forward.pack_documents import PackDocuments
+    from hyperlaunch.models.rewrites.rope import length_limits
+    from hyperlaunch.passes.forward.pack_documents import CannotBranch, PackDocuments
 
     with_weights = cache(lambda: model_of(job))
 
@@ -131,12 +142,24 @@ def _why_not_packed(job: Job, packed: bool, weights: bool) -> str | None:
     target = CompileSpec(run.pass_config, Mesh(), run.batch_shape(packed), Hardware(), torch.float32, cpu)
     with without_collection():
         model = model_of(job, weights=False)
+        may_share = packed and run.data.share_prefixes is not False
+        step = capture(model.module, target, model.with_trees(may_share).objective)
+        if run.data.has_eval and runs_users_code(model.module, model.objective):
+            capture(model.module, replace(target, training=False), model.objective)
+        if not packed:
+            return job, None
+        if may_share:
+            job = replace(job, sharing=Sharing(length_limits=length_limits(model.module, run.train.seq_len)))
+            job = sharing.without_trees(job, None if keeps_trees else sharing.what_differs_in_step(step, run))
+        confine = PackDocuments(fill if weights else None).run
         try:
-            step = capture(model.module, target, model.objective)
-            if run.data.has_eval and runs_users_code(model.module, model.objective):
-                capture(model.module, replace(target, training=False), model.objective)
-            if packed:
-                PackDocuments(fill if weights else None).run(step)
+            try:
+                confine(step)
+            except CannotBranch as error:
+                if model.objective.has_trees:  # The loss or the recipe demands them.
+                    raise
+                job = sharing.without_trees(job, error.reason)
+                confine(capture(model.module, target, model.objective))
         except CannotPack as error:
-            return error.reason
-    return None
+            return job, error.reason
+    return job, None

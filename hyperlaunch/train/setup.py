@@ -47,6 +47,7 @@ def load_model_and_data(
     model = model_of(job, task=task)
     data = task.load_data(job.data, model.pretrained_dir, model.vocab_size, training=training)
     check_same_data(data, world)
+    model = model.with_trees(data.has_trees)
     if model.tower and data.gallery is not None:  # The workers are forked before any weight takes memory.
         reader = PictureReader(data.gallery, num_workers(world.local_size))
         model.tower.read_from(reader, int(job.recipe.data.feature_cache_gib * 2**30))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.data.corpus.trees import subtree_ends
 from hyperlaunch.data.pairs import describe_pairs
-from hyperlaunch.data.samples import IGNORED
+from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS
 from hyperlaunch.objectives.documents import num_rows
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Row
 
@@ -24,23 +25,23 @@ def random_batch(
         length // 4 + 1, length + 1, (count, 1), generator=random
     )
     batch = {"tokens": tokens, "labels": labels, "positions": positions}
-    if "branches" in inputs:  # one pair in each row
-        sizes = [
-            [a, b, length - a - b]
-            for a, b in torch.randint(1, length // 3, (count, 2), generator=random).tolist()
-        ]
-        for row, (shared, chosen, _) in enumerate(sizes):
+    if SUBTREE_ENDS in inputs:  # one tree in each row: a prompt, and two answers
+        sizes = []
+        for row, (shared, first) in enumerate(torch.randint(1, length // 3, (count, 2), generator=random)):
             labels[row, :shared] = IGNORED
-            positions[row] = torch.arange(length) - chosen * (torch.arange(length) >= shared + chosen)
-        batch |= {name: torch.from_numpy(x) for name, x in describe_pairs(labels.numpy(), sizes).items()}
+            positions[row] = torch.arange(length) - first * (torch.arange(length) >= shared + first)
+            sizes.append([int(shared + first), int(length - shared - first)])
+        arrays = {SUBTREE_ENDS: subtree_ends(positions.numpy()), **describe_pairs(labels.numpy(), sizes)}
+        batch |= {name: torch.from_numpy(x) for name, x in arrays.items()}
     batch[IS_SAMPLE] = torch.ones(count, dtype=torch.bool)
     return {name: x for name, x in batch.items() if name in inputs}
 
 
 def as_whole_rows(batch: Batch) -> Batch:
     """With each row as one document."""
-    changes = {"positions": torch.arange(batch["tokens"].shape[1]).expand(batch["tokens"].shape)}
-    return {**batch, **changes, **({"branches": batch["branches"] * 0} if "branches" in batch else {})}
+    shape = batch["tokens"].shape
+    whole = {"positions": torch.arange(shape[1]).expand(shape), SUBTREE_ENDS: torch.full(shape, shape[1])}
+    return {name: whole.get(name, x) for name, x in batch.items()}
 
 
 def copies_of(batch: Batch, count: int, only_first_counts: bool) -> Batch:

@@ -55,7 +55,7 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
         task = build_task(job.task)
         model = model_of(job, task=task)
         data = task.load_data(job.data, model.pretrained_dir, model.vocab_size)
-        model = with_new_tokens(model, None, data, world)
+        model = with_new_tokens(model, None, data, world).with_trees(data.has_trees)
         if model.tower and data.gallery is not None:
             model.tower.read_from(PictureReader(data.gallery))
             model.tower.eval()  # Its dropout draws other numbers in the plain process.

@@ -28,7 +28,13 @@ from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.logits import call_for_logits
 from hyperlaunch.nn.quantized import rounded
 from hyperlaunch.objectives.balance import balance_terms, loads, with_models_weight
-from hyperlaunch.objectives.documents import joined_routings, parts_of, rows_of, with_each_answer_alone
+from hyperlaunch.objectives.documents import (
+    has_pairs,
+    joined_routings,
+    parts_of,
+    rows_of,
+    with_each_answer_alone,
+)
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, CrossEntropy, Objective, Term, count_of
 from hyperlaunch.user_code.generators import seed_of
 
@@ -158,7 +164,7 @@ class PlainStep:
 
     def _terms(self, state: State, part: Batch, with_targets: bool) -> Any:
         objective = self.objective
-        if "branches" in part:
+        if has_pairs(part):
             objective = replace(objective, function=partial(with_each_answer_alone, objective.function))
         targets = {"targets": part["labels"].clamp(min=0)} if with_targets else {}
         return objective.beside(self.module).call(state, {**part, **targets}, may_assign=True)

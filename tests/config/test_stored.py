@@ -55,7 +55,7 @@ def test_keys_that_a_stored_run_lacks_take_their_defaults():
     ("content", "message"),
     [
         (None, "is not a run folder"),
-        ("format_version: 3", "has format_version 3, and this release reads up to 2"),
+        ("format_version: 4", "has format_version 4, and this release reads up to 3"),
         ("train: {steps: 1}", "has no format_version"),
         ("format_version: 1\ntrain: {stpes: 1}", "unknown key train.stpes"),
     ],

@@ -100,14 +100,15 @@ def load(*paths, vocab_size=None, **keys):
 
 
 def documents(samples):
-    """The inputs and labels of each document of one epoch, without the padding."""
-    batch = samples.batch(range(len(samples)))
-    return [
-        (tokens[a:b].tolist(), labels[a:b].tolist())
-        for tokens, labels, positions in zip(*batch, strict=True)
-        for a, b in pairwise([*np.flatnonzero(positions == 0), len(tokens)])
-        if (labels[a:b] != -100).any()
-    ]
+    """The inputs and labels of each document of one epoch, without the padding. A branch gets its past."""
+    found = []
+    for tokens, labels, positions in zip(*samples.batch(range(len(samples))), strict=True):
+        path = []
+        for a, b in pairwise([0, *np.flatnonzero(np.diff(positions) != 1) + 1, len(tokens)]):
+            path = path[: positions[a]] + tokens[a:b].tolist()
+            if (labels[a:b] != -100).any():
+                found.append((path, [-100] * positions[a] + labels[a:b].tolist()))
+    return found
 
 
 def marked(samples, folder=None):

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 
 from hyperlaunch.config.job import Job
@@ -30,8 +31,8 @@ def load(folder, records, keys=""):
 def spelled(data):
     """The first row's prompt, and each answer's labels."""
     row = {name: x[0] for name, x in data.train.arrays(range(1)).items()}
-    prompt = row["tokens"][: (row["branches"] == 1).argmax() + 1]
-    answers = [row["labels"][(row["branches"] == branch) & (row["labels"] >= 0)] for branch in (1, 2)]
+    prompt = row["tokens"][: (row["labels"] >= 0).argmax() + 1]
+    answers = [labels[labels >= 0] for labels in np.split(row["labels"], row["ends"][0])[:2]]
     return [bytes(x.tolist()).decode() for x in (prompt, *answers)]
 
 

@@ -103,6 +103,11 @@ class DataConfig(Section):
     )
     shuffle: bool = key(True, "Take the sequences in a new order each epoch, drawn from run.seed.")
     pack: bool = key(True, "Put several documents in a sequence, with no attention between them.")
+    share_prefixes: bool | None = key(
+        None,
+        "Compute the tokens with which several samples begin once, as a tree. null: where that saves work "
+        "and gives the gradients of the separate samples.",
+    )
     pictures: bool | None = key(
         None, "Whether the model gets pictures. null: if it takes them, and a record has one."
     )
@@ -131,6 +136,11 @@ class DataConfig(Section):
         else:
             for_files = keys_of(type(self)).keys() - {"_target_", "args", "eval_fraction", "shuffle"}
             self.refuse_unused(sorted(for_files), "data._target_", "Remove it. Your data set reads data.args")
+        if self.share_prefixes and not self.pack:
+            raise InputError(
+                "data.share_prefixes=true puts several samples into a sequence, and data.pack=false forbids "
+                "that. Remove one of them."
+            )
         if self.pictures and "media" in self.allow_dropped:
             raise InputError(
                 "data.pictures=true, and data.allow_dropped leaves media out. Remove one of them."

@@ -42,7 +42,7 @@ from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.recurrent.layers import run_by
 from hyperlaunch.nn.recurrent.swapped import as_recurrent_layers
 from hyperlaunch.objectives.balance import with_models_weight
-from hyperlaunch.objectives.documents import parts_of
+from hyperlaunch.objectives.documents import has_pairs, parts_of
 from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Row
 from hyperlaunch.run_folder.checkpoint.read import Reader
@@ -113,7 +113,7 @@ class EagerEngine(Engine):
         return totals
 
     def look_ahead(self, batch: Batch) -> None:
-        if isinstance(tower := self._objective.tower, Tower) and "branches" not in batch:
+        if isinstance(tower := self._objective.tower, Tower) and not has_pairs(batch):
             for part in parts_of(batch):
                 if request := request_for(tower, part[PICTURES][0].numpy()):
                     tower.reader.ask(request)

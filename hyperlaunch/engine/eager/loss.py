@@ -17,6 +17,7 @@ from hyperlaunch.graph.ir.step import TermSpec
 from hyperlaunch.nn.experts.routed import Routing, observed_by
 from hyperlaunch.objectives.balance import balance_terms, loads, why_not_balanced
 from hyperlaunch.objectives.documents import (
+    has_pairs,
     joined_routings,
     num_rows,
     parts_of,
@@ -116,7 +117,7 @@ class StepLoss:
 
     def _run(self, part: Batch, with_targets: bool) -> Any:
         part = {**part, "targets": part["labels"].clamp(min=0)} if with_targets else part
-        if "branches" in part and not self._objective.is_custom:
+        if has_pairs(part):
             return with_each_answer_alone(self._objective.function, self._model.model, part)
         return self._model(part)
 

@@ -1,10 +1,10 @@
-"""Let several answers in one document share its prompt. Each sees the prompt and itself, and no other answer.
+"""Attention within a tree: a token sees its ancestors, and no other branch.
 
-    tokens      p p p a a b b
-    branches    0 0 0 1 1 2 2
-    positions   0 1 2 3 4 3 4
+    positions      0 1 2 3 2 3
+    subtree_ends   6 6 4 4 6 6
 
-This is prefix sharing (Wang and Hegde, 2024, arXiv:2410.20305).
+A tree is laid out depth first, so the queries that see a key are those from it to the end of its subtree.
+For one prompt with its answers this is prefix sharing (Wang and Hegde, 2024, arXiv:2410.20305).
 """
 
 from dataclasses import replace
@@ -19,28 +19,34 @@ aten = torch.ops.aten
 
 
 def with_branches(
-    attention: Attention, operands: list[Tensor], branches: Tensor, positions: Tensor
+    attention: Attention, operands: list[Tensor], subtree_ends: Tensor, positions: Tensor
 ) -> tuple[Attention, list[Tensor]]:
-    """A causal attention that keeps the branches apart, and its operands."""
+    """An attention that keeps the branches apart, and its operands."""
     steps, operands = list(attention.mask.steps if attention.mask else ()), list(operands)
 
     def step(op: Any, *args: Any, **kwargs: Any) -> Slot:
         steps.append((op, args, kwargs))
         return Slot("step", len(steps) - 1)
 
-    def of_query_and_key(x: Tensor) -> tuple[Slot, Slot]:
-        operands.extend([x[:, None, :, None], x[:, None, None, :]])
-        return Slot("operand", len(operands) - 2), Slot("operand", len(operands) - 1)
+    def of_query(x: Tensor) -> Slot:
+        operands.append(x[:, None, :, None])
+        return Slot("operand", len(operands) - 1)
 
-    query, key = of_query_and_key(branches)
-    visible = step(aten.bitwise_or.Tensor, step(aten.eq.Scalar, key, 0), step(aten.eq.Tensor, key, query))
+    def of_key(x: Tensor) -> Slot:
+        operands.append(x[:, None, None, :])
+        return Slot("operand", len(operands) - 1)
+
+    places = torch.arange(positions.shape[1], device=positions.device)[None]
+    visible = step(aten.lt.Tensor, of_query(places), of_key(subtree_ends))
     conditions = [attention.mask.result] if attention.mask else []
-    # In the second branch, positions and places differ, so a window is no longer a range of keys.
+    if not attention.causal:  # The tokens of a picture see ahead too, within their own branch.
+        conditions.append(step(aten.lt.Tensor, of_key(places), of_query(subtree_ends)))
+    # After a fork, positions and places differ, so a window is no longer a range of keys.
     if attention.window:
-        distance = step(aten.sub.Tensor, *of_query_and_key(positions))
-        conditions.append(step(aten.lt.Scalar, distance, attention.window))
+        conditions.append(step(aten.lt.Tensor, of_query(positions - attention.window), of_key(positions)))
     if attention.chunk:
-        conditions.append(step(aten.eq.Tensor, *of_query_and_key(positions // attention.chunk)))
+        chunks = positions // attention.chunk
+        conditions.append(step(aten.eq.Tensor, of_query(chunks), of_key(chunks)))
     for condition in conditions:
         visible = step(aten.bitwise_and.Tensor, visible, condition)
     return replace(attention, window=None, chunk=None, mask=Formula(tuple(steps), visible)), operands

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from hyperlaunch.data.samples import SUBTREE_ENDS
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
@@ -43,7 +44,7 @@ def confine_to_documents(step: StepGraph) -> list[Node]:
 
 
 def _has_formulas_of_places(attention: Attention) -> bool:
-    """They may go by a token's place in the sequence, which in a second branch is not its position."""
+    """They may go by a token's place in the sequence, which after a fork is not its position."""
     formulas = [x for x in (attention.mask, attention.score) if x]
     return any(slot.kind == "operand" for formula in formulas for slot in formula.slots)
 
@@ -154,12 +155,14 @@ class _SequenceFollower(_Follower):
         if isinstance(args[5], Placed):
             raise NoRule
         positions = self.recorder.feed("positions")
-        if "branches" in self.step.inputs:
-            is_causal = attention.causal or BLOCKS in self.step.inputs  # but for pictures, in the prompt
+        if SUBTREE_ENDS in self.step.inputs:
+            is_causal = (
+                attention.causal or BLOCKS in self.step.inputs
+            )  # but for pictures, which no fork divides
             if not is_causal or (self.step.takes_positions and _has_formulas_of_places(attention)):
                 raise NoRule
             attention, operands = with_branches(
-                attention, operands, self.recorder.feed("branches"), positions
+                attention, operands, self.recorder.feed(SUBTREE_ENDS), positions
             )
         return ops.attend(*map(self.whole, args[:3]), attention.name, operands, args[5], positions)
 
@@ -167,8 +170,8 @@ class _SequenceFollower(_Follower):
         return super().recur(node, inputs, self._with_boundaries(rest))
 
     def _with_boundaries(self, args: Any) -> Any:
-        """The last arguments of a recurrent op. The answers of a pair are one level below its prompt."""
-        return (*args[:-3], self.recorder.feed("positions"), int("branches" in self.step.inputs), args[-1])
+        """The last arguments of a recurrent op."""
+        return (*args[:-3], self.recorder.feed("positions"), int(SUBTREE_ENDS in self.step.inputs), args[-1])
 
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         """An op is confined also where an earlier one has lost the trail. A test run then has to judge."""

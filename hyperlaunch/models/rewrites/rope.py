@@ -26,8 +26,26 @@ def rotate_by_document(module: Any) -> None:
         return
     # The library reads this to see whether it must write the buffer.
     module.rope_type = dict.fromkeys(own, "default") if isinstance(own, dict) else "default"
-    rotate = module.forward
+    rotate, module.rope_kinds = module.forward, kinds
     module.forward = lambda *args, **kwargs: _forward(module, rotate, kinds, *args, **kwargs)
+
+
+def length_limits(model: Any, seq_len: int) -> tuple[int, ...]:
+    """The lengths below `seq_len` beyond which a document gets other frequencies, in rising order."""
+    limits: set[int] = set()
+    for module in model.modules():
+        for layer_type, kind in getattr(module, "rope_kinds", {}).items():
+            if kind in _BY_LENGTH:
+                stretched = range(_limit(module, kind, layer_type), seq_len)
+                limits.update(stretched if kind == "dynamic" else stretched[:1])
+    return tuple(sorted(limits))
+
+
+def _limit(module: Any, kind: str, layer_type: str | None) -> int:
+    if kind == "dynamic":
+        return module.original_max_seq_len
+    fields = module.config.rope_parameters
+    return (fields[layer_type] if layer_type else fields)["original_max_position_embeddings"]
 
 
 def _forward(
@@ -45,10 +63,7 @@ def _forward(
     batch = running_batch(x.shape[-3:-1])
     if kind not in _BY_LENGTH:
         return rotate(position_ids)
-    limit = module.original_max_seq_len
-    if kind == "longrope":
-        fields = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        limit = fields["original_max_position_embeddings"]
+    limit = _limit(module, kind, layer_type)
     if num_tokens <= limit and LENGTHS not in batch:
         return rotate(position_ids)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
+from hyperlaunch.data.samples import SUBTREE_ENDS
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.document_leaks import (
     CannotPack,
@@ -27,6 +28,25 @@ from hyperlaunch.graph.ir.recurrent_ops import RECURRENT
 from hyperlaunch.graph.ir.step import StepGraph, label, where
 from hyperlaunch.graph.sharding.mixing import confine_to_documents
 from hyperlaunch.passes.base import GraphPass
+
+
+class CannotBranch(InputError):
+    """Unless the recipe asks for trees, the launcher does without them for this `reason`."""
+
+    def __init__(self, op: str, is_for_pairs: bool) -> None:
+        self.reason = f"{op} may carry values from one branch of a tree to another."
+        way_out = "Or use data.share_prefixes=false."
+        if is_for_pairs:
+            self.reason = (
+                f"{op} may carry values from one answer of a pair to the other, which objective=dpo puts "
+                "into one sequence."
+            )
+            way_out = "Or use engine=eager, which runs each answer by itself."
+        super().__init__(
+            f"{self.reason} Use a model that mixes tokens only by causal attention and hyperlaunch's "
+            f"recurrent layers, and whose masks and biases follow from positions that it counts itself. "
+            f"{way_out}"
+        )
 
 
 class PackDocuments(GraphPass):
@@ -50,13 +70,8 @@ class PackDocuments(GraphPass):
 
     def _refuse_leaks(self, step: StepGraph, suspects: list[Node]) -> None:
         first = f"{where(suspects[0])}: {op_name(suspects[0])}"
-        if "branches" in step.inputs:
-            raise InputError(
-                f"{first} may carry values from one answer of a pair to the other, which objective=dpo puts "
-                "into one sequence. Use a model that mixes tokens only by causal attention and hyperlaunch's "
-                "recurrent layers, and whose masks and biases follow from positions that it counts itself. "
-                "Or use engine=eager, which runs each answer by itself."
-            )
+        if SUBTREE_ENDS in step.inputs:
+            raise CannotBranch(first, is_for_pairs="pairs" in step.inputs)
         if not step.takes_positions:
             raise CannotPack(
                 f"{first} may mix packed documents, and the model takes no `positions` by which to start "

@@ -1,7 +1,8 @@
 """Attention for one band of queries at a time, so that no mask or score exists for the whole sequence.
 
-This is what CPUs run. A band there meets only the keys that one of its queries can see. A GPU runs it only
-where it has no other kernel, and takes all keys, since reading the ranges would make the host wait.
+This is what CPUs run. A band there meets only the keys that one of its queries can see, be they a range or,
+as in a tree, scattered. A GPU runs it only where it has no other kernel, and takes all keys, since reading
+the ranges would make the host wait.
 """
 
 import math
@@ -15,6 +16,7 @@ from hyperlaunch.compat import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
 from hyperlaunch.graph.ir.attention import Attention
 
 _MOST_SCORES = 2**24  # in a band that is written out
+_MOST_SHARE_GATHERED = 0.9  # of a range's keys. Beyond it, copying them costs more than it spares.
 
 
 def band_size(attention: Attention, query: Tensor, key: Tensor, on_gpu: bool) -> int:
@@ -29,26 +31,37 @@ def band_size(attention: Attention, query: Tensor, key: Tensor, on_gpu: bool) ->
 @dataclass(frozen=True)
 class _Band:
     attention: Attention
+    rows: slice
     queries: slice
-    keys: slice
-    ranges: Tensor
+    keys: slice | Tensor  # a range, or some places
+    visible: Tensor  # [rows or 1, heads or 1, queries, keys]
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        """From [batch, tokens, heads, width] to a view of [rows, heads, queries, width]."""
+        return x[self.rows, self.queries].transpose(1, 2)
 
     def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Each as [batch, heads, tokens, width]."""
-        return [x.transpose(1, 2) for x in (query[:, self.queries], key[:, self.keys], value[:, self.keys])]
+        """Each as [rows, heads, tokens, width]."""
+        if isinstance(self.keys, slice):
+            key, value = (x[self.rows, self.keys] for x in (key, value))
+        else:
+            key, value = (x[self.rows].index_select(1, self.keys) for x in (key, value))
+        return [self.of_queries(query), key.transpose(1, 2), value.transpose(1, 2)]
 
-    def visible(self, operands: Sequence[Tensor]) -> Tensor:
-        start, stop = self.ranges[:, :, None, self.queries, None]
-        keys = torch.arange(self.keys.start, self.keys.stop, device=start.device)
-        inside = (start <= keys) & (keys < stop)
-        return inside & self.attention.mask(self._cut(operands)) if self.attention.mask else inside
+    def add_to_keys(self, total: Tensor, part: Tensor) -> None:
+        """The adjoint of what `inputs` does with the keys."""
+        if isinstance(self.keys, slice):
+            total[self.rows, self.keys].add_(part.transpose(1, 2))
+        else:
+            for row, own in zip(total[self.rows], part.to(total.dtype), strict=True):
+                row.index_add_(0, self.keys, own.transpose(0, 1).contiguous())
 
     def scores(self, query: Tensor, key: Tensor, operands: Sequence[Tensor]) -> Tensor:
         wide = torch.promote_types(query.dtype, torch.float32)
         scores = query.to(wide) @ _for_each_head(key.to(wide), query).mT * self.attention.scale
         if self.attention.score:
             scores = self.attention.score(self._cut(operands), scores).to(wide)
-        return scores.masked_fill(~self.visible(operands), -math.inf)
+        return scores.masked_fill(~self.visible, -math.inf)
 
     def mix(self, weights: Tensor, value: Tensor, operands: Sequence[Tensor]) -> Tensor:
         if self.attention.kept:
@@ -56,24 +69,47 @@ class _Band:
         return weights @ _for_each_head(value.to(weights.dtype), weights)
 
     def _cut(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        def cut(x: Tensor) -> Tensor:
-            if x.shape[2] > 1:
-                return x[:, :, self.queries]
-            return x[..., self.keys] if x.shape[3] > 1 else x
-
-        return [x if index in self.attention.tables else cut(x) for index, x in enumerate(operands)]
+        return _cut(self.attention, operands, self.rows, self.queries, self.keys)
 
 
-def _bands(attention: Attention, query: Tensor, key: Tensor, ranges: Tensor) -> Iterator[_Band]:
-    size = band_size(attention, query, key, query.is_cuda)
-    for start in range(0, query.shape[1], size):
-        queries, keys = slice(start, start + size), slice(0, key.shape[1])
-        if not query.is_cuda:
-            first, stop = ranges[:, :, queries].numpy()
-            if not (seen := first < stop).any():
-                continue
-            keys = slice(int(first[seen].min()), int(stop[seen].max()))
-        yield _Band(attention, queries, keys, ranges)
+def _cut(
+    attention: Attention, operands: Sequence[Tensor], rows: slice, queries: slice, keys: slice | Tensor
+) -> list[Tensor]:
+    def cut(x: Tensor) -> Tensor:
+        x = x[rows] if len(x) > 1 else x
+        if x.shape[2] > 1:
+            return x[:, :, queries]
+        return x[..., keys] if x.shape[3] > 1 else x
+
+    return [x if index in attention.tables else cut(x) for index, x in enumerate(operands)]
+
+
+def _bands(
+    attention: Attention, query: Tensor, key: Tensor, ranges: Tensor, operands: Sequence[Tensor]
+) -> Iterator[_Band]:
+    size, (batch, num_queries, _, _) = band_size(attention, query, key, query.is_cuda), query.shape
+    # Long packed rows go one by one, since each sees other keys.
+    are_apart = not query.is_cuda and ranges.shape[1] > 1 and num_queries > 2 * size
+    for rows in [slice(row, row + 1) for row in range(batch)] if are_apart else [slice(None)]:
+        for start in range(0, num_queries, size):
+            queries, keys = slice(start, start + size), slice(0, key.shape[1])
+            first, stop = own_ranges = ranges[:, rows, None, queries, None]
+            if not query.is_cuda:
+                firsts, stops = own_ranges.numpy()
+                if not (seen := firsts < stops).any():
+                    continue
+                keys = slice(int(firsts[seen].min()), int(stops[seen].max()))
+            places = torch.arange(keys.start, keys.stop, device=query.device)
+            visible = (first <= places) & (places < stop)
+            if attention.mask:
+                visible = visible & attention.mask(_cut(attention, operands, rows, queries, keys))
+            if attention.mask and not query.is_cuda:
+                needed = visible.flatten(0, 2).view(torch.uint8).amax(0).nonzero().flatten()
+                if len(needed) <= _MOST_SHARE_GATHERED * len(places):
+                    if len(needed):
+                        yield _Band(attention, rows, queries, places[needed], visible.index_select(3, needed))
+                    continue
+            yield _Band(attention, rows, queries, keys, visible)
 
 
 def forward(
@@ -84,17 +120,18 @@ def forward(
     output = query.new_zeros((batch, num_queries, heads, value.shape[3]))
     wide = torch.promote_types(query.dtype, torch.float32)
     sums = query.new_full((batch, heads, num_queries), -math.inf, dtype=wide)
-    for band in _bands(attention, query, key, ranges):
+    for band in _bands(attention, query, key, ranges, operands):
         q, k, v = band.inputs(query, key, value)
         if _is_fused(attention, query, value):
-            visible = band.visible(operands)
+            visible = band.visible
             mixed, own_sums = CPU_ATTENTION(q, k, v, attn_mask=_additive(visible, q), scale=attention.scale)
             own_sums = own_sums.masked_fill(~visible.any(-1), -math.inf)
         else:
             scores = band.scores(q, k, operands)
             own_sums = scores.logsumexp(-1)
             mixed = band.mix((scores - finite(own_sums)[..., None]).exp(), v, operands)
-        output[:, band.queries], sums[..., band.queries] = mixed.transpose(1, 2), own_sums
+        band.of_queries(output).copy_(mixed)
+        sums[band.rows, :, band.queries] = own_sums
     return output, sums
 
 
@@ -114,18 +151,21 @@ def backward(
     """
     query, key, value = inputs
     totals = [x.new_zeros(x.shape) for x in (*inputs, *(operands[index] for index in learned))]
-    for band in _bands(attention, query, key, ranges):
+    for band in _bands(attention, query, key, ranges, operands):
         q, k, v = band.inputs(query, key, value)
-        of_output, output = (x[:, band.queries].transpose(1, 2) for x in (gradient, results[0]))
-        sums = finite(results[1][..., band.queries])
+        of_output, output = band.of_queries(gradient), band.of_queries(results[0])
+        sums = finite(results[1][band.rows, :, band.queries])
         if _is_fused(attention, query, value) and sums_gradient is None:
-            options = {"attn_mask": _additive(band.visible(operands), q), "scale": attention.scale}
+            options = {"attn_mask": _additive(band.visible, q), "scale": attention.scale}
             found = CPU_ATTENTION_BACKWARD(of_output, q, k, v, output, sums, 0.0, False, **options)
         else:
             of_total = -(of_output.float() * output).sum(-1)
-            of_total += 0 if sums_gradient is None else sums_gradient[..., band.queries]
+            of_total += 0 if sums_gradient is None else sums_gradient[band.rows, :, band.queries]
             found = _differentiate(band, (q, k, v), operands, learned, sums, (of_output.float(), of_total))
-        for total, part in zip((*band.inputs(*totals[:3]), *totals[3:]), found, strict=True):
+        band.of_queries(totals[0]).add_(found[0])
+        band.add_to_keys(totals[1], found[1])
+        band.add_to_keys(totals[2], found[2])
+        for total, part in zip(totals[3:], found[3:], strict=True):
             total += part
     return totals
 
