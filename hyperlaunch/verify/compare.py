@@ -310,6 +310,7 @@ class _Trial:
     def _eager_engine(self, job: Job, shape: BatchShape) -> Engine:
         """It takes its model over, so it gets a new one."""
         model = with_token_rows(model_of(job), token_rows_of(self._model))
+        model = model.with_trees(self._model.objective.has_trees)
         if model.tower and self._model.tower:
             model.tower.read_from(self._model.tower.reader)
             model.tower.eval()
