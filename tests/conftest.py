@@ -1,3 +1,4 @@
+import functools
 import gc
 import sys
 import zlib
@@ -24,6 +25,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def own_programs(monkeypatch, tmp_path_factory):
+    """A test may patch a pass, which the cache's key cannot see."""
+    if cache := sys.modules.get("hyperlaunch.passes.cache"):
+        folder = functools.cache(lambda: tmp_path_factory.mktemp("programs"))
+        monkeypatch.setattr(cache, "programs_folder", folder)
 
 
 def _shared_by(item):

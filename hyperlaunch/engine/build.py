@@ -54,6 +54,7 @@ def build_engine(
         warn=log.info,
         dump_dir=dump_dir,
         search_path=spec.search_path,
+        uses_cache=True,
         training=training,
         budgets=budgets,
     )

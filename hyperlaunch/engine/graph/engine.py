@@ -29,6 +29,7 @@ from hyperlaunch.models.vision.tower import Tower
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
 from hyperlaunch.objectives.terms import Batch, Objective
 from hyperlaunch.passes.base import PassReport
+from hyperlaunch.passes.cache import run_or_load
 from hyperlaunch.passes.order import PassPipeline
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class GraphEngine(Engine):
         dump_dir: Path | None = None,
         search_path: Sequence[str | Path] = (),
         without: Collection[str] = (),
+        uses_cache: bool = False,
         training: bool = True,
         budgets: tuple[float, ...] = (),
     ) -> Self:
@@ -92,7 +94,10 @@ class GraphEngine(Engine):
             graph, findings, captured = pipeline.capture(model, target, objective)
             report(captured)
             graph.gather, graph.rank = world.gather, world.rank
-            pipeline.run(graph, report, dump)
+            if uses_cache and dump_dir is None:
+                run_or_load(pipeline, graph, report)
+            else:
+                pipeline.run(graph, report, dump)
             if target.training == training:
                 for message in (*findings.ignored, *findings.layout_dependent, *generator_draws(graph)):
                     warn(message)
