@@ -25,7 +25,8 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import TrainConfig
-from hyperlaunch.data.corpus.passages import read_passages
+from hyperlaunch.data.corpus.passages import read_samples, text_passages
+from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.sources.files import default_source
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
@@ -75,9 +76,13 @@ def tokenize_only(file: Path, tokenizer: str) -> dict[str, float]:
     import tokenizers
 
     files = find_tokenizer(DataConfig(tokenizer=tokenizer), None)
-    passages = [
-        p.text for p in read_passages(file, FieldsConfig(), load_tokenizer(files), lambda count: None)
-    ]
+    loaded = load_tokenizer(files)
+    if file.suffix == ".txt":
+        read = text_passages(file, loaded, lambda count: None)
+    else:
+        reader = read_samples(file, FieldsConfig(), loaded, Findings())
+        read = reader.passages(reader.records(lambda count: None))
+    passages = [passage.text for passage in read]
     rival = tokenizers.Tokenizer.from_file(str(files.main))
     rival = rival.compile() if hasattr(rival, "compile") else rival
     encode = getattr(rival, "encode_batch_fast", rival.encode_batch)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hyperlaunch.data import cache
-from hyperlaunch.data.corpus import packing
+from hyperlaunch.data.corpus import packing, passages, record_workers
 from hyperlaunch.data.corpus import prepare as corpus
 from hyperlaunch.data.sources import text
 from hyperlaunch.errors import InputError
@@ -17,8 +17,8 @@ from tests.data.making import chat, load, marked, write_records, write_tokenizer
 @pytest.fixture
 def reads(monkeypatch):
     """The files that were tokenized."""
-    seen, real = [], corpus.read_passages
-    monkeypatch.setattr(corpus, "read_passages", lambda file, *rest: seen.append(file) or real(file, *rest))
+    seen, real = [], passages.read_records
+    monkeypatch.setattr(passages, "read_records", lambda file, *rest: seen.append(file) or real(file, *rest))
     return seen
 
 
@@ -88,9 +88,9 @@ def test_a_damaged_entry_or_another_version_is_built_again(tmp_path, own_cache, 
 
 
 def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path, monkeypatch):
-    file, real = write_records(tmp_path / "a.jsonl", [{"text": "abc"}]), corpus.read_passages
+    file, real = write_records(tmp_path / "a.jsonl", [{"text": "abc"}]), passages.read_records
     monkeypatch.setattr(
-        corpus, "read_passages", lambda f, *rest: real(write_records(f, [{"text": "x"}] * 2), *rest)
+        passages, "read_records", lambda f, *rest: real(write_records(f, [{"text": "x"}] * 2), *rest)
     )
     with pytest.raises(InputError, match=r"a\.jsonl changed while it was read"):
         load(file)
@@ -108,6 +108,7 @@ def test_a_cache_that_cannot_be_written_names_the_way_out(tmp_path, monkeypatch)
 def test_four_times_the_data_on_one_line_takes_no_more_memory(tmp_path, monkeypatch, name):
     monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(corpus, "BATCH_CHARS", 1 << 14)
+    monkeypatch.setattr(record_workers, "BATCH_BYTES", 1 << 14)
     monkeypatch.setattr(packing, "WINDOW", 128)
     peaks = []
     for count in (1000, 4000):

@@ -69,7 +69,6 @@ class Chat:
         self._dialect = Dialect(template, least)
         self.writer = TurnWriter(template, self._dialect, least, specials, eos)
         self._missing_in_outline = lru_cache(maxsize=4096)(self._check_outline)
-        self._tried_fields: set[tuple[str, str]] = set()  # by role and name
 
     @property
     def picture_text(self) -> str:
@@ -227,7 +226,7 @@ class Chat:
             if len(message) == 2:
                 continue
             for name in other_fields(message):
-                if self._is_first_without_effect(name, index, messages[:num_used], variables):
+                if self._is_first_without_effect(name, index, messages[:num_used], variables, findings):
                     findings.unused(f"the field {shown_name(name)} of messages")
             calls = message.get("tool_calls")
             for call in calls if isinstance(calls, list) else ():
@@ -235,15 +234,15 @@ class Chat:
                     findings.note("the arguments of a call are not a JSON object, and are trained as text.")
 
     def _is_first_without_effect(
-        self, name: str, index: int, messages: list[Message], variables: Variables
+        self, name: str, index: int, messages: list[Message], variables: Variables, findings: Findings
     ) -> bool:
         """Whether the text is the same without this field of a message. Each field is tried once."""
         message = messages[index]
         if name in ("id", "tool_call_id") or (name == "name" and message["role"] in TOOL_ROLES):
             return False  # These only tie a result to its call.
-        if (message["role"], name) in self._tried_fields:
+        if (message["role"], name) in findings.tried:
             return False
-        self._tried_fields.add((message["role"], name))
+        findings.tried.add((message["role"], name))
         without = list(messages)
         without[index] = {other: value for other, value in message.items() if other != name}
         return self._template.attempt(without, variables) == self._template.attempt(messages, variables)

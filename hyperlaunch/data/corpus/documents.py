@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,40 @@ DOCUMENT = np.dtype(
 """
 TEXT = -1
 
-Encoded = tuple[list[tuple[int, Passage]], Iterator[np.ndarray]]
-"""Passages, each with the index of its file, and their tokens."""
+
+class Tokenized(NamedTuple):
+    """All that is needed of a passage once it has its tokens. `Passage` explains the flags."""
+
+    file: int
+    line: int
+    ids: np.ndarray
+    counted: Sequence[Span] | None  # in tokens
+    counts_its_start: bool  # so its first span may go on from the passage before
+    is_closed: bool  # by its author, with the end token
+    has_text: bool
+    framed: bool
+    last: bool
+    continues_record: bool
+
+
+def tokenized(batch: Sequence[tuple[int, Passage]], tokenizer: Tokenizer) -> Iterator[Tokenized]:
+    """Each passage comes with the index of its file. The tokenizer works at once, and the rest is lazy."""
+
+    def of(numbered: tuple[int, Passage], ids: np.ndarray) -> Tokenized:
+        file, passage = numbered
+        counted, has_text = passage.counted, passage.ids is None
+        counts_its_start = bool(has_text and counted and counted[0][0] == 0)
+        is_closed = bool(
+            passage.last and passage.framed and tokenizer.closing and tokenizer.is_closed(passage.text, ids)
+        )
+        if passage.ids is not None:
+            ids = passage.ids
+        elif counted:
+            counted = tokenizer.locate(passage.text, ids, counted)
+        flags = counts_its_start, is_closed, has_text, passage.framed, passage.last, passage.continues_record
+        return Tokenized(file, passage.line, ids, counted, *flags)
+
+    return map(of, batch, tokenizer.encode([passage.text for _, passage in batch]))
 
 
 class TokenTooWide(Exception):
@@ -39,7 +71,7 @@ class TokenTooWide(Exception):
 
 
 def write_documents(
-    folder: Path, encoded: Iterable[Encoded], tokenizer: Tokenizer, dtype: str
+    folder: Path, encoded: Iterable[Iterable[Tokenized]], tokenizer: Tokenizer, dtype: str
 ) -> dict[str, Any]:
     """Fill `folder`, and return the fields of a `Corpus`."""
     joiner = _Joiner(tokenizer, dtype)
@@ -97,14 +129,14 @@ class _Joiner:
     """`start` and `end` bound the document under way, which may go on in the next batch."""
 
     def __init__(self, tokenizer: Tokenizer, dtype: str) -> None:
-        self._tokenizer, self._dtype = tokenizer, dtype
+        self._dtype = dtype
         self._opening = np.array(tokenizer.opening, np.int64)
         self._closing = np.array(tokenizer.closing, np.int64)
         self.start = self.end = self.num_records = 0
         self.closed, self.has_text = True, False
         self._spans: list[Span] = []
 
-    def join(self, batch: Encoded) -> tuple[np.ndarray, list[Span], np.ndarray]:
+    def join(self, batch: Iterable[Tokenized]) -> tuple[np.ndarray, list[Span], np.ndarray]:
         """The batch's tokens, the stretches that are not counted, and the documents that end in it."""
         opening, closing = self._opening, self._closing
         parts: list[np.ndarray] = []
@@ -115,46 +147,37 @@ class _Joiner:
             parts.append(ids)
             self.end += len(ids)
 
-        for (file, passage), ids in zip(*batch, strict=True):
+        for passage in batch:
+            ids = passage.ids
             # Text that was framed by its author gets no second frame.
             if passage.framed and self.end == self.start and len(opening) and opening[0] not in ids[:1]:
                 add(opening)
-            if passage.ids is None:
-                add(ids)
-                self.has_text = True
-                if passage.counted:
-                    self._spans += self._locate(passage.text, ids, passage.counted)
-            else:
-                if passage.ids.max(initial=0) > np.iinfo(self._dtype).max:
-                    raise TokenTooWide
-                add(passage.ids)
-                self._spans = [(self.start + a, self.start + b) for a, b in passage.counted or ()]
+            if not passage.has_text and ids.max(initial=0) > np.iinfo(self._dtype).max:
+                raise TokenTooWide
+            self.has_text |= passage.has_text
+            spans = [(self.end + a, self.end + b) for a, b in passage.counted or ()]
+            # A span that was divided between two parts is one again.
+            if passage.counts_its_start and self._spans and self._spans[-1][1] == self.end:
+                spans[0] = (self._spans.pop()[0], spans[0][1])
+            self._spans += spans
+            add(ids)
             if not passage.last:
                 continue
             text_end = self.end
             if passage.framed and not len(closing):
                 self.closed = False
-            elif passage.framed and not self._tokenizer.is_closed(passage.text, ids):
+            elif passage.framed and not passage.is_closed:
                 add(closing)
             labels = (TEXT, TEXT)
             if passage.counted is not None:
                 labels = self._count([*self._spans, (text_end, self.end)], gaps)
                 self._spans = []
             self.num_records += not passage.continues_record
-            where = (self.num_records - 1, file, passage.line)
+            where = (self.num_records - 1, passage.file, passage.line)
             documents.append((self.start, self.end - self.start, *labels, *where))
             self.start = self.end
         tokens = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
         return tokens, gaps, np.array(documents, DOCUMENT)
-
-    def _locate(self, text: str, ids: np.ndarray, counted: Sequence[Span]) -> list[Span]:
-        """The counted tokens of the passage that was just added."""
-        base = self.end - len(ids)
-        spans = [(base + a, base + b) for a, b in self._tokenizer.locate(text, ids, counted)]
-        # A span that was divided between two parts is one again.
-        if self._spans and self._spans[-1][1] == base and counted[0][0] == 0:
-            spans[0] = (self._spans.pop()[0], spans[0][1])
-        return spans
 
     def _count(self, spans: list[Span], gaps: list[Span]) -> tuple[int, int]:
         """Add what lies around `spans` to `gaps`. Returns the offsets of the first and the last label."""

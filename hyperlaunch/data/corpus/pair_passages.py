@@ -6,46 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.schema.data import FieldsConfig
-from hyperlaunch.data.corpus.passages import Passage, RecordReader
+from hyperlaunch.data.corpus.passages import FileReader, Passage, RecordReader
 from hyperlaunch.data.records.fields import BadRecord, is_empty
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.pairs import is_blank, prompt_fields, read_pair
 from hyperlaunch.data.records.pictures import PLACEHOLDER, holds_picture
-from hyperlaunch.data.records.table_rows import TableRows
-from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
-from hyperlaunch.data.sources.records import read_records
-from hyperlaunch.data.sources.text import Advance
 from hyperlaunch.data.tokenizer import Tokenizer
-from hyperlaunch.errors import InputError
 
 
-def read_pairs(
-    file: Path, fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance, findings: Findings
-) -> Iterator[Passage]:
+def read_pairs(file: Path, fields: FieldsConfig, tokenizer: Tokenizer, findings: Findings) -> FileReader:
     reader = RecordReader(
         replace(fields, prompt=("prompt",), completion=("completion",)), tokenizer, findings
     )
     own = [*prompt_fields(fields), fields.chosen, fields.rejected]
     wanted = [*own, *(name for name in reader.wanted if name not in ("prompt", "completion"))]
-    rows = TableRows(fields, findings) if format_of(file) in COLUMNAR else None
-    for line, record in read_records(file, wanted, advance, findings.note_line):
-        findings.start_record(line)
-        try:
-            record = rows.record(record) if rows else record
-            pair = read_pair(record, fields, findings)
-            findings.unseen.difference_update(record)
-            if is_blank(pair.chosen, fields) or is_blank(pair.rejected, fields):
-                findings.note("a pair is dropped, as one of its answers is empty.")
-            elif pair.chosen == pair.rejected:
-                findings.note("a pair is dropped, as its two answers are equal.")
-            else:
-                others = {name: value for name, value in record.items() if name not in own}
-                for name in ("prompt", "completion"):
-                    if not is_empty(others.get(name)):
-                        findings.unused(f"the field {name}")
-                yield from _passages(reader, line, others | {"prompt": pair.prompt}, pair[1:])
-        except BadRecord as error:
-            raise InputError(f"{place(file, line)}: {error}") from None
+
+    def passages_of(line: int, record: Any) -> Iterator[Passage]:
+        pair = read_pair(record, fields, findings)
+        findings.unseen.difference_update(record)
+        if is_blank(pair.chosen, fields) or is_blank(pair.rejected, fields):
+            findings.note("a pair is dropped, as one of its answers is empty.")
+        elif pair.chosen == pair.rejected:
+            findings.note("a pair is dropped, as its two answers are equal.")
+        else:
+            others = {name: value for name, value in record.items() if name not in own}
+            for name in ("prompt", "completion"):
+                if not is_empty(others.get(name)):
+                    findings.unused(f"the field {name}")
+            yield from _passages(reader, line, others | {"prompt": pair.prompt}, pair[1:])
+
+    return FileReader(file, fields, findings, wanted, passages_of)
 
 
 def _passages(reader: RecordReader, line: int, record: dict[str, Any], answers: Any) -> Iterator[Passage]:

@@ -1,7 +1,8 @@
 """Files as passages: the texts to tokenize, with the parts that count towards the loss."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,21 +72,50 @@ class Passage(NamedTuple):
     pictures: Sequence[Any] = ()  # what the record says of the picture of each placeholder in the text
 
 
-def read_passages(
-    file: Path, fields: FieldsConfig, tokenizer: Tokenizer, advance: Advance, findings: Findings | None = None
-) -> Iterator[Passage]:
-    if format_of(file) == "text":
-        yield from split_text(1, _ended(read_text(file, advance)), tokenizer)
-        return
-    findings = findings or Findings()
+class _Remark(str):
+    """In place of a record: what is noted of a line that is none."""
+
+
+@dataclass(frozen=True)
+class FileReader:
+    """Reads a file of records in two stages, so that the second may run in another process."""
+
+    file: Path
+    fields: FieldsConfig
+    findings: Findings
+    wanted: Sequence[str]
+    passages_of: Callable[[int, Any], Iterable[Passage]]  # a record, given its line
+
+    def records(self, advance: Advance) -> Iterator[tuple[int, Any]]:
+        remarks: list[tuple[int, Any]] = []
+        for record in read_records(
+            self.file, self.wanted, advance, lambda line, text: remarks.append((line, _Remark(text)))
+        ):
+            yield from remarks
+            remarks.clear()
+            yield record
+        yield from remarks
+
+    def passages(self, records: Iterable[tuple[int, Any]]) -> Iterator[Passage]:
+        rows = TableRows(self.fields, self.findings) if format_of(self.file) in COLUMNAR else None
+        for line, record in records:
+            self.findings.start_record(line)
+            try:
+                if type(record) is _Remark:
+                    self.findings.note(str(record))
+                else:
+                    yield from self.passages_of(line, rows.record(record) if rows else record)
+            except BadRecord as error:
+                raise InputError(f"{place(self.file, line)}: {error}") from None
+
+
+def read_samples(file: Path, fields: FieldsConfig, tokenizer: Tokenizer, findings: Findings) -> FileReader:
     reader = RecordReader(fields, tokenizer, findings)
-    rows = TableRows(fields, findings) if format_of(file) in COLUMNAR else None
-    for line, record in read_records(file, reader.wanted, advance, findings.note_line):
-        findings.start_record(line)
-        try:
-            yield from reader.passages(line, rows.record(record) if rows else record)
-        except BadRecord as error:
-            raise InputError(f"{place(file, line)}: {error}") from None
+    return FileReader(file, fields, findings, reader.wanted, reader.passages)
+
+
+def text_passages(file: Path, tokenizer: Tokenizer, advance: Advance) -> Iterator[Passage]:
+    return split_text(1, _ended(read_text(file, advance)), tokenizer)
 
 
 class RecordReader:
@@ -204,6 +234,9 @@ class RecordReader:
         takes_pictures = bool(self._findings.placeholder)
         used = picture_fields(record, self._fields) if takes_pictures else ()
         for name, value in record.items():
+            occurrence = self._findings.file, kind, name
+            if occurrence in self._findings.tried:
+                settled.add(name)
             if name in settled or name in used or is_empty(value):
                 continue
             if takes_pictures and (name in self._fields.images or lacks_picture(name, value)):
@@ -214,7 +247,7 @@ class RecordReader:
             elif is_media_field(name, value) and not is_link_beside_text:
                 self._findings.dropped_media(f"the field {shown_name(name)}", name)
             else:
-                settled.add(name)
+                self._findings.tried.add(occurrence)
                 if name == "input_ids" and name in self._names.of:
                     self._findings.note(
                         "the text is tokenized again, and input_ids is not used. To train on those tokens, "

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
@@ -14,8 +14,9 @@ import numpy as np
 from hyperlaunch.config.migrations import CORRECTIONS
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
-from hyperlaunch.data.corpus.documents import DOCUMENT, TokenTooWide, write_documents
-from hyperlaunch.data.corpus.passages import Passage, read_passages
+from hyperlaunch.data.corpus.documents import DOCUMENT, Tokenized, TokenTooWide, tokenized, write_documents
+from hyperlaunch.data.corpus.passages import FileReader, Passage, read_samples, text_passages
+from hyperlaunch.data.corpus.record_workers import RecordBatch, on_all_cores, record_batches
 from hyperlaunch.data.pictures.processor import ProcessorSpec, load_processor
 from hyperlaunch.data.pictures.table import PICTURE, PictureWriter, stamp_of_files
 from hyperlaunch.data.prefetch import prefetch
@@ -29,7 +30,7 @@ from hyperlaunch.errors import InputError
 
 BATCH_CHARS = (1 << 18) * min(os.cpu_count() or 1, 32)
 
-Read = Callable[[Path, FieldsConfig, Tokenizer, Advance, Findings], Iterator[Passage]]
+Read = Callable[[Path, FieldsConfig, Tokenizer, Findings], FileReader]
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def prepare(
 ) -> Corpus:
     """Entries are keyed by content, so a file that was only moved or touched is not tokenized again.
 
-    `read` takes the place of `read_passages`. Its name or the digest of `tokenizer_files` must be another.
+    `read` takes the place of `read_samples`. Its name or the digest of `tokenizer_files` must be another.
     With a `processor`, records may have pictures.
     """
     fields, before = config.fields, stamp(files)
@@ -132,12 +133,14 @@ def prepare(
         findings = Findings(config.allow_dropped, seq_len, placeholder)
         unseen = findings.unseen = {name for group in groups for name in group}
         pictures = PictureWriter(processor, config.fetch_urls, files, folder) if processor else None
+        reading = _Reading(files, read or read_samples, fields, loaded)
         with progress("Tokenizing", num_bytes, show_progress) as advance, pictures or nullcontext():
-            passages = _passages(files, read or read_passages, fields, loaded, advance, findings)
-            # Reading, tokenizing and writing each have a thread, so that the tokenizer never waits.
-            batches = prefetch(_batches(pictures.expanded(passages) if pictures else passages))
-            encoded = prefetch((batch, loaded.encode([p.text for _, p in batch])) for batch in batches)
-            with closing(batches), closing(encoded):
+            if pictures or format_of(files[0]) == "text":
+                passages = reading.passages(advance, findings)
+                encoded = reading.in_threads(pictures.expanded(passages) if pictures else passages)
+            else:
+                encoded = on_all_cores(reading.batches(advance), reading.tokenize, findings, num_bytes)
+            with closing(encoded):
                 facts = unchanged(write_documents(folder, encoded, loaded, dtype))
         facts |= pictures.finish(dtype) if pictures else {}
         # A group of which none was seen belongs to a kind of record that these files do not hold.
@@ -177,19 +180,44 @@ def _hash(file: Path, advance: Advance) -> str:
     return digest.hexdigest()
 
 
-def _passages(
-    files: Sequence[Path],
-    read: Read,
-    fields: FieldsConfig,
-    tokenizer: Tokenizer,
-    advance: Advance,
-    findings: Findings,
-) -> Iterator[tuple[int, Passage]]:
-    """Each with the index of its file."""
-    for index, file in enumerate(files):
+@dataclass(frozen=True)
+class _Reading:
+    """From files, which are all text or all records, to tokens."""
+
+    files: Sequence[Path]
+    read: Read
+    fields: FieldsConfig
+    tokenizer: Tokenizer
+
+    def passages(self, advance: Advance, findings: Findings) -> Iterator[tuple[int, Passage]]:
+        """Each with the index of its file."""
+        for index, file in enumerate(self.files):
+            if format_of(file) == "text":
+                passages = text_passages(file, self.tokenizer, advance)
+            else:
+                reader = self._reader(index, findings)
+                passages = reader.passages(reader.records(advance))
+            yield from ((index, passage) for passage in passages)
+
+    def in_threads(
+        self, passages: Iterator[tuple[int, Passage]]
+    ) -> Generator[Iterable[Tokenized], None, None]:
+        """Reading, tokenizing and writing each have a thread, so that the tokenizer never waits."""
+        with closing(prefetch(_batches(passages))) as batches:
+            yield from prefetch(tokenized(batch, self.tokenizer) for batch in batches)
+
+    def batches(self, advance: Advance) -> Iterator[RecordBatch]:
+        for index in range(len(self.files)):
+            yield from record_batches(index, self._reader(index, Findings()).records(advance))
+
+    def tokenize(self, batch: RecordBatch, findings: Findings) -> Iterator[list[Tokenized]]:
+        passages = self._reader(batch.file, findings).passages(batch.records)
+        for some in _batches((batch.file, passage) for passage in passages):
+            yield list(tokenized(some, self.tokenizer))
+
+    def _reader(self, index: int, findings: Findings) -> FileReader:
         findings.file = index
-        for passage in read(file, fields, tokenizer, advance, findings):
-            yield index, passage
+        return self.read(self.files[index], self.fields, self.tokenizer, findings)
 
 
 def _batches(passages: Iterator[tuple[int, Passage]]) -> Iterator[list[tuple[int, Passage]]]:

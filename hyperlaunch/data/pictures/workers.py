@@ -1,4 +1,4 @@
-"""Processes that decode pictures."""
+"""Processes that decode pictures, or tokenize records."""
 
 import copy
 import multiprocessing
@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -16,10 +17,13 @@ WORKER_DIED = "A process that decodes pictures has died, perhaps for lack of mem
 _MOST_WORKERS = 8
 
 
+def num_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def num_workers(num_pools: int = 1) -> int:
-    """For each of the `num_pools` that share this machine."""
-    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(num_cores // num_pools, 1), _MOST_WORKERS)
+    """That decode pictures, for each of the `num_pools` that share this machine."""
+    return min(max(num_cores() // num_pools, 1), _MOST_WORKERS)
 
 
 _CONTEXT: Any = copy.copy(multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn"))
@@ -35,12 +39,14 @@ class _Worker(_Process):
 _CONTEXT.Process = _Worker
 
 
-def start_workers(count: int) -> ProcessPoolExecutor:
+def start_workers(
+    count: int, begin: Callable[..., None] | None = None, arguments: tuple[Any, ...] = ()
+) -> ProcessPoolExecutor:
     """On Linux they are forked, as a DataLoader's are, and so need not import `transformers` again.
 
-    Load the processor first, and they inherit that too.
+    Load the processor first, and they inherit that too. Each calls `begin` with the `arguments`.
     """
-    pool = ProcessPoolExecutor(count, _CONTEXT, initializer=_begin)
+    pool = ProcessPoolExecutor(count, _CONTEXT, initializer=_begin, initargs=(begin, arguments))
     with (
         patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
@@ -49,10 +55,12 @@ def start_workers(count: int) -> ProcessPoolExecutor:
     return pool
 
 
-def _begin() -> None:
+def _begin(begin: Callable[..., None] | None, arguments: tuple[Any, ...]) -> None:
     if torch := sys.modules.get("torch"):  # Some processors use it, and its threads hang after a fork.
         torch.set_num_threads(1)
     _follow_parent()
+    if begin is not None:
+        begin(*arguments)
 
 
 def _follow_parent() -> None:

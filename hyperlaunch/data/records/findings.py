@@ -26,9 +26,32 @@ class Findings:
         self.file = self.line = 0
         self.unseen: set[str] = set()
         """Names from `data.fields` that no record has had so far."""
+        self.tried: set[tuple[object, ...]] = set()
+        """The fields that are looked at only where they first occur, and have been."""
         self._notes: dict[str, list[int]] = {}
         self._said: set[str] = set()
         self._unused: dict[str, tuple[int, int]] = {}
+
+    def anew(self) -> "Findings":
+        """For later records that are read elsewhere. `merge` takes it back."""
+        later = Findings(self._allowed, self.seq_len, self.placeholder)
+        later.unseen, later.tried = set(self.unseen), set(self.tried)
+        return later
+
+    def merge(self, later: "Findings") -> bool:
+        """Add those of the next records, whose `tried` has only what they added.
+
+        False, and nothing is added, if they took an occurrence of a field for the first that was not.
+        """
+        if not self.tried.isdisjoint(later.tried):
+            return False
+        self.tried |= later.tried
+        self.unseen &= later.unseen
+        for text, (count, *first) in later._notes.items():
+            self._notes.setdefault(text, [0, *first])[0] += count
+        for field, (self.file, self.line) in later._unused.items():
+            self.unused(field)
+        return True
 
     def start_record(self, line: int) -> None:
         self.line = line
@@ -39,11 +62,6 @@ class Findings:
         if text not in self._said:
             self._said.add(text)
             self._notes.setdefault(text, [0, self.file, self.line])[0] += 1
-
-    def note_line(self, line: int, text: str) -> None:
-        """For a line that is no record."""
-        self.start_record(line)
-        self.note(text)
 
     def unused(self, field: str) -> None:
         if len(self._unused) < _MOST_UNUSED:
