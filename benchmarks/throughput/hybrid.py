@@ -10,19 +10,16 @@ Memory is the peak of all its processes together. `cold` starts with an empty ca
 
 import argparse
 import json
-import os
 import random
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import psutil
+from benchmarks.harness.whole_job import calling, measure
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {
@@ -99,41 +96,16 @@ def train_with_trl(folder: Path, run_dir: Path, micro_batch_size: int) -> None:
     (run_dir / "metrics.jsonl").write_text("".join(json.dumps({"step_s": x}) + "\n" for x in clock.seconds))
 
 
-def _calling(function: str, *arguments: object) -> list[str]:
-    imports = f"from pathlib import PosixPath; from benchmarks.throughput.hybrid import {function}"
-    return [sys.executable, "-c", f"{imports}; {function}(*{arguments!r})"]
-
-
 def command_of(contender: str, folder: Path, run_dir: Path) -> list[str]:
     if contender.startswith("trl"):
-        return _calling("train_with_trl", folder, run_dir, int(contender.removeprefix("trl")))
+        return calling(
+            "benchmarks.throughput.hybrid.train_with_trl", folder, run_dir, int(contender.removeprefix("trl"))
+        )
     keys = f"lora.rank={RANK} optimizer.lr={RATE} train.epochs=1 train.seq_len={SEQ_LEN}"
     keys += " train.global_batch_size=1 launch.device=cpu launch.nproc_per_node=1"
     keys += " inductor.mode=none" * (contender == "uncompiled")
     paths = [f"model.pretrained={folder}/model", f"data.path={folder}/chats.jsonl", f"run.dir={run_dir}"]
     return [sys.executable, "-m", "hyperlaunch", *keys.split(), *paths]
-
-
-def measure(command: list[str], folder: Path) -> tuple[float, float]:
-    """The job's seconds, and its peak of memory in MiB."""
-    caches = {"HYPERLAUNCH_CACHE": f"{folder}/cache", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
-    started, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as log:
-        job = psutil.Popen(command, env=os.environ | caches, stdout=log, stderr=log)
-        while job.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(map(_memory, [job, *job.children(recursive=True)])))
-            time.sleep(0.2)
-        if job.returncode:
-            log.seek(0)
-            sys.exit(log.read())
-    return time.perf_counter() - started, peak / 2**20
-
-
-def _memory(process: psutil.Process) -> int:
-    """Without mapped files, which the system can drop: the libraries and the checkpoint."""
-    memory = process.memory_info()
-    return memory.rss - memory.shared
 
 
 def main() -> None:
@@ -145,7 +117,7 @@ def main() -> None:
         parser.error(f"{unknown.pop()} is none of {', '.join(CONTENDERS)}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        subprocess.run(_calling("prepare", folder, given.chats), check=True)
+        subprocess.run(calling("benchmarks.throughput.hybrid.prepare", folder, given.chats), check=True)
         lengths = json.loads((folder / "lengths.json").read_text())
         print(f"{sum(lengths):,} tokens in chats of {min(lengths)} to {max(lengths)}", end=", ")
         print(f"with a median of {statistics.median(lengths):.0f}.\n")
