@@ -1,5 +1,7 @@
 """The `hyperlaunch` command, which hands its arguments to one of the commands."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -15,6 +17,9 @@ from hyperlaunch.version import __version__
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0: done. 1: the run failed. 2: bad input. 128 + N: stopped by signal N."""
+    # torch's imports make a million objects that stay, which collections would walk often, and at the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     args = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A recipe's text need not be ASCII where the locale is, and a path need not be in any encoding.

@@ -115,10 +115,9 @@ def _like_another(rows: Tensor, tokens: Sequence[int], distance: float) -> set[i
     if not (tokens := [token for token in tokens if 0 <= token < len(rows)]):
         return set()
     least = distance * rows.norm(dim=1).median()
+    rows = rows.double()  # In fp32 the matmul that cdist takes would lose small distances.
     with_zero, found = torch.cat([rows, torch.zeros_like(rows[:1])]), set()
     for some in torch.tensor(tokens, dtype=torch.long).split(64):
-        # The matmul that cdist would take loses small distances.
-        distances = torch.cdist(rows[some], with_zero, compute_mode="donot_use_mm_for_euclid_dist")
-        num_near = (distances <= least).sum(dim=1)  # Each is near itself.
+        num_near = (torch.cdist(rows[some], with_zero) <= least).sum(dim=1)  # Each is near itself.
         found.update(some[num_near > 1].tolist())
     return found

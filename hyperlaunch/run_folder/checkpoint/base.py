@@ -6,8 +6,11 @@ The ranks share the work of the checksums, so the base is read once and not once
 import hashlib
 import json
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.distributed.world import World
@@ -16,6 +19,8 @@ from hyperlaunch.hub.model_files import CONFIG, local_model, read_json, resolve_
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.pretrained.tensors import TensorFiles
 from hyperlaunch.run_folder.checkpoint.manifest import Base, BaseTensor
+
+_MOST_READERS = 8  # threads of a rank, each with a part of a tensor in memory
 
 
 class NotTheBase(Exception):
@@ -91,12 +96,13 @@ def model_checksum(folder: Path, world: World) -> str:
 
 
 def _checksums(files: TensorFiles, names: list[str], world: World | None) -> dict[str, str]:
-    if world is None:
-        return {name: files.sha256(name) for name in names}
     # Dealt out by size, so that each rank gets about the same number of bytes.
     ordered = sorted(names, key=lambda name: (files.shapes[name], name))
-    own = {name: files.sha256(name) for name in ordered[world.rank :: world.size]}
-    return {name: checksum for part in world.gather(own) for name, checksum in part.items()}
+    share = ordered[world.rank :: world.size] if world else ordered
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS)) as pool:
+        own = dict(zip(share, pool.map(files.sha256, share), strict=True))
+    parts = world.gather(own) if world else [own]
+    return {name: checksum for part in parts for name, checksum in part.items()}
 
 
 def config_checksum(folder: Path) -> str | None:
