@@ -1,12 +1,17 @@
 """The order of the passes, and running them."""
 
 import inspect
+import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
+from hyperlaunch.config.schema.hardware import Hardware
+from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.pass_config import ExtraPass, PassConfig
 from hyperlaunch.errors import HyperlaunchError, InputError, did_you_mean
 from hyperlaunch.graph.analysis.document_leaks import ReadBuffer
@@ -14,12 +19,16 @@ from hyperlaunch.graph.analysis.loss_terms import added_terms, without_gradient
 from hyperlaunch.graph.capture.findings import CaptureFindings
 from hyperlaunch.graph.capture.forward import capture_with_findings
 from hyperlaunch.graph.ir import verifier
+from hyperlaunch.graph.ir.folded import NeedsEveryBlock
 from hyperlaunch.graph.ir.printing import describe
 from hyperlaunch.graph.ir.regions import regions_of
 from hyperlaunch.graph.ir.source import raised_at
 from hyperlaunch.graph.ir.step import CompileSpec, StepGraph
 from hyperlaunch.objectives.terms import Objective
 from hyperlaunch.passes.base import GraphPass, PassReport
+from hyperlaunch.passes.folding.fold import fold
+from hyperlaunch.passes.folding.repeats import find_repeats
+from hyperlaunch.passes.folding.unfold import unfold
 from hyperlaunch.passes.forward.check_regions import CheckRegions
 from hyperlaunch.passes.forward.chunk_loss import ChunkLoss
 from hyperlaunch.passes.forward.context_parallel import ContextParallel
@@ -156,9 +165,9 @@ class PassPipeline:
     ) -> tuple[StepGraph, CaptureFindings, PassReport]:
         """The step that the first pass gets."""
         started = time.perf_counter()
-        step, findings = capture_with_findings(model, target, objective)
+        step, findings = capture_with_findings(model, for_capture(target), objective)
         seconds, effect = time.perf_counter() - started, f"{len(step.blocks)} repeated blocks"
-        return step, findings, PassReport("capture", seconds, effect, len(step.graph.nodes))
+        return retarget(step, target), findings, PassReport("capture", seconds, effect, len(step.graph.nodes))
 
     def run(
         self,
@@ -170,29 +179,83 @@ class PassPipeline:
         """Apply the passes, or a `part` of them, to `step`, in place."""
         reports = []
         _dump(step, None if part.start else dump_dir, "00_capture")
-        for number, graph_pass in list(enumerate(self.passes, start=1))[part]:
-            results, num_terms = verifier.results(step), len(added_terms(step.graphs[0]))
-            is_too_late = _is_between_lowering_and_autograd(self.passes[:number], step)
-            num_in_loss = len(without_gradient(step.graph)) if is_too_late else 0
-            started = time.perf_counter()
-            effect = _reason_to_skip(graph_pass, self.passes[number:]) or _apply(graph_pass, step)
-            seconds = time.perf_counter() - started
-            _dump(step, dump_dir, f"{number:02}_{graph_pass.name}")
-            if fault := next(verifier.faults(step, results), None):
-                raise HyperlaunchError(f"The pass {graph_pass.name} broke the graph: {fault}.")
-            if len(added_terms(step.graphs[0])) > num_terms:
-                _check_place_of_term([each.name for each in self.passes[:number]], step)
-            if is_too_late and len(without_gradient(step.graph)) > num_in_loss:
-                raise InputError(
-                    f"The pass {graph_pass.name} changes the loss after lower_loss, where the gradient would "
-                    "not follow. In passes.extra, give it after: pack_documents."
-                )
-            reports.append(
-                PassReport(graph_pass.name, seconds, effect, sum(len(g.nodes) for g in step.graphs))
-            )
-            if on_pass:
-                on_pass(reports[-1])
+        numbered = list(enumerate(self.passes, start=1))[part]
+        for is_by_block, group in itertools.groupby(numbered, lambda x: _works_by_block(x[1], step.target)):
+            span = list(group)
+            done = self._run_folded(step, span) if is_by_block and dump_dir is None else None
+            for report in done or (self._run_one(step, *each, dump_dir) for each in span):
+                reports.append(report)
+                if on_pass:
+                    on_pass(report)
         return reports
+
+    def _run_folded(self, step: StepGraph, span: list[tuple[int, GraphPass]]) -> list[PassReport] | None:
+        """Lower a few blocks for all that are alike. None, with `step` as it was, if that cannot be done."""
+        started = time.perf_counter()
+        is_slow = any(_records_again(graph_pass, step.target) for _, graph_pass in span)
+        if not is_slow or not (repeats := find_repeats(step)):
+            return None
+        folded = fold(step, repeats)
+        try:
+            reports = [self._run_one(folded, *each, None) for each in span]
+            unfold(folded, repeats, step)
+        except (NeedsEveryBlock, InputError):  # A refusal must be true of the whole model.
+            return None
+        if fault := next(verifier.faults(folded, Counter()), None):
+            raise HyperlaunchError(f"The copies of repeated blocks broke the graph: {fault}.")
+        vars(step).update({name: getattr(folded, name) for name in vars(step)})
+        count = sum(len(period) for repeat in repeats for period in repeat[1:-1])
+        seconds = time.perf_counter() - started - sum(report.seconds for report in reports)
+        effect = f"{count} blocks are copies, which {span[0][1].name} to {span[-1][1].name} did not count"
+        return [*reports, PassReport("copy_blocks", seconds, effect, len(step.graph.nodes))]
+
+    def _run_one(
+        self, step: StepGraph, number: int, graph_pass: GraphPass, dump_dir: Path | None
+    ) -> PassReport:
+        results, num_terms = verifier.results(step), len(added_terms(step.graphs[0]))
+        is_too_late = _is_between_lowering_and_autograd(self.passes[:number], step)
+        num_in_loss = len(without_gradient(step.graph)) if is_too_late else 0
+        started = time.perf_counter()
+        effect = _reason_to_skip(graph_pass, self.passes[number:]) or _apply(graph_pass, step)
+        seconds = time.perf_counter() - started
+        _dump(step, dump_dir, f"{number:02}_{graph_pass.name}")
+        if fault := next(verifier.faults(step, results), None):
+            raise HyperlaunchError(f"The pass {graph_pass.name} broke the graph: {fault}.")
+        if len(added_terms(step.graphs[0])) > num_terms:
+            _check_place_of_term([each.name for each in self.passes[:number]], step)
+        if is_too_late and len(without_gradient(step.graph)) > num_in_loss:
+            raise InputError(
+                f"The pass {graph_pass.name} changes the loss after lower_loss, where the gradient would "
+                "not follow. In passes.extra, give it after: pack_documents."
+            )
+        return PassReport(graph_pass.name, seconds, effect, sum(len(g.nodes) for g in step.graphs))
+
+
+def for_capture(target: CompileSpec) -> CompileSpec:
+    """All that a capture may depend on. It knows no layout, so one serves them all."""
+    config = PassConfig(moe=target.config.moe)
+    return CompileSpec(config, Mesh(), target.batch, Hardware(), target.dtype, target.device, target.training)
+
+
+def retarget(step: StepGraph, target: CompileSpec) -> StepGraph:
+    """Give a captured step its layout. Capture has settled the keys of `moe`."""
+    step.target = replace(target, config=replace(target.config, moe=step.target.config.moe))
+    return step
+
+
+def _works_by_block(graph_pass: GraphPass, target: CompileSpec) -> bool:
+    """Whether what it does to a block depends only on that block and its neighbours, and not on the depth."""
+    if isinstance(graph_pass, Recompute):
+        return not target.config.chosen_by_memory and target.config.recompute.budget_mb is None
+    weigh_all = PlaceStages, Pipeline, Bucketing, Offload, Overlap, RingMatmuls, RegionalInductor, Audit
+    return _is_built_in(graph_pass) and not isinstance(graph_pass, weigh_all)
+
+
+def _records_again(graph_pass: GraphPass, target: CompileSpec) -> bool:
+    """These run every op on fake tensors, which takes most of the time."""
+    if isinstance(graph_pass, PackDocuments):
+        return target.batch.packed
+    return isinstance(graph_pass, ContextParallel | TensorParallel | Differentiate)
 
 
 def _is_between_lowering_and_autograd(passes: Sequence[GraphPass], step: StepGraph) -> bool:

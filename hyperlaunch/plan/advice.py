@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import check_depth
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir.garbage_collection import collect_recent
 from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.changes import Changes, as_overrides, sketch_of, with_changes
 from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine
@@ -37,16 +39,17 @@ class _Option:
     rough: RoughEstimate
 
 
-def advise(plan: Plan, model: BuiltModel, say: Callable[[str], None] = lambda line: None) -> str:
+def advise(plan: Plan, model: BuiltModel | Captures, say: Callable[[str], None] = lambda line: None) -> str:
     """A sentence or two, or nothing for a layout that fits and has no use for its spare memory."""
+    captures = Captures.around(model)
     try:
-        return _speed_hint(plan, model) if plan.fits else _ways_to_fit(plan, model, say)
+        return _speed_hint(plan, captures) if plan.fits else _ways_to_fit(plan, captures, say)
     except InputError:  # The sketch captures one sequence on one rank, which a model may refuse.
         return ""
 
 
-def _ways_to_fit(plan: Plan, model: BuiltModel, say: Callable[[str], None]) -> str:
-    trials = _Trials(plan, model, say)
+def _ways_to_fit(plan: Plan, captures: Captures, say: Callable[[str], None]) -> str:
+    trials = _Trials(plan, captures, say)
     count = 2 if trials.sketch.num_blocks <= _MOST_BLOCKS_FOR_A_SECOND_CHOICE else 1
     ways = list(itertools.islice(trials.that_fit(plan.machine, {}), count))
     if not ways:  # Those that keep the numbers come first.
@@ -54,19 +57,23 @@ def _ways_to_fit(plan: Plan, model: BuiltModel, say: Callable[[str], None]) -> s
         is_solved = bool(ways)
         larger = (way for more in _more_ranks(plan) for way in trials.that_fit(*more))
         ways += itertools.islice(larger, 1)
-        ways += [] if is_solved else itertools.islice(_ways_that_change_the_numbers(plan, say), 1)
+        ways += [] if is_solved else itertools.islice(_ways_that_change_the_numbers(plan, captures, say), 1)
     if not ways:
         return "No simple change was found to close the gap. Use a shorter train.seq_len or a smaller model."
     return f"Try {'; or '.join(ways)}."
 
 
-def _ways_that_change_the_numbers(plan: Plan, say: Callable[[str], None]) -> Iterator[str]:
+def _ways_that_change_the_numbers(
+    plan: Plan, captures: Captures, say: Callable[[str], None]
+) -> Iterator[str]:
     rounding = [SMALL_STATE] * (
         plan.job.recipe.optimizer.state_dtype != "int8" and not plan.job.recipe.lora.rank
     )
     for changes in (*rounding, *ways_to_tune(plan.job)):
-        if model := built_with(plan.job, changes):
-            ways = _Trials(plan, model, say, changes).that_fit(plan.machine, changes, offloads=True)
+        if changed := captures if changes is SMALL_STATE else built_with(plan.job, changes):
+            ways = _Trials(plan, Captures.around(changed), say, changes).that_fit(
+                plan.machine, changes, offloads=True
+            )
             yield from (
                 f"{way}, {'which rounds' if changes is SMALL_STATE else 'to fine-tune'}" for way in ways
             )
@@ -91,11 +98,11 @@ class _Trials:
     """Sketches changes of a plan, and plans those that promise to fit."""
 
     def __init__(
-        self, plan: Plan, model: BuiltModel, say: Callable[[str], None], given: Changes | None = None
+        self, plan: Plan, captures: Captures, say: Callable[[str], None], given: Changes | None = None
     ) -> None:
-        self.plan, self.model, self.say = plan, model, say
+        self.plan, self.captures, self.say = plan, captures, say
         self.sketch = sketch_of(
-            with_changes(plan.job, given or {}), model, plan.target.batch.packed, plan.machine
+            with_changes(plan.job, given or {}), captures, plan.target.batch.packed, plan.machine
         )
         self.num_misses = 0
         self.correction = 1.0  # what a plan needs, for each byte that the sketch counts
@@ -149,8 +156,9 @@ class _Trials:
 
     def _plan_if_it_fits(self, option: _Option, overrides: str) -> Plan | None:
         self.say(f"Planning {overrides}")
+        collect_recent()
         try:
-            plan = make_plan(option.job, self.model, option.target.batch, option.machine)
+            plan = make_plan(option.job, self.captures, option.target.batch, option.machine)
         except InputError:  # as for a model with an op that an axis cannot shard
             self.num_misses += 1
             return None
@@ -215,11 +223,11 @@ def _more_ranks(plan: Plan) -> Iterator[tuple[Machine, Changes]]:
         yield replace(machine, world_size=num_ranks, hardware=hardware), changes
 
 
-def _speed_hint(plan: Plan, model: BuiltModel) -> str:
+def _speed_hint(plan: Plan, captures: Captures) -> str:
     room, choices = _SAFE_SHARE * plan.machine.usable_bytes, _memory_spenders(plan)
     if plan.fullest.needed_bytes > room or not any(choices):
         return ""
-    trials = _Trials(plan, model, lambda line: None)
+    trials = _Trials(plan, captures, lambda line: None)
     now = trials.sketch.estimate(plan.target)
     trials.correct_by(plan, now)
     roomy = [

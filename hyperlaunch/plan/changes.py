@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from hyperlaunch.config.job import Job
-from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.pass_config import PassConfig
-from hyperlaunch.graph.capture.forward import capture
 from hyperlaunch.graph.ir.step import CompileSpec
-from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.optim.footprint import bytes_for_a_weight
+from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.estimate import FILLED_SHARE, keeps_copy
 from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.sketch import Sketch
@@ -46,13 +44,11 @@ def as_overrides(changes: Changes) -> list[str]:
     ]
 
 
-def sketch_of(job: Job, model: BuiltModel, packed: bool, machine: Machine) -> Sketch:
-    plain, one = (
-        PassConfig(precision=job.recipe.pass_config.precision),
-        BatchShape(1, 1, job.recipe.train.seq_len, packed),
-    )
+def sketch_of(job: Job, captures: Captures, packed: bool, machine: Machine) -> Sketch:
+    plain = PassConfig(precision=job.recipe.pass_config.precision)
+    one = replace(job.recipe.batch_shape(packed), micro_batch_size=1)
     target = CompileSpec.of(plain, one, 1, machine.hardware, torch.device("cpu"))
-    step = capture(model.module, target, model.objective)
+    step, _ = captures.of(target)
     moment_bytes = bytes_for_a_weight(job.optimizer)
     room = FILLED_SHARE * machine.memory_bytes - runtime_bytes(machine.hardware, USUAL_COMMUNICATORS)
     return Sketch(step, moment_bytes, keeps_copy(job, machine.hardware), room)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.cost import peak_flops, uncosted_ops
 from hyperlaunch.graph.ir.garbage_collection import without_collection
-from hyperlaunch.graph.ir.program import Turn, num_communicators, turns
+from hyperlaunch.graph.ir.program import num_communicators, turns
 from hyperlaunch.graph.ir.schedules import shortened
 from hyperlaunch.graph.ir.step import CompileSpec, ExpertLayers, SavedActivations, StepGraph
 from hyperlaunch.graph.lowering.recurrent.costs import describe_scans
@@ -24,6 +25,8 @@ from hyperlaunch.optim.footprint import footprint
 from hyperlaunch.passes.base import PassReport
 from hyperlaunch.passes.joint.recompute import Recompute
 from hyperlaunch.passes.order import PassPipeline
+from hyperlaunch.passes.rank.audit import Audit
+from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.memory import KINDS, memory_over_step, shard_bytes
@@ -167,96 +170,115 @@ class Plan:
 
 
 def make_plan(
-    job: Job, model: BuiltModel, batch: BatchShape, machine: Machine, dump_dir: Path | None = None
+    job: Job,
+    model: BuiltModel | Captures,
+    batch: BatchShape,
+    machine: Machine,
+    dump_dir: Path | None = None,
+    on_pass: Callable[[PassReport], None] | None = None,
 ) -> Plan:
-    target = target_of(job, batch, machine)
+    captures = Captures.around(model)
+    built, target = captures.model, target_of(job, batch, machine)
     pipeline = PassPipeline.from_config(
-        target.config, model.parallel_plan, search_path=job.recipe.search_path
+        target.config, built.parallel_plan, search_path=job.recipe.search_path
     )
+    names = [each.name for each in pipeline.passes]
+    # The passes before `recompute` do not read the budgets, so `auto` runs them once for all its tries.
+    end = names.index(Audit.name) if Audit.name in names else len(names)
+    middle = names.index(Recompute.name) if target.config.chosen_by_memory else end
     with without_collection():
-        step, _, captured = pipeline.capture(model.module, target, model.objective)
-        reports = [captured]
-        # The passes before `recompute` do not read the budgets, so `auto` runs them once for all its tries.
-        middle = [each.name for each in pipeline.passes].index(Recompute.name)
-        reports += pipeline.run(step, dump_dir=dump_dir, part=slice(middle))
+        step, captured = captures.of(target)
+        reports = [captured, *pipeline.run(step, on_pass, dump_dir, slice(middle))]
 
-        def finish(step: StepGraph, budgets: tuple[float, ...]) -> Plan:
+        def attempt(step: StepGraph, budgets: tuple[float, ...]) -> _Try:
             step.target = replace(target, budgets=budgets)
-            own = [*reports, *pipeline.run(step, dump_dir=dump_dir, part=slice(middle, None))]
-            step_s, ranks = _estimate(step, job, machine)
-            if tower := plan_tower(job, model, step, machine.slowdown):
-                step_s, ranks = step_s + tower.step_s, [_with_tower(rank, tower, step_s) for rank in ranks]
-            findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
-            plan = Plan(
-                job, machine, step.target, step.num_parameters, step.flops, step_s, own, ranks, *findings
-            )
-            return replace(plan, scans=describe_scans(step), tower=tower)
+            later = pipeline.run(step, on_pass, dump_dir, slice(middle, end))
+            return _Try(step, job, built, machine, [*reports, *later])
 
         if not target.config.chosen_by_memory:
-            return finish(step, ())
-        plan = _spend_spare_memory(lambda budgets: finish(step.copy(), budgets))
-        return finish(step, plan.target.budgets) if dump_dir else plan
+            chosen = attempt(step, ())
+        else:
+            chosen = _spend_spare_memory(lambda budgets: attempt(step.copy(), budgets))
+            chosen = attempt(step, chosen.step.target.budgets) if dump_dir else chosen
+        audits = pipeline.run(chosen.step, on_pass, dump_dir, slice(end, None))
+        return replace(chosen.timed, passes=[*chosen.sized.passes, *audits])
 
 
-def _with_tower(rank: RankPlan, tower: TowerPlan, step_s: float) -> RankPlan:
+class _Try:
+    """A step that has been through the passes. Its time is worked out only if its memory is acceptable."""
+
+    def __init__(
+        self, step: StepGraph, job: Job, model: BuiltModel, machine: Machine, reports: list[PassReport]
+    ) -> None:
+        self.step, self._kernels, stages = step, Kernels(step.target), range(step.target.mesh.pp)
+        self._updates = [footprint(step, stage, job.optimizer) for stage in stages]
+        self._programs = [list(turns(step, stage, shortened(step.target))) for stage in stages]
+        ranks = [self._rank(stage, keeps_copy(job, machine.hardware)) for stage in stages]
+        if tower := plan_tower(job, model, step, machine.slowdown):
+            ranks = [_with_tower(rank, tower) for rank in ranks]
+        findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
+        plan = Plan(job, machine, step.target, step.num_parameters, step.flops, 0, reports, ranks, *findings)
+        self.sized = replace(plan, scans=describe_scans(step), tower=tower)
+
+    def _rank(self, stage: int, has_copy: bool) -> RankPlan:
+        step, program, update = self.step, self._programs[stage], self._updates[stage]
+        memory, reserved, host = memory_over_step(step, stage, program, self._kernels, update, has_copy)
+        runtime = runtime_bytes(step.target.hardware, num_communicators(step, stage))
+        trained = sum(shard_bytes(step, x) for x in step.state.values() if x.trainable and stage in x.stages)
+        sizes = reserved, runtime, host, trained + update.saved
+        return RankPlan(stage * step.target.mesh.stride("pp"), memory, RankTimes(), 0.0, *sizes)
+
+    @cached_property
+    def timed(self) -> Plan:
+        step, plan, count = self.step, self.sized, shortened(self.step.target)
+        replay = partial(time_step, step, kernels=self._kernels, updates=self._updates)
+        clocks = replay(self._programs, slowdown=plan.machine.slowdown)
+        if num_left := step.target.num_micro_batches - count:
+            fewer = [list(turns(step, stage, count - count // 3)) for stage in range(len(clocks))]
+            for clock, shorter in zip(clocks, replay(fewer, slowdown=plan.machine.slowdown), strict=True):
+                clock.extend(shorter, num_left, count // 3)
+        graph_s, tower_s = max(clock.now for clock in clocks), plan.tower.step_s if plan.tower else 0.0
+        step_s, ranks = graph_s + tower_s, []
+        for rank, clock in zip(plan.ranks, clocks, strict=True):
+            idle = max(0.0, round((clock.now - clock.compute_s - clock.exposed_s) / graph_s, 9))
+            clock.compute_s += tower_s
+            ranks.append(replace(rank, clock=clock, bubble=idle * (graph_s / step_s)))
+        return replace(plan, step_s=step_s, ranks=ranks)
+
+
+def _with_tower(rank: RankPlan, tower: TowerPlan) -> RankPlan:
     """It runs ahead of the step's first instruction, and its backward ahead of the update."""
     memory, column = rank.memory.copy(), KINDS.index
     memory[:, column("gathered")] += tower.weight_bytes
     memory[-1 if tower.trains else 0, column("activations")] += tower.activation_bytes
     memory[-1, column("gradients")] += tower.gradient_bytes
-    rank.clock.compute_s += tower.step_s
     added = int(memory.sum(1).max()) - rank.peak_bytes
     reserved = rank.reserved_bytes and rank.reserved_bytes + added
-    bubble = rank.bubble * step_s / (step_s + tower.step_s)
-    return replace(rank, memory=memory, reserved_bytes=reserved, bubble=bubble)
+    return replace(rank, memory=memory, reserved_bytes=reserved)
 
 
-def _spend_spare_memory(plan_with: Callable[[tuple[float, ...]], Plan]) -> Plan:
+def _spend_spare_memory(attempt: Callable[[tuple[float, ...]], _Try]) -> _Try:
     """Begin with the least that can be kept. Each stage then gets its spare memory, less any overshoot."""
-    lean = plan_with(())
+    leanest = attempt(())
+    lean = leanest.sized
     room = FILLED_SHARE * lean.machine.memory_bytes
     spare = [room - rank.needed_bytes for rank in lean.ranks]
     if not lean.fits or max(spare) <= 0:
-        return lean
+        return leanest
     budgets = [kept.num_bytes + max(size, 0) for kept, size in zip(lean.kept, spare, strict=True)]
     for _ in range(_MOST_TRIES):
-        plan = plan_with(tuple(budgets))
+        latest = attempt(tuple(budgets))
+        plan = latest.sized
         pairs = zip(plan.ranks, lean.ranks, strict=True)
         excess = [rank.needed_bytes - max(room + _SLACK * room, least.needed_bytes) for rank, least in pairs]
         if max(excess) <= 0 and plan.fits:
-            return min(plan, lean, key=lambda each: each.step_s)
+            return min(latest, leanest, key=lambda each: each.timed.step_s)
         for stage, (size, kept) in enumerate(zip(excess, plan.kept, strict=True)):
             if not plan.fits_the_host:
                 budgets[stage] = kept.num_bytes / 2
             elif size > 0:
                 budgets[stage] = kept.num_bytes - size - _SLACK * room
-    return lean
-
-
-def _estimate(step: StepGraph, job: Job, machine: Machine) -> tuple[float, list[RankPlan]]:
-    """The seconds of a step that has been through the passes, and a plan for each of its stages."""
-    mesh, kernels = step.target.mesh, Kernels(step.target)
-    updates = [footprint(step, stage, job.optimizer) for stage in range(mesh.pp)]
-
-    def replay(count: int) -> tuple[list[list[Turn]], list[RankTimes]]:
-        programs = [list(turns(step, stage, count)) for stage in range(mesh.pp)]
-        return programs, time_step(step, programs, kernels, updates, machine.slowdown)
-
-    count = shortened(step.target)
-    programs, clocks = replay(count)
-    if num_left := step.target.num_micro_batches - count:
-        for clock, shorter in zip(clocks, replay(count - count // 3)[1], strict=True):
-            clock.extend(shorter, num_left, count // 3)
-    step_s, ranks = max(clock.now for clock in clocks), []
-    has_copy = keeps_copy(job, machine.hardware)
-    for stage, (program, clock) in enumerate(zip(programs, clocks, strict=True)):
-        idle = round((clock.now - clock.compute_s - clock.exposed_s) / step_s, 9)
-        memory, reserved, host = memory_over_step(step, stage, program, kernels, updates[stage], has_copy)
-        runtime = runtime_bytes(machine.hardware, num_communicators(step, stage))
-        trained = sum(shard_bytes(step, x) for x in step.state.values() if x.trainable and stage in x.stages)
-        sizes = reserved, runtime, host, trained + updates[stage].saved
-        ranks.append(RankPlan(stage * mesh.stride("pp"), memory, clock, max(0.0, idle), *sizes))
-    return step_s, ranks
+    return leanest
 
 
 def target_of(job: Job, batch: BatchShape, machine: Machine) -> CompileSpec:

@@ -47,6 +47,17 @@ def refuse_if_too_large(
             raise _refusal(machine, plan.fullest.needs, "about", advise(plan, model))
 
 
+def known_at_once(job: Job, model: BuiltModel, batch: BatchShape, machine: Machine) -> str:
+    """What the parameters alone tell, before a step is captured."""
+    least = sum(least_bytes(job, model, target_of(job, batch, machine)).values())
+    verdict = "It cannot fit" if least > machine.usable_bytes else "Activations come on top"
+    return (
+        f"{sum(x.numel() for x in model.module.parameters()):,} parameters on {machine.world_size} x "
+        f"{machine.hardware.name}. Weights, gradients and optimizer take {size_text(least)} or more of the "
+        f"{size_text(machine.usable_bytes)} that a rank can use. {verdict}."
+    )
+
+
 def least_bytes(job: Job, model: BuiltModel, target: CompileSpec) -> dict[str, float]:
     """What the fullest rank holds in the update, if every axis that can share the state shares it evenly."""
     sizes = _state_bytes(job, model, target)

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple, cast
 
@@ -18,7 +19,7 @@ from hyperlaunch.graph.ir.program import Turn, donated, lasts_the_step
 from hyperlaunch.graph.ir.step import StateSpec, StepGraph, tensors, value
 from hyperlaunch.optim.footprint import Footprint
 from hyperlaunch.plan.allocator import Request, pool_bytes, reserved_bytes
-from hyperlaunch.plan.kernels import Kernels
+from hyperlaunch.plan.kernels import Kernels, Work
 
 KINDS = ("weights", "optimizer", "gradients", "gathered", "activations", "checkpoint")
 _HOST = "host"
@@ -37,6 +38,17 @@ class _Buffer:
 Buffers = Sequence[_Buffer]
 
 
+class _Exchange(NamedTuple):
+    """What a launch reads, and the memory that its results take."""
+
+    inputs: list[Node]
+    reads_gradients: bool
+    sizes: list[int]
+    kind: str
+    overwrites: list[bool]
+    pool: object
+
+
 class Memory(NamedTuple):
     by_kind: np.ndarray  # bytes of each of KINDS, at the height of each instruction and then of the update
     reserved_bytes: int | None  # what a GPU's allocator takes for them
@@ -46,16 +58,16 @@ class Memory(NamedTuple):
 def memory_over_step(
     step: StepGraph, stage: int, turns: Sequence[Turn], kernels: Kernels, update: Footprint, keeps_copy: bool
 ) -> Memory:
-    replay = _Replay(step, kernels, 1 + max(turn.action.micro_batch for turn in turns))
+    replay = _Replay(step, stage, kernels, 1 + max(turn.action.micro_batch for turn in turns))
     for turn in turns:
         replay.run(turn)
-    replay.hold(replay.sending, -1)
-    replay.hold(replay.hold([replay.new(update.scratch, "optimizer")]), -1)
+    replay.release(replay.sending)
+    replay.release(replay.hold([replay.new(update.scratch, "optimizer")]))
     changes = np.zeros((replay.now + 2, len(KINDS) + 1), dtype=np.int64)
-    for buffer in replay.buffers:
-        column = (*KINDS, _HOST).index(buffer.kind)
-        changes[buffer.born, column] += buffer.size
-        changes[-1 if buffer.died is None else buffer.died + 1, column] -= buffer.size
+    column_of = {kind: column for column, kind in enumerate((*KINDS, _HOST))}
+    columns, taken = [column_of[x.kind] for x in replay.buffers], [x.size for x in replay.buffers]
+    np.add.at(changes, ([x.born for x in replay.buffers], columns), taken)
+    np.subtract.at(changes, ([-1 if x.died is None else x.died + 1 for x in replay.buffers], columns), taken)
     batch, on_host = step.target.batch, step.target.config.offload.weights
     row_bytes = sum(row.dtype.itemsize * math.prod(row.shape) for row in step.inputs.values())
     constants = sum((c.values[0] if c.axes else c.values).nbytes for c in step.constants.values())
@@ -88,7 +100,7 @@ def shard_bytes(step: StepGraph, spec: StateSpec) -> int:
 
 
 class _Replay:
-    def __init__(self, step: StepGraph, kernels: Kernels, num_micro_batches: int) -> None:
+    def __init__(self, step: StepGraph, stage: int, kernels: Kernels, num_micro_batches: int) -> None:
         self.target, self.kernels, self.num_micro_batches = step.target, kernels, num_micro_batches
         self.on_gpu = step.target.hardware.device == "cuda"
         self.now = 0
@@ -96,67 +108,91 @@ class _Replay:
         self.requests: list[Request] = []
         self.pools: dict[object, list[Request]] = defaultdict(list)
         self.sending: Buffers = ()
-        self.lasting = {node for node in step.nodes() if node.op == "call_function" and lasts_the_step(node)}
+        own = [node for graph in step.graphs[stage :: step.target.mesh.pp] for node in graph.nodes]
+        self.lasting = {node for node in own if node.op == "call_function" and lasts_the_step(node)}
         self.shared: dict[Node, Buffers] = {}
         self.batches: dict[int, dict[Node, Buffers]] = defaultdict(dict)
         self.values = self.batches[0]
         self.sums: dict[Node, Buffers] = {}
         self.num_summed: Counter[Node] = Counter()
         self.gradients: set[str] = set()
-        self.sizes: dict[Node, list[int]] = {}
+        self.calls: dict[Node, Callable[[], Buffers]] = {}
 
     def run(self, turn: Turn) -> None:
         for action, node in turn.posts if self.on_gpu else ():
             self.batches[action.micro_batch][node] = self.hold(self.results_of(node))
-        self.values = self.batches[turn.action.micro_batch]
-        for instruction in turn.instructions:
-            node = instruction.node
-            if node not in self.values:
-                (self.shared if node in self.lasting else self.values)[node] = self.hold(self.call(node))
-            for dead in instruction.frees:
-                self.hold((self.shared if dead in self.lasting else self.values).pop(dead), -1)
+        self.values = values = self.batches[turn.action.micro_batch]
+        shared, lasting, calls, hold = self.shared, self.lasting, self.calls, self.hold
+        for node, frees in turn.instructions:
+            if node not in values:
+                call = calls.get(node) or calls.setdefault(node, self.call_of(node))
+                (shared if node in lasting else values)[node] = hold(call())
+            for dead in frees:
+                self.release((shared if dead in lasting else values).pop(dead))
             self.now += 1
 
-    def call(self, node: Node) -> Buffers:
-        """The memory that the node's value keeps. One that gives several tensors lists theirs first."""
+    def call_of(self, node: Node) -> Callable[[], Buffers]:
+        """What the node does in each micro-batch. That gives the memory which the node's value keeps.
+
+        A node that gives several tensors lists theirs first.
+        """
         target = node.target
         if (
             effect(node) is Effect.VIEW
             or target is ops.add_rows
             or (target in (ops.add_product, ops.put_product) and node.args[0])
         ):
-            return self.read(first_input(node))
+            return partial(self.read, first_input(node))
         if target is getitem:
-            return self.read(first_input(node))[cast(int, node.args[1]) :][:1]
+            source, index = first_input(node), cast(int, node.args[1])
+            return lambda: self.read(source)[index:][:1]
         if target is ops.launch:
-            inputs = self.inputs_of(node)
-            return [*self.exchanged(node, inputs), *inputs] if self.on_gpu else inputs
+            return partial(self.launch, self.exchange_of(node))
         if target is ops.wait:
-            launch = first_input(node)
-            held = self.read(launch)
-            return held[: len(value(node))] if self.on_gpu else self.exchanged(launch, held)
+            return partial(self.wait, first_input(node), self.exchange_of(first_input(node)))
         if target is ops.send:
-            if self.on_gpu:  # NCCL's tensors are let go when a later send finds them delivered
-                earlier, self.sending = self.sending, self.hold(self.inputs_of(node))
-                self.hold(earlier, -1)
-            return ()
+            return partial(self.send, ops.launched(node)[1])
         if target is ops.set_gradient:
-            gradient, name = _as_gradients(self.read(first_input(node))), str(node.args[1])
-            self.hold(() if name in self.gradients else gradient)
-            self.gradients.add(name)
-            return ()
+            return partial(self.set_gradient, first_input(node), str(node.args[1]))
         if target in (ops.accumulate, ops.accumulate_product):
-            return self.accumulate(node)
-        work, kind = self.kernels.work(node), "gradients" if target is ops.add_product else "activations"
+            return partial(self.accumulate, node)
+        kind = "gradients" if target is ops.add_product else "activations"
+        kind = "gathered" if target is not ops.region and is_weight(node) else kind
+        return partial(self.compute, self.kernels.work(node), _sizes_of(node), kind, target is ops.region)
+
+    def compute(self, work: Work, sizes: list[int], kind: str, is_region: bool) -> Buffers:
         if work.passing_bytes:
             self.buffers.append(_Buffer(work.passing_bytes, "activations", self.now, self.now))
-        if target is ops.region:  # It takes its results' memory in between that of its own values.
-            results = [_Buffer(size, kind, self.now) for size in self.sizes_of(node)]
+        if is_region:  # It takes its results' memory in between that of its own values.
+            results = [_Buffer(size, kind, self.now) for size in sizes]
             self.buffers += results
         else:
-            results = [*self.results_of(node, "gathered" if is_weight(node) else kind)]
-        self.requests += [(block if block < 0 else results[block], size) for block, size in work.requests]
+            results = [self.new(size, kind) for size in sizes]
+        if work.requests:
+            self.requests += [(block if block < 0 else results[block], size) for block, size in work.requests]
         return results
+
+    def launch(self, exchange: _Exchange) -> Buffers:
+        inputs = self.held(exchange.inputs)
+        if exchange.reads_gradients:
+            _as_gradients(inputs)
+        return [*self.exchanged(exchange, inputs), *inputs] if self.on_gpu else inputs
+
+    def wait(self, launch: Node, exchange: _Exchange) -> Buffers:
+        held = self.read(launch)
+        return held[: len(exchange.sizes)] if self.on_gpu else self.exchanged(exchange, held)
+
+    def send(self, inputs: list[Node]) -> Buffers:
+        if self.on_gpu:  # NCCL's tensors are let go when a later send finds them delivered
+            earlier, self.sending = self.sending, self.hold(self.held(inputs))
+            self.release(earlier)
+        return ()
+
+    def set_gradient(self, source: Node, name: str) -> Buffers:
+        gradient = _as_gradients(self.read(source))
+        self.hold(() if name in self.gradients else gradient)
+        self.gradients.add(name)
+        return ()
 
     def accumulate(self, node: Node) -> Buffers:
         term = _as_gradients(self.read(first_input(node))) if node.target is ops.accumulate else None
@@ -168,60 +204,64 @@ class _Replay:
                 buffer.num_holders -= 1  # the node's value is about to hold it
         return self.sums[node]
 
-    def inputs_of(self, node: Node) -> Buffers:
+    def held(self, inputs: list[Node]) -> Buffers:
         """One buffer for each tensor. A parameter's is counted already, so it gets an empty one."""
-        what, inputs = ops.launched(node)
-        held = [(self.read(x) or [self.new(0, "weights")])[0] for x in inputs]
-        return (
-            _as_gradients(held)
-            if node.target is ops.launch and what.of_state and not what.is_gather
-            else held
-        )
+        return [(self.read(x) or [self.new(0, "weights")])[0] for x in inputs]
 
-    def exchanged(self, launch: Node, held: Buffers) -> Buffers:
+    def exchange_of(self, launch: Node) -> _Exchange:
         collective, inputs = ops.launched(launch)
         kind = "gathered" if collective.is_gather else "gradients"
-        sizes, kind = self.sizes_of(launch), kind if collective.of_state else "activations"
-        kind = _HOST if isinstance(collective, ToHost) else kind
+        kind = kind if collective.of_state else "activations"
         may_overwrite = collective.works_in_place and (
             self.on_gpu or self.target.mesh.size(collective.axes) == 2
         )
         is_symmetric = self.target.config.fsdp.symmetric_memory and collective.gathers_weights
-        pool = collective.communicator if is_symmetric else None
+        return _Exchange(
+            inputs,
+            reads_gradients=kind == "gradients",
+            sizes=_sizes_of(launch),
+            kind=_HOST if isinstance(collective, ToHost) else kind,
+            overwrites=donated(inputs) if may_overwrite else [False] * len(inputs),
+            pool=collective.communicator if is_symmetric else None,
+        )
+
+    def exchanged(self, exchange: _Exchange, held: Buffers) -> Buffers:
         return [
-            buffer if may_overwrite and is_donated else self.new(size, kind, pool)
-            for is_donated, buffer, size in zip(donated(inputs), held, sizes, strict=True)
+            buffer if overwrites else self.new(size, exchange.kind, exchange.pool)
+            for overwrites, buffer, size in zip(exchange.overwrites, held, exchange.sizes, strict=True)
         ]
 
     def read(self, node: Node) -> Buffers:
         return self.values.get(node) or self.shared.get(node, ())
 
     def results_of(self, node: Node, kind: str = "activations") -> Buffers:
-        return [self.new(size, kind) for size in self.sizes_of(node)]
-
-    def sizes_of(self, node: Node) -> list[int]:
-        if node not in self.sizes:
-            result: Any = value(node)
-            parts = result if isinstance(result, tuple | list) else [result]
-            self.sizes[node] = [sum(x.numel() * x.itemsize for x in tensors(part)) for part in parts]
-        return self.sizes[node]
+        return [self.new(size, kind) for size in _sizes_of(node)]
 
     def new(self, size: int, kind: str, pool: object = None) -> _Buffer:
-        self.buffers.append(_Buffer(size, kind, self.now, pool=pool))
+        buffer = _Buffer(size, kind, self.now, None, 0, pool)
+        self.buffers.append(buffer)
         if kind != _HOST:
-            self.request(self.buffers[-1], size)
-        return self.buffers[-1]
+            (self.requests if pool is None else self.pools[pool]).append((buffer, size))
+        return buffer
 
-    def request(self, buffer: _Buffer, size: int) -> None:
-        (self.requests if buffer.pool is None else self.pools[buffer.pool]).append((buffer, size))
-
-    def hold(self, buffers: Buffers, change: int = 1) -> Buffers:
+    def hold(self, buffers: Buffers) -> Buffers:
         for buffer in buffers:
-            buffer.num_holders += change
-            buffer.died = None if buffer.num_holders else self.now
-            if not buffer.num_holders:
-                self.request(buffer, 0)
+            buffer.num_holders += 1
+            buffer.died = None
         return buffers
+
+    def release(self, buffers: Buffers) -> None:
+        for buffer in buffers:
+            buffer.num_holders -= 1
+            if not buffer.num_holders:
+                buffer.died = self.now
+                (self.requests if buffer.pool is None else self.pools[buffer.pool]).append((buffer, 0))
+
+
+def _sizes_of(node: Node) -> list[int]:
+    result: Any = value(node)
+    parts = result if isinstance(result, tuple | list) else [result]
+    return [sum(x.numel() * x.itemsize for x in tensors(part)) for part in parts]
 
 
 def _as_gradients(buffers: Iterable[_Buffer]) -> Buffers:

@@ -11,9 +11,11 @@ from typing import Any
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import Mesh, check_depth
 from hyperlaunch.errors import InputError
+from hyperlaunch.graph.ir.garbage_collection import collect_recent
 from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.plan.advice import SMALL_STATE, built_with, ways_to_tune
+from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.changes import (
     USUAL_COMMUNICATORS,
     Changes,
@@ -103,7 +105,8 @@ def _search(
     say: Callable[[str], None],
     only_if_hopeful: bool = False,
 ) -> tuple[list[tuple[list[str], Plan]], str]:
-    sketch = sketch_of(job, model, packed, machine)
+    captures = Captures(model)
+    sketch = sketch_of(job, captures, packed, machine)
     left = candidates(job, sketch, packed, machine, fixed)
     if only_if_hopeful and min(each.rough.peak_bytes for each in left) > machine.usable_bytes:
         raise _NoneFits
@@ -119,8 +122,9 @@ def _search(
         num_planned = len(planned) + 1
         most = min(budget if num_planned <= budget else 2 * budget, total)
         say(f"Planning layout {num_planned} of at most {most}: {' '.join(candidate.overrides)}")
+        collect_recent()
         try:
-            planned[candidate] = make_plan(candidate.job, model, candidate.target.batch, machine)
+            planned[candidate] = make_plan(candidate.job, captures, candidate.target.batch, machine)
         except InputError as error:  # as for a model with an op that an axis cannot shard
             refusal, num_refused = refusal or error, num_refused + 1
             if candidate.target.mesh.size(["pp", "ep", "cp", "tp"]) > 1 or num_refused > budget:

@@ -10,7 +10,8 @@ Narayanan et al. (2021, arXiv:2104.04473) for pipelines and tensor parallelism.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 from torch.fx import Node
 
@@ -251,6 +252,12 @@ class Sketch:
         )
 
 
+@lru_cache(maxsize=256, typed=True)
+def _changed(section: Any, **keys: Any) -> Any:
+    """Thousands of layouts share a few sections, and each new one checks all its keys."""
+    return replace(section, **keys)
+
+
 def _choices(target: CompileSpec) -> Iterator[CompileSpec]:
     """What a choice by memory may come to, from the leanest to the fastest."""
     config = target.config
@@ -258,10 +265,10 @@ def _choices(target: CompileSpec) -> Iterator[CompileSpec]:
         yield target
     else:
         for policy in ("full", "selective", "none"):
-            config = replace(config, recompute=replace(config.recompute, policy=policy))
+            config = replace(config, recompute=_changed(config.recompute, policy=policy))
             yield replace(target, config=config)
     if config.reshards_by_memory and config.fsdp.enabled:
-        gathered = replace(config.fsdp, reshard_after_forward=False, reduce_once=config.fsdp.reduces_once)
+        gathered = _changed(config.fsdp, reshard_after_forward=False, reduce_once=config.fsdp.reduces_once)
         yield replace(target, config=replace(config, fsdp=gathered))
 
 

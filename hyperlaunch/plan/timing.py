@@ -7,7 +7,7 @@ others under way. Within a node of CPUs the core itself copies and adds, so noth
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from hyperlaunch.graph.analysis.cost import (
     route,
 )
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.messages import Message
 from hyperlaunch.graph.ir.program import TOTALS, Turn, size_of_totals, tied_sums
 from hyperlaunch.graph.ir.step import StepGraph, num_bytes, value
@@ -41,6 +40,15 @@ class Span:
     note: str = ""  # the micro-batch, or the axis
 
 
+class _Transfer(NamedTuple):
+    kind: str
+    axis: str
+    size: int
+    seconds: float
+    communicator: Any
+    wire: bool | str  # whether it leaves the node, or a way to the host
+
+
 @dataclass
 class RankTimes:
     """One rank's step. Its seconds are compute, exposed communication, or the bubble's idle time."""
@@ -55,7 +63,7 @@ class RankTimes:
 
     def spend(self, seconds: float, kind: str, note: str = "") -> None:
         last = self.spans[-1] if self.spans else None
-        if last and (last.kind, last.note, last.end) == (kind, note, self.now):
+        if last and last.end == self.now and last.kind == kind and last.note == note:
             last.end += seconds
         elif seconds:
             self.spans.append(Span(kind, self.now, self.now + seconds, note))
@@ -67,7 +75,8 @@ class RankTimes:
 
     def count(self, kind: str, axis: str, size: int) -> None:
         tally = self.traffic.setdefault((kind, axis), [0, 0])
-        tally[:] = tally[0] + 1, tally[1] + size
+        tally[0] += 1
+        tally[1] += size
 
     def extend(self, shorter: "RankTimes", count: int, per: int) -> None:
         """Add `count` micro-batches to the totals. `shorter` has `per` fewer. The spans stay as they are."""
@@ -115,7 +124,7 @@ def _meet(ranks: Sequence["_Rank"], collective: Collective, inputs: Sequence[Ten
     last = max(rank.clock.now for rank in ranks)
     for rank in ranks:
         rank.clock.now = last
-        rank.wait(rank.launch(collective, *rank.price(collective, inputs)))
+        rank.wait(rank.launch(rank.price(collective, inputs)))
 
 
 class _Rank:
@@ -125,42 +134,54 @@ class _Rank:
         self.target, self.kernels, self.messages, self.slowdown = step.target, kernels, messages, slowdown
         self.on_gpu = step.target.hardware.device == "cuda"
         self.clock = RankTimes()
-        # Each communicator's latest transfer, by its wire: whether it leaves the node, or a way to the host.
+        self.prices: dict[Node, tuple[Any, Any]] = {}
+        # Each communicator's latest transfer, by its wire.
         self.latest: dict[bool | str, dict[object, Span]] = defaultdict(dict)
 
     def run(self, program: Sequence[Turn]) -> Iterator[bool]:
         """Yields while it waits for a message that its sender's clock has not reached."""
-        clock, prices = self.clock, {}
+        clock, prices, starts = self.clock, self.prices, self.clock.starts
         under_way: dict[tuple[Node, int], Span] = {}
         for turn in program:
             phase, virtual_stage, micro_batch = turn.action
             note = f"micro-batch {micro_batch}, virtual stage {virtual_stage}"
-            for node in (instruction.node for instruction in turn.instructions):
-                what: Any = node.args[0] if node.args else None
-                while node.target is ops.receive and not self.messages[what]:
+            for node, _ in turn.instructions:
+                target, price = prices.get(node) or prices.setdefault(
+                    node, (node.target, self.price_of(node))
+                )
+                while target is ops.receive and not self.messages[price]:
                     yield True
-                clock.starts.append(clock.now)
-                if node.target is ops.launch:
-                    if node not in prices:
-                        prices[node] = self.price(what, [value(x) for x in ops.launched(node)[1]])
-                    under_way[node, micro_batch] = self.launch(what, *prices[node])
-                elif node.target is ops.wait:
-                    self.wait(under_way.pop((first_input(node), micro_batch)))
-                elif node.target is ops.send:
-                    self.send(what, sum(map(num_bytes, ops.launched(node)[1])))
-                elif node.target is ops.receive:
-                    transfer = self.messages[what].popleft()
+                starts.append(clock.now)
+                if target is ops.launch:
+                    under_way[node, micro_batch] = self.launch(price)
+                elif target is ops.wait:
+                    self.wait(under_way.pop((price, micro_batch)))
+                elif target is ops.send:
+                    self.messages[price.communicator].append(self.launch(price))
+                elif target is ops.receive:
+                    transfer = self.messages[price].popleft()
                     clock.count("recv", "pp", num_bytes(node))
                     clock.now = max(clock.now, transfer.start)
                     self.wait(transfer)
-                else:
-                    clock.spend(self.slowdown * self.kernels.work(node).seconds, phase, note)
+                elif price:
+                    clock.spend(price, phase, note)
+
+    def price_of(self, node: Node) -> Any:
+        """What `run` needs of a node in each micro-batch: its transfer, what it waits for, or its seconds."""
+        what: Any = node.args[0] if node.args else None
+        if node.target is ops.launch:
+            return self.price(what, [value(x) for x in ops.launched(node)[1]])
+        if node.target is ops.send:
+            return self.price_message(what, sum(map(num_bytes, ops.launched(node)[1])))
+        if node.target in (ops.wait, ops.receive):
+            return what
+        return self.slowdown * self.kernels.work(node).seconds
 
     def update(self, update: Footprint, step: StepGraph) -> None:
         """Chunks come from the host and go back while others are updated. Muon's rounds follow each other."""
         mesh, dtype = self.target.mesh, working_dtype(self.target)
         copies = [
-            self.launch(kind, size, exchange_seconds(kind, size, self.target))
+            self.launch(self.routed(kind, size, exchange_seconds(kind, size, self.target)))
             for size in update.copies
             for kind in (ToDevice(), ToHost())
         ]
@@ -171,7 +192,7 @@ class _Rank:
             exchange, tell = each.collectives(mesh)
             shards = [step.fake((mesh.size(each.shard_axes), each.size), dtype)]
             for collective in filter(None, (exchange, exchange, tell)):
-                self.wait(self.launch(collective, *self.price(collective, shards)))
+                self.wait(self.launch(self.price(collective, shards)))
             work = max(
                 sum(flops_of(as_worked_on(step.state[name], mesh)) for name, _ in slot) for slot in each.slots
             )
@@ -183,28 +204,27 @@ class _Rank:
                 self.slowdown * self.kernels.seconds(arithmetic_s, 30 * shards[0].nbytes, num_calls), "update"
             )
 
-    def price(self, collective: Collective, inputs: Sequence[Tensor]) -> tuple[int, float]:
-        """Bytes and seconds. A core also makes a few calls for each tensor of a bucket."""
+    def price(self, collective: Collective, inputs: Sequence[Tensor]) -> _Transfer:
+        """A core also makes a few calls for each tensor of a bucket."""
         calls_s = 0.0 if self.on_gpu else self.kernels.seconds(0, 0, 4 * len(inputs))
-        return collective.num_bytes(self.target.mesh, inputs), collective_seconds(
-            collective, inputs, self.target
-        ) + calls_s
+        seconds = collective_seconds(collective, inputs, self.target) + calls_s
+        return self.routed(collective, collective.num_bytes(self.target.mesh, inputs), seconds)
 
-    def launch(self, collective: Collective, size: int, seconds: float) -> Span:
-        self.clock.count(collective.kind, collective.axis, size)
+    def routed(self, collective: Collective, size: int, seconds: float) -> _Transfer:
         leaves_node = route(collective, self.target)[1] > 1
         wire = collective.kind if isinstance(collective, HostCopy) else leaves_node
-        return self.transfer(collective.communicator, wire, seconds, collective.kind, collective.axis)
+        return _Transfer(collective.kind, collective.axis, size, seconds, collective.communicator, wire)
 
-    def send(self, message: Message, size: int) -> None:
-        self.clock.count("send", "pp", size)
+    def price_message(self, message: Message, size: int) -> _Transfer:
         hardware, pair = self.target.hardware, message.ranks(self.target.mesh, 0)
         seconds = 1e-6 * hardware.latency_us + size / link_bytes_per_second(pair, self.target)
         leaves_node = len({rank // hardware.devices_per_node for rank in pair}) > 1
-        self.messages[message].append(self.transfer(message, leaves_node, seconds, "send", "pp"))
+        return _Transfer("send", "pp", size, seconds, message, leaves_node)
 
-    def transfer(self, communicator: object, wire: bool | str, seconds: float, kind: str, axis: str) -> Span:
+    def launch(self, transfer: _Transfer) -> Span:
+        kind, axis, size, seconds, communicator, wire = transfer
         clock, latest = self.clock, self.latest[wire]
+        clock.count(kind, axis, size)
         if not self.on_gpu and wire is not True:
             span = Span(kind, clock.now, clock.now + self.slowdown * seconds, axis)
             self.wait(span)
@@ -221,4 +241,5 @@ class _Rank:
         return span
 
     def wait(self, transfer: Span) -> None:
-        self.clock.spend(max(transfer.end - self.clock.now, 0.0), "exposed", transfer.note)
+        if transfer.end > self.clock.now:
+            self.clock.spend(transfer.end - self.clock.now, "exposed", transfer.note)

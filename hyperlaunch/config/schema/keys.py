@@ -80,19 +80,22 @@ class Key:
             return ""
         value = coerce(value, self.kind, self.name)
         for item in value if isinstance(value, tuple) else () if value is None else (value,):
-            given = f"{self.name}={shown(item)}"
             if self.path:
                 refuse_url(f"{self.name}=", item, or_hub_id=bool(self.or_name))
-            if self.choices and item not in self.choices:
-                hint = did_you_mean(str(item).lower(), self.choices)
-                raise InputError(f"{given} is not one of {', '.join(self.choices)}.{hint}")
-            if self.minimum is not None and item < self.minimum:
-                raise InputError(f"{given} is too small. Use {self.minimum} or more.")
-            if self.maximum is not None and item > self.maximum:
-                raise InputError(f"{given} is too large. Use {self.maximum} or less.")
-            if self.above is not None and item <= self.above:
-                raise InputError(f"{given} is too small. Use more than {self.above}.")
+            if fault := self._fault_of(item):
+                raise InputError(f"{self.name}={shown(item)} {fault}")
         return value
+
+    def _fault_of(self, item: Any) -> str | None:
+        if self.choices and item not in self.choices:
+            return f"is not one of {', '.join(self.choices)}.{did_you_mean(str(item).lower(), self.choices)}"
+        if self.minimum is not None and item < self.minimum:
+            return f"is too small. Use {self.minimum} or more."
+        if self.maximum is not None and item > self.maximum:
+            return f"is too large. Use {self.maximum} or less."
+        if self.above is not None and item <= self.above:
+            return f"is too small. Use more than {self.above}."
+        return None
 
 
 @dataclass(frozen=True)

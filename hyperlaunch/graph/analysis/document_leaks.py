@@ -22,6 +22,7 @@ from hyperlaunch.graph.analysis.loss_terms import logits_of
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import first_input, op_name
+from hyperlaunch.graph.ir.folded import need_every_block
 from hyperlaunch.graph.ir.op_table import Sharding, is_attention, is_pointwise, rule_of
 from hyperlaunch.graph.ir.step import Input, InputKind, StepGraph, state_name, tensors, value
 from hyperlaunch.graph.lowering.attention import banded
@@ -81,6 +82,7 @@ def check_stands_for(short: StepGraph, step: StepGraph) -> None:
 
 def leaks(step: StepGraph, fill: ReadBuffer | None) -> bool:
     """`fill` gives the model's buffers, which may hold masks. Without it they are made up too."""
+    need_every_block(step)  # Their buffers may differ.
     batch = step.target.batch
     length, shape = batch.seq_len, (batch.micro_batch_size, batch.seq_len)
     places = torch.arange(length).expand(shape)

@@ -25,32 +25,39 @@ class Timeline:
         self.earliest: dict[Node, int] = {}  # of each floating node
         self.latest: dict[Node, int] = {}
         self.depth: dict[Node, int] = {}  # how many launches lie on the floating path to it
-        nodes = [node for node in graph.nodes if node.op != "placeholder"]
-        fence = 0
-        for node in nodes:
+        fence, others = 0, []  # the nodes that float, and the barriers
+        for node in graph.nodes:
+            kind = effect(node)
+            if kind is Effect.INPUT:
+                continue
             self.slot[node] = len(self.anchors)
-            sources = [source for source in node.all_input_nodes if source.op != "placeholder"]
-            if self._floats(node, sources):
+            if self._floats(node, kind):
+                sources = [source for source in node.all_input_nodes if source.op != "placeholder"]
                 self.floating.append(node)
                 self.earliest[node] = max([fence, *(self.earliest.get(x, self.slot[x] + 1) for x in sources)])
                 self.depth[node] = max([0, *(self.depth.get(x, 0) for x in sources)]) + (
-                    node.target is ops.launch
+                    kind is Effect.LAUNCH
                 )
+                others.append(node)
             else:
                 self.anchors.append(node)
-                fence = len(self.anchors) if effect(node) is Effect.BARRIER else fence
-        for node in reversed(nodes):
+                if kind is Effect.BARRIER:
+                    fence = len(self.anchors)
+                    others.append(node)
+        for node in reversed(others):
             if node in self.earliest:
                 self.latest[node] = min([fence, *(self.latest.get(x, self.slot[x]) for x in node.users)])
-            elif effect(node) is Effect.BARRIER:
+            else:
                 fence = self.slot[node]
 
-    def _floats(self, node: Node, sources: list[Node]) -> bool:
+    def _floats(self, node: Node, kind: Effect) -> bool:
         """Communication, and what only passes its results on to the trainer."""
-        kind = effect(node)
-        if kind in (Effect.LAUNCH, Effect.WAIT):
+        if kind is Effect.LAUNCH or kind is Effect.WAIT:
             return True
-        follows = bool(sources) and all(source in self.earliest for source in sources)
+        sources = node.all_input_nodes
+        if self.earliest.keys().isdisjoint(sources):
+            return False
+        follows = all(source in self.earliest or source.op == "placeholder" for source in sources)
         if node.target is operator.getitem:
             return first_input(node).target is ops.wait
         return follows and (
@@ -63,8 +70,11 @@ class Timeline:
     def launches(self) -> list[Node]:
         return [node for node in self.floating if node.target is ops.launch]
 
-    def apply(self, slots: Mapping[Node, int]) -> None:
-        """Move floating nodes to these slots. What they read comes along, and what reads them follows."""
+    def apply(self, slots: Mapping[Node, int]) -> dict[Node, int]:
+        """Move floating nodes to these slots. What they read comes along, and what reads them follows.
+
+        Gives the slot that each then has.
+        """
         at: dict[Node, int] = {}
         for node in self.floating:
             sources = [at[source] for source in node.all_input_nodes if source in at]
@@ -89,6 +99,7 @@ class Timeline:
             for node in (*floating, anchor):
                 emit(node)
         reorder(self.graph, list(order)[:-1])
+        return at
 
 
 def _passes_on(node: Node) -> bool:

@@ -2,7 +2,6 @@
 
 import operator
 from enum import Enum
-from functools import cache
 from typing import Any
 
 import torch
@@ -42,21 +41,23 @@ _KNOWN = {
     ops.send: Effect.MESSAGE,
     ops.receive: Effect.MESSAGE,
     ops.region: Effect.PURE,
-    operator.getitem: Effect.PURE,
     UNSAFE_VIEW: Effect.VIEW,
 }
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg}
+_BY_ID: dict[int, tuple[Effect, Any]] = {}  # An op is slow to hash, and this is asked a million times.
 
 
 def effect(node: Node) -> Effect:
     if node.op != "call_function":
         return Effect.INPUT if node.op == "placeholder" else Effect.BARRIER
-    if node.target is operator.getitem and effect(first_input(node)) is Effect.VIEW:
-        return Effect.VIEW
-    return _effect_of(node.target)
+    target = node.target
+    if target is operator.getitem:
+        return Effect.VIEW if effect(first_input(node)) is Effect.VIEW else Effect.PURE
+    if (known := _BY_ID.get(id(target))) is None:
+        known = _BY_ID[id(target)] = _effect_of(target), target
+    return known[0]
 
 
-@cache
 def _effect_of(target: Any) -> Effect:
     if target in _KNOWN:
         return _KNOWN[target]

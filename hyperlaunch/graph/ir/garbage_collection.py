@@ -17,6 +17,22 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def until_the_command_ends() -> Iterator[None]:
+    """As `without_collection`, and what is left is not walked afterwards."""
+    with without_collection():
+        try:
+            yield
+        finally:
+            gc.freeze()
+            gc.unfreeze()  # All is now in the oldest generation, which is seldom collected.
+
+
+def collect_recent() -> None:
+    """Free the graphs that have been dropped, without walking what has outlived an earlier collection."""
+    gc.collect(0)
+
+
 def freeze_survivors() -> None:
     """Leave all that lives now out of later collections.
 

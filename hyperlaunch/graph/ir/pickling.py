@@ -19,7 +19,7 @@ from hyperlaunch.graph.ir.step import StepGraph
 
 _KNOWN_OPS = ("aten", "prims", "hyperlaunch")
 _KNOWN_CODE = ("hyperlaunch", "torch", "builtins", "_operator", "collections", "copyreg", "functools")
-_OF_THIS_PROCESS = ("objective", "fake_mode", "gather", "capture_again", "rank")
+_OF_THIS_PROCESS = ("objective", "fake_mode", "fake_calls", "gather", "capture_again", "rank")
 
 
 class NotPicklable(Exception):

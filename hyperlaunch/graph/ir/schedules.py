@@ -10,6 +10,7 @@ Each has a warm-up of forwards, a steady state of one forward and one backward i
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from hyperlaunch.graph.ir.step import CompileSpec, Phase
@@ -108,8 +109,13 @@ def simulate(
     return times
 
 
-def in_order_of_time(stages: Sequence[Sequence[Action]]) -> list[Action | Transfer]:
+def in_order_of_time(stages: Sequence[Sequence[Action]]) -> Sequence[Action | Transfer]:
     """All stages' actions, and the transfers between them, as they start on equally fast stages."""
+    return _in_order_of_time(tuple(map(tuple, stages)))
+
+
+@lru_cache(maxsize=4)  # Each stage asks.
+def _in_order_of_time(stages: tuple[tuple[Action, ...], ...]) -> tuple[Action | Transfer, ...]:
     defers_weights = any(action.phase is Phase.WEIGHTS for action in stages[0])
     times = simulate(stages, lambda a: 2 if a.phase is Phase.BACKWARD and not defers_weights else 1)
     halfway = {
@@ -129,7 +135,7 @@ def in_order_of_time(stages: Sequence[Sequence[Action]]) -> list[Action | Transf
                 (0, -sender.virtual_stage) if sender.phase is Phase.FORWARD else (1, sender.virtual_stage)
             )
             moments[Transfer(sender, action)] = (moves, sent, *furthest)
-    return sorted(moments, key=moments.__getitem__)
+    return tuple(sorted(moments, key=moments.__getitem__))
 
 
 def _needs(action: Action, last_virtual_stage: int) -> Action | None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -25,8 +26,12 @@ def complete(step: StepGraph) -> None:
 
 def results(step: StepGraph) -> Counter[str]:
     """How many terms the step gives for each gradient, and for its loss."""
-    sinks = [node for node in step.nodes() if node.target in (ops.set_gradient, ops.add_loss)]
-    return Counter(str(node.args[1]) if node.target is ops.set_gradient else "the loss" for node in sinks)
+    gradients = [str(node.args[1]) for node in _calls(step, ops.set_gradient)]
+    return Counter(gradients + ["the loss"] * len(_calls(step, ops.add_loss)))
+
+
+def _calls(step: StepGraph, op: Any) -> list[Node]:
+    return [x for graph in step.graphs for x in graph.find_nodes(op="call_function", target=op, sort=False)]
 
 
 def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
@@ -35,10 +40,10 @@ def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
     left = results(step)
     for name in sorted(results_before - left):
         yield f"{'a term of ' if left[name] else ''}the result for {name} is gone"
-    for node in step.nodes():
-        if node.target is ops.set_gradient and node.args[1] not in step.state:
+    for node in _calls(step, ops.set_gradient):
+        if node.args[1] not in step.state:
             yield f"it sets a gradient for {node.args[1]}, which is no parameter"
-        elif node.target is ops.set_gradient:
+        else:
             spec, shape = step.state[str(node.args[1])], tuple(value(node.args[0]).shape)
             if label(node).virtual_stage % step.target.mesh.pp not in spec.stages:
                 yield f"the gradient of {node.args[1]} is set on a stage that does not hold it"
@@ -47,17 +52,19 @@ def faults(step: StepGraph, results_before: Counter[str]) -> Iterator[str]:
 
 
 def _faults(graph: Graph) -> Iterator[str]:
-    defined: set[Node] = set()
+    defined: dict[Node, int] = {}  # with how late in the step each is made
     for node in graph.nodes:
-        if node.op not in ("placeholder", "call_function", "output"):
+        op, target = node.op, node.target
+        order = 0 if op == "placeholder" else _ORDER[label(node).when]
+        if op not in ("placeholder", "call_function", "output"):
             yield f"{node.name} is a {node.op} node, and only call_function nodes can run"
         for source in node.all_input_nodes:
             if source not in defined:
                 yield f"{node.name} reads {source.name} before it is made"
-            elif source.op != "placeholder" and _ORDER[label(source).when] > _ORDER[label(node).when]:
+            elif defined[source] > order:
                 yield f"{node.name} runs in micro-batches in which {source.name} does not"
-        if node.target is ops.launch and [user.target for user in node.users] != [ops.wait]:
+        if target is ops.launch and [user.target for user in node.users] != [ops.wait]:
             yield f"{node.name} needs exactly one wait"
-        if node.target is ops.wait and first_input(node).target is not ops.launch:
+        if target is ops.wait and first_input(node).target is not ops.launch:
             yield f"{node.name} waits for something that is no launch"
-        defined.add(node)
+        defined[node] = order

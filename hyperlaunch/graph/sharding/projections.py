@@ -39,43 +39,55 @@ def projection_of(node: Node) -> Projection | None:
     return Projection(node, x, name, output_dim) if name and value(weight).dim() == 2 else None
 
 
-def sections_of(projection: Projection) -> tuple[int, ...]:
+Stretches = set[tuple[int, int]]  # of features: the start and the stop of each
+
+
+def sections_of(projection: Projection, known: dict[Any, Stretches] | None = None) -> tuple[int, ...]:
     """The sizes of the parts that the model cuts the output's features into, as in a fused QKV or gate-up.
 
-    The strides of the views say which features they show, whichever ops made them.
+    The strides of the views say which features they show, whichever ops made them. What is added to the
+    residual stream is followed to the model's end, so calls on one graph may share what is `known`.
     """
-    return _sections(projection.node)
+    return _sections(projection.node, {} if known is None else known)
 
 
-def _sections(source: Node) -> tuple[int, ...]:
+def _sections(source: Node, known: dict[Any, Stretches]) -> tuple[int, ...]:
     whole = value(source)
-    num_features, found, seen = whole.shape[-1], set[tuple[int, int]](), set()
-    pending = [source]
+    sizes, pending = (whole.numel(), whole.shape[-1]), [source]
     while pending:
-        for user in pending.pop().users:
-            results = tensors(value(user))
-            if user in seen or not results:
-                continue
-            seen.add(user)
-            if effect(user) is Effect.VIEW and _is_view_of(results[0], user):
-                shown = _features_in(results[0], num_features) if user.users and len(results) == 1 else None
-                if shown is not None and len(shown) < num_features:
-                    sizes = _sections_after_convolution(user, len(shown)) or [len(shown)]
-                    found.update(itertools.pairwise(itertools.accumulate(sizes, initial=shown.start)))
-                else:
-                    pending.append(user)
-            elif _keeps_features(user, whole):
-                pending.append(user)
-    ranges = sorted(found)
-    tiles = [start for start, _ in ranges] + [num_features] == [0] + [stop for _, stop in ranges]
+        found, further = _cuts_of(pending[-1], whole)
+        if missing := [node for node in further if (node, sizes) not in known]:
+            pending += missing
+        else:
+            known[pending.pop(), sizes] = found.union(*(known[node, sizes] for node in further))
+    ranges = sorted(known[source, sizes])
+    tiles = [start for start, _ in ranges] + [whole.shape[-1]] == [0] + [stop for _, stop in ranges]
     return tuple(stop - start for start, stop in ranges) if tiles else ()
+
+
+def _cuts_of(node: Node, whole: Tensor) -> tuple[Stretches, list[Node]]:
+    """What its readers cut from it, and those that keep all its features."""
+    num_features, found, further = whole.shape[-1], Stretches(), []
+    for user in node.users:
+        if not (results := tensors(value(user))):
+            continue
+        if effect(user) is Effect.VIEW and _is_view_of(results[0], user):
+            shown = _features_in(results[0], num_features) if user.users and len(results) == 1 else None
+            if shown is not None and len(shown) < num_features:
+                sizes = _sections_after_convolution(user, len(shown)) or [len(shown)]
+                found.update(itertools.pairwise(itertools.accumulate(sizes, initial=shown.start)))
+            else:
+                further.append(user)
+        elif _keeps_features(user, whole):
+            further.append(user)
+    return found, further
 
 
 def _sections_after_convolution(view: Node, num_features: int) -> tuple[int, ...]:
     """Mamba 2 convolves one part of its projection, and then cuts that up further."""
     while len(view.users) == 1 and effect(view) is Effect.VIEW:
         view = next(iter(view.users))
-    return _sections(view) if view.target is causal_conv and value(view).shape[-1] == num_features else ()
+    return _sections(view, {}) if view.target is causal_conv and value(view).shape[-1] == num_features else ()
 
 
 def _is_view_of(result: Tensor, node: Node) -> bool:

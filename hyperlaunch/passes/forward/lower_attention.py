@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
+from hyperlaunch.graph.ir.folded import num_alike
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import StepGraph
 from hyperlaunch.graph.lowering.attention.exchange import Exchange
@@ -40,9 +41,12 @@ class LowerAttention(GraphPass):
             output, sums = (exchange if attention.is_split else kernels)(given)
             return output.transpose(1, 2), sums
 
+        modes = Counter[str]()
         for node in step.graph.find_nodes(op="call_function", target=ops.attend):
             expander.expand(node, partial(lower, node))
-        step.cp_modes = _listed(exchange.counts)
+            modes.update({mode: count * num_alike(step, node) for mode, count in exchange.counts.items()})
+            exchange.counts.clear()
+        step.cp_modes = _listed(modes)
         along_cp = f"; along cp: {step.cp_modes}" if step.cp_modes else ""
         return f"kernels: {_listed(kernels.counts) or 'none'}{along_cp}"
 

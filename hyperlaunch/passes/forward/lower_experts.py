@@ -18,6 +18,7 @@ from hyperlaunch.config.schema.layout import check_experts
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
+from hyperlaunch.graph.ir.folded import num_alike
 from hyperlaunch.graph.ir.op_table import Sharding, rule_of
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import ExpertLayers, Split, StepGraph, state_name, value, where
@@ -38,7 +39,7 @@ class LowerExperts(GraphPass):
         _split_weights(step, mixtures)
         expander, found = NodeExpander(step), Counter[ExpertLayers]()
 
-        def lower(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+        def lower(node: Node, x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensor:
             layer = Layer(len(indices), indices.shape[1], ops.experts_of(*rest), target)
             mode = layer.mode()
             layer.refuse_waits_in_a_cuda_graph(mode)
@@ -48,11 +49,11 @@ class LowerExperts(GraphPass):
                 ExpertLayers(
                     mode, kernel, layer.num_local, schedule.usual, schedule.most, layer.most_bytes(mode)
                 )
-            ] += 1
+            ] += num_alike(step, node)
             return Dispatch(expander, layer, mode, rest[-1])(x, indices, weights)
 
         for node in mixtures:
-            expander.expand(node, lower)
+            expander.expand(node, partial(lower, node))
         step.expert_layers = dict(found)
         return ", ".join(f"{count} x {each.mode} with {each.kernel} matmuls" for each, count in found.items())
 

@@ -53,8 +53,10 @@ class Recompute(GraphPass):
                     relabel(node, recompute=True)
         is_auto = bool(target.config.chosen_by_memory)
         is_limited = target.training and (is_auto or config.budget_mb is not None)
+        forward = forward_units(step.nodes()) if is_limited else []
         for index, actions in enumerate(actions_of(target) if is_limited else ()):
-            stage = _Stage(step, index, most_in_flight(actions) / target.config.pp.chunks)
+            runs = [run for run in forward if label(run[0]).virtual_stage % target.mesh.pp == index]
+            stage = _Stage(step, runs, most_in_flight(actions) / target.config.pp.chunks)
             if config.budget_mb is not None:
                 stage.limit(config.budget_mb)
             if target.budgets:
@@ -80,10 +82,9 @@ def _is_worth_keeping(node: Node) -> bool:
 class _Stage:
     """The forward units of one stage of the pipeline."""
 
-    def __init__(self, step: StepGraph, index: int, num_in_flight: float) -> None:
+    def __init__(self, step: StepGraph, runs: list[list[Node]], num_in_flight: float) -> None:
         self._step, self._num_in_flight, self.gathered_bytes = step, num_in_flight, 0.0
-        forward = forward_units(step.nodes())
-        self._runs = [run for run in forward if label(run[0]).virtual_stage % step.target.mesh.pp == index]
+        self._runs = runs
 
     def activation_bytes(self) -> float:
         return activation_bytes(saved_values(itertools.chain(*self._runs))) * self._num_in_flight

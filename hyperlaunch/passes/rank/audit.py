@@ -98,18 +98,20 @@ def events(step: StepGraph, rank: int) -> Iterator[Event]:
         for action, node in turn.posts:
             yield (event := begin(node.args[0], tensors(value(node)), action))
             started[node, action.micro_batch] = event.number
-        for node in (instruction.node for instruction in turn.instructions):
-            if node.target in (ops.launch, ops.send):
-                if node in alike:
-                    event = alike[node]._replace(number=next(numbers), action=str(turn.action))
+        text, micro_batch = str(turn.action), turn.action.micro_batch
+        for node, _ in turn.instructions:
+            target = node.target
+            if target is ops.wait or target is ops.receive:
+                source = first_input(node) if target is ops.wait else node
+                yield Event(started.pop((source, micro_batch)), True)
+            elif target is ops.launch or target is ops.send:
+                if like := alike.get(node):
+                    event = Event(next(numbers), False, like.group, like.members, like.signature, text)
                 else:
                     event = begin(node.args[0], [value(x) for x in ops.launched(node)[1]], turn.action)
-                    alike |= {node: event} if node.target is ops.launch else {}
+                    alike |= {node: event} if target is ops.launch else {}
                 yield event
-                started[node, turn.action.micro_batch] = event.number
-            elif node.target in (ops.wait, ops.receive):
-                source = first_input(node) if node.target is ops.wait else node
-                yield Event(started.pop((source, turn.action.micro_batch)), waits=True)
+                started[node, micro_batch] = event.number
     closing = [sum_ for sum_ in tied_sums(step) if stage in sum_.stages]
     for collective in [*closing, TOTALS] if mesh.world_size > 1 else []:
         yield (event := begin(collective, [], "end of the step"))

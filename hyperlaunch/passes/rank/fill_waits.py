@@ -93,4 +93,6 @@ class _Order:
         return trace_back(nodes, lambda node: node in self._place and node not in self._done)[0]
 
     def _emit(self, node: Node) -> None:
+        if node in self._done:
+            return
         self._done |= dict.fromkeys(sorted(self._needed_by([node]), key=self._place.__getitem__))

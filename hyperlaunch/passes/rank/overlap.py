@@ -76,9 +76,8 @@ class _Scheduler:
         for launch in timeline.launches:
             if not is_needed[launch]:
                 link_free = self._postpone(launch, link_free)
-        timeline.apply(self.slots)
-        after = Timeline(timeline.graph)
-        return sum(after.slot[x] < after.slot[wait_of(x)] for x in after.launches), len(after.launches)
+        at = timeline.apply(self.slots)
+        return sum(at[x] < at[wait_of(x)] for x in is_needed), len(is_needed)
 
     def _prefetch(self, launch: Node, link_free: float) -> float:
         """For a result that compute reads. Gives the time by which earlier ones should be through."""

@@ -1,0 +1,1 @@
+"""Lowering a few blocks for all that are alike."""
