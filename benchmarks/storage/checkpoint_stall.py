@@ -47,7 +47,7 @@ def measure(job, world, supervisor):
         engine = start_engine(job, model, data, world)
     optimizer = Optimizer(engine, job.optimizer)
     endless = RunLength(replace(run.train, steps=10**9, epochs=None), len(data.train))
-    batches = training_batches(data.train, engine.inputs, engine.rows, endless)
+    batches = training_batches(data.train, engine.inputs, engine.trimmer(), endless)
     committed, numbers = threading.Event(), itertools.count(1)
     saver = Saver(CheckpointStore(job.folder), 1, world, after_commit=lambda folder: committed.set())
 

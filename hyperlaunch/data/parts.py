@@ -175,12 +175,6 @@ class PartBuilder:
                     f"{count:,} of {_count(packing.num_documents, noun)} {what}, "
                     f"the first at {corpus.place(first)}.{advice}"
                 )
-        padding = 1 - packing.num_places / max(packing.num_rows * self.seq_len, 1)
-        if packing.num_rows >= 16 and padding > 0.5:
-            self.notes.append(
-                f"{name}: {padding:.0%} of each sequence is padding, as it takes at most "
-                f"{_count(rules.most, 'document')}. A lower train.seq_len wastes less."
-            )
         identity = [corpus.digest, rules.most, *(astuple(selection) if selection else ())]
         if rules.shares_prefixes:
             identity.append(packing.digest)

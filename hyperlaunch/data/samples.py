@@ -15,6 +15,7 @@ from hyperlaunch.data.order import dealt, mixed, shares_of, shuffled
 from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, Gallery
 
 IGNORED = -100
+_ROWS_AT_ONCE = 4096
 SUBTREE_ENDS = "subtree_ends"  # in a batch that has trees: [rows, seq_len]
 Arrays = dict[str, np.ndarray]  # a batch, by the names that objectives have for its tensors
 
@@ -72,6 +73,17 @@ class PackedRows:
         _, firsts, stops = self.pieces(index).T
         return stops - firsts
 
+    def longest(self, enough: int) -> int:
+        """The most places that a row uses. The search ends at one that uses `enough`."""
+        most = 0
+        for first in range(0, self.num_rows, _ROWS_AT_ONCE):
+            bounds = self._rows[first : first + _ROWS_AT_ONCE + 1]
+            _, firsts, stops = self._pieces[bounds[0] : bounds[-1]].T
+            most = max(most, int(np.add.reduceat(stops - firsts, bounds[:-1] - bounds[0]).max()))
+            if most >= enough:
+                break
+        return most
+
     def fill(self, index: int, tokens: np.ndarray, labels: np.ndarray, positions: np.ndarray) -> None:
         inputs, sizes = self.places(index), self.sizes(index)
         used = len(inputs)
@@ -124,6 +136,21 @@ class Samples:
         if not self._endless:
             stop = len(self) if stop is None else min(stop, len(self))
         return [self._number_of(index) if stop is None or index < stop else None for index in indices]
+
+    @property
+    def has_padding(self) -> bool:
+        """Whether rows may end in padding. What a user's data set pads is unknown, and counts as real."""
+        return any(isinstance(part, PackedRows) for part in self._parts)
+
+    def lengths(self, numbers: Sequence[int | None]) -> list[int]:
+        """The real tokens of the rows with these numbers."""
+        rows = (None if number is None else self._part_of(number) for number in numbers)
+        return [0 if row is None else int(row[0].sizes(row[1]).sum()) or self._seq_len for row in rows]
+
+    def longest(self, seq_len: int) -> int:
+        """The most real tokens in a row."""
+        found = (part.longest(seq_len) if isinstance(part, PackedRows) else seq_len for part in self._parts)
+        return max(found, default=0)
 
     def evened(self, indices: range, stop: int) -> Sequence[int]:
         """A step's indices, in an order that gives ranks and micro-batches even work in attention."""

@@ -11,6 +11,7 @@ from hyperlaunch.engine.eager.engine import EagerEngine
 from hyperlaunch.engine.engine import Engine
 from hyperlaunch.engine.graph.engine import GraphEngine
 from hyperlaunch.engine.hardware import hardware_of, stated_hardware
+from hyperlaunch.engine.trimming import Longest
 from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.passes.base import PassReport
@@ -26,6 +27,7 @@ def build_engine(
     *,
     training: bool = True,
     budgets: tuple[float, ...] = (),
+    longest: Longest | None = None,
     dump_dir: Path | None = None,
     after_capture: Callable[[], None] = lambda: None,
 ) -> Engine:
@@ -57,4 +59,5 @@ def build_engine(
         uses_cache=True,
         training=training,
         budgets=budgets,
+        longest=longest,
     )

@@ -26,7 +26,7 @@ def as_if_short(job: Job, device: str) -> Job:
 
 
 def with_compiling_settled(
-    job: Job, model: "BuiltModel", batch: BatchShape, num_steps: int, device: str, world_size: int
+    job: Job, model: "BuiltModel", batch: BatchShape, num_steps: float, device: str, world_size: int
 ) -> Job:
     """`num_steps` are those of the whole run, also of the launches before this one."""
     num_micro_batches = num_steps * batch.global_batch_size / batch.micro_batch_size

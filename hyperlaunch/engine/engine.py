@@ -15,6 +15,7 @@ from hyperlaunch.engine.loss_scale import LossScale
 from hyperlaunch.engine.optimizer_guard import guard
 from hyperlaunch.engine.shards import LocalShard, WeightSource
 from hyperlaunch.engine.totals import Totals
+from hyperlaunch.engine.trimming import Arrangement, Trimmer, TypicalSteps
 from hyperlaunch.graph.ir.step import PRECISIONS, ModelLayout
 from hyperlaunch.nn.slices import slices
 from hyperlaunch.objectives.terms import Batch, Row
@@ -31,19 +32,29 @@ class StepResult:
     num_tokens: Tensor
     terms: Mapping[str, Tensor] = field(default_factory=dict)  # the objective's, each without its weight
     loss_scale: Tensor | None = None  # in fp16, the one that this step ran with
+    real_share: float = 1.0  # of the global batch's tokens, without the padding that the data knows of
+
+
+class TrimmedBatch(dict[str, Tensor]):
+    """A rank's rows as a `Trimmer` has arranged them. They still have their padding."""
+
+    def __init__(self, tensors: Batch, arrangement: Arrangement) -> None:
+        super().__init__(tensors)
+        self.arrangement = arrangement
 
 
 class Engine(ABC):
     """A step, an evaluation, and this rank's shards. Both calls are collective."""
 
     flops = 0.0
-    """Of the plain model's forward and backward over the global batch, if that is known."""
+    """Of the plain model's forward and backward over a global batch without padding, if that is known."""
 
     def __init__(
         self, layout: ModelLayout, inputs: Mapping[str, Row], shards: dict[str, LocalShard], world: World
     ) -> None:
         self.layout, self.inputs, self.shards, self.world = layout, inputs, shards, world
-        self.target, self.mesh, self.dtype = layout.target, layout.target.mesh, layout.target.dtype
+        self.target = replace(layout.target, batch=layout.target.batch.uncut)
+        self.mesh, self.dtype = self.target.mesh, self.target.dtype
         self.rows = self.target.batch.rows(self.mesh, world.rank)
         self.num_parameters = layout.num_parameters
         self.loss_scale = LossScale(world.device) if self.target.scales_loss else None
@@ -51,8 +62,12 @@ class Engine(ABC):
         self._gradients_apart: dict[str, Tensor] = {}
 
     @abstractmethod
+    def trimmer(self, steps: TypicalSteps = (), num_steps: int = 0, training: bool = True) -> Trimmer:
+        """Get ready for `num_steps` such steps, and say how to arrange their rows. Collective."""
+
+    @abstractmethod
     def measure(self, batch: Batch) -> Totals:
-        """The objective's sums over all ranks, in eval mode. `batch` has this rank's `rows`."""
+        """The objective's sums over all ranks, in eval mode. `batch` is trimmed, or this rank's `rows`."""
 
     @abstractmethod
     def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
@@ -60,6 +75,11 @@ class Engine(ABC):
 
     def look_ahead(self, batch: Batch) -> None:  # noqa: B027
         """Begin to read the pictures of a batch that will come. It is called from another thread."""
+
+    def places_of(self, batch: Batch) -> list[int]:
+        """Where each of its rows stands in the global batch. That of mere padding does not matter."""
+        places = batch.arrangement.places if isinstance(batch, TrimmedBatch) else self.rows
+        return [place or 0 for place in places]
 
     def step(self, batch: Batch, index: int) -> StepResult:
         """Set each shard's gradient. Random numbers follow from `index`."""
@@ -71,6 +91,9 @@ class Engine(ABC):
         if totals.loads and (rate := self.target.config.moe.bias_rate):
             update_biases(self.shards, totals, rate, (loss + norm).isfinite())
         result = StepResult(loss, norm, totals.num_tokens.long(), totals.means())
+        if isinstance(batch, TrimmedBatch):
+            lengths = batch.arrangement.lengths
+            result = replace(result, real_share=sum(lengths) / len(lengths) / self.target.batch.seq_len)
         if self.loss_scale is None:
             return result
         # Clipping by a norm of NaN would spoil even gradients of zero.

@@ -115,6 +115,11 @@ class Objective:
         return rows if self.is_plain else rows | {IS_SAMPLE: Row(torch.bool)}
 
     @property
+    def may_count_padding(self) -> bool:
+        """A term that the user or the model computes may be a mean over all tokens of a row."""
+        return self.is_custom or any(weight is not None for weight in self.reads.values())
+
+    @property
     def has_sequences(self) -> bool:
         return self.takes_tokens or any(_LENGTH in row for row in self.declared.values())
 

@@ -19,7 +19,7 @@ Table = list[list[str]]
 """The first row holds the headings."""
 
 _LOSSES = {"loss": "Training loss", "eval_loss": "Evaluation loss"}
-_OTHER_CURVES = {"lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_s": "Tokens a second"}
+_OTHER_CURVES = {"lr": "Learning rate", "grad_norm": "Gradient norm", "real_tokens_per_s": "Tokens a second"}
 
 
 @dataclass(frozen=True)

@@ -82,10 +82,10 @@ class Display(logging.Handler):
             return
         # The median passes over the first step, which warms the device up.
         step_s = statistics.median_low(recent["step_s"] for recent in self._recent)
-        speedup = row["step_s"] / step_s
-        speed = f"{row['tokens_per_s'] * speedup:,.0f} tokens/s"
-        if "mfu" in row:
-            speed += f"  MFU {row['mfu'] * speedup:.1%}"
+        typical = sorted(self._recent, key=lambda recent: recent["real_tokens_per_s"])[len(self._recent) // 2]
+        speed = f"{typical['real_tokens_per_s']:,.0f} tokens/s"
+        if "mfu" in typical:
+            speed += f"  MFU {typical['mfu']:.1%}"
         memory = f"{row['peak_memory_bytes'] / 2**30:.2f} GiB"
         left = f"{timedelta(seconds=round(step_s * (length.last_step - step)))} left"
         head = f"step {step}/{length.last_step}  loss {row['loss']:.4f}"

@@ -46,7 +46,7 @@ class RunResults:
 
     @property
     def median_tokens_per_s(self) -> float | None:
-        speeds = [speed for speed in self.values("tokens_per_s") if speed > 0]
+        speeds = [x for x in self.values("real_tokens_per_s") if x > 0]
         return statistics.median(speeds) if speeds else None
 
     @property
@@ -73,6 +73,8 @@ def read_run(folder: Path) -> RunResults:
     except InputError as error:
         results.problems.append(f"Its keys are not shown: {error}")
     for row in _read_rows(folder / METRICS_FILE, "loss", results.problems):
+        if "tokens_per_s" in row:  # Earlier releases wrote only the rate with padding.
+            row.setdefault("real_tokens_per_s", row["tokens_per_s"])
         for name, value in row.items():
             if name != "step" and isinstance(value, int | float | None):
                 results.curves.setdefault(name, []).append(_point(row, name))

@@ -30,7 +30,7 @@ from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.pairs import PairSamples
 from hyperlaunch.data.samples import Samples, num_evaluated
 from hyperlaunch.engine.batches import as_tensors
-from hyperlaunch.engine.engine import Engine
+from hyperlaunch.engine.engine import Engine, TrimmedBatch
 from hyperlaunch.engine.loss_scale import WAY_OUT
 from hyperlaunch.engine.shards import LocalShard, WeightSource
 from hyperlaunch.errors import InputError
@@ -117,9 +117,13 @@ class ReferenceLogprobs:
         saved_at = time.monotonic()
         for first in range(0, len(numbers), size):
             some = numbers[first : first + size]
-            own = [*some, *[None] * (size - len(some))][engine.rows.start : engine.rows.stop]
             with supervisor.busy("compiling") if first == 0 else nullcontext():
-                found = engine.measure(as_tensors(samples.arrays_of(own), engine.inputs)).sums["logprobs"]
+                # On one program, so that a row's values do not depend on which others were missing.
+                trimmer = engine.trimmer(training=False)
+                arrangement = trimmer.arrange(samples.lengths([*some, *[None] * (size - len(some))]), 0)
+                own = [None if place is None else some[place] for place in arrangement.places]
+                batch = TrimmedBatch(as_tensors(samples.arrays_of(own), engine.inputs), arrangement)
+                found = engine.measure(batch).sums["logprobs"]
                 table[some] = found[: len(some)].cpu().numpy()
             if not np.isfinite(table[some]).all():
                 fix = WAY_OUT if engine.dtype == torch.float16 else "Check its weights."

@@ -37,14 +37,13 @@ log = logging.getLogger(__name__)
 
 def evaluate(engine: Engine, samples: Samples, config: EvalConfig, supervisor: Supervisor) -> Row:
     """Each term over all samples, each once. Raises `Stopped` on all ranks if a signal comes first."""
-    world, batch_size = engine.world, engine.target.batch.global_batch_size
-    count = num_evaluated(samples, config)
+    world, count = engine.world, num_evaluated(samples, config)
     stop_poll = StopPoll(world, supervisor)
     stop_poll.poll()
     totals: Any = None
-    for batch in evaluation_batches(
-        samples, engine.inputs, engine.rows, batch_size, count, engine.look_ahead
-    ):
+    with supervisor.busy("compiling"):
+        batches = evaluation_batches(samples, engine, count)
+    for batch in batches:
         if stop_poll.signal is not None:
             raise Stopped(stop_poll.signal)
         with supervisor.busy("compiling") if totals is None else nullcontext():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -14,9 +15,10 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.pictures.reader import PictureReader
 from hyperlaunch.data.pictures.workers import num_workers
+from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.distributed.device import device_name
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.batches import check_inputs
+from hyperlaunch.engine.batches import check_inputs, longest_rows, typical_steps
 from hyperlaunch.engine.build import build_engine
 from hyperlaunch.engine.compiling import with_compiling_settled
 from hyperlaunch.engine.engine import Engine
@@ -80,7 +82,12 @@ def settle_compiling(job: Job, model: BuiltModel, data: Data, num_steps: int, wo
     if job.engine.is_eager:
         return job
     batch, device = job.recipe.batch_shape(data.packed), world.device.type
-    settled = with_compiling_settled(job, model, batch, num_steps, device, world.size)
+    length, real_share = RunLength(job.recipe.train, len(data.train)), 1.0
+    # `plan` knows no padding, and counts on fused kernels for a job of many steps. Short rows need none.
+    if length.by_epoch or data.train.longest(batch.seq_len) <= batch.seq_len // 2:
+        steps = typical_steps(data.train, length)
+        real_share = sum(share * fmean(lengths) for share, lengths in steps) / batch.seq_len
+    settled = with_compiling_settled(job, model, batch, num_steps * real_share, device, world.size)
     if settled is not job:
         log.info("This job is too short to gain by compiling. inductor.mode=regional compiles it anyway.")
     check_toolchain(settled.engine.passes, device)
@@ -105,6 +112,7 @@ def start_engine(
         world,
         training=training,
         budgets=budgets,
+        longest=longest_rows(data, batch.seq_len),
         dump_dir=dump_dir,
         after_capture=after_capture,
     )

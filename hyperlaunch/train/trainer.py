@@ -5,7 +5,7 @@ import logging
 from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import Data
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.batches import training_batches
+from hyperlaunch.engine.batches import training_batches, typical_steps
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.optim.build import build_optimizer
 from hyperlaunch.optim.groups import assign_groups, describe_groups
@@ -51,6 +51,7 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
             engine = start_engine(
                 job, weights.model, data, world, True, dump_dir, folder.provenance.note_imports
             )
+            trimmer = engine.trimmer(typical_steps(data.train, start.length), start.length.last_step)
         resumed, length = start.resumed.folder if start.resumed else None, start.length
         launch = Launch(job, engine, data, weights, folder.path, resumed, length.samples_left, supervisor)
         task.prepare(launch)
@@ -62,7 +63,7 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
             folder.restore(engine, optimizer, callbacks)
         # Only now is the launch accepted. One that was refused has left the folder as it was.
         with callbacks.running() as running:
-            batches = training_batches(data.train, engine.inputs, engine.rows, length, engine.look_ahead)
+            batches = training_batches(data.train, engine.inputs, trimmer, length, engine.look_ahead)
             fit(engine, optimizer, batches, schedule, running)
         _say_goodbye(job, folder)
 

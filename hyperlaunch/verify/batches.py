@@ -1,6 +1,7 @@
-"""The batches that `verify` makes up."""
+"""The batches that `verify` makes up, and how an engine gets them."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +10,31 @@ from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.data.corpus.trees import subtree_ends
 from hyperlaunch.data.pairs import describe_pairs
 from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS
+from hyperlaunch.engine.engine import Engine, TrimmedBatch
+from hyperlaunch.engine.trimming import Longest, TypicalSteps
 from hyperlaunch.objectives.documents import num_rows
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Row
+
+
+class Padding(NamedTuple):
+    """What decides the programs of a run, and the real tokens in each row of the batch that is verified."""
+
+    longest: Longest
+    steps: TypicalSteps
+    num_steps: int
+    lengths: list[int]
+
+
+def own_rows(engine: Engine, batch: Batch, padding: Padding | None) -> Batch:
+    """This rank's, as the run's last step would take them."""
+    if padding is None:
+        return {name: x[engine.rows.start : engine.rows.stop] for name, x in batch.items()}
+    copies = num_rows(batch) // len(padding.lengths)
+    trimmer = engine.trimmer([(share, [*x] * copies) for share, x in padding.steps], padding.num_steps)
+    arrangement = trimmer.arrange(padding.lengths * copies, padding.num_steps)
+    rows = [num_rows(batch) if place is None else place for place in arrangement.places]
+    with_fillers = copies_of(batch, 2, only_first_counts=True)
+    return TrimmedBatch({name: x[rows] for name, x in with_fillers.items()}, arrangement)
 
 
 def random_batch(

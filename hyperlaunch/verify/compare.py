@@ -15,7 +15,7 @@ from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, P
 from hyperlaunch.data.pictures.reader import PictureReader
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.batches import as_tensors, check_inputs
+from hyperlaunch.engine.batches import as_tensors, check_inputs, longest_rows, typical_steps
 from hyperlaunch.engine.build import build_engine
 from hyperlaunch.engine.engine import Engine, StepResult
 from hyperlaunch.engine.graph.engine import GraphEngine
@@ -38,7 +38,7 @@ from hyperlaunch.report.display import Display
 from hyperlaunch.tasks.build import build_task, model_of
 from hyperlaunch.train.setup import agreed_budgets, settle_compiling
 from hyperlaunch.train.trained_tokens import with_new_tokens
-from hyperlaunch.verify.batches import another, as_whole_rows, copies_of, random_batch
+from hyperlaunch.verify.batches import Padding, another, as_whole_rows, copies_of, own_rows, random_batch
 from hyperlaunch.verify.perturb import perturbed
 from hyperlaunch.verify.plain_step import STEP_INDEX, LossAndGradients, PlainStep
 from hyperlaunch.verify.reference import Reference
@@ -61,11 +61,18 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
             model.tower.eval()  # Its dropout draws other numbers in the plain process.
         inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
         check_inputs(data.train, inputs, model.objective.is_custom)
-        num_steps = RunLength(job.recipe.train, len(data.train)).last_step
-        job = settle_compiling(job, model, data, num_steps, world)
-        first = data.train.arrays(range(job.recipe.train.global_batch_size))
+        train, samples = job.recipe.train, data.train
+        length, indices = RunLength(train, len(samples)), range(train.global_batch_size)
+        job = settle_compiling(job, model, data, length.last_step, world)
+        first, padding = samples.arrays(indices), None
+        if samples.has_padding:
+            longest, lengths = (
+                longest_rows(data, train.seq_len),
+                samples.lengths(samples.row_numbers(indices)),
+            )
+            padding = Padding(longest, typical_steps(samples, length), length.last_step, lengths)
         batch = as_tensors(first, [name for name in inputs if name in first])
-        Verification(job, world, model, batch).run()
+        Verification(job, world, model, batch, padding).run()
 
 
 def verify_on_random_tokens(job: Job, world: World, supervisor: Supervisor) -> None:
@@ -81,8 +88,10 @@ def verify_on_random_tokens(job: Job, world: World, supervisor: Supervisor) -> N
 class Verification:
     """Every rank takes part. The first alone runs the plain process, and tells the others what it finds."""
 
-    def __init__(self, job: Job, world: World, model: BuiltModel, batch: Batch) -> None:
-        run = job.recipe
+    def __init__(
+        self, job: Job, world: World, model: BuiltModel, batch: Batch, padding: Padding | None = None
+    ) -> None:
+        run, self._padding = job.recipe, padding
         self._job, self._run, self._world, self._model = job, run, world, model
         self._is_packed = "positions" in batch and model.objective.takes_tokens
         inputs = model.objective.inputs(run.batch_shape(self._is_packed))
@@ -145,7 +154,7 @@ class Verification:
         return capture_with_findings(model.module, replace(target, training=training), model.objective)[1]
 
     def _compare(self, batch: Batch, draws: list[Draw]) -> None:
-        trial = _Trial(self._job, self._world, self._model, batch, draws)
+        trial = _Trial(self._job, self._world, self._model, batch, draws, self._padding)
         config, world = self._run.pass_config, self._world
         if not trial.is_perturbed:
             log.info("The model gives NaN at perturbed weights, so its own are used.")
@@ -163,8 +172,16 @@ class Verification:
 class _Trial:
     """One batch, on the layout and in the plain process."""
 
-    def __init__(self, job: Job, world: World, model: BuiltModel, batch: Batch, draws: list[Draw]) -> None:
-        run = job.recipe
+    def __init__(
+        self,
+        job: Job,
+        world: World,
+        model: BuiltModel,
+        batch: Batch,
+        draws: list[Draw],
+        padding: Padding | None = None,
+    ) -> None:
+        run, self._padding = job.recipe, padding
         self._job, self._run, self._world, self._model = job, run, world, model
         self._has_draws = bool(draws)
 
@@ -277,12 +294,13 @@ class _Trial:
         )
         if isinstance(step, GraphEngine) and config.inductor.cuda_graphs:
             for _ in range(_NUM_CALLS_TO_CAPTURE):
-                _call(step, another(batch), STEP_INDEX + 1)
+                step.step(own_rows(step, another(batch), self._padding), STEP_INDEX + 1)
             for bias in filter(None, step.graph.loads.values()):  # those steps may have moved it
                 step.shards[bias].fill(self._fill, bias, step.shards[bias].tensor)
-        result = _call(step, batch, STEP_INDEX)
+        own = own_rows(step, batch, self._padding)
+        result = step.step(own, STEP_INDEX)
         while _is_skipped(result):
-            result = _call(step, batch, STEP_INDEX)
+            result = step.step(own, STEP_INDEX)
         outcome = LossAndGradients(result.loss.item(), step.gradients())
         found = self._on_first_rank(lambda: astuple(self._reference.distance(outcome, _roughest(config))))
         return Distance(*found), step, result
@@ -302,6 +320,7 @@ class _Trial:
             search_path=spec.search_path,
             without=without,
             budgets=agreed_budgets(job, model, shape, self._world),
+            longest=self._padding.longest if self._padding else None,
             warn=lambda _: None,  # each has been said, or is refused here
         )
         _refuse_layout_dependent(generator_draws(engine.graph))
@@ -346,7 +365,3 @@ def _is_skipped(result: StepResult) -> bool:
 def _refuse_layout_dependent(messages: list[str]) -> None:
     if messages:
         raise InputError(f"The model's random numbers can't be verified. {messages[0]}")
-
-
-def _call(step: Engine, batch: Batch, index: int) -> StepResult:
-    return step.step({name: x[step.rows.start : step.rows.stop] for name, x in batch.items()}, index)

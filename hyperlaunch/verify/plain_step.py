@@ -194,7 +194,7 @@ class _SameDraws(TorchDispatchMode):
 
     def __init__(self, draws: Sequence[Draw], seed: int, row: int) -> None:
         super().__init__()
-        self._draws, self._seed, self._row = draws, seed, torch.tensor(row)
+        self._draws, self._seed, self._row = draws, seed, torch.tensor([row])
         self._numbers: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -206,7 +206,7 @@ class _SameDraws(TorchDispatchMode):
         number = self._numbers.setdefault(int(torch.randint(2**62, ())), len(self._numbers))
         key = torch.tensor(seed_of(self._seed, STEP_INDEX, key_name(number)))
         batch_dim = self._draws[number].batch_dim if number < len(self._draws) else 0
-        return result.copy_(draw(func, args, kwargs, result, RandomBits(key, self._row, 1, batch_dim)))
+        return result.copy_(draw(func, args, kwargs, result, RandomBits(key, self._row, batch_dim)))
 
 
 class _NanFinder(TorchDispatchMode):

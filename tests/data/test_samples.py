@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
+from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.data.order import Batching, dealt, mixed, shares_of, shuffled
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.engine.batches import training_batches
+from hyperlaunch.engine.trimming import Shape, Trimmer
 from hyperlaunch.errors import InputError
 from tests.data.making import load
 
@@ -112,18 +114,21 @@ def test_epochs_take_each_sample_once_on_any_layout_and_from_any_step(tmp_path, 
     steps = range(1, 3 * per_epoch + 1)
     train = TrainConfig(steps=None, epochs=3, global_batch_size=batch_size)
 
-    def labels(rows, done, position):
-        batches = training_batches(samples, ["labels"], rows, RunLength(train, size, done, position))
+    def labels(num_ranks, done, position):
+        """Those of the last rank."""
+        shape = BatchShape(batch_size, batch_size // num_ranks, 1)
+        trimmer = Trimmer(shape, Mesh(fsdp=num_ranks), num_ranks - 1, Shape(shape.micro_batch_size, 1))
+        batches = training_batches(samples, ["labels"], trimmer, RunLength(train, size, done, position))
         return [tensors["labels"][:, 0].tolist() for _, tensors in batches]
 
-    whole = labels(range(batch_size), 0, 0)
+    whole = labels(1, 0, 0)
     for epoch in np.reshape(whole, (3, -1)).tolist():
         assert sorted(epoch[:size]) == list(range(1, size + 1))
         assert epoch[size:] == [-100] * (per_epoch * batch_size - size)
     for done in steps:
         position = batching.position_after(0, done)
         assert position == (np.array(whole[:done]) != -100).sum()
-        last_rank = labels(range(batch_size - 1, batch_size), done, position)
+        last_rank = labels(batch_size, done, position)
         assert last_rank == [batch[-1:] for batch in whole[done:]]
 
 

@@ -43,7 +43,7 @@ def check(documents, window=None, widths=(64, 64), first_query=0, num_keys=LENGT
     expected = expected, *torch.autograd.grad(expected, (q, k, v), gradient)
 
     stretches = [torch.tensor([first_query, LENGTH, 0, 0]), torch.tensor([0, num_keys, 0, 0])]
-    has_cudnn, sizes = "cudnn_attention" in features_of(device), [1, num_queries, num_keys]
+    has_cudnn, sizes = "cudnn_attention" in features_of(device), [1, num_queries, num_keys, 32]
     tables = flash.kernel_calls(
         positions[None], attention.name, stretches, sizes, num_keys == LENGTH, has_cudnn, device
     )

@@ -8,6 +8,7 @@ from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.model_layout import find_blocks
 from hyperlaunch.graph.lowering.dropout import dropout
+from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.models.deferred import construct
 from tests.layouts import Case, assert_matches, run_cases, small_llama
 from tests.zoo import Doing, HalfGradient, Mixing
@@ -205,7 +206,9 @@ def test_repeated_blocks_are_found():
 
 def test_dropout_drops_its_share_and_no_pattern():
     def mask(key, first_row=0):
-        return dropout(torch.ones(4, 250, 100), 0.25, torch.tensor(key), torch.tensor(first_row), 4)
+        return dropout(
+            torch.ones(4, 250, 100), 0.25, RandomBits(torch.tensor(key), first_row + torch.arange(4))
+        )
 
     assert mask(7).mean() == pytest.approx(1, abs=0.01)
     assert (mask(7) == 0).float().mean() == pytest.approx(0.25, abs=0.005)

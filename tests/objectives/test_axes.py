@@ -88,6 +88,6 @@ def test_it_resumes_on_another_layout(folder, name, axis):
     )
     for file in ("metrics", "eval"):
         whole, parts = (rows(folder / f"{name}-{run}", file)[-1] for run in ("whole", "parts"))
-        for field in whole.keys() - {"tokens_per_s", "step_s", "peak_memory_bytes"}:
+        for field in whole.keys() - {"tokens_per_s", "real_tokens_per_s", "step_s", "peak_memory_bytes"}:
             assert parts[field] == pytest.approx(whole[field], rel=1e-4, abs=1e-5), field
         assert len(whole) > 4

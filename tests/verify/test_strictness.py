@@ -23,6 +23,7 @@ from hyperlaunch.engine.graph.feeds import Feeds
 from hyperlaunch.engine.hardware import hardware_of
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir import ops
+from hyperlaunch.graph.ir.step import PLACES
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.nn.slices import copy_slice
 from hyperlaunch.report.display import Display
@@ -219,7 +220,7 @@ def test_numbers_that_depend_on_the_micro_batch_fail(monkeypatch):
     plain = Feeds.unpack
 
     def forgetting_the_row(self, *args):
-        return [{**feed, "first_row": feed["first_row"] * 0} for feed in plain(self, *args)]
+        return [{**feed, PLACES: feed[PLACES] * 0} for feed in plain(self, *args)]
 
     monkeypatch.setattr(Feeds, "unpack", forgetting_the_row)
     monkeypatch.setattr(verify._Trial, "_blame", lambda *_: "")

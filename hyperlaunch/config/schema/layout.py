@@ -96,6 +96,20 @@ class BatchShape:
     micro_batch_size: int
     seq_len: int
     packed: bool = False
+    cut_from: "BatchShape | None" = None  # the run's own shape, if this one leaves out padding
+
+    @property
+    def uncut(self) -> "BatchShape":
+        return self.cut_from or self
+
+    @property
+    def most_documents(self) -> int:
+        """In a sequence. Cutting off its padding leaves them all."""
+        return max_documents(self.uncut.seq_len)
+
+    @property
+    def num_tokens_of_a_micro_batch(self) -> int:
+        return self.micro_batch_size * self.seq_len
 
     def num_micro_batches(self, mesh: Mesh) -> int:
         return self.global_batch_size // (mesh.num_data_ranks * self.micro_batch_size)

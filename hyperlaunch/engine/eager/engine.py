@@ -23,9 +23,10 @@ from hyperlaunch.engine.eager.calls import Recomputed, around_call
 from hyperlaunch.engine.eager.first_call import needs_targets
 from hyperlaunch.engine.eager.loss import StepLoss
 from hyperlaunch.engine.eager.weights import LocalWeights
-from hyperlaunch.engine.engine import Engine
+from hyperlaunch.engine.engine import Engine, TrimmedBatch
 from hyperlaunch.engine.shards import WeightSource
 from hyperlaunch.engine.totals import Totals
+from hyperlaunch.engine.trimming import Shape, Trimmer, TypicalSteps
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.capture.model_layout import describe_state
@@ -42,7 +43,7 @@ from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.recurrent.layers import run_by
 from hyperlaunch.nn.recurrent.swapped import as_recurrent_layers
 from hyperlaunch.objectives.balance import with_models_weight
-from hyperlaunch.objectives.documents import has_pairs, parts_of
+from hyperlaunch.objectives.documents import has_pairs, num_rows, parts_of
 from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Row
 from hyperlaunch.run_folder.checkpoint.read import Reader
@@ -86,11 +87,19 @@ class EagerEngine(Engine):
         self._with_targets = self._has_stepped = False
         self._needs_two_rows = any(isinstance(x, nn.BatchNorm1d) and x.training for x in model.modules())
 
+    def trimmer(self, steps: TypicalSteps = (), num_steps: int = 0, training: bool = True) -> Trimmer:
+        """A model may mix the rows of a micro-batch, and its random numbers go by that too."""
+        batch = self.target.batch
+        whole = Shape(batch.micro_batch_size, batch.seq_len)
+        return Trimmer(batch, self.mesh, self.world.rank, whole, keeps_micro_batches=True)
+
     def _forward_and_backward(self, batch: Batch) -> tuple[Totals, Tensor, dict[str, Tensor]]:
         buffers = self._weights.saved_buffers
         before = {} if self._has_stepped else {name: self.shards[name].tensor.clone() for name in buffers}
         self._weights.begin()
-        totals = self._run(self._without_lone_row(self._on_host(batch)), self._moe, self.index)
+        totals = self._run(
+            self._without_lone_row(self._on_host(batch)), self._rows_of(batch), self._moe, self.index
+        )
         gradients = self._weights.end_step()
         self._weights.settle_buffers()
         if self.loss_scale is not None and gradients:
@@ -107,7 +116,7 @@ class EagerEngine(Engine):
         self._weights.begin()
         with self._leaving_no_trace(), torch.no_grad():
             model.eval()
-            totals = self._run(self._on_host(batch), MoeConfig(), index=0)
+            totals = self._run(self._on_host(batch), self._rows_of(batch), MoeConfig(), index=0)
             self._weights.end_evaluation()
             model.train(was_training)  # It may undo more than a flag, as a layer does that has merged LoRA.
         return totals
@@ -126,8 +135,17 @@ class EagerEngine(Engine):
         super().restore_state(saved)
         self._state.restore(saved.local("model", self.world.rank) or {})
 
+    def _rows_of(self, batch: Batch) -> Tensor:
+        """[rows, 2]: each one's place in the global batch, and how many of its tokens the model gets."""
+        places, whole = self.places_of(batch), self.target.batch
+        # Packed padding is a document of its own. Otherwise a user's model may go by the length of its rows.
+        may_cut = not self._objective.may_count_padding and (whole.packed or not self._is_users)
+        if not may_cut or not isinstance(batch, TrimmedBatch):
+            return torch.tensor([(place, whole.seq_len) for place in places])
+        return torch.tensor([(place, batch.arrangement.lengths[place]) for place in places])
+
     def _on_host(self, batch: Batch) -> Batch:
-        given = {IS_SAMPLE: torch.ones(len(self.rows), dtype=torch.bool), **batch}
+        given = {IS_SAMPLE: torch.ones(num_rows(batch), dtype=torch.bool), **batch}
         return {name: given[name].to("cpu", row.dtype) for name, row in self.inputs.items()}
 
     def _without_lone_row(self, batch: Batch) -> Batch:
@@ -139,22 +157,21 @@ class EagerEngine(Engine):
         log.info(f"Step {self.index} leaves out its last sample, since BatchNorm needs two in a micro-batch.")
         return {**batch, IS_SAMPLE: (is_sample & ~is_alone).flatten()}
 
-    def _run(self, batch: Batch, moe: MoeConfig, index: int) -> Totals:
+    def _run(self, batch: Batch, rows: Tensor, moe: MoeConfig, index: int) -> Totals:
         buffers = {id(self.shards[name].tensor): name for name in self._weights.saved_buffers}
-        loss = StepLoss(self._model, self._objective, self.inputs, batch, self.world, moe, buffers)
-        size = self.target.batch.micro_batch_size
+        whole = self.target.batch
+        loss = StepLoss(self._model, self._objective, self.inputs, whole, batch, self.world, moe, buffers)
+        size = whole.micro_batch_size
         with self._as_plain_code():
             if self._needs_trial and not self._has_stepped:
                 self._with_targets = self._try_model(batch)
-            for first in range(0, len(self.rows), size):
-                row, micro_batch = (
-                    self.rows[first],
-                    {name: x[first : first + size] for name, x in batch.items()},
-                )
-                with self._seeded(seed_of(self._seed, index, row)):
+            for first in range(0, len(rows), size):
+                micro_batch = {name: x[first : first + size] for name, x in batch.items()}
+                places, lengths = rows[first : first + size].unbind(1)
+                with self._seeded(seed_of(self._seed, index, int(places.max()) // size * size)):
                     with self._autocast():
-                        compute = partial(loss.of, micro_batch, row, self._with_targets)
-                        share = self._weights.forward(compute, is_last=first + size == len(self.rows))
+                        compute = partial(loss.of, micro_batch, places, lengths, self._with_targets)
+                        share = self._weights.forward(compute, is_last=first + size == len(rows))
                     if share.requires_grad:
                         (share * self.loss_scale.value if self.loss_scale else share).backward()
         return loss.totals()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.config.schema.pass_config import MoeConfig
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.totals import Totals
@@ -48,6 +49,7 @@ class StepLoss:
         model: ModelWithLoss,
         objective: Objective,
         inputs: Mapping[str, Row],
+        shape: BatchShape,
         batch: Batch,
         world: World,
         moe: MoeConfig,
@@ -60,21 +62,23 @@ class StepLoss:
         counts = torch.stack([count_of(name, batch) for name in names]).double()
         world.add_up(counts)
         self._counts = dict(zip(names, counts.tolist(), strict=True))
-        self._num_rows = num_rows(batch) * world.size
+        self._shape = shape
         self._terms: dict[str, TermSpec] = {}
         self._sums: dict[str, Tensor] = {}
         self._loads: dict[str, str | None] = {}
 
-    def of(self, batch: Batch, first_row: int, with_targets: bool) -> Tensor:
-        """What a micro-batch adds to the loss. Rows that only fill the batch are left out."""
+    def of(self, batch: Batch, places: Tensor, lengths: Tensor, with_targets: bool) -> Tensor:
+        """What a micro-batch adds to the loss. Rows that only fill it are left out, and the others cut."""
         is_sample = batch[IS_SAMPLE]
-        places = first_row + is_sample.nonzero().flatten()
+        places, lengths = places[is_sample], lengths[is_sample]
         batch = {name: x[is_sample].to(self._world.device) for name, x in batch.items()}
         shares = [torch.zeros((), device=self._world.device)]
         if ("positions" in batch and self._objective.takes_tokens) or self._objective.tower:
-            for row, place in zip(rows_of(batch), places.split(1), strict=False):
+            for row, place, length in zip(rows_of(batch), places.split(1), lengths.tolist(), strict=False):
+                row = self._cut(row, length)
                 shares += self._shares(row, list(parts_of(row)), place, with_targets)
         elif len(places):
+            batch = self._cut(batch, int(lengths.max()))
             shares += self._shares(batch, [batch], places, with_targets)
         return torch.stack([share.float() for share in shares]).sum()
 
@@ -92,6 +96,12 @@ class StepLoss:
             sums |= {name: sums.get(name, 0) + tensor(x) for name, x in their_sums.items()}
         counts = {name: tensor(count) for name, count in self._counts.items()}
         return Totals(specs, {"": tensor(0)} | sums, counts, "" in sums, biases)
+
+    def _cut(self, rows: Batch, length: int) -> Batch:
+        if length == self._shape.seq_len:
+            return rows
+        shapes = {name: row.shape for name, row in self._objective.rows(length, self._shape.packed).items()}
+        return {name: x[:, : shapes[name][0]] if shapes.get(name) else x for name, x in rows.items()}
 
     def _shares(
         self, rows: Batch, parts: list[Batch], places: Tensor, with_targets: bool
@@ -136,7 +146,7 @@ class StepLoss:
     def _add_rows(self, name: str, values: Tensor, places: Tensor) -> None:
         """Only an evaluation gives them back."""
         if not torch.is_grad_enabled():
-            whole = values.new_zeros(self._num_rows, *values.shape[1:])
+            whole = values.new_zeros(self._shape.global_batch_size, *values.shape[1:])
             whole[places.to(values.device)] = values
             self._add(name, whole, TermSpec(IS_SAMPLE, 0.0, tuple(whole.shape)))
 

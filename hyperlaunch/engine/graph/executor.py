@@ -1,7 +1,7 @@
 """Run a rank's program: its schedule's actions, each a list of graph nodes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from operator import getitem
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from hyperlaunch.engine.graph.by_place import BY_PLACE
 from hyperlaunch.engine.graph.strides import AS_RESHAPE, READS_STRIDES, with_strides_of
 from hyperlaunch.engine.shards import LocalShard
 from hyperlaunch.graph.ir import ops
-from hyperlaunch.graph.ir.program import donated, lasts_the_step, turns
+from hyperlaunch.graph.ir.program import Listings, donated, lasts_the_step, turns
 from hyperlaunch.graph.ir.regions import Region
 from hyperlaunch.graph.ir.step import InputKind, StepGraph, named_arguments, tensors, value
 from hyperlaunch.graph.lowering.matmuls import add_product
@@ -43,12 +43,16 @@ class Executor:
     ) -> None:
         self._step, self._rank, self._transport, self._regions = step, rank, transport, regions
         mesh = step.target.mesh
-        self._turns = list(turns(step, mesh.index(rank, ["pp"])))
+        stage, listings = mesh.index(rank, ["pp"]), Listings()
+        self._turns = cache(lambda count: list(turns(step, stage, count, listings)))
+        self._num_micro_batches = step.target.num_micro_batches
         self._fixed: dict[Node, Tensor] = {}
         self._feeds: dict[Node, str] = {}
         self._functions: dict[Node, Callable[..., Any]] = {}
         self._lasting: set[Node] = set()
-        for virtual_stage in sorted({turn.action.virtual_stage for turn in self._turns}):
+        for virtual_stage in sorted(
+            {turn.action.virtual_stage for turn in self._turns(self._num_micro_batches)}
+        ):
             for node in step.graphs[virtual_stage].nodes:
                 if node.op == "placeholder" and node.users:
                     self._bind(node, shards)
@@ -60,13 +64,19 @@ class Executor:
         self._gradients: dict[str, Tensor] = {}
         self._losses: dict[str, list[Tensor]] = {}
 
-    def run(self, feeds: Sequence[Mapping[str, Tensor]]) -> tuple[dict[str, list[Tensor]], dict[str, Tensor]]:
-        """This rank's parts of each term, and its shards' gradients, for a feed of each micro-batch."""
+    def run(
+        self,
+        feeds: Sequence[Mapping[str, Tensor]],
+        losses: dict[str, list[Tensor]],
+        gradients: dict[str, Tensor],
+    ) -> None:
+        """Run a micro-batch for each feed. Adds this rank's parts of each term, and its shards' gradients."""
+        self._losses, self._gradients, self._num_micro_batches = losses, gradients, len(feeds)
         shared: dict[Node, Any] = dict(self._fixed)
         batches, lasting = [_Values(shared) for _ in feeds], self._lasting
         for values, feed in zip(batches, feeds, strict=True):
             values.update({node: feed[name] for node, name in self._feeds.items()})
-        for turn in self._turns:
+        for turn in self._turns(len(feeds)):
             for action, node in turn.posts:
                 batches[action.micro_batch][node] = self._functions[node]()
             values = batches[turn.action.micro_batch]
@@ -82,9 +92,7 @@ class Executor:
                     home[node] = self._functions[node](*map_arg(args, read), **map_arg(node.kwargs, read))
                 for dead in frees:
                     del (shared if dead in lasting else values)[dead]
-        results = self._losses, self._gradients
         self._losses, self._gradients = {}, {}
-        return results
 
     @cached_property
     def _host_link(self) -> HostLink:
@@ -158,11 +166,11 @@ class Executor:
             total = add_product(total, x, factor, is_wide=True)
         else:
             total = x if total is None else total.add_(x)
-        if count + 1 < self._step.target.num_micro_batches:
+        if count + 1 < self._num_micro_batches:
             self._sums[node] = (total, count + 1)
         return total
 
     def _set_gradient(self, gradient: Tensor, name: str) -> None:
-        """A weight that two of this rank's virtual stages use gets a gradient from each."""
+        """A weight gets a gradient from each of this rank's virtual stages and programs that uses it."""
         earlier = self._gradients.get(name)
         self._gradients[name] = gradient.contiguous() if earlier is None else earlier.add_(gradient)

@@ -1,7 +1,8 @@
-"""One step graph made ready to run on this rank: from a batch to its totals and gradients."""
+"""Step graphs made ready to run on this rank: from a batch to its totals and gradients."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from hyperlaunch.distributed.device import sum_of_squares, upload
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.graph.executor import Executor
 from hyperlaunch.engine.graph.feeds import Feeds
+from hyperlaunch.engine.graph.programs import shape_of
 from hyperlaunch.engine.graph.regions import compile_regions
 from hyperlaunch.engine.loss_scale import LossScale
 from hyperlaunch.engine.shards import LocalShard
 from hyperlaunch.engine.totals import as_vector
+from hyperlaunch.engine.trimming import Part, Shape
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.effects import Effect, effect, op_name
 from hyperlaunch.graph.ir.program import TOTALS, exchanges, size_of_totals, tied_sums
@@ -27,7 +30,18 @@ from hyperlaunch.user_code.generators import GENERATORS, seed_of
 TotalsAndGradients = tuple[Tensor, dict[str, Tensor]]
 
 
+class _Call(NamedTuple):
+    """A program, and the rows that it runs."""
+
+    shape: Shape
+    rows: slice
+    packed: Tensor
+    on_host: Batch | None = None
+
+
 class Runner:
+    """It begins with one program. Those that are added run on the same shards."""
+
     def __init__(
         self,
         step: StepGraph,
@@ -51,16 +65,11 @@ class Runner:
                     f"{where(random[0])}: {op_name(random[0])} draws numbers that a replayed graph could not "
                     "repeat on resume. Use inductor.cuda_graphs=false."
                 )
-            self._graphed = CudaGraphed(self._step)
-
-        started, regions = time.perf_counter(), regions_of(step.graphs[stage :: mesh.pp])
-        functions, self.num_compiled = compile_regions(regions, world.device)
-        self.num_regions, self.compile_s = len(regions), time.perf_counter() - started
-        world.gather(None)  # a rank that compiles for long must not time out the others' first collective
-
-        transport.connect(mesh, *exchanges(step), step.target.config.fsdp.symmetric_memory)
-        self._executor = Executor(step, world.rank, shards, transport, functions)
-        self._feeds = Feeds(step, step.target.batch.rows(mesh, world.rank), seed, resident or {})
+            rows = slice(0, len(step.target.batch.rows(mesh, world.rank)))
+            self._graphed = CudaGraphed(lambda packed: self._step([_Call(shape_of(step), rows, packed)]))
+        self._resident, self._programs = resident, dict[Shape, tuple[Feeds, Executor]]()
+        self.num_regions, self.num_compiled, self.compile_s = 0, 0, 0.0
+        self.add(step)
         self._tied = [
             (
                 names,
@@ -77,29 +86,51 @@ class Runner:
             stage == 0 and mesh.index(world.rank, mesh.replicated_axes(mesh.batch_axes)) == 0
         )
 
+    def add(self, step: StepGraph) -> None:
+        """Collective."""
+        mesh, world = step.target.mesh, self._world
+        started, regions = (
+            time.perf_counter(),
+            regions_of(step.graphs[mesh.index(world.rank, ["pp"]) :: mesh.pp]),
+        )
+        functions, num_compiled = compile_regions(regions, world.device)
+        self.num_regions += len(regions)
+        self.num_compiled += num_compiled
+        self.compile_s += time.perf_counter() - started
+        world.gather(None)  # a rank that compiles for long must not time out the others' first collective
+
+        world.transport.connect(mesh, *exchanges(step), step.target.config.fsdp.symmetric_memory)
+        executor = Executor(step, world.rank, self._shards, world.transport, functions)
+        self._programs[shape_of(step)] = Feeds(step, self._seed, self._resident), executor
+
     @torch.no_grad()
-    def __call__(self, batch: Batch, index: int) -> TotalsAndGradients:
-        """The `TOTALS` of all ranks, and this rank's gradients."""
-        device = self._world.device
+    def __call__(self, batch: Batch, parts: Sequence[Part], index: int) -> TotalsAndGradients:
+        """The `TOTALS` of all ranks, and this rank's gradients. The `parts` take the rows in turn."""
+        device, calls, first = self._world.device, [], 0
         if self.graph.target.batch.packed and "positions" in batch:
             # The host counts the documents, and sizes attention's grid by them.
             batch = {**batch, "positions": batch["positions"].cpu()}
-        packed, on_host = upload(self._feeds.pack(batch, index), device), self._feeds.on_host(batch)
+        for part in parts:
+            feeds, rows = self._programs[part.shape][0], slice(first, first + part.num_rows)
+            packed = upload(feeds.pack(batch, rows, index), device)
+            calls.append(_Call(part.shape, rows, packed, feeds.on_host(batch, rows)))
+            first = rows.stop
         if not self._draws:
-            return self._run(packed, on_host)
+            return self._graphed(calls[0].packed) if self._graphed else self._step(calls)
         # The caller's generators stay as they were: its ranks may be drawing one global batch from them.
         with GENERATORS, torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed_of(self._seed, index, self._world.rank))
-            return self._run(packed, on_host)
+            return self._step(calls)
 
-    def _run(self, packed: Tensor, on_host: Batch | None) -> TotalsAndGradients:
-        return self._graphed(packed) if self._graphed else self._step(packed, on_host)
-
-    def _step(self, packed: Tensor, on_host: Batch | None = None) -> TotalsAndGradients:
-        feeds = self._feeds.unpack(packed, on_host)
-        if self.loss_scale is not None:
-            feeds = [feed | {LOSS_SCALE: self.loss_scale.value} for feed in feeds]
-        losses, gradients = self._executor.run(feeds)
+    def _step(self, calls: Sequence[_Call]) -> TotalsAndGradients:
+        losses: dict[str, list[Tensor]] = {}
+        gradients: dict[str, Tensor] = {}
+        for shape, rows, packed, on_host in calls:
+            of_program, executor = self._programs[shape]
+            feeds = of_program.unpack(packed, rows, on_host)
+            if self.loss_scale is not None:
+                feeds = [feed | {LOSS_SCALE: self.loss_scale.value} for feed in feeds]
+            executor.run(feeds, losses, gradients)
         for names, start in self._tied:
             own = [
                 gradients[name]

@@ -8,7 +8,7 @@ batch, and backward holds the activations of one picture.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -61,7 +61,8 @@ class TowerRunner:
         self, tower: Tower, step: StepGraph, shards: Mapping[str, LocalShard], world: World, seed: int
     ) -> None:
         self._tower, self._target, self._world, self._seed = tower, step.target, world, seed
-        self._inputs, self._rows = step.inputs, step.target.batch.rows(step.target.mesh, world.rank)
+        self._inputs = step.inputs
+        self._rows: Sequence[int] = step.target.batch.rows(step.target.mesh, world.rank)
         self._weights = TowerWeights(step, {x: shards[x] for x in shards if tower.holds(x)}, world)
         self._body = tower.with_tensors(self._weights.tensors)
         self._modes = {module: module.training for module in self._body.modules()}
@@ -102,8 +103,12 @@ class TowerRunner:
                 tower.reader.ask(request)
 
     @torch.no_grad()
-    def forward(self, batch: Batch, index: int | None) -> Batch:
-        """Fill in the features, and give the step's other feeds. `index` is None in an evaluation."""
+    def forward(self, batch: Batch, rows: Sequence[int], index: int | None) -> Batch:
+        """Fill in the features, and give the step's other feeds.
+
+        `rows` has each row's place in the global batch. `index` is None in an evaluation.
+        """
+        self._rows = rows
         self.look_ahead(batch)
         self._weights.refresh(self._weights.trained)
         for module, is_training in self._modes.items():
@@ -174,7 +179,8 @@ class TowerRunner:
         inputs = {
             name: x.to(self._target.dtype) if x.is_floating_point() else x for name, x in inputs.items()
         }
-        with self._seeded(index, self._rows.start * self._target.batch.seq_len + int(use.places[0])):
+        row, place = divmod(int(use.places[0]), self._target.batch.seq_len)
+        with self._seeded(index, self._rows[row] * self._target.batch.seq_len + place):
             features = encode(self._body, inputs).to(self._target.dtype)
         if features.shape[1] != len(use.places):
             raise InputError(

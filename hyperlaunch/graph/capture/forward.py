@@ -42,6 +42,7 @@ from hyperlaunch.graph.ir.step import (
     label,
     tensors,
 )
+from hyperlaunch.graph.lowering.random_ops import Draw
 from hyperlaunch.graph.sharding.projections import projection_of, sections_of
 from hyperlaunch.nn.experts.routed import mixed_by, observed_by
 from hyperlaunch.nn.flex import intercept_flex_attention
@@ -72,9 +73,13 @@ def capture_with_findings(
     recorded = cache(lambda num_rows: record(_with_rows(target, num_rows)))
     step, findings = recorded(target.batch.micro_batch_size)
     if findings.draws:
-        batch_dims = _batch_dims(recorded, step, findings)
-        if any(dim != 0 for dim in batch_dims):
-            step, findings = record(target, batch_dims)
+        draws = _as_uncut(record, target, findings.draws)
+        if batch_dims := _batch_dims(recorded, step, findings):
+            draws = [replace(draw, batch_dim=dim) for draw, dim in zip(draws, batch_dims, strict=True)]
+        if draws != findings.draws:
+            messages = findings.layout_dependent
+            step, findings = record(target, draws)
+            findings.layout_dependent = messages
     step = copy.copy(step)
     remove_mutations(step)
     is_unknown = runs_users_code(model, objective)
@@ -156,6 +161,17 @@ def _check_losses(recorder: CaptureRecorder, model: nn.Module, output: Any) -> N
         refuse_dropped_losses(recorder, output, logits, named)
 
 
+def _as_uncut(record: Callable[..., Any], target: CompileSpec, draws: list[Draw]) -> list[Draw]:
+    """With the shapes that they have in rows of the run's own length, so that cutting changes no number."""
+    batch = target.batch
+    if batch.seq_len == batch.uncut.seq_len:
+        return draws
+    uncut = record(replace(target, batch=replace(batch, seq_len=batch.uncut.seq_len)))[1].draws
+    if [(x.source, len(x.shape)) for x in uncut] != [(x.source, len(x.shape)) for x in draws]:
+        raise InputError(f"{draws[0].source}: the model draws other random numbers for a shorter sequence.")
+    return uncut
+
+
 def _batch_dims(recorded: Recorded, step: StepGraph, findings: CaptureFindings) -> list[int | None]:
     """The dim of each draw that grows with the batch. Only a second capture, with more rows, shows it."""
     try:
@@ -182,9 +198,9 @@ def _batch_dims(recorded: Recorded, step: StepGraph, findings: CaptureFindings) 
 
 
 def _record(
-    model: nn.Module, objective: Objective, target: CompileSpec, batch_dims: Sequence[int | None] = ()
+    model: nn.Module, objective: Objective, target: CompileSpec, draws: Sequence[Draw] = ()
 ) -> tuple[StepGraph, CaptureFindings]:
-    attempt = partial(_record_once, model, objective, target, batch_dims)
+    attempt = partial(_record_once, model, objective, target, draws)
     return attempt(False) if objective.is_custom else call_for_logits(model, attempt)
 
 
@@ -192,11 +208,11 @@ def _record_once(
     model: nn.Module,
     objective: Objective,
     target: CompileSpec,
-    batch_dims: Sequence[int | None],
+    draws: Sequence[Draw],
     with_targets: bool,
 ) -> tuple[StepGraph, CaptureFindings]:
     model_with_loss, outputs = objective.beside(model), []
-    with _recording(model_with_loss, objective, target, batch_dims) as recorder:
+    with _recording(model_with_loss, objective, target, draws) as recorder:
         with (
             model.register_forward_hook(lambda _module, _args, output: outputs.append(output)),
             model.register_forward_pre_hook(partial(_note_inputs, recorder), with_kwargs=True),
@@ -218,12 +234,12 @@ def _recording(
     model_with_loss: ModelWithLoss,
     objective: Objective,
     target: CompileSpec,
-    batch_dims: Sequence[int | None] = (),
+    draws: Sequence[Draw] = (),
 ) -> Iterator[CaptureRecorder]:
     step = StepGraph(target, objective=objective)
     _refuse_gradient_hooks(model_with_loss)
     describe_state(model_with_loss, step)
-    recorder = CaptureRecorder(step, batch_dims)
+    recorder = CaptureRecorder(step, draws)
     recorder.label = Label(module="" if objective.is_plain else OBJECTIVE)
     with (
         _explained(),

@@ -15,7 +15,7 @@ from hyperlaunch.graph.capture.attention import written_out
 from hyperlaunch.graph.ir.op_table import rule_of
 from hyperlaunch.graph.ir.recorder import Recorder
 from hyperlaunch.graph.ir.source import running_line
-from hyperlaunch.graph.ir.step import StepGraph, named_arguments, tensors
+from hyperlaunch.graph.ir.step import PLACES, StepGraph, named_arguments, tensors
 from hyperlaunch.graph.lowering.dropout import dropout
 from hyperlaunch.graph.lowering.random_bits import RandomBits
 from hyperlaunch.graph.lowering.random_ops import Draw, draw, has_formula, key_name
@@ -27,12 +27,12 @@ _OTHER_DROPOUTS = {"feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
 
 
 class CaptureRecorder(Recorder):
-    """`batch_dims` says where the batch stands in each draw of random numbers. By default it is first."""
+    """`known` has each draw's shape in uncut rows, and where the batch stands in it: by default first."""
 
-    def __init__(self, step: StepGraph, batch_dims: Sequence[int | None] = ()) -> None:
+    def __init__(self, step: StepGraph, known: Sequence[Draw] = ()) -> None:
         super().__init__(step)
         self.draws: list[Draw] = []
-        self._batch_dims, self._source_ending = batch_dims, ""
+        self._known, self._source_ending = known, ""
         self._written_out: dict[Any, Callable[..., Tensor]] = {
             aten.dropout.default: self._dropout,
             aten.dropout_.default: lambda self_, p, train: self_.copy_(self._dropout(self_, p, train)),
@@ -139,8 +139,7 @@ class CaptureRecorder(Recorder):
             return x
         if p == 1:
             return x * 0
-        bits = self._next_bits("dropout", x)
-        return dropout(x, p, bits.key, bits.first_row, bits.num_rows, bits.batch_dim)
+        return dropout(x, p, self._next_bits("dropout", x))
 
     def _draw(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor:
         like = func(*args, **kwargs)
@@ -150,10 +149,10 @@ class CaptureRecorder(Recorder):
 
     def _next_bits(self, op: str, like: Tensor) -> RandomBits:
         number = len(self.draws)
-        batch_dim = self._batch_dims[number] if number < len(self._batch_dims) else 0
-        self.draws.append(Draw(self.label.source, op, tuple(like.shape), batch_dim))
-        num_rows = self.step.target.batch.micro_batch_size
-        return RandomBits(self.feed(key_name(number)), self.feed("first_row"), num_rows, batch_dim)
+        own = Draw(self.label.source, op, tuple(like.shape))
+        known = self._known[number] if number < len(self._known) else own
+        self.draws.append(replace(own, batch_dim=known.batch_dim))
+        return RandomBits(self.feed(key_name(number)), self.feed(PLACES), known.batch_dim, known.shape)
 
     def flex_attention(self, call: FlexCall) -> Any:
         self._source_ending = written_out.FROM_FLEX

@@ -10,7 +10,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.effects import first_input
 from hyperlaunch.graph.ir.recorder import Recorder
-from hyperlaunch.graph.ir.step import TermSpec, value, where
+from hyperlaunch.graph.ir.step import PLACES, TermSpec, value, where
 from hyperlaunch.objectives.terms import IS_SAMPLE, CrossEntropy, PerRow, Term, check_terms, without_rows
 
 aten = torch.ops.aten
@@ -60,6 +60,5 @@ def _record_rows(recorder: Recorder, name: str, values: Tensor) -> None:
     if step.target.training:
         return
     shape = (step.target.batch.global_batch_size, *values.shape[1:])
-    rows = recorder.feed("first_row") + torch.arange(len(values), device=values.device)
-    ops.add_loss(values.new_zeros(shape).index_add(0, rows, values), name)
+    ops.add_loss(values.new_zeros(shape).index_add(0, recorder.feed(PLACES), values), name)
     step.terms[name] = TermSpec(IS_SAMPLE, 0.0, shape)

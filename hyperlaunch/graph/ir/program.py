@@ -45,11 +45,17 @@ class _Posts(NamedTuple):
     before_send: Sequence[Action] = ()
 
 
-def turns(step: StepGraph, stage: int, num_micro_batches: int | None = None) -> Iterator[Turn]:
+Listings = dict[tuple[int, bool, bool], dict[Phase, list[Instruction]]]
+
+
+def turns(
+    step: StepGraph, stage: int, num_micro_batches: int | None = None, listings: Listings | None = None
+) -> Iterator[Turn]:
+    """`listings` keeps what a call with another number of micro-batches can use again."""
     stages = actions_of(step.target, num_micro_batches)
     actions, on_gpu = stages[stage], step.target.hardware.device == "cuda"
     last = max(action.micro_batch for action in actions)
-    listings: dict[tuple[int, bool, bool], dict[Phase, list[Instruction]]] = {}
+    listings = {} if listings is None else listings
     receives = {
         (virtual_stage, label(node).phase): node
         for virtual_stage, graph in enumerate(step.graphs)

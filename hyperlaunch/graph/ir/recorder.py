@@ -27,6 +27,7 @@ from hyperlaunch.graph.ir.fake_calls import FakeCalls
 from hyperlaunch.graph.ir.fp16_range import within_fp16
 from hyperlaunch.graph.ir.step import (
     LOSS_SCALE,
+    PLACES,
     Constant,
     Input,
     InputKind,
@@ -38,6 +39,7 @@ from hyperlaunch.graph.ir.step import (
     tensors,
     value,
 )
+from hyperlaunch.objectives.terms import Row
 
 _DEVICE = torch.ops.prim.device.default
 
@@ -127,7 +129,7 @@ class Recorder(TorchDispatchMode):
 
     def feed(self, name: str) -> Tensor:
         """A tensor of the batch, or else an int64 number, that the runtime supplies with each micro-batch."""
-        row = self.step.inputs.get(name)
+        row = Row(torch.int64) if name == PLACES else self.step.inputs.get(name)
         shape = (self.step.target.batch.micro_batch_size, *row.shape) if row else ()
         return self.input(Input(InputKind.FEED, name), shape, row.dtype if row else torch.int64)
 

@@ -25,6 +25,7 @@ from hyperlaunch.objectives.terms import Objective, Row, first_count
 
 OBJECTIVE = "the objective"  # in a label, in place of a module
 LOSS_SCALE = "the loss scale"  # the name of its feed
+PLACES = "the place of each row"  # a feed: where a micro-batch's rows stand in the global batch
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 

@@ -8,7 +8,7 @@ This is a counter-based generator (Salmon et al., 2011, doi:10.1145/2063384.2063
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,12 +18,12 @@ _LOW_BITS = 2**32 - 1
 
 @dataclass(frozen=True)
 class RandomBits:
-    """Those of one op, for the `num_rows` sequences of the global batch that begin at `first_row`."""
+    """Those of one op, for some sequences of the global batch."""
 
     key: Tensor  # stands for the seed, the step and the op
-    first_row: Tensor
-    num_rows: int
+    rows: Tensor  # [rows]: their places in the global batch
     batch_dim: int | None = 0  # None where the whole batch shares what is drawn
+    uncut_shape: Sequence[int] | None = None  # what would be drawn if the rows had all their padding
 
     def __call__(self, shape: Sequence[int]) -> Tensor:
         """32 bits for each element, in int64."""
@@ -35,17 +35,24 @@ class RandomBits:
         return ((self(shape) >> 9).float() + 0.5) * 2.0**-23
 
     def _places(self, shape: tuple[int, ...]) -> Tensor:
-        count, dim, device = math.prod(shape), self.batch_dim, self.key.device
-        if dim:  # each row's elements are numbered in one run, wherever the batch stands
-            of_a_row = (*shape[:dim], shape[dim] // self.num_rows, *shape[dim + 1 :])
-            places = torch.arange(count, device=device).reshape(self.num_rows, *of_a_row)
-            places = places.movedim(0, dim).reshape(shape)
-        elif len(shape) > 1:  # as a sum, which attention with dropout can evaluate for each score alone
-            lines = torch.arange(math.prod(shape[:-1]), device=device).reshape(*shape[:-1], 1)
-            places = lines * shape[-1] + torch.arange(shape[-1], device=device)
-        else:
-            places = torch.arange(count, device=device).reshape(shape)
-        return places if dim is None else places + self.first_row * -(-count // self.num_rows)
+        """A row's elements are numbered in one run, wherever the batch stands.
+
+        It is a sum over the dims, which attention with dropout can evaluate for each score alone.
+        """
+        if not shape:
+            return replace(self, uncut_shape=None)._places((1,)).reshape(())
+        dim, num_rows, device = self.batch_dim, len(self.rows), self.key.device
+        of_a_row = list(self.uncut_shape or shape)
+        if dim is not None:
+            of_a_row[dim] = math.ceil(of_a_row[dim] / num_rows)
+        terms = []
+        for index, size in enumerate(shape):
+            count = math.ceil(size / num_rows) if index == dim else size
+            along = torch.arange(count, device=device) * math.prod(of_a_row[index + 1 :])
+            if index == dim:
+                along = (self.rows[:, None] * math.prod(of_a_row) + along).flatten().narrow(0, 0, size)
+            terms.append(along.reshape([size if each == index else 1 for each in range(len(shape))]))
+        return sum(terms[1:], terms[0])
 
 
 def _mix(bits: Tensor) -> Tensor:

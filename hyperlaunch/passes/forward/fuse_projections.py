@@ -90,8 +90,10 @@ def _takes_any_strides(node: Node) -> bool:
 
 def _pays(step: StepGraph, layers: list[Node]) -> bool:
     """Backward joins the results' gradients. A region writes them in place, and eager code copies them."""
-    hardware = step.target.hardware
-    call_bytes = 1e3 * hardware.op_us * hardware.memory_gb_per_s
+    hardware, batch = step.target.hardware, step.target.batch
+    # All programs of a run share the stored weights, so a shorter one decides as the whole would.
+    growth = batch.uncut.num_tokens_of_a_micro_batch / batch.num_tokens_of_a_micro_batch
+    call_bytes = 1e3 * hardware.op_us * hardware.memory_gb_per_s / growth
     for_a_layer = _PASSES_OVER_THE_INPUT * num_bytes(first_input(layers[0])) + _NUM_CALLS * call_bytes
     copied = 0 if step.target.config.has_regions else 2 * sum(map(num_bytes, layers))
     return (len(layers) - 1) * for_a_layer > copied

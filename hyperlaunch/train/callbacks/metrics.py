@@ -21,7 +21,7 @@ _READ_LATE = ("cuda",)  # Devices that work behind the host.
 
 
 def ideal_step_s(engine: Engine, hardware: Hardware | None, world_size: int) -> float | None:
-    """The step time at which MFU would be 1."""
+    """The time of a step without padding at which MFU would be 1."""
     if hardware is None or not engine.flops:
         return None
     return engine.flops / (peak_flops(hardware, engine.dtype) * world_size)
@@ -49,6 +49,7 @@ class _Moment:
 class _Pending:
     number: int
     lr: float
+    real_share: float
     names: tuple[str, ...]  # of the values after the first three
     values: torch.Tensor  # on the host, and valid once `end` has passed
     start: _Moment
@@ -77,7 +78,9 @@ class Metrics(Callback):
             others["loss_scale"] = result.loss_scale
         figures = result.loss, result.grad_norm, result.num_tokens, *others.values()
         values = torch.stack([x.double() for x in figures]).to("cpu", non_blocking=True)
-        latest = _Pending(number, lr, tuple(others), values, self._start, _Moment(self.device))
+        latest = _Pending(
+            number, lr, result.real_share, tuple(others), values, self._start, _Moment(self.device)
+        )
         self._start = latest.end
         self.flush()
         self._pending = latest
@@ -101,9 +104,11 @@ class Metrics(Callback):
             )
         row: Row = {"step": step.number, "loss": loss, "grad_norm": grad_norm, "lr": step.lr}
         row |= {"tokens_per_s": self.tokens_per_step / seconds, "step_s": seconds}
+        real_tokens = round(step.real_share * self.tokens_per_step)
+        row |= {"real_tokens_per_s": real_tokens / seconds, "real_tokens": real_tokens}
         row |= {"peak_memory_bytes": self._peak_memory(), "counted_tokens": int(num_tokens)}
         if self.ideal_step_s is not None:
-            row["mfu"] = self.ideal_step_s / seconds
+            row["mfu"] = step.real_share * self.ideal_step_s / seconds
         self._emit(row | others)
 
     @contextmanager

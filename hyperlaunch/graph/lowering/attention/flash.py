@@ -19,7 +19,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperlaunch.compat import FLASH_ATTENTION, FLASH_ATTENTION_BACKWARD
-from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention import cudnn, flash_versions
 from hyperlaunch.graph.lowering.attention.formula_ops import empty_results, merge_pieces
@@ -67,7 +66,7 @@ def _tables(
     positions: Tensor | None, attention: Attention, sizes: list[int], has_cudnn: bool, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """A row's segments begin with its documents, its chunks and its two stretches. A long one has 3 tiles."""
-    most = 2 + (0 if positions is None else max_documents(attention.length))
+    most = 2 + (0 if positions is None else sizes[3])
     most += attention.length // attention.chunk if attention.chunk else 0
     most += 3 * (sizes[1] // cudnn.LEAST_TILE) if has_cudnn else 0
     most *= sizes[0]
@@ -87,9 +86,10 @@ def _kernel_calls(
 ) -> tuple[Tensor, Tensor]:
     """A `Call` in each row, followed by rows of zeros; and on `device`, the ends of their segments.
 
-    `stretches` are those of the queries and of the keys, and `sizes` count the batch, queries and keys.
+    `stretches` are those of the queries and of the keys, and `sizes` count the batch, the queries,
+    the keys, and the most documents in a row.
     """
-    described, (batch, num_queries, num_keys) = Attention.named(attention), sizes
+    described, (batch, num_queries, num_keys, _) = Attention.named(attention), sizes
     rows = Rows(stretches[0], num_queries), Rows(stretches[1], num_keys)
     ranges = visible_ranges(replace(described, window=None), positions, *rows)  # the kernel has the window
     starts, stops = _segments(ranges.numpy() + num_keys * np.arange(batch)[:, None], is_causal)

@@ -124,7 +124,8 @@ class KernelChooser:
 
     def _replayed(self, local: LocalAttention) -> Tensor:
         stretches = self._rows(local.queries, local.query).stretches
-        ends = self._share(replayed.segment_ends, local.positions, stretches, _num_runs(local), _sizes(local))
+        sizes = self._sizes(local)
+        ends = self._share(replayed.segment_ends, local.positions, stretches, _num_runs(local), sizes)
         return replayed.attend(local.query, local.key, local.value, local.attention, ends)
 
     def _in_pieces(self, local: LocalAttention, kind: str) -> Results:
@@ -142,7 +143,7 @@ class KernelChooser:
                     structure,
                     queries,
                     keys,
-                    _sizes(local),
+                    self._sizes(local),
                     is_causal,
                     self._has_cudnn(local),
                 )
@@ -188,6 +189,10 @@ class KernelChooser:
             positions, structure.name, stretches, list(sizes), is_causal, has_cudnn, device
         )
 
+    def _sizes(self, local: LocalAttention) -> tuple[int, int, int, int]:
+        most_documents = self._expander.step.target.batch.most_documents
+        return len(local.query), local.query.shape[1], local.key.shape[1], most_documents
+
     def _rows(self, stretches: Stretches | None, x: Tensor) -> Rows:
         return self._share(self._new_rows, stretches, x.shape[1])
 
@@ -207,10 +212,6 @@ class KernelChooser:
 
 def _blocks(ranges: Tensor, structure: Attention, num_keys: int) -> list[Tensor]:
     return visible_blocks(ranges, structure.name, [], num_keys)
-
-
-def _sizes(local: LocalAttention) -> tuple[int, int, int]:
-    return len(local.query), local.query.shape[1], local.key.shape[1]
 
 
 def _width(local: LocalAttention) -> int:

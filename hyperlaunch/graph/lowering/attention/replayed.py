@@ -8,25 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyperlaunch.compat import FLASH_ATTENTION
-from hyperlaunch.config.schema.layout import max_documents
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention.flash import options_for
 
 
 def segment_ends(
-    positions: Tensor | None, stretches: Tensor, num_runs: int, sizes: tuple[int, int, int]
+    positions: Tensor | None, stretches: Tensor, num_runs: int, sizes: tuple[int, int, int, int]
 ) -> list[tuple[Tensor, Tensor]]:
     """For each run of queries, where each segment of queries, and of keys, ends in the flattened batch.
 
     A document's segment holds its queries within the run, and its keys up to the last of those: the kernel
     aligns the causal mask at the end. A last segment without queries takes the keys after the run.
     """
-    (batch, num_queries, length), device = sizes, stretches.device
+    (batch, num_queries, length, most_documents), device = sizes, stretches.device
     if positions is None:
         ends = torch.full((batch, 1), length, device=device)
     else:
         # Document 0 is whatever comes before the first position 0.
-        numbers = torch.arange(max_documents(length) + 1, device=device).repeat(batch, 1)
+        numbers = torch.arange(most_documents + 1, device=device).repeat(batch, 1)
         ends = torch.searchsorted((positions == 0).cumsum(1), numbers, right=True)
     rows, run_length, found = torch.arange(batch, device=device)[:, None], num_queries // num_runs, []
     for run in range(num_runs):
