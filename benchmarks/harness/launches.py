@@ -29,9 +29,9 @@ _LOOKUPS = ("embedding", "index_select", "index", "gather")
 
 
 class Launch(NamedTuple):
-    kind: str  # matmul, cudnn, flash, scan, collective or other
+    kind: str  # matmul, cudnn, flash, flex, scan, collective or other
     name: str
-    flops: float
+    flops: float  # for Flex the number of its products, since only the batch says which blocks they skip
     num_bytes: float
 
 
@@ -43,8 +43,13 @@ def recording() -> Iterator[list[Launch]]:
     def compiled(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         # Inductor counts a large input again for each way in which the kernel indexes it.
         whole = sum(x.nbytes * (1 + name.startswith("in_out")) for name, x in _tensors_of(kernel, args))
-        num_bytes = min(1e9 * kernel.inductor_meta["kernel_num_gb"], whole)
-        recorder.launches.append(Launch("other", kernel.fn.__name__, 0, num_bytes))
+        if "arg_KV_NUM_BLKS" in kernel.fn.arg_names:
+            # Backward computes the scores and their gradient twice: for the queries, and for the keys.
+            num_products = 7 if "arg_DO" in kernel.fn.arg_names else 2
+            recorder.launches.append(Launch("flex", kernel.fn.__name__, num_products, whole))
+        else:
+            num_bytes = min(1e9 * kernel.inductor_meta["kernel_num_gb"], whole)
+            recorder.launches.append(Launch("other", kernel.fn.__name__, 0, num_bytes))
         return run_compiled(kernel, *args, **kwargs)
 
     def written_by_hand(kernel: Any, *args: Any, **kwargs: Any) -> Any:

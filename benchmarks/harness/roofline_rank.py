@@ -11,27 +11,32 @@ import torch
 from benchmarks.harness.contenders import BUILDERS, Contender, lone_rank
 from benchmarks.harness.hybrid_rival import with_peft
 from benchmarks.harness.launches import recording
+from benchmarks.harness.tree_steps import StepsOnData
 from hyperlaunch.distributed.device import claim
 from hyperlaunch.models.built import BuiltModel
 from tests.gpu.one_rank import join_alone
 
-BUILDERS["peft"] = with_peft
+BUILDERS |= {"peft": with_peft, "data": StepsOnData}
 
 
 def main(file: str, kind: str, num_ranks: str, *keys: str) -> None:
     options = {"packed": True} if "packed" in keys else {}
-    options |= {} if kind == "ours" else {"compiled": True}
-    num_steps = 16 if "packed" in keys else 1  # since each has other documents
+    options |= {} if kind in ("ours", "data") else {"compiled": True}
+    num_steps = 16 if "packed" in keys or kind == "data" else 1  # since each has other documents
     device = claim("cuda", 0)
     join_alone("nccl", 0, int(num_ranks))
     with patch.object(BuiltModel, "fill", lambda *_: None):  # Nothing here reads the weights.
         contender = Contender(kind, kind, tuple(key for key in keys if key != "packed"), options)
         train = contender.build(lone_rank(device, "nccl", int(num_ranks)))
     train(0)
-    with recording() as launches:
-        for index in range(num_steps):
-            train(1 + index)
+    launches = []
+    for index in range(1, 1 + num_steps):
+        with recording() as own:
+            train(index)
+        flops = train.flops_of_a_product(index) if kind == "data" else 0
+        launches += [x._replace(flops=x.flops * flops) if x.kind == "flex" else x for x in own]
     found = {"launches": launches, "num_steps": num_steps, "peak_bytes": torch.cuda.max_memory_allocated()}
+    found["num_sequences"] = getattr(train, "num_sequences", None)
     Path(file).write_text(json.dumps(found))
     os._exit(0)
 

@@ -1,6 +1,6 @@
 """A step's time on an H100 by roofline, from the FLOPs and bytes of its kernels, beside the rivals'.
 
-    .venv-cuda-2.14.1/bin/python -m benchmarks roofline [dense] [packed] [int8] [mixture] [hybrid] [passes]
+    .venv-cuda-2.14.1/bin/python -m benchmarks roofline [SECTION...]
 
 It runs the first rank on the stand-in GPU. A kernel takes the longer of its arithmetic and its traffic, at
 the assumed rates below. Communication counts as hidden, and the host as never late. `hybrid` needs
@@ -12,14 +12,16 @@ import json
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
+from benchmarks.throughput.trees import MODEL, TEMPLATE, write_chats
 from tests.gpu.running import python
 
 # An H100's peak is 989 TFLOP/s. FlashAttention 2 reaches 0.35 of it (arXiv:2407.08608).
-FLOPS_PER_S = {"matmul": 680e12, "cudnn": 550e12, "flash": 346e12}
+FLOPS_PER_S = {"matmul": 680e12, "cudnn": 550e12, "flash": 346e12, "flex": 346e12}
 BYTES_PER_S, LAUNCH_S = 2.8e12, 2e-6
-LEAST_DENSE_GAIN = 1.06
+LEAST_DENSE_GAIN, LEAST_GAIN_OF_TREES = 1.06, 2
 
 DENSE = "+recipe=llama8b fsdp.reshard_after_forward=true recompute.policy=selective"
 MIXTURE = "+recipe=qwen3_30b_a3b fsdp.reshard_after_forward=true recompute.policy=none"
@@ -41,7 +43,7 @@ TRAINERS = {
 
 
 def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
-    """It prints a row, and on stderr the other kernels that take longest."""
+    """It prints a row, and on stderr the other kernels that take longest. With data, it times all of that."""
     with tempfile.TemporaryDirectory() as folder:
         file, command = Path(folder, "step.json"), ("-m", "benchmarks.harness.roofline_rank")
         python(*command, file, kind, num_ranks, *keys.split(), variables={"RANK": "0"}, mib=2**18)
@@ -55,13 +57,15 @@ def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
         taken /= step["num_steps"]
         seconds[what] += taken
         others[name] += taken * (what == "other")
-    mixing = seconds["cudnn"] + seconds["flash"] + seconds["scan"]
+    mixing = seconds["cudnn"] + seconds["flash"] + seconds["flex"] + seconds["scan"]
     parts = seconds["matmul"], mixing, seconds["other"], seconds.total()
     sizes = f"{step['peak_bytes'] / 2**30:.1f} | {exchanged / 2**30:.0f}"
+    if num_sequences := step["num_sequences"]:
+        label += f", in {num_sequences} sequences"
     print(f"| {label} | {' | '.join(f'{1e3 * part:.0f}' for part in parts)} | {sizes} |", flush=True)
     for name, taken in others.most_common(14):
         print(f"{1e3 * taken:8.1f} ms {name[:150]}", file=sys.stderr)
-    return seconds.total()
+    return seconds.total() * (num_sequences or 1)
 
 
 def race(job: str) -> bool:
@@ -69,6 +73,19 @@ def race(job: str) -> bool:
     theirs, ours = (step_seconds(f"{job}: {TRAINERS[x]}", x, num_ranks, keys) for x in (rival, "ours"))
     print(f"| {job}: speed over the rival's | | | | **{theirs / ours:.2f}** | | |")
     return job != "dense" or theirs / ours >= LEAST_DENSE_GAIN
+
+
+def trees() -> bool:
+    """An epoch of 200 ten-turn chats with reasoning, whose trees have about 2,000 to 8,000 tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_chats(Path(folder, "chats.jsonl"), 200, seed=0, scales=(1.5, 6.5))
+        Path(folder, "chat.jinja").write_text(TEMPLATE)
+        keys = f"{DENSE} data.path={folder}/chats.jsonl data.chat_template={folder}/chat.jinja"
+        keys += f" data.tokenizer={MODEL} data.share_prefixes="
+        apart = step_seconds("trees: a sample for each turn", "data", 8, keys + "false")
+        together = step_seconds("trees: a tree for each chat", "data", 8, keys + "null")
+    print(f"| trees: an epoch's speed over that of samples | | | | **{apart / together:.2f}** | | |")
+    return apart / together >= LEAST_GAIN_OF_TREES
 
 
 def passes() -> bool:
@@ -89,15 +106,16 @@ def passes() -> bool:
 
 
 def main() -> int:
+    sections = {job: partial(race, job) for job in JOBS} | {"trees": trees, "passes": passes}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sections", nargs="*", help=", ".join([*JOBS, "passes"]))
-    names = parser.parse_args().sections or [*JOBS, "passes"]
-    if unknown := set(names) - {*JOBS, "passes"}:
-        parser.error(f"{unknown.pop()} is none of {', '.join(JOBS)} and passes")
+    parser.add_argument("sections", nargs="*", help=", ".join(sections))
+    names = parser.parse_args().sections or list(sections)
+    if unknown := set(names) - sections.keys():
+        parser.error(f"{unknown.pop()} is none of {', '.join(sections)}")
     times = "matmuls, ms | attention and scans, ms | all else, ms | step, ms"
     print(f"| | {times} | allocated, GiB | exchanged, GiB |")
     print("|---|---|---|---|---|---|---|")
-    met = [passes() if name == "passes" else race(name) for name in names]
+    met = [sections[name]() for name in names]
     return int(not all(met))
 
 

@@ -30,21 +30,24 @@ TEMPLATE = (
 )
 
 
-def write_chats(file: Path, count: int, seed: int, scale: float = 1) -> None:
-    """On average a question has 15 words, its reasoning 45 and its answer 25, each times `scale`."""
+def write_chats(file: Path, count: int, seed: int, scales: tuple[float, float] = (1, 1)) -> None:
+    """On average a question has 15 words, its reasoning 45 and its answer 25, times a chat's own scale."""
     draw, words = random.Random(seed), re.findall("[a-z]+", " ".join(topics.values()))
 
-    def text(mean: int) -> str:
-        length = round(scale * mean * draw.uniform(0.5, 1.5))
+    def text(mean: float) -> str:
+        length = round(mean * draw.uniform(0.5, 1.5))
         start = draw.randrange(len(words) - length)
         return " ".join(words[start : start + length])
 
-    def turn() -> list[dict[str, str]]:
-        answer = {"role": "assistant", "reasoning_content": text(45), "content": text(25)}
-        return [{"role": "user", "content": text(15)}, answer]
+    def turn(scale: float) -> list[dict[str, str]]:
+        answer = {"role": "assistant", "reasoning_content": text(45 * scale), "content": text(25 * scale)}
+        return [{"role": "user", "content": text(15 * scale)}, answer]
 
-    chats = ([message for _ in range(NUM_TURNS) for message in turn()] for _ in range(count))
-    file.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    with file.open("w") as lines:
+        for _ in range(count):
+            scale = draw.uniform(*scales)
+            messages = [message for _ in range(NUM_TURNS) for message in turn(scale)]
+            lines.write(json.dumps({"messages": messages}) + "\n")
 
 
 def train_with_trl(folder: Path, micro_batch_size: int, run_dir: Path) -> None:

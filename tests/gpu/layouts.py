@@ -8,6 +8,7 @@ SMALL = [
 ]
 CHATS = "data.path=examples/chat.jsonl"  # packed
 PAIRS = "objective=dpo data.path=examples/pairs.jsonl"
+TREES = "data.path=tests/trees/questions.jsonl"  # on notes, under one system prompt
 EXPERTS = "model.num_experts=8 model.expert_dim=128 model.router=sigmoid model.num_shared_experts=1"
 BALANCED = f"{EXPERTS} moe.aux_loss_weight=0.01 moe.z_loss_weight=0.001 moe.bias_rate=0.001"
 OFFLOADS = "offload.optimizer=true offload.activations=true offload.weights=true"
@@ -60,6 +61,7 @@ ON_EACH_AXIS = {
     "cp": Layout(2, f"cp.size=2 cp.mode=all_gather train.micro_batch_size=2 {CHATS}"),
     "cp_all_to_all": Layout(2, "cp.size=2 cp.mode=all_to_all"),
     "cp_ring": Layout(2, f"cp.size=2 cp.mode=ring {CHATS}"),
+    "cp_trees": Layout(2, f"cp.size=2 cp.mode=ring {TREES}"),
     "cp_halo": Layout(2, f"cp.size=2 {attending_by('window')}"),
     "cp_permutes": Layout(2, "cp.size=2 model.kind=shift"),
     "cp_recurrent": Layout(2, f"cp.size=2 {HYBRID} {CHATS}"),

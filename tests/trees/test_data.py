@@ -51,6 +51,15 @@ def test_a_chat_whose_tree_just_fits_lies_in_one_sequence(tmp_path, ends_otherwi
     assert len(divided.train) == 2 and predictions(divided.train) == expected
 
 
+def test_the_past_of_a_chat_stands_in_one_stretch_where_there_is_room(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, template=DROPS_REASONING)
+    file = write_records(tmp_path / "a.jsonl", reasoning_chats(0, 1, num_turns=5))
+    together, apart = (load(file, tokenizer=tokenizer, share_prefixes=x).train for x in (None, False))
+    lengths = [len(tokens) for tokens, _ in documents(together)]
+    assert len(lengths) == 5 and lengths == sorted(lengths, reverse=True)
+    assert predictions(together) == predictions(apart)
+
+
 def test_questions_on_one_document_find_each_other_throughout_the_file(tmp_path):
     draw = random.Random(0)
     texts = ["The same system prompt, which is long enough. " + draw.randbytes(100).hex() for _ in range(20)]

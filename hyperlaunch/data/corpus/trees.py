@@ -15,6 +15,7 @@ are compared, so no chat template needs code of its own.
 from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -79,20 +80,18 @@ class TreeBuilder:
 
     def of_record(self, samples: Iterable[Sample]) -> Iterator[Tree]:
         """One tree if they fit into a sequence. Else the next tree repeats the past."""
-        tree = None
+        tree, members = None, list[Sample]()
         for sample in samples:
-            shared = 0
-            if tree and self._side(tree.pieces[-1].stop) == self._side(sample.size):
-                before = tree.pieces[-1]
-                shared = self._num_common(before.start, sample.start, 0, min(before.stop, sample.context))
+            shared = self._num_shared(members[-1], sample) if tree else 0
             if tree and shared and tree.size + sample.size - shared <= self._seq_len:
                 tree.attach(Tree.of(sample), shared)
+                members.append(sample)
                 continue
             if tree:
-                yield tree
-            tree = Tree.of(sample)
+                yield self._last_turn_first(tree, members)
+            tree, members = Tree.of(sample), [sample]
         if tree:
-            yield tree
+            yield self._last_turn_first(tree, members)
 
     def of_pair(self, chosen: Sample, rejected: Sample) -> Tree:
         """Its loss needs both answers, so it is never divided, however large."""
@@ -127,6 +126,25 @@ class TreeBuilder:
             return count
         num_features = (self._tokens[picture_start : start + count] == self._corpus.feature_id).sum()
         return picture_start - start if num_features < self._pictures[last]["num_features"] else count
+
+    def _last_turn_first(self, tree: Tree, samples: list[Sample]) -> Tree:
+        """The same samples in reverse, if that costs no more than a token for each.
+
+        The past of a chat then stands in one stretch, and not between its answers. Attention on a GPU goes by
+        blocks of keys, and so can skip more of them.
+        """
+        if len(samples) < 3:
+            return tree
+        reverse = Tree.of(samples[-1])
+        for before, sample in pairwise(reversed(samples)):
+            reverse.attach(Tree.of(sample), self._num_shared(before, sample))
+        return reverse if reverse.size <= min(tree.size + len(samples), self._seq_len) else tree
+
+    def _num_shared(self, before: Sample, sample: Sample) -> int:
+        """The first tokens of `sample` that it can take from the one before it."""
+        if self._side(before.size) != self._side(sample.size):
+            return 0
+        return self._num_common(before.start, sample.start, 0, min(before.size, sample.context))
 
     def _each_joined(self, groups: Iterable[list[Tree]], depth: int, level: int) -> Iterator[Tree]:
         for group in groups:
