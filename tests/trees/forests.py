@@ -18,6 +18,19 @@ DROPS_REASONING = (
 )
 
 
+class MasksItsShift(torch.nn.Module):
+    """It keeps documents apart, but would give a branch's first token the last one of the branch before."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(257, 8), torch.nn.Linear(8, 257)
+
+    def forward(self, tokens, positions=None):
+        x = self.embed(tokens)
+        before = F.pad(x, (0, 0, 1, 0))[:, :-1]
+        return self.head(x + (before if positions is None else before * (positions > 0)[..., None]))
+
+
 def random_samples(seed, count, longest=100, vocab_size=200):
     """Records of ids and labels. Most go on from some point of an earlier one, even within its answer."""
     draw, records = random.Random(seed), []

@@ -72,9 +72,10 @@ def test_a_models_own_config_turns_trees_off_too(tmp_path, family, fields, words
 
 @pytest.mark.slow
 def test_a_model_that_mixes_tokens_by_itself_is_packed_without_trees(tmp_path):
-    assert_apart(resolve(Job(run_on_trees(tmp_path, "model.kind=shift"))), "from one branch of a tree")
+    model = "model._target_=tests.trees.forests.MasksItsShift"
+    assert_apart(resolve(Job(run_on_trees(tmp_path, model))), "from one branch of a tree")
     with pytest.raises(InputError, match=r"from one branch of a tree.*data\.share_prefixes=false"):
-        resolve(Job(run_on_trees(tmp_path, "model.kind=shift data.share_prefixes=true")))
+        resolve(Job(run_on_trees(tmp_path, model, "data.share_prefixes=true")))
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ class Scoring:
     forms: tuple[float, ...]
     num_chunks: int
     num_shards: int
+    is_unfused: bool = False  # as for `cross_entropy`
 
     @property
     def divergence(self) -> str | None:
@@ -62,7 +63,7 @@ class _TokenScores(torch.autograd.Function):
         scores = {name: torch.cat([each[name] for each in found]) for name in found[0]}
         ctx.scoring, ctx.num_own, ctx.names, ctx.order = scoring, num_own, list(scores), order
         ctx.save_for_backward(labels, columns, count, torch.cat(list(scores.values()), 1), *sides)
-        if scoring.forms:
+        if scoring.forms and "normalizer" in scores:
             scores["normalizer"] = scores["normalizer"] + scoring.forms[2]
         wanted = order.restore(torch.cat([scores[kind] for kind in scoring.kinds], 1)).view(*labels.shape, -1)
         return wanted.where(labels[..., None] >= 0, 0)
@@ -131,8 +132,12 @@ class _Chunk:
             [self.rows_of(side[0]), *side[1:]] if side else [] for side in (own, teacher)
         )
         self._x, self._slope = _logits(self.matmuls, self.own, scoring.forms[:3])
-        numbers = torch.arange(self._x.shape[1], device=labels.device) if columns is None else columns
-        self._is_label = numbers == self._labels
+        self._takes_softmax = scoring.is_unfused and columns is None and scoring.kinds == ("logprob",)
+        if self._takes_softmax:
+            self._places = self._labels.clamp(0, self._x.shape[1] - 1)
+        else:
+            numbers = torch.arange(self._x.shape[1], device=labels.device) if columns is None else columns
+            self._is_label = numbers == self._labels
 
     def rows_of(self, x: Tensor) -> Tensor:
         return x if len(x) == len(self._rows) else ops.take_rows(x, self._rows.start, self._rows.stop)
@@ -140,6 +145,9 @@ class _Chunk:
     def scores(self) -> Scores:
         """Those of the op, and what backward needs besides."""
         x, divergence = self._x, self._scoring.divergence
+        if self._takes_softmax:
+            logprob = x.log_softmax(1).gather(1, self._places)
+            return {"logprob": logprob.where(self._labels < x.shape[1], math.nan)}
         logits = {"normalizer": x, **self._tempered()}
         tops = self._over_shards(
             {name: self._real(y, -math.inf).amax(1, True) for name, y in logits.items()}, "max"
@@ -172,7 +180,10 @@ class _Chunk:
         """That of the output layer's products, given those `of` the scores."""
         of_label, of_mean = of.get("logprob", 0.0), of.get("mean_logprob", 0.0)
         of_softmax = of.get("normalizer", 0.0) - of_label - of_mean
-        total = of_softmax * (self._x - scores["normalizer"]).exp() + of_label * self._is_label
+        if self._takes_softmax:
+            total = (of_softmax * self._x.softmax(1)).scatter_add(1, self._places, of["logprob"])
+        else:
+            total = of_softmax * (self._x - scores["normalizer"]).exp() + of_label * self._is_label
         if "size" in scores:
             total = total + of_mean / scores["size"]
         if divergence := self._scoring.divergence:

@@ -57,6 +57,7 @@ class _LossLowering:
         self.step, self.target = step, step.target
         self.expander = NodeExpander(step)
         self._early_divisors: dict[str, Tensor] = {}
+        self._is_unfused = self.target.hardware.device == "cpu" and not self.target.config.has_regions
 
     def whole_term(self, node: Node, *args: Any) -> None:
         """A cross entropy that is only added to the loss."""
@@ -83,7 +84,8 @@ class _LossLowering:
         self, own: Any, teacher: Any, labels: Tensor, columns: Any, kinds: Any, *rest: Any
     ) -> Any:
         temperature, forms, num_chunks = rest
-        scoring = Scoring(tuple(kinds), temperature, tuple(forms), num_chunks, self.target.mesh.tp)
+        num_shards = self.target.mesh.tp
+        scoring = Scoring(tuple(kinds), temperature, tuple(forms), num_chunks, num_shards, self._is_unfused)
         count = self._count_on_host(labels) if forms else None
         arguments = scoring, list(own), list(teacher), labels, columns, count
         shape = (*labels.shape, len(kinds))
@@ -110,7 +112,9 @@ class _LossLowering:
         *operands, labels, columns, share = args
         # A sharded vocabulary gives each rank the whole gradient of its own columns.
         scale = None if divisor is None else (share if columns is None else 1.0) / divisor
-        total, *gradients = lower(*operands, labels, columns, self.target.mesh.tp, scale)
+        total, *gradients = lower(
+            *operands, labels, columns, self.target.mesh.tp, scale, is_unfused=self._is_unfused
+        )
         return total * share, [x for x in gradients if x is not None]
 
     def _count_on_host(self, labels: Tensor) -> Tensor | None:
