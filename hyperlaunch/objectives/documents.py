@@ -15,6 +15,8 @@ from hyperlaunch.objectives.next_token import run_model
 from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch
 
+_IS_DUE = "is due"  # in the batch of one round: [rows, tokens], false where a branch waits for another
+
 
 def num_rows(batch: Batch) -> int:
     return len(next(iter(batch.values())))
@@ -30,10 +32,10 @@ def parts_of(batch: Batch) -> Iterator[Batch]:
     A branch of a tree becomes a sample again. Its ancestors' labels count in the sample that brought them.
     """
     for row in rows_of(batch):
-        if row.keys() - {IS_SAMPLE, PICTURES, SUBTREE_ENDS} != {"tokens", "labels", "positions"}:
+        if row.keys() - {IS_SAMPLE, PICTURES, SUBTREE_ENDS, _IS_DUE} != {"tokens", "labels", "positions"}:
             yield row
         elif SUBTREE_ENDS in row:
-            for path, num_own in _paths(row["positions"][0]):
+            for path, num_own in _due_paths(row):
                 sample = _part(row, path)
                 sample["labels"][:, :-num_own] = IGNORED
                 yield sample
@@ -44,7 +46,36 @@ def parts_of(batch: Batch) -> Iterator[Batch]:
 
 
 def _part(row: Batch, places: Tensor | slice) -> dict[str, Tensor]:
-    return {name: x if name == IS_SAMPLE else x[:, places] for name, x in row.items() if name != SUBTREE_ENDS}
+    kept = {name: x for name, x in row.items() if name not in (SUBTREE_ENDS, _IS_DUE)}
+    return {name: x if name == IS_SAMPLE else x[:, places] for name, x in kept.items()}
+
+
+def rounds_of(batch: Batch) -> Tensor:
+    """[rows, tokens]: the round in which each branch runs, or -1 for padding. A pair runs in one.
+
+    Taken apart, a row of trees may have many times its tokens. A round has about twice a row's, and goes
+    through backward before the next, so that memory does not grow with what the trees save.
+    """
+    rounds = torch.full_like(batch["positions"], -1)
+    for positions, labels, own in zip(batch["positions"], batch["labels"], rounds, strict=True):
+        total = number = 0
+        for index, (path, num_own) in enumerate(_paths(positions)):
+            if not has_pairs(batch) or index % 2 == 0:
+                number = total // (2 * len(positions))
+            if (labels[path[-num_own:]] >= 0).any():
+                own[path[-num_own:]] = number
+            total += len(path)
+    return rounds
+
+
+def in_round(batch: Batch, is_due: Tensor) -> Batch:
+    """The batch in which only those places count."""
+    due = {_IS_DUE: is_due, "labels": batch["labels"].where(is_due, IGNORED)}
+    due[IS_SAMPLE] = batch[IS_SAMPLE] & is_due.any(1)
+    if has_pairs(batch):
+        last_places = batch["ends"][..., 0].clamp(max=is_due.shape[1]) - 1
+        due["pairs"] = batch["pairs"] & is_due.gather(1, last_places)
+    return {**batch, **due}
 
 
 def joined_routings(routings: list[Routing], row: Batch) -> list[Routing]:
@@ -76,6 +107,12 @@ def _paths(positions: Tensor) -> Iterator[tuple[Tensor, int]]:
         yield path, len(places)
 
 
+def _due_paths(row: Batch) -> Iterator[tuple[Tensor, int]]:
+    for path, num_own in _paths(row["positions"][0]):
+        if _IS_DUE not in row or row[_IS_DUE][0, path[-1]]:
+            yield path, num_own
+
+
 def has_pairs(batch: Batch) -> bool:
     return SUBTREE_ENDS in batch and "pairs" in batch
 
@@ -94,11 +131,14 @@ class _EachAnswerAlone(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         row: Any = {**self._row, LENGTHS: document_lengths(self._row)}
-        logits = []
-        for path, num_own in _paths(row["positions"][0]):
+        logits, places = [], []
+        for path, num_own in _due_paths(row):
             alone: Any = {
                 name: row[name][:, path] for name in ("tokens", "targets", PICTURES, LENGTHS) if name in row
             }
             with running_on(alone):
                 logits.append(run_model(self.model, alone)[0][:, -num_own:])
-        return torch.cat(logits, 1)
+            places.append(path[-num_own:])
+        found = torch.cat(logits, 1)
+        whole = found.new_zeros(*tokens.shape, found.shape[-1])
+        return whole.index_copy(1, torch.cat(places).to(found.device), found)

@@ -23,12 +23,12 @@ def counting(*stretches):
     return torch.cat([torch.arange(first, first + size) for first, size in stretches])
 
 
-# For two rows of 150 tokens: their positions, and the depth of their trees.
+# For two rows of 150 tokens: their positions, and whether they branch.
 LAYOUTS = {
-    "whole": (None, 0),
+    "whole": (None, False),
     "documents": (
         torch.stack([counting((0, 5), (0, 1), (0, 2), (0, 56), (0, 86)), counting((0, 149), (0, 1))]),
-        0,
+        False,
     ),
     "trees": (
         torch.stack(
@@ -37,7 +37,7 @@ LAYOUTS = {
                 counting((0, 90), (67, 20), (70, 1), (70, 5), (20, 34)),
             ]
         ),
-        3,
+        True,
     ),
 }
 
@@ -77,11 +77,11 @@ def with_gradients(function, arguments, *boundaries):
 
 def errors_of(op, arguments, layout):
     """Of the output and of each gradient, as a share of its length."""
-    positions, depth = LAYOUTS[layout]
+    positions, has_branches = LAYOUTS[layout]
     exact = [x.cpu().double() if torch.is_tensor(x) else x for x in arguments]
-    expected = with_gradients(PLAIN[op], exact, positions, depth)
+    expected = with_gradients(PLAIN[op], exact, positions, has_branches)
     positions = None if positions is None else positions.to(arguments[0].device)
-    found = with_gradients(lambda *args: kernels.run(op, *args), arguments, positions, depth)
+    found = with_gradients(lambda *args: kernels.run(op, *args), arguments, positions, has_branches)
     return [float((x - y).norm() / y.norm()) for x, y in zip(found, expected, strict=True)]
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.export.command import write_export
+from hyperlaunch.objectives.documents import in_round, parts_of, rounds_of
 from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
@@ -118,6 +119,37 @@ def assert_on_axes(folder, kind, axes):
 
 
 @pytest.mark.slow
+@pytest.mark.ranks
+def test_eager_ranks_whose_trees_take_different_numbers_of_rounds(tmp_path):
+    model, prompt = save_model(tmp_path / "base", "soft caps"), list(range(3, 103))
+    records = [
+        {"input_ids": [*prompt, x, x + 1], "labels": [-100] * 100 + [x, x + 1]} for x in range(110, 130)
+    ]
+    records += random_samples(40, 3)
+    keys = {"kept": "engine=eager", "freed": "engine=eager fsdp.reshard_after_forward=true"}
+    on_ranks(
+        2,
+        in_turn,
+        [(train, tree_run(tmp_path, x, records, keys[x], "train.global_batch_size=4")) for x in keys],
+    )
+    assert_as_alone(model, records, tmp_path / "kept", tmp_path / "freed")
+
+
+def test_a_round_of_the_eager_engine_holds_about_two_rows_of_tokens():
+    positions = torch.tensor([[*range(40), *[38, 39] * 10, *range(4)]])
+    batch = {"tokens": positions, "positions": positions, "is_sample": torch.tensor([True])}
+    batch |= {"labels": positions.where(positions >= 38, -100), "subtree_ends": positions}
+    rounds = rounds_of(batch)
+    parts = [list(parts_of(in_round(batch, rounds == number))) for number in range(rounds.max() + 1)]
+    assert [[part["tokens"].shape[1] for part in each] for each in parts] == [
+        [40] * 4,
+        [40] * 3,
+        [40] * 3,
+        [40],
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["graph", "eager"])
 def test_distillation(tmp_path, engine):
     student, records = save_random(tmp_path / "base", "qwen3"), random_samples(30, 14)
@@ -142,7 +174,8 @@ def test_pairs_that_share_a_system_prompt(tmp_path, engine):
     save(tmp_path / "pairs.jsonl", pairs)
     keys = f"model.pretrained={tmp_path / 'base'} objective=dpo objective.loss=simpo objective.beta=1"
     run = run_of(tmp_path, "run", keys, f"engine={engine} train.seq_len=160 train.epochs=1")
-    run_here(train, preflight(Job(run), 1))
+    said = run_here(train, preflight(Job(run), 1))
+    assert "Trees" in said
     means = [[torch.div(*logprob(model, pair, x)) for x in ("chosen", "rejected")] for pair in pairs]
     losses = [-F.logsigmoid(chosen - rejected - 0.5).item() for chosen, rejected in means]
     assert column(tmp_path / "run") == [pytest.approx(sum(losses) / 12, rel=1e-5)]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hyperlaunch.compat import divide_each
 from hyperlaunch.config.schema.pass_config import MoeConfig
+from hyperlaunch.data.samples import SUBTREE_ENDS
 from hyperlaunch.distributed.device import sum_of_squares
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.eager.attributes import (
@@ -43,7 +44,7 @@ from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.recurrent.layers import run_by
 from hyperlaunch.nn.recurrent.swapped import as_recurrent_layers
 from hyperlaunch.objectives.balance import with_models_weight
-from hyperlaunch.objectives.documents import has_pairs, num_rows, parts_of
+from hyperlaunch.objectives.documents import has_pairs, in_round, num_rows, parts_of, rounds_of
 from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch, Objective, Row
 from hyperlaunch.run_folder.checkpoint.read import Reader
@@ -169,12 +170,24 @@ class EagerEngine(Engine):
                 micro_batch = {name: x[first : first + size] for name, x in batch.items()}
                 places, lengths = rows[first : first + size].unbind(1)
                 with self._seeded(seed_of(self._seed, index, int(places.max()) // size * size)):
-                    with self._autocast():
-                        compute = partial(loss.of, micro_batch, places, lengths, self._with_targets)
-                        share = self._weights.forward(compute, is_last=first + size == len(rows))
-                    if share.requires_grad:
-                        (share * self.loss_scale.value if self.loss_scale else share).backward()
+                    rounds = self._in_rounds(micro_batch, moe)
+                    for due in rounds:
+                        is_last = first + size == len(rows) and due is rounds[-1]
+                        with self._autocast():
+                            compute = partial(loss.of, due, places, lengths, self._with_targets)
+                            share = self._weights.forward(compute, is_last)
+                        if share.requires_grad:
+                            (share * self.loss_scale.value if self.loss_scale else share).backward()
         return loss.totals()
+
+    def _in_rounds(self, batch: Batch, moe: MoeConfig) -> list[Batch]:
+        """As many on every rank. A term that is a function of a whole row needs all of it at once."""
+        has_terms_of_rows = moe.has_terms or moe.bias_rate or any(self._objective.reads.values())
+        if SUBTREE_ENDS not in batch or has_terms_of_rows:
+            return [batch]
+        rounds = rounds_of(batch)
+        count = max(self.world.gather(int(rounds.max()))) + 1
+        return [in_round(batch, rounds == number) for number in range(count)] if count > 1 else [batch]
 
     def _try_model(self, batch: Batch) -> bool:
         size, found = self.target.batch.micro_batch_size, []
@@ -263,7 +276,7 @@ class EagerEngine(Engine):
 def _run_recurrent(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """By the kernels of a captured step. Each row is one document here."""
     with torch.autocast(args[0].device.type, enabled=False):
-        return kernels.run(OP_FOR[function], *args, None, 0)
+        return kernels.run(OP_FOR[function], *args, None, False)
 
 
 def _weights_for(world: World) -> type[LocalWeights]:

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def record_recurrent(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    return OP_FOR[function](*args, None, 0, False)
+    return OP_FOR[function](*args, None, False, False)
 
 
 def skip_whole_parts(graph: Graph) -> None:

@@ -5,7 +5,7 @@ arguments:
 
 - `positions`, of [rows, tokens], mark documents and branches, as `nn/recurrent/segments.py` describes.
   Without them, each row is one document.
-- `depth` is the most ancestors that a segment has: 0 without branches, and 1 for pairs of answers.
+- `has_branches` says that documents may be trees. Without it, only the zeros among the positions matter.
 - With `is_split`, the inputs are a rank's part of the sequence along `cp`. The positions are whole.
 """
 
@@ -22,7 +22,7 @@ def _define(function: Callable[..., Tensor], arguments: str, like: int) -> Any:
     """The result is contiguous, with the shape and the type of the argument at `like`."""
     return define_kernel(
         function.__name__,
-        f"({arguments}, Tensor? positions, int depth, bool is_split) -> Tensor",
+        f"({arguments}, Tensor? positions, bool has_branches, bool is_split) -> Tensor",
         lambda *args: function(*args[:-1]),
         lambda *args: args[like].new_empty(args[like].shape),
     )

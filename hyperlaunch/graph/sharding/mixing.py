@@ -171,7 +171,7 @@ class _SequenceFollower(_Follower):
 
     def _with_boundaries(self, args: Any) -> Any:
         """The last arguments of a recurrent op."""
-        return (*args[:-3], self.recorder.feed("positions"), int(SUBTREE_ENDS in self.step.inputs), args[-1])
+        return (*args[:-3], self.recorder.feed("positions"), SUBTREE_ENDS in self.step.inputs, args[-1])
 
     def otherwise(self, node: Node, args: Any, kwargs: Any) -> Any:
         """An op is confined also where an earlier one has lost the trail. A test run then has to judge."""

@@ -1,6 +1,6 @@
 """The recurrent layers that a model may call. Capture records one op for each call.
 
-They take no boundaries: a run keeps packed documents and the answers of a pair apart, as it does for
+They take no boundaries: a run keeps packed documents and the branches of a tree apart, as it does for
 attention. Outside a run they are the loops of `plain.py`.
 """
 
@@ -110,7 +110,7 @@ def _check_shapes(function: str, **arguments: tuple[Tensor | None, str]) -> None
 
 
 def _run(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    return function(*args, None, 0)
+    return function(*args, None, False)
 
 
 @contextmanager

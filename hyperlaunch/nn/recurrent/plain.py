@@ -22,7 +22,7 @@ _MOST_KEPT, _STRETCH = 2**22, 64
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor | None, depth: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor | None, has_branches: bool
 ) -> Tensor:
     taps = wide(weight)  # [channels, width]; the last tap is the token's own
 
@@ -30,7 +30,7 @@ def causal_conv(
         window = torch.cat([window[..., 1:], token[..., None]], -1)
         return window, (window * taps).sum(-1)
 
-    output = _scan(step, taps.shape, [wide(x)], positions, depth)
+    output = _scan(step, taps.shape, [wide(x)], positions, has_branches)
     output = output if bias is None else output + bias
     return (F.silu(output) if silu else output).to(x.dtype)
 
@@ -44,7 +44,7 @@ def gated_delta_rule(
     scale: float,
     normalize: bool,
     positions: Tensor | None,
-    depth: int,
+    has_branches: bool,
 ) -> Tensor:
     def step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Any:
         state = state * decay[..., None, None]  # [heads, key width, value width]
@@ -57,11 +57,17 @@ def gated_delta_rule(
     if normalize:
         q, k = (x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for x in (q, k))
     inputs = [q * scale, k, wide(v), wide(log_decay).exp(), wide(beta)]
-    return _scan(step, (num_heads, k.shape[3], v.shape[3]), inputs, positions, depth).to(v.dtype)
+    return _scan(step, (num_heads, k.shape[3], v.shape[3]), inputs, positions, has_branches).to(v.dtype)
 
 
 def ssd_scan(
-    x: Tensor, dt: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, positions: Tensor | None, depth: int
+    x: Tensor,
+    dt: Tensor,
+    log_decay: Tensor,
+    b: Tensor,
+    c: Tensor,
+    positions: Tensor | None,
+    has_branches: bool,
 ) -> Tensor:
     def step(state: Tensor, x: Tensor, decay: Tensor, b: Tensor, c: Tensor) -> Any:
         state = state * decay[..., None, None] + b[..., None] * x[..., None, :]  # [heads, state, width]
@@ -70,7 +76,7 @@ def ssd_scan(
     num_heads = x.shape[2]
     b, c = (_for_each_head(wide(each), num_heads) for each in (b, c))
     inputs = [wide(x) * dt[..., None], wide(log_decay).exp(), b, c]
-    return _scan(step, (num_heads, b.shape[3], x.shape[3]), inputs, positions, depth).to(x.dtype)
+    return _scan(step, (num_heads, b.shape[3], x.shape[3]), inputs, positions, has_branches).to(x.dtype)
 
 
 def _scan(
@@ -78,7 +84,7 @@ def _scan(
     state_shape: Sequence[int],
     inputs: list[Tensor],
     positions: Tensor | None,
-    depth: int,
+    has_branches: bool,
 ) -> Tensor:
     """The outputs, as [rows, tokens, ...]. Each segment starts from zeros or from its parent's last state."""
 
@@ -95,7 +101,7 @@ def _scan(
     tokens = list(zip(*(x.flatten(0, 1).unbind() for x in inputs), strict=True))
     last_states: list[Tensor] = []
     outputs = []
-    for start, stop, parent, _ in segments_of(places, depth > 0):
+    for start, stop, parent, _ in segments_of(places, has_branches):
         state = inputs[0].new_zeros(state_shape) if parent == NO_PARENT else last_states[parent]
         for first in range(start, stop, _STRETCH):
             stretch = tokens[first : min(first + _STRETCH, stop)]

@@ -2,7 +2,7 @@
 
     scan(own tokens, all heads)          all_to_all(scan(all_to_all(...): all tokens, own heads))
     conv(own tokens)                     rows of conv(own tokens, and the few ahead of them)
-    conv(own tokens), with branches      as a scan, by channels: an answer's prompt may end on any rank
+    conv(own tokens), with branches      as a scan, by channels: a branch's parent may end on any rank
 
 It comes after `tensor_parallel`, since it shares out the heads that `tp` has left a rank.
 """
@@ -48,14 +48,16 @@ class _Exchange:
         return self._back(op(*inputs, *rest[:-1], False), num_heads)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, *rest: Any) -> Tensor:
-        (positions, depth, _), layout, num_channels = rest, self._layout, len(weight)
-        if depth:
+        (positions, has_branches, _), layout, num_channels = rest, self._layout, len(weight)
+        if has_branches:
             x = layout.all_tokens(self._divisible(x, num_channels))
             # The channels that only fill up are zeros, so any weight serves them.
             channels = np.arange(self._size * x.shape[2]).clip(max=num_channels - 1)
             own = self._expander.constant(channels.reshape(self._size, -1), ("cp",))
             weight, bias = weight.index_select(0, own), None if bias is None else bias.index_select(0, own)
-            return self._back(causal_conv(x, weight, bias, silu, positions, depth, False), num_channels)
+            return self._back(
+                causal_conv(x, weight, bias, silu, positions, has_branches, False), num_channels
+            )
 
         outputs = layout.held(self._length)
         windows = [np.unique((own[:, None] - np.arange(weight.shape[1])).clip(min=0)) for own in outputs]
@@ -64,7 +66,7 @@ class _Exchange:
         positions = None if positions is None else positions.index_select(1, layout.table(windows))
         # What it gives for the tokens ahead of a stretch is wrong, and is left out.
         picks = layout.table([np.searchsorted(*pair) for pair in zip(windows, outputs, strict=True)])
-        return causal_conv(fetched, weight, bias, silu, positions, 0, False).index_select(1, picks)
+        return causal_conv(fetched, weight, bias, silu, positions, False, False).index_select(1, picks)
 
     def _divisible(self, x: Tensor, num_heads: int) -> Tensor:
         """With as many heads or groups in dim 2 for each rank. Groups repeat, and zeros fill the heads up."""

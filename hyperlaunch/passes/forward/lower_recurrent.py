@@ -34,19 +34,19 @@ class LowerRecurrent(GraphPass):
 
 
 def _lower(expander: NodeExpander, node: Node, *args: Any) -> Tensor:
-    *given, positions, depth, is_split = args
+    *given, positions, has_branches, is_split = args
     assert not is_split
     target = expander.step.target
     if node.target is causal_conv:
-        return expander.opaque(convolve, (*given, positions, depth), {}, lambda: value(node))
-    if depth:
+        return expander.opaque(convolve, (*given, positions, has_branches), {}, lambda: value(node))
+    if has_branches:
         if target.config.inductor.cuda_graphs and target.training:
             raise InputError(
-                "inductor.cuda_graphs=true cannot replay recurrent layers over answers that share a prompt, "
+                "inductor.cuda_graphs=true cannot replay recurrent layers over samples that share a prefix, "
                 "since the host lists each batch's branches. Use inductor.cuda_graphs=false."
             )
         positions = expander.on_host(positions)
     has_fla = target.hardware.has("fla")
     kernel = kernels.choose(node.target, given, target.hardware.device, has_fla)
-    arguments = tuple(kernel), *given, positions, depth
+    arguments = tuple(kernel), *given, positions, has_branches
     return expander.opaque(kernels.SCANS[node.target], arguments, {}, lambda: value(node))

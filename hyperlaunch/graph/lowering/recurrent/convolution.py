@@ -16,11 +16,11 @@ aten = torch.ops.aten
 
 
 def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor | None, depth: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor | None, has_branches: bool
 ) -> Tensor:
     """The target of a node, until `differentiate` records what it does."""
     taps = weight.T.to(torch.promote_types(x.dtype, torch.float32))  # [width, channels]
-    if positions is not None and depth:
+    if positions is not None and has_branches:
         earlier: _Neighbours | _Ancestors = _Ancestors(positions, len(taps))
     else:
         earlier = _Neighbours(positions, len(taps))

@@ -35,16 +35,16 @@ def choose(op: Any, args: Any, device: str, has_fla: bool) -> ScanKernel:
 
 
 def run(op: Any, *args: Any) -> Tensor:
-    """What `op` gives for real tensors, in a form that autograd can follow. `args` end with `depth`."""
+    """What `op` gives for real tensors, so that autograd can follow it. `args` end with `has_branches`."""
     if op is recurrent_ops.causal_conv:
         return convolve(*args)
-    *given, positions, depth = args
+    *given, positions, has_branches = args
     device = args[0].device
     kernel = choose(op, args, device.type, device.type == "cuda" and "fla" in features_of(device))
-    return SCANS[op](kernel, *given, positions.cpu() if depth else positions, depth)
+    return SCANS[op](kernel, *given, positions.cpu() if has_branches else positions, has_branches)
 
 
-# These two are targets of nodes, until `differentiate` records what they do. With a `depth`, the positions
+# These two are targets of nodes, until `differentiate` records what they do. With branches, the positions
 # are on the host.
 
 
@@ -58,11 +58,11 @@ def delta_rule(
     scale: float,
     normalize: bool,
     positions: Tensor | None,
-    depth: int,
+    has_branches: bool,
 ) -> Tensor:
     if normalize:
         q, k = _Normalize.apply(q), _Normalize.apply(k)
-    return _scan(kernel, ScanInputs(q, k, v, log_decay, beta), scale, positions, depth)
+    return _scan(kernel, ScanInputs(q, k, v, log_decay, beta), scale, positions, has_branches)
 
 
 def state_space_scan(
@@ -73,20 +73,24 @@ def state_space_scan(
     b: Tensor,
     c: Tensor,
     positions: Tensor | None,
-    depth: int,
+    has_branches: bool,
 ) -> Tensor:
-    return _scan(kernel, ScanInputs(c, b, (x * dt[..., None]).to(x.dtype), log_decay), 1.0, positions, depth)
+    return _scan(
+        kernel, ScanInputs(c, b, (x * dt[..., None]).to(x.dtype), log_decay), 1.0, positions, has_branches
+    )
 
 
 SCANS: dict[Any, Any] = {recurrent_ops.gated_delta_rule: delta_rule, recurrent_ops.ssd_scan: state_space_scan}
 
 
-def _scan(kernel: ScanKernel, x: ScanInputs, scale: float, positions: Tensor | None, depth: int) -> Tensor:
+def _scan(
+    kernel: ScanKernel, x: ScanInputs, scale: float, positions: Tensor | None, has_branches: bool
+) -> Tensor:
     log_decay = x.log_decay.to(torch.promote_types(x.v.dtype, torch.float32))
-    if positions is not None and not depth:
+    if positions is not None and not has_branches:
         log_decay = log_decay.masked_fill(positions[..., None] == 0, FORGET)
     inputs = [each.contiguous() for each in x._replace(log_decay=log_decay).tensors]
-    return _Scan.apply((scale, positions if depth else None, *kernel), *inputs)
+    return _Scan.apply((scale, positions if has_branches else None, *kernel), *inputs)
 
 
 class _Normalize(torch.autograd.Function):
