@@ -20,6 +20,7 @@ from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.run_folder.saving import read
 from tests.samples.write import own_loop, take_steps
+from tests.samples.write_prompts import KEYS
 from tests.train.runs import column, rows, run_here
 
 HERE = Path(__file__).parent
@@ -64,9 +65,9 @@ def test_a_run_of_that_release_exports(tmp_path, sample):
 
 
 def test_no_sample_is_left_out():
-    """The three others have tests of their own. That of the adapter is in train/test_served_adapters.py."""
+    """The others have tests of their own. That of the adapter is in train/test_served_adapters.py."""
     others = {folder.name for folder in HERE.glob("[0-9]*") if folder not in SAMPLES}
-    assert others == {"0.1.0-alpaca", "0.2.0-adapter", "0.2.0-dpo"}
+    assert others == {"0.1.0-alpaca", "0.2.0-adapter", "0.2.0-dpo", "0.2.0-prompts"}
 
 
 @pytest.mark.parametrize("folder", sorted(HERE.glob("*/own_loop")), ids=lambda f: f.parent.name)
@@ -84,6 +85,21 @@ def test_a_run_with_a_stored_reference_experts_and_muon_resumes(tmp_path):
     said = run_here(train, load_run(sample / "run", keys))
     assert "Resuming after step 3" in said and "Computing the starting model's" not in said
     assert column(sample / "run") == pytest.approx(column(sample), rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_run_from_before_trees_resumes_on_its_own_sequences(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "0.2.0-prompts", tmp_path / "sample"))
+
+    def launch(*keys):
+        return run_here(train, preflight(Job(compose([*KEYS, *keys])), 1))
+
+    assert "Trees" not in launch("run.dir=run", "train.steps=4")
+    assert "Trees" not in launch("run.dir=run", "train.steps=6", "checkpoint.allow_changes=true")
+    assert column("run") == pytest.approx(column("."), rel=1e-5)
+    with pytest.raises(InputError, match=r"the training data differs \(.*data.share_prefixes was false"):
+        launch("run.dir=run", "train.steps=7", "data.share_prefixes=true")
+    assert "Trees" in launch("run.dir=new", "train.steps=1")
 
 
 def test_a_run_on_data_that_its_release_misread_is_told_so(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 
 from hyperlaunch.cli.main import main
 from hyperlaunch.config.job import Job
-from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.tasks.build import build_task
 from hyperlaunch.train.preflight import preflight
@@ -97,22 +96,6 @@ def test_trees_that_are_asked_for_with_dropout_pass_verify(tmp_path):
 def test_trees_that_cannot_be_had_are_refused(tmp_path, keys):
     with pytest.raises(InputError, match=f"data.share_prefixes=true .*{keys.partition('=')[0]}"):
         resolve(Job(run_on_trees(tmp_path, keys, "data.share_prefixes=true")))
-
-
-@pytest.mark.long
-def test_a_run_from_before_trees_resumes_on_its_own_sequences(tmp_path):
-    tune(tmp_path, "data.share_prefixes=false train.steps=3", name="whole")
-    tune(tmp_path, "data.share_prefixes=false train.steps=1")
-    stored = tmp_path / "run/config.yaml"
-    text = stored.read_text().replace("format_version: 3", "format_version: 2")
-    stored.write_text(text.replace("  share_prefixes: false\n", ""))
-    assert "share_prefixes" not in stored.read_text()
-    assert load_run(tmp_path / "run").data.share_prefixes is False
-    said = tune(tmp_path, "train.steps=3")
-    assert "Resuming after step 1" in said and "Trees" not in said
-    assert column(tmp_path / "run") == column(tmp_path / "whole")
-    with pytest.raises(InputError, match=r"the training data differs \(data.share_prefixes was false"):
-        tune(tmp_path, "train.steps=4 data.share_prefixes=true")
 
 
 @pytest.mark.slow
