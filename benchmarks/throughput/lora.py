@@ -1,10 +1,10 @@
 """LoRA on packed chats beside TRL's `SFTTrainer` with PEFT, on SmolLM2-135M in fp32.
 
-    python -m benchmarks lora [--steps 5] [--rounds 1]
+    python -m benchmarks lora [--steps 5] [--rounds 1] [--seed 0]
 
 It needs `pip install trl`. The variable MODEL may name another chat model, or a folder.
 Each contender has a process and all cores to itself, and they take turns. All train one epoch of the same
-chats, on the answers alone. The rate counts the chats' own tokens and no padding, from the median step.
+chats, on the answers alone. The rate is the median over the steps after the first, and counts no padding.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -30,9 +31,9 @@ RANK, RATE = 16, 1e-4
 SEQ_LEN, CHATS_IN_A_STEP = 1024, 6
 
 
-def write_chats(file: Path, count: int) -> None:
+def write_chats(file: Path, count: int, seed: int = 0) -> None:
     """A question and its answer each have 20 to 100 words of Python's language reference."""
-    draw, words = random.Random(0), re.findall("[a-z]+", " ".join(topics.values()))
+    draw, words = random.Random(seed), re.findall("[a-z]+", " ".join(topics.values()))
 
     def message(role: str) -> dict[str, str]:
         start = draw.randrange(len(words) - 100)
@@ -46,7 +47,8 @@ def read_chats(file: Path) -> list[list[dict[str, str]]]:
     return [json.loads(line)["messages"] for line in file.read_text().splitlines()]
 
 
-def with_hyperlaunch(file: Path) -> list[float]:
+def with_hyperlaunch(mode: str, file: Path) -> list[float]:
+    """Each step's tokens a second."""
     from hyperlaunch.config.compose import compose
     from hyperlaunch.config.job import Job
     from hyperlaunch.distributed.world import World
@@ -54,12 +56,13 @@ def with_hyperlaunch(file: Path) -> list[float]:
     from hyperlaunch.train.trainer import train
 
     keys = f"model.pretrained={MODEL} lora.rank={RANK} optimizer.lr={RATE} launch.device=cpu train.epochs=1"
-    keys += f" train.seq_len={SEQ_LEN} train.global_batch_size=1 checkpoint.async=false"
+    keys += f" train.seq_len={SEQ_LEN} train.global_batch_size=1 checkpoint.async=false inductor.mode={mode}"
     run_dir = Path(tempfile.mkdtemp(dir=file.parent))
     run = compose([*keys.split(), f"data.path={file}", f"run.dir={run_dir}"])
     with redirect_stdout(io.StringIO()):
         train(Job(run), World.join("cpu", 600), Supervisor(io.StringIO()))
-    return [json.loads(line)["step_s"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [row["real_tokens_per_s"] for row in rows]
 
 
 def with_trl(micro_batch_size: int, file: Path) -> list[float]:
@@ -84,32 +87,29 @@ def with_trl(micro_batch_size: int, file: Path) -> list[float]:
         bf16=False,
         save_strategy="no",
         disable_tqdm=True,
+        logging_steps=1,
     )
     chats = datasets.Dataset.from_list([{"prompt": x[:1], "completion": x[1:]} for x in read_chats(file)])
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     lora, clock = peft.LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM"), StepClock()
     with redirect_stdout(io.StringIO()):
-        trl.SFTTrainer(model, args=config, train_dataset=chats, peft_config=lora, callbacks=[clock]).train()
-    return clock.seconds
+        trainer = trl.SFTTrainer(model, args=config, train_dataset=chats, peft_config=lora, callbacks=[clock])
+        trainer.train()
+    so_far = [0, *(row["num_tokens"] for row in trainer.state.log_history if "loss" in row)]
+    return [(b - a) / seconds for (a, b), seconds in zip(pairwise(so_far), clock.seconds, strict=True)]
 
 
 def measure(contender: Callable[[Path], list[float]], file: Path) -> tuple[float, float]:
-    """The seconds of the epoch, and the peak of resident memory in MiB."""
-    step_s = contender(file)
+    """The tokens a second, and the peak of resident memory in MiB."""
+    rates = contender(file)
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return statistics.median(step_s[1:]) * len(step_s), peak_mib
-
-
-def count_tokens(file: Path) -> int:
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    return sum(len(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in read_chats(file))
+    return statistics.median(rates[1:]), peak_mib
 
 
 CONTENDERS: dict[str, Callable[[Path], list[float]]] = {
     "TRL, 1 chat at a time": partial(with_trl, 1),
-    "hyperlaunch": with_hyperlaunch,
+    "hyperlaunch, compiled": partial(with_hyperlaunch, "regional"),
+    "hyperlaunch, not compiled": partial(with_hyperlaunch, "none"),
     "TRL, 6 chats at a time": partial(with_trl, 6),
 }
 
@@ -120,6 +120,7 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0, help="of the chats")
     args = parser.parse_args()
 
     def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -129,11 +130,10 @@ def main() -> None:
     print("| trainer | tokens/s | peak MiB |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         file = Path(name) / "chats.jsonl"
-        write_chats(file, args.steps * CHATS_IN_A_STEP)
-        num_tokens = apart(count_tokens, file)
+        write_chats(file, args.steps * CHATS_IN_A_STEP, args.seed)
         for title, contender in list(CONTENDERS.items()) * args.rounds:
-            seconds, peak_mib = apart(measure, contender, file)
-            print(f"| {title} | {num_tokens / seconds:,.0f} | {peak_mib:,.0f} |", flush=True)
+            rate, peak_mib = apart(measure, contender, file)
+            print(f"| {title} | {rate:,.0f} | {peak_mib:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

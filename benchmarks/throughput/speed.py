@@ -91,6 +91,22 @@ def data_parallel(name: str, base: tuple[str, ...], rounds: int, steps: int) -> 
     contest(f"{name}, `{WHOLE}`", contenders, rounds, steps)
 
 
+def width256() -> None:
+    """Beside FSDP2 at its best, which is compiled and keeps its weights gathered."""
+    shapes = {
+        "4 layers, 128 tokens": (),
+        "6 layers, 256 tokens": ("model.num_layers=6", "train.seq_len=256", "train.micro_batch_size=4"),
+    }
+    for name, shape in shapes.items():
+        keys = (*TINY, KEEP, "model.dim=256", *shape)
+        contenders = [
+            Contender("FSDP2, compiled", "fsdp2", keys, COMPILED),
+            Contender("hyperlaunch, compiled", "ours", keys),
+            Contender("hyperlaunch, not compiled", "ours", (*keys, "inductor.mode=none")),
+        ]
+        contest(f"A Llama of width 256: {name}", contenders, 7, 1)
+
+
 def transport() -> None:
     """How much of the gain over FSDP2 is left when both use gloo's collectives."""
     if DEVICE == "cuda":
@@ -255,7 +271,7 @@ SECTIONS = {
     "smollm2": lambda: data_parallel("SmolLM2-135M", SMOL, 6, 1),
     **{
         section.__name__: section
-        for section in (transport, link, cold, warm, growth, passes, memory, pipeline)
+        for section in (width256, transport, link, cold, warm, growth, passes, memory, pipeline)
     },
 }
 

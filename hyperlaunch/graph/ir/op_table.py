@@ -305,7 +305,7 @@ _TABLE = {
     "replication_pad1d_backward softplus_backward log_sigmoid_forward log_sigmoid_backward "
     "hyperlaunch::cross_entropy hyperlaunch::accumulate hyperlaunch::spread_rows "
     "hyperlaunch::kernel_calls hyperlaunch::visible_blocks hyperlaunch::count_labels "
-    "hyperlaunch::in_rank_order hyperlaunch::ancestors": OpRule(Kernel.MEMORY),
+    "hyperlaunch::in_rank_order hyperlaunch::ancestors hyperlaunch::label_logprobs": OpRule(Kernel.MEMORY),
     # In the core set, but not bound by memory.
     "_cdist_forward _pdist_forward _fft_r2c _fft_c2r _fft_c2c": OpRule(Kernel.UNKNOWN),
 }

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.lowering.matmuls import Chunk, CountedFirst
+from hyperlaunch.graph.lowering.softmax import label_logprobs
 
 
 def cross_entropy(
@@ -15,21 +16,20 @@ def cross_entropy(
     columns: Tensor | None,
     num_shards: int,
     scale: Tensor | None,
-    is_unfused: bool = False,
+    on_cpu: Chunk | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The loss summed over the counted tokens, and with `scale` that multiple of its gradient.
 
-    `is_unfused` says that each op will be a pass over the logits, so that few and large ops are faster.
+    `on_cpu` asks for the CPU's own kernel, and says which rows it may leave out.
     """
     x, labels = logits.float(), labels[..., None]
     counted = labels >= 0
-    if columns is None and is_unfused:
-        logprobs, places = x.log_softmax(-1), labels.clamp(min=0)
-        loss = -logprobs.gather(-1, places).where(counted, 0).sum()
-        if scale is None:
-            return loss, None
-        weights = counted * scale.to(x.dtype)
-        return loss, (logprobs.exp() * weights).scatter_add(-1, places, -weights).to(logits.dtype)
+    if columns is None and on_cpu is not None:
+        counted = counted.reshape(-1, 1)
+        weights = None if scale is None else counted * -scale.to(x.dtype)
+        logprobs, gradient = label_logprobs(x.flatten(0, -2), labels.reshape(-1, 1), weights, *on_cpu)
+        loss = -logprobs.where(counted, 0).sum()
+        return loss, None if scale is None else gradient.view(x.shape).to(logits.dtype)
     if columns is None:
         is_label = torch.arange(x.shape[-1], device=x.device) == labels
         normalizer = x.logsumexp(-1, keepdim=True)
@@ -60,7 +60,7 @@ def chunked_cross_entropy(
     gain: float,
     cap: float | None,
     count: Tensor | None,
-    is_unfused: bool = False,
+    on_cpu: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The op's loss, and the gradients of its first three arguments. One chunk's logits exist at a time."""
     order = CountedFirst(labels, count)
@@ -71,7 +71,9 @@ def chunked_cross_entropy(
         chunk, chunk_labels = (ops.take_rows(x, start, min(start + size, len(rows))) for x in (rows, labels))
         matmuls = Chunk(count, start)
         logits, slope = capped(matmuls.linear(chunk, weight, bias), gain, cap)
-        loss, for_logits = cross_entropy(logits, chunk_labels, columns, num_shards, scale, is_unfused)
+        loss, for_logits = cross_entropy(
+            logits, chunk_labels, columns, num_shards, scale, matmuls if on_cpu else None
+        )
         losses.append(loss)
         if for_logits is not None:
             for_logits = for_logits if slope is None else (for_logits * slope).to(chunk.dtype)

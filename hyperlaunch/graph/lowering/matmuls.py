@@ -35,7 +35,7 @@ def add_product(
 ) -> Tensor:
     """Runs `ops.add_product`."""
     if count is not None:
-        num_rows = max(_num_counted(count, start), total is None)
+        num_rows = max(num_counted(count, start), total is None)
         if total is not None and not num_rows:
             return total
         a, b = a[:, :num_rows], b[:num_rows]
@@ -49,13 +49,13 @@ def add_product(
 
 
 def _counted_product(a: Tensor, b: Tensor, count: Tensor, start: int) -> Tensor:
-    result, num_rows = a.new_empty((len(a), b.shape[1])), _num_counted(count, start)
+    result, num_rows = a.new_empty((len(a), b.shape[1])), num_counted(count, start)
     torch.mm(a[:num_rows], b, out=result[:num_rows])
     result[num_rows:].zero_()
     return result
 
 
-def _num_counted(count: Tensor, start: int) -> int:
+def num_counted(count: Tensor, start: int) -> int:
     num_rows = max(int(count) - start, 0)
     return num_rows + -num_rows % _ROWS_AT_ONCE
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.lowering.loss import capped
 from hyperlaunch.graph.lowering.matmuls import Chunk, CountedFirst
+from hyperlaunch.graph.lowering.softmax import label_logprobs
 
 Scores = dict[str, Tensor]  # each [tokens, 1]
 
@@ -28,7 +29,7 @@ class Scoring:
     forms: tuple[float, ...]
     num_chunks: int
     num_shards: int
-    is_unfused: bool = False  # as for `cross_entropy`
+    on_cpu: bool = False  # with its own kernel, where that serves
 
     @property
     def divergence(self) -> str | None:
@@ -132,7 +133,7 @@ class _Chunk:
             [self.rows_of(side[0]), *side[1:]] if side else [] for side in (own, teacher)
         )
         self._x, self._slope = _logits(self.matmuls, self.own, scoring.forms[:3])
-        self._takes_softmax = scoring.is_unfused and columns is None and scoring.kinds == ("logprob",)
+        self._takes_softmax = scoring.on_cpu and columns is None and scoring.kinds == ("logprob",)
         if self._takes_softmax:
             self._places = self._labels.clamp(0, self._x.shape[1] - 1)
         else:
@@ -146,7 +147,7 @@ class _Chunk:
         """Those of the op, and what backward needs besides."""
         x, divergence = self._x, self._scoring.divergence
         if self._takes_softmax:
-            logprob = x.log_softmax(1).gather(1, self._places)
+            logprob = label_logprobs(x, self._places, None, *self.matmuls)[0]
             return {"logprob": logprob.where(self._labels < x.shape[1], math.nan)}
         logits = {"normalizer": x, **self._tempered()}
         tops = self._over_shards(
@@ -181,7 +182,7 @@ class _Chunk:
         of_label, of_mean = of.get("logprob", 0.0), of.get("mean_logprob", 0.0)
         of_softmax = of.get("normalizer", 0.0) - of_label - of_mean
         if self._takes_softmax:
-            total = (of_softmax * self._x.softmax(1)).scatter_add(1, self._places, of["logprob"])
+            total = label_logprobs(self._x, self._places, of["logprob"].float(), *self.matmuls)[1]
         else:
             total = of_softmax * (self._x - scores["normalizer"]).exp() + of_label * self._is_label
         if "size" in scores:

@@ -24,7 +24,7 @@ from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.recorder import NodeExpander
 from hyperlaunch.graph.ir.step import InputKind, Phase, StepGraph, TermSpec, When, label, reorder
 from hyperlaunch.graph.lowering import loss
-from hyperlaunch.graph.lowering.matmuls import count_labels
+from hyperlaunch.graph.lowering.matmuls import Chunk, count_labels
 from hyperlaunch.graph.lowering.token_scores import Scoring, token_scores
 from hyperlaunch.passes.base import GraphPass
 
@@ -57,7 +57,7 @@ class _LossLowering:
         self.step, self.target = step, step.target
         self.expander = NodeExpander(step)
         self._early_divisors: dict[str, Tensor] = {}
-        self._is_unfused = self.target.hardware.device == "cpu" and not self.target.config.has_regions
+        self._on_cpu = self.target.hardware.device == "cpu"
 
     def whole_term(self, node: Node, *args: Any) -> None:
         """A cross entropy that is only added to the loss."""
@@ -85,7 +85,7 @@ class _LossLowering:
     ) -> Any:
         temperature, forms, num_chunks = rest
         num_shards = self.target.mesh.tp
-        scoring = Scoring(tuple(kinds), temperature, tuple(forms), num_chunks, num_shards, self._is_unfused)
+        scoring = Scoring(tuple(kinds), temperature, tuple(forms), num_chunks, num_shards, self._on_cpu)
         count = self._count_on_host(labels) if forms else None
         arguments = scoring, list(own), list(teacher), labels, columns, count
         shape = (*labels.shape, len(kinds))
@@ -102,19 +102,24 @@ class _LossLowering:
 
     def _cross_entropy(self, node: Node, args: Any, divisor: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """This rank's share, and with `divisor` the gradients of the leading arguments divided by that."""
-        lower: Any = loss.cross_entropy
+        # Logits that need no chunks are few, and a region takes them in with the ops around them.
+        is_apart = self._on_cpu and not self.target.config.has_regions
+        lower: Any = partial(loss.cross_entropy, on_cpu=Chunk(None, 0) if is_apart else None)
         if node.target is ops.chunked_cross_entropy:
             *args, num_chunks, gain, cap = args
             count = self._count_on_host(self.expander.tensor(node.args[3]))
             lower = partial(
-                loss.chunked_cross_entropy, num_chunks=num_chunks, gain=gain, cap=cap, count=count
+                loss.chunked_cross_entropy,
+                num_chunks=num_chunks,
+                gain=gain,
+                cap=cap,
+                count=count,
+                on_cpu=self._on_cpu,
             )
         *operands, labels, columns, share = args
         # A sharded vocabulary gives each rank the whole gradient of its own columns.
         scale = None if divisor is None else (share if columns is None else 1.0) / divisor
-        total, *gradients = lower(
-            *operands, labels, columns, self.target.mesh.tp, scale, is_unfused=self._is_unfused
-        )
+        total, *gradients = lower(*operands, labels, columns, self.target.mesh.tp, scale)
         return total * share, [x for x in gradients if x is not None]
 
     def _count_on_host(self, labels: Tensor) -> Tensor | None:

@@ -8,7 +8,9 @@ the ranges would make the host wait.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,16 +18,21 @@ from hyperlaunch.compat import CPU_ATTENTION, CPU_ATTENTION_BACKWARD
 from hyperlaunch.graph.ir.attention import Attention
 
 _MOST_SCORES = 2**24  # in a band that is written out
+_NARROWEST, _WIDEST = 64, 256  # queries in a band
 _MOST_SHARE_GATHERED = 0.9  # of a range's keys. Beyond it, copying them costs more than it spares.
 
 
 def band_size(attention: Attention, query: Tensor, key: Tensor, on_gpu: bool) -> int:
     """Narrow bands skip more keys, and wide ones make better use of the kernel."""
     batch, num_queries, heads, _ = query.shape
-    size = min(max(num_queries // 4, 128), 256, num_queries)
+    size = min(_size_for(num_queries), num_queries)
     if on_gpu or attention.score or attention.kept:
         size = min(size, max(_MOST_SCORES // (batch * heads * key.shape[1]), 16))
     return size
+
+
+def _size_for(num_keys: int) -> int:
+    return min(max(num_keys // 4, _NARROWEST), _WIDEST)
 
 
 @dataclass(frozen=True)
@@ -89,16 +96,15 @@ def _bands(
 ) -> Iterator[_Band]:
     size, (batch, num_queries, _, _) = band_size(attention, query, key, query.is_cuda), query.shape
     # Long packed rows go one by one, since each sees other keys.
-    are_apart = not query.is_cuda and ranges.shape[1] > 1 and num_queries > 2 * size
+    are_apart = not query.is_cuda and ranges.shape[1] > 1 and num_queries > _WIDEST
     for rows in [slice(row, row + 1) for row in range(batch)] if are_apart else [slice(None)]:
-        for start in range(0, num_queries, size):
-            queries, keys = slice(start, start + size), slice(0, key.shape[1])
-            first, stop = own_ranges = ranges[:, rows, None, queries, None]
-            if not query.is_cuda:
-                firsts, stops = own_ranges.numpy()
-                if not (seen := firsts < stops).any():
-                    continue
-                keys = slice(int(firsts[seen].min()), int(stops[seen].max()))
+        if query.is_cuda:
+            every_key = slice(0, key.shape[1])
+            tiles = [(slice(start, start + size), every_key) for start in range(0, num_queries, size)]
+        else:
+            tiles = _tiles(*ranges[:, rows].numpy(), size)
+        for queries, keys in tiles:
+            first, stop = ranges[:, rows, None, queries, None]
             places = torch.arange(keys.start, keys.stop, device=query.device)
             visible = (first <= places) & (places < stop)
             if attention.mask:
@@ -110,6 +116,29 @@ def _bands(
                         yield _Band(attention, rows, queries, places[needed], visible.index_select(3, needed))
                     continue
             yield _Band(attention, rows, queries, keys, visible)
+
+
+def _tiles(firsts: np.ndarray, stops: np.ndarray, widest: int) -> list[tuple[slice, slice]]:
+    """Bands of queries, each with the keys that it sees in any row. The ranges are [rows, queries].
+
+    A band that spans two documents would multiply the queries of each by the keys of both.
+    """
+    is_seen = firsts < stops
+    firsts = np.where(is_seen, firsts, stops.max()).min(0)
+    stops = np.where(is_seen, stops, 0).max(0)
+    bounds = [0]
+    for start in (np.flatnonzero((firsts[1:] >= stops[:-1]) & (firsts < stops)[1:]) + 1).tolist():
+        if start - bounds[-1] >= _NARROWEST // 2:
+            bounds.append(start)
+    tiles = []
+    for start, stop in pairwise([*bounds, len(firsts)]):
+        size = min(_size_for(int((stops[start:stop] - firsts[start:stop]).max())), widest)
+        for at in range(start, stop, size):
+            queries = slice(at, min(at + size, stop))
+            keys = slice(int(firsts[queries].min()), int(stops[queries].max()))
+            if keys.start < keys.stop:
+                tiles.append((queries, keys))
+    return tiles
 
 
 def forward(

@@ -89,7 +89,7 @@ class KernelChooser:
             and local.pieces == [None]
         ):
             # Over more blocks of keys, the CPU's kernel skips as much as bands would, and reads no mask.
-            is_short = not self._on_gpu and _CPU_KEY_BLOCK <= query.shape[1] <= 2 * _CPU_KEY_BLOCK
+            is_short = not self._on_gpu and _CPU_KEY_BLOCK // 2 <= query.shape[1] <= 2 * _CPU_KEY_BLOCK
             if not attention.causal or (local.queries is None and not is_short):
                 return "sdpa"
         if not self._on_gpu:
