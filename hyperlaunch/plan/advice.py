@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.layout import check_depth
+from hyperlaunch.config.schema.pass_config import AXES
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.ir.garbage_collection import collect_recent
 from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.plan.captures import Captures
-from hyperlaunch.plan.changes import Changes, as_overrides, sketch_of, with_changes
+from hyperlaunch.plan.changes import USUAL_COMMUNICATORS, Changes, as_overrides, sketch_of, with_changes
 from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, target_of
-from hyperlaunch.plan.machine import Machine
+from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.sketch import RoughEstimate
 from hyperlaunch.plan.text import size_text
 from hyperlaunch.tasks.build import model_of
@@ -106,6 +107,8 @@ class _Trials:
         )
         self.num_misses = 0
         self.correction = 1.0  # what a plan needs, for each byte that the sketch counts
+        # What CUDA and NCCL take, which grows with the communicators, and so with the axes in use.
+        self.runtime_bytes = {_axes_in_use(plan.target): plan.fullest.runtime_bytes}
 
     def that_fit(self, machine: Machine, given: Changes, offloads: bool = False) -> Iterator[str]:
         """The fewest changes first, and of those the fastest. None merely adds to an earlier one."""
@@ -148,11 +151,14 @@ class _Trials:
 
     def correct_by(self, plan: Plan, rough: RoughEstimate) -> None:
         self.correction = (plan.fullest.needed_bytes - plan.fullest.runtime_bytes) / rough.peak_bytes
+        self.runtime_bytes[_axes_in_use(plan.target)] = plan.fullest.runtime_bytes
 
     def needed_bytes(self, option: _Option) -> float:
         fullest = self.plan.fullest
         spared = fullest.at_peak["checkpoint"] if "checkpoint.async" in option.changes else 0
-        return self.correction * option.rough.peak_bytes + fullest.runtime_bytes - spared
+        usual = max(fullest.runtime_bytes, runtime_bytes(option.machine.hardware, USUAL_COMMUNICATORS))
+        runtime = self.runtime_bytes.get(_axes_in_use(option.target), usual)
+        return self.correction * option.rough.peak_bytes + runtime - spared
 
     def _plan_if_it_fits(self, option: _Option, overrides: str) -> Plan | None:
         self.say(f"Planning {overrides}")
@@ -167,6 +173,10 @@ class _Trials:
         self.num_misses += 1
         self.correct_by(plan, option.rough)
         return None
+
+
+def _axes_in_use(target: CompileSpec) -> tuple[str, ...]:
+    return tuple(axis for axis in AXES if target.mesh.size([axis]) > 1)
 
 
 def _memory_savers(job: Job, num_experts: int, machine: Machine) -> list[list[Changes]]:
