@@ -64,7 +64,9 @@ def cpu_seconds(*arguments: str) -> tuple[float, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}; by default, all")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}; by default, all"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if unknown := set(given.names) - set(CASES):

@@ -15,7 +15,14 @@ from hyperlaunch.graph.ir.garbage_collection import collect_recent
 from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.plan.captures import Captures
-from hyperlaunch.plan.changes import USUAL_COMMUNICATORS, Changes, as_overrides, sketch_of, with_changes
+from hyperlaunch.plan.changes import (
+    USUAL_COMMUNICATORS,
+    Changes,
+    as_overrides,
+    leanest,
+    sketch_of,
+    with_changes,
+)
 from hyperlaunch.plan.estimate import Plan, keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.sketch import RoughEstimate
@@ -25,6 +32,7 @@ from hyperlaunch.tasks.build import model_of
 SMALL_STATE: Changes = {"optimizer.state_dtype": "int8"}
 _GROWTH = (2, 4, 8, 16, 32, 64)  # times the ranks
 _MOST_MISSES = 3  # plans that turn out not to fit, before the advice gives up
+_DOUBT = 0.05  # of the memory, which the sketch must leave free for each time that it has been wrong
 _MOST_BLOCKS_FOR_A_SECOND_CHOICE = 16  # A deeper model's plan takes too long.
 _SAFE_SHARE = 0.9  # of the memory, for a hint that only the sketch stands behind
 _LEAST_GAIN = 0.02
@@ -117,21 +125,28 @@ class _Trials:
             choices += _offloads(self.plan.job)
         elif offloads and not given:
             return
-        options = list(self.options(choices, machine, given))
+        options = list(map(self._at_its_leanest, self.options(choices, machine, given)))
         options.sort(key=lambda option: (len(option.changes), option.rough.step_s))
         if not given:
-            self.correct_by(self.plan, self.sketch.estimate(self.plan.target))
+            self.correct_by(self.plan, self.sketch.estimate(_lean_target(self.plan.job, self.plan.target)))
         found: list[Changes] = []
         for option in options:
             if self.num_misses == _MOST_MISSES:
                 return
             is_new = not any(changes.keys() <= option.changes.keys() for changes in found)
-            if not option.changes or not is_new or self.needed_bytes(option) > machine.usable_bytes:
+            room = machine.usable_bytes * (1 - _DOUBT * self.num_misses)
+            if not option.changes or not is_new or self.needed_bytes(option) > room:
                 continue
             overrides = " ".join(as_overrides(option.changes))
             if plan := self._plan_if_it_fits(option, overrides):
                 found.append(option.changes)
-                yield f"{overrides} (needs {size_text(plan.fullest.needed_bytes)})"
+                how = "at least " if option.target.config.chosen_by_memory else ""
+                yield f"{overrides} (needs {how}{size_text(plan.fullest.needed_bytes)})"
+
+    def _at_its_leanest(self, option: _Option) -> _Option:
+        """A choice by memory fills what there is, which says nothing of whether it fits."""
+        least = self.sketch.estimate(_lean_target(option.job, option.target)).peak_bytes
+        return replace(option, job=leanest(option.job), rough=replace(option.rough, peak_bytes=least))
 
     def options(
         self, choices: Sequence[Sequence[Changes]], machine: Machine, given: Changes
@@ -173,6 +188,10 @@ class _Trials:
         self.num_misses += 1
         self.correct_by(plan, option.rough)
         return None
+
+
+def _lean_target(job: Job, target: CompileSpec) -> CompileSpec:
+    return replace(target, config=leanest(job).recipe.pass_config)
 
 
 def _axes_in_use(target: CompileSpec) -> tuple[str, ...]:

@@ -64,8 +64,8 @@ class _AddressRange:
             self._end += size
             self.longest = max(self.longest, self._end)
             return self._end - size
-        room, start = self._gaps[index]
-        self._close_gap(start, start + room)
+        room, start = self._gaps.pop(index)
+        del self._stop_of[start], self._start_of[start + room]
         if room > size:
             self._open_gap(start + size, start + room)
         return start

@@ -1,7 +1,5 @@
 """Capture a model once for all the layouts that the advice or the search tries."""
 
-from dataclasses import replace
-
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.step import CompileSpec, StepGraph
 from hyperlaunch.models.built import BuiltModel
@@ -26,4 +24,4 @@ class Captures:
             step, _, report = PassPipeline.capture(self.model.module, asked, self.model.objective)
             self._known.append((asked, step, report))
         step, report = next((step, report) for known, step, report in self._known if known == asked)
-        return retarget(replace(step.copy(), joined=[], terms=dict(step.terms)), target), report
+        return retarget(step.copy(), target), report

@@ -19,6 +19,7 @@ from hyperlaunch.plan.sketch import Sketch
 
 Changes = Mapping[str, Any]  # new values, by key
 USUAL_COMMUNICATORS = 3  # for gathers, for reductions, and for the step's totals
+_LEANEST: Changes = {"recompute.policy": "full", "fsdp.reshard_after_forward": True}
 
 
 def read_key(job: Job, name: str) -> Any:
@@ -26,16 +27,28 @@ def read_key(job: Job, name: str) -> Any:
     return reduce(getattr, name.split("."), run if hasattr(run, section) else run.pass_config)
 
 
-def with_changes(job: Job, changes: Changes) -> Job:
-    """A section's keys change together, since each section checks their combination."""
+def with_changes(job: Job, changes: Changes, known: dict[str, Any] | None = None) -> Job:
+    """A section's keys change together, since each section checks their combination.
+
+    Calls for one job may share the sections that are `known`, and spare those checks.
+    """
     by_section: dict[str, dict[str, Any]] = {}
     for name, value in changes.items():
         section, _, attribute = name.replace("checkpoint.async", "checkpoint.background").partition(".")
         by_section.setdefault(section, {})[attribute] = value
-    sections = {name: replace(read_key(job, name), **keys) for name, keys in by_section.items()}
+    sections, known = {}, {} if known is None else known
+    for name, keys in by_section.items():
+        if (text := f"{name} {keys}") not in known:
+            known[text] = replace(read_key(job, name), **keys)
+        sections[name] = known[text]
     of_run = {name: section for name, section in sections.items() if hasattr(job.recipe, name)}
     of_passes = {name: section for name, section in sections.items() if name not in of_run}
     return job.with_sections(**of_run, pass_config=replace(job.recipe.pass_config, **of_passes))
+
+
+def leanest(job: Job) -> Job:
+    """With the least that a choice by memory may keep. That choice fits if this does."""
+    return with_changes(job, {key: lean for key, lean in _LEANEST.items() if read_key(job, key) == "auto"})
 
 
 def as_overrides(changes: Changes) -> list[str]:

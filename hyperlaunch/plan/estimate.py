@@ -15,10 +15,11 @@ from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.analysis.cost import peak_flops, uncosted_ops
+from hyperlaunch.graph.ir.effects import Effect, effect
 from hyperlaunch.graph.ir.garbage_collection import without_collection
 from hyperlaunch.graph.ir.program import num_communicators, turns
 from hyperlaunch.graph.ir.schedules import shortened
-from hyperlaunch.graph.ir.step import CompileSpec, ExpertLayers, SavedActivations, StepGraph
+from hyperlaunch.graph.ir.step import CompileSpec, ExpertLayers, SavedActivations, StepGraph, When, label
 from hyperlaunch.graph.lowering.recurrent.costs import describe_scans
 from hyperlaunch.models.build import BuiltModel
 from hyperlaunch.optim.footprint import footprint
@@ -213,20 +214,28 @@ class _Try:
         self.step, self._kernels, stages = step, Kernels(step.target), range(step.target.mesh.pp)
         self._updates = [footprint(step, stage, job.optimizer) for stage in stages]
         self._programs = [list(turns(step, stage, shortened(step.target))) for stage in stages]
-        ranks = [self._rank(stage, keeps_copy(job, machine.hardware)) for stage in stages]
+        runtimes = [runtime_bytes(machine.hardware, count) for count in num_communicators(step)]
+        ranks = [self._rank(stage, keeps_copy(job, machine.hardware), runtimes[stage]) for stage in stages]
         if tower := plan_tower(job, model, step, machine.slowdown):
             ranks = [_with_tower(rank, tower) for rank in ranks]
         findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
         plan = Plan(job, machine, step.target, step.num_parameters, step.flops, 0, reports, ranks, *findings)
         self.sized = replace(plan, scans=describe_scans(step), tower=tower)
 
-    def _rank(self, stage: int, has_copy: bool) -> RankPlan:
+    def _rank(self, stage: int, has_copy: bool, runtime: int) -> RankPlan:
         step, program, update = self.step, self._programs[stage], self._updates[stage]
         memory, reserved, host = memory_over_step(step, stage, program, self._kernels, update, has_copy)
-        runtime = runtime_bytes(step.target.hardware, num_communicators(step, stage))
         trained = sum(shard_bytes(step, x) for x in step.state.values() if x.trainable and stage in x.stages)
         sizes = reserved, runtime, host, trained + update.saved
         return RankPlan(stage * step.target.mesh.stride("pp"), memory, RankTimes(), 0.0, *sizes)
+
+    def least_seconds(self) -> float:
+        """The busiest stage's compute, which takes no replay."""
+        target, seconds = self.step.target, [0.0] * self.step.target.mesh.pp
+        for node in self.step.nodes():
+            if effect(node) is Effect.PURE and label(node).when is When.EVERY:
+                seconds[label(node).virtual_stage % target.mesh.pp] += self._kernels.work(node).seconds
+        return max(seconds) * target.num_micro_batches * self.sized.machine.slowdown
 
     @cached_property
     def timed(self) -> Plan:
@@ -272,7 +281,8 @@ def _spend_spare_memory(attempt: Callable[[tuple[float, ...]], _Try]) -> _Try:
         pairs = zip(plan.ranks, lean.ranks, strict=True)
         excess = [rank.needed_bytes - max(room + _SLACK * room, least.needed_bytes) for rank, least in pairs]
         if max(excess) <= 0 and plan.fits:
-            return min(latest, leanest, key=lambda each: each.timed.step_s)
+            step_s = latest.timed.step_s
+            return latest if step_s <= leanest.least_seconds() or step_s <= leanest.timed.step_s else leanest
         for stage, (size, kept) in enumerate(zip(excess, plan.kept, strict=True)):
             if not plan.fits_the_host:
                 budgets[stage] = kept.num_bytes / 2

@@ -16,13 +16,13 @@ from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.optim.footprint import bytes_for_a_weight
 from hyperlaunch.plan.advice import SMALL_STATE, advise, built_with, ways_to_tune
-from hyperlaunch.plan.changes import Changes, as_overrides, read_key, with_changes
+from hyperlaunch.plan.captures import Captures
+from hyperlaunch.plan.changes import Changes, as_overrides, leanest, with_changes
 from hyperlaunch.plan.estimate import keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine, runtime_bytes, this_machine
 from hyperlaunch.plan.text import size_text
 
 _MOST_COMMUNICATORS = 16
-_LEANEST: Changes = {"recompute.policy": "full", "fsdp.reshard_after_forward": True}
 
 
 def refuse_if_too_large(
@@ -39,12 +39,11 @@ def refuse_if_too_large(
     most = most_bytes(job, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
     has_a_bound = model.objective.takes_tokens and not job.recipe.pass_config.offload.is_on
     if most > machine.usable_bytes or not has_a_bound:
-        # A choice by memory fits if the leanest does.
-        leanest = {key: lean for key, lean in _LEANEST.items() if read_key(job, key) == "auto"}
-        plan = make_plan(with_changes(job, leanest), model, batch, machine)
+        captures = Captures(model)
+        plan = make_plan(leanest(job), captures, batch, machine)
         _refuse_too_much_pinned(plan.host_needs, machine)
         if not plan.fits:
-            raise _refusal(machine, plan.fullest.needs, "about", advise(plan, model))
+            raise _refusal(machine, plan.fullest.needs, "about", advise(plan, captures))
 
 
 def known_at_once(job: Job, model: BuiltModel, batch: BatchShape, machine: Machine) -> str:

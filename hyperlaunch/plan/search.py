@@ -173,7 +173,7 @@ def candidates(
     job: Job, sketch: Sketch, packed: bool, machine: Machine, fixed: Collection[str]
 ) -> list[Candidate]:
     """Every layout that the config allows, with the keys in `fixed` as the run has them."""
-    found, refusal = [], None
+    found, refusal, sections = [], None, dict[str, Any]()
     for keys in _layouts(job, machine, fixed, sketch.num_experts):
         changes = {name: value for name, value in keys.items() if value != read_key(job, name)}
         if (
@@ -183,7 +183,7 @@ def candidates(
         ):
             changes["pp.cuts"] = ()
         try:
-            changed = with_changes(job, changes)
+            changed = with_changes(job, changes, sections)
             check_depth(changed.recipe.pass_config, sketch.num_blocks)
             target = target_of(changed, changed.recipe.batch_shape(packed), machine)
         except InputError as error:

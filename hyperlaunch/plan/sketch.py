@@ -294,8 +294,13 @@ def _traffic_seconds(
 
 @cache
 def _in_flight(name: str, num_stages: int, num_chunks: int, num_micro_batches: int) -> float:
-    """What the first stage keeps for backward, in micro-batches of the whole model."""
-    first, *_ = schedule(name if num_stages > 1 else "1f1b", num_stages, num_chunks, num_micro_batches)
+    """What the first stage keeps for backward, in micro-batches of the whole model.
+
+    Only under gpipe does that grow past the warm-up.
+    """
+    name = name if num_stages > 1 else "1f1b"
+    count = num_micro_batches if name == "gpipe" else min(num_micro_batches, 3 * num_stages)
+    first, *_ = schedule(name, num_stages, num_chunks, count)
     return most_in_flight(first) / (num_stages * num_chunks)
 
 

@@ -43,7 +43,7 @@ from hyperlaunch.graph.ir.step import (
     tensors,
 )
 from hyperlaunch.graph.lowering.random_ops import Draw
-from hyperlaunch.graph.sharding.projections import projection_of, sections_of
+from hyperlaunch.graph.sharding.projections import Stretches, projection_of, sections_of
 from hyperlaunch.nn.experts.routed import mixed_by, observed_by
 from hyperlaunch.nn.flex import intercept_flex_attention
 from hyperlaunch.nn.logits import NoLogits, call_for_logits, logits_in
@@ -92,8 +92,9 @@ def capture_with_findings(
     findings.ignored += check_mixture(step, given)
     describe_attention(step)
     remove_dead(step.graph, also=(Effect.INPUT,))
+    known: dict[Any, Stretches] = {}
     for projection in filter(None, map(projection_of, step.nodes())):
-        if step.state[projection.weight].trainable and (sizes := sections_of(projection)):
+        if step.state[projection.weight].trainable and (sizes := sections_of(projection, known)):
             step.state[projection.weight].sections = projection.output_dim, sizes
     step.flops = model_flops(step) * target.batch.global_batch_size / target.batch.micro_batch_size
     step.capture_again = partial(capture, model, objective=objective)

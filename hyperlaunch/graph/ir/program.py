@@ -159,10 +159,13 @@ def exchanges(step: StepGraph) -> tuple[list[Collective], list[Message]]:
     return [*launched, *tied_sums(step), TOTALS], messages
 
 
-def num_communicators(step: StepGraph, stage: int) -> int:
-    """Those that a rank of this stage is a member of, for collectives and for links of the pipeline."""
+def num_communicators(step: StepGraph) -> list[int]:
+    """For each stage, those that a rank is a member of, for collectives and for links of the pipeline."""
     mesh, (collectives, messages) = step.target.mesh, exchanges(step)
-    rank = stage * mesh.stride("pp")
-    groups = {each.communicator: each.members(mesh, rank) for each in set(collectives)}
-    links = {each for each in messages if stage in (each.source, each.destination)}
-    return len(links) + sum(len(members) > 1 and rank in members for members in groups.values())
+    distinct, counts = set(collectives), []
+    for stage in range(mesh.pp):
+        rank = stage * mesh.stride("pp")
+        groups = {each.communicator: each.members(mesh, rank) for each in distinct}
+        links = {each for each in messages if stage in (each.source, each.destination)}
+        counts.append(len(links) + sum(len(members) > 1 and rank in members for members in groups.values()))
+    return counts

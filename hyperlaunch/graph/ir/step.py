@@ -1,5 +1,6 @@
 """The training step as passes see it: FX graphs, and what their nodes mean."""
 
+import copy
 import itertools
 import math
 import re
@@ -353,7 +354,8 @@ class StepGraph(ModelLayout):
             new.graph_copy(old, {})
             new.output(()).meta.update(old.output_node().meta)
         state = {name: replace(spec) for name, spec in self.state.items()}
-        return replace(self, graphs=graphs, state=state, constants=dict(self.constants), kept=list(self.kept))
+        growing = {name: copy.copy(getattr(self, name)) for name in ("constants", "joined", "kept", "terms")}
+        return replace(self, graphs=graphs, state=state, **growing)
 
     def insert(self, before: Node, op: Any, *args: Any, at: Label | None = None, **kwargs: Any) -> Node:
         """Add a call in front of `before`, with that node's label unless `at` gives another."""

@@ -16,6 +16,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from torch.fx import Node
 
@@ -177,6 +178,11 @@ def _repeat_in_backward(step: StepGraph) -> int:
             continue
         copies: dict[Node, Node] = {}
         start, here = run[0], label(run[0])
+        moved = cache(
+            partial(
+                replace, unit=here.unit, block=here.block, phase=here.phase, virtual_stage=here.virtual_stage
+            )
+        )
         for reader in run:
             for node in sorted(_to_repeat(reader, copies), key=order.__getitem__):
                 is_gather = effect(node) is Effect.COLLECTIVE and is_weight(node)
@@ -184,13 +190,7 @@ def _repeat_in_backward(step: StepGraph) -> int:
                     copy = copies[node] = _copy(node, copies)
                 if reader is start and not is_gather:
                     start = copy
-                copy.meta["label"] = replace(
-                    label(node),
-                    unit=here.unit,
-                    block=here.block,
-                    phase=here.phase,
-                    virtual_stage=here.virtual_stage,
-                )
+                copy.meta["label"] = moved(label(node))
                 count += effect(node) is not Effect.VIEW
             for node in reader.all_input_nodes:
                 if node in copies:

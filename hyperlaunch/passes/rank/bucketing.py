@@ -36,7 +36,7 @@ class Bucketing(GraphPass):
 
     def run(self, step: StepGraph) -> str:
         before = sum(node.target is ops.launch for node in step.nodes())
-        for graph in step.graphs:
+        for graph in step.graphs if before > 1 else ():
             # One depth at a time: collectives that feed each other can then never wait for each other.
             timeline = Timeline(graph)
             for depth in range(1, max(timeline.depth.values(), default=0) + 1):

@@ -21,12 +21,13 @@ _FIXED = (Effect.BARRIER, Effect.RANDOM, Effect.MESSAGE)
 
 def fill_waits(graph: Graph, target: CompileSpec, axis: str) -> None:
     """For the collectives of activations along `axis`."""
-    for run in stretches(graph):
+    for run in stretches(graph) if target.mesh.size([axis]) > 1 else ():
         launches = [
             node for node in run if node.target is ops.launch and ops.launched(node)[0].axes == (axis,)
         ]
-        launches = [node for node in launches if not label(node).of_state and wait_of(node) in run]
-        if not launches:
+        launches = [node for node in launches if not label(node).of_state]
+        members = set(run) if launches else ()
+        if not (launches := [node for node in launches if wait_of(node) in members]):
             continue
         first, last = run.index(launches[0]), run.index(wait_of(launches[-1]))
         fixed = [index for index, node in enumerate(run) if effect(node) in _FIXED]
@@ -82,7 +83,7 @@ class _Order:
     def _start_all_that_can(self) -> None:
         for launch in self._launches:
             needed = self._needed_by([launch])
-            if not any(x.target is ops.wait or is_compute_bound(x) for x in needed):
+            if needed and not any(x.target is ops.wait or is_compute_bound(x) for x in needed):
                 self._emit(launch)
 
     def _seconds(self, launch: Node) -> float:
@@ -93,6 +94,6 @@ class _Order:
         return trace_back(nodes, lambda node: node in self._place and node not in self._done)[0]
 
     def _emit(self, node: Node) -> None:
-        if node in self._done:
-            return
-        self._done |= dict.fromkeys(sorted(self._needed_by([node]), key=self._place.__getitem__))
+        if any(x in self._place and x not in self._done for x in node.all_input_nodes):
+            self._done |= dict.fromkeys(sorted(self._needed_by([node]), key=self._place.__getitem__))
+        self._done[node] = None

@@ -10,6 +10,7 @@ Bucketing and reordering in the graph follow SimpleFSDP (Zhang et al., 2024, arX
 
 import itertools
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from operator import getitem
 
 from torch.fx import Graph, Node
@@ -37,9 +38,20 @@ class Overlap(GraphPass):
         for graph in step.graphs:
             fill_waits(graph, step.target, "ep")
             fill_waits(graph, step.target, "tp")
-        counts = [_Scheduler(graph, step.target).run() for graph in step.graphs]
-        moved, total = map(sum, zip(*counts, strict=True))
+        graphs = [graph for graph in step.graphs if graph.find_nodes(op="call_function", target=ops.launch)]
+        counts = [_Scheduler(graph, step.target).run() for graph in graphs]
+        moved, total = map(sum, zip((0, 0), *counts, strict=True))
         return f"{moved} of {total} collectives overlap compute"
+
+
+def _seconds_of_each(nodes: list[Node], target: CompileSpec) -> Iterator[float]:
+    """A copy of a node has the very same values, and is not costed again."""
+    known: dict[tuple[int, ...], float] = {}
+    for node in nodes:
+        key = id(node.target), id(value(node)), *[id(value(source)) for source in node.all_input_nodes]
+        if key not in known:
+            known[key] = compute_seconds(node, target)
+        yield known[key]
 
 
 class _Scheduler:
@@ -47,7 +59,7 @@ class _Scheduler:
         self.target = target
         self.timeline = timeline = Timeline(graph)
         anchors = timeline.anchors
-        self.clock = [0.0, *itertools.accumulate(compute_seconds(node, target) for node in anchors)]
+        self.clock = [0.0, *itertools.accumulate(_seconds_of_each(anchors, target))]
         self.num_compute_bound = [0, *itertools.accumulate(is_compute_bound(node) for node in anchors)]
         is_barrier = [effect(node) is Effect.BARRIER for node in anchors]
         self.boundaries = [

@@ -8,6 +8,8 @@
 A reduction over several axes keeps only those along which its operand differs.
 """
 
+from functools import cache
+
 import torch
 from torch.fx import Graph, Node
 
@@ -28,7 +30,7 @@ class SimplifyCollectives(GraphPass):
         for graph in step.graphs:
             differing = differing_axes(step, graph)
             for node in list(graph.nodes):
-                if node.target in ops.COLLECTIVES or node.target in (ops.own_rows, ops.spread_rows):
+                if effect(node) is Effect.COLLECTIVE or node.target in (ops.own_rows, ops.spread_rows):
                     simpler = _simplify(step, node, differing)
                     if simpler is not node:
                         differing.setdefault(simpler, differing[node])
@@ -39,27 +41,32 @@ class SimplifyCollectives(GraphPass):
 
 
 def _count(step: StepGraph) -> int:
-    return sum(node.target in ops.COLLECTIVES for node in step.nodes())
+    return sum(effect(node) is Effect.COLLECTIVE for node in step.nodes())
 
 
 def differing_axes(step: StepGraph, graph: Graph) -> dict[Node, frozenset[str]]:
     """For each value, the axes along which ranks may hold different numbers. It is replicated on the rest."""
     differing: dict[Node, frozenset[str]] = {}
     for node in graph.nodes:
-        axes = frozenset().union(*(differing[source] for source in node.all_input_nodes))
+        axes, kind = frozenset().union(*map(differing.__getitem__, node.all_input_nodes)), effect(node)
         if node.op == "placeholder":
             axes = frozenset(_axes_that_split(step, node.meta["input"]))
-        elif node.target in ops.COLLECTIVES:
+        elif kind is Effect.COLLECTIVE:
             axes = ops.collective_of(node).differing_axes(axes)
         elif node.target in (ops.own_rows, ops.spread_rows):
             axes |= set(ops.axes_of(node.args[1]))
-        elif effect(node) is Effect.BARRIER and node.op != "output" and node.target is not ops.pause:
+        elif kind is Effect.BARRIER and node.op != "output" and node.target is not ops.pause:
             # It may have written anything into any value, through an alias.
             return dict.fromkeys(graph.nodes, frozenset(AXES))
-        elif effect(node) in (Effect.RANDOM, Effect.MESSAGE) or "empty" in str(node.target):
+        elif kind in (Effect.RANDOM, Effect.MESSAGE) or _is_unset(node.target):
             axes = frozenset(AXES)
         differing[node] = axes
     return differing
+
+
+@cache
+def _is_unset(op: object) -> bool:
+    return "empty" in str(op)
 
 
 def _axes_that_split(step: StepGraph, source: Input) -> tuple[str, ...]:
