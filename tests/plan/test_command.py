@@ -1,6 +1,11 @@
 import json
+import os
+import pty
 import re
 import shlex
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -38,6 +43,23 @@ def test_json_is_alone_on_standard_output_and_has_the_fixed_shape(call, tmp_path
     dumped = sorted(file.stem for file in (tmp_path / "a/graphs").iterdir())
     assert [name[3:] for name in dumped] == [each["name"] for each in plan["passes"]]
     assert (tmp_path / "b/p.html").is_file() and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_what_is_known_while_the_json_stays_clean():
+    terminal, device = pty.openpty()
+    command = [sys.executable, "-m", "hyperlaunch", "plan", "+recipe=llama8b", "hardware=rtx4090", "--json"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "300"}
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=device, env=environment)
+    os.close(device)
+    shown = b""
+    with suppress(OSError):  # The other end has closed.
+        while part := os.read(terminal, 4096):
+            shown += part
+    os.close(terminal)
+    assert not json.loads(process.communicate()[0])["fits"]
+    for words in ("Loading PyTorch", "8,030,261,248 parameters on 1 x rtx4090", "It cannot fit", "Lowering"):
+        assert words in shown.decode()
 
 
 @pytest.mark.long

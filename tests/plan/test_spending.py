@@ -4,7 +4,10 @@ from functools import cache
 
 import pytest
 
-from hyperlaunch.plan.estimate import FILLED_SHARE
+from hyperlaunch.plan.captures import Captures
+from hyperlaunch.plan.changes import leanest, with_changes
+from hyperlaunch.plan.estimate import FILLED_SHARE, make_plan
+from hyperlaunch.tasks.build import model_of
 from tests.plan.planning import WIDE, plan_of
 
 pytestmark = pytest.mark.long
@@ -27,6 +30,29 @@ def test_with_less_room_auto_lies_between_the_policies_and_fits():
     plan = with_policy("auto", f"hardware.memory_gib={(most + least) / 2 / FILLED_SHARE / 2**30}")
     assert plan.fits and plan.fullest.needed_bytes < most
     assert with_policy("auto").step_s < plan.step_s < with_policy("full").step_s
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", ["train.global_batch_size=32", "tp.size=2 pp.stages=2", "lora.rank=8"])
+def test_the_leanest_keys_need_what_auto_needs_without_room(keys):
+    """The advice plans those in place of `auto`."""
+    plan = plan_of(*WIDE, "hardware.memory_gib=1", *keys.split())
+    lean = make_plan(leanest(plan.job), model_of(plan.job, weights=False), plan.target.batch, plan.machine)
+    assert plan.target.config.chosen_by_memory and not lean.target.config.chosen_by_memory
+    assert [rank.needed_bytes for rank in lean.ranks] == [rank.needed_bytes for rank in plan.ranks]
+
+
+@pytest.mark.slow
+def test_layouts_that_share_a_capture_get_the_plans_that_they_get_alone():
+    first = with_policy("full")
+    captures = Captures(model_of(first.job, weights=False))
+    for changes in ({"tp.size": 2}, {"train.micro_batch_size": 2, "cp.size": 2}, {"pp.stages": 2}, {}):
+        job = with_changes(first.job, changes)
+        shared, alone = (
+            make_plan(job, model, job.recipe.batch_shape(False), first.machine).to_json() | {"passes": None}
+            for model in (captures, captures.model)
+        )
+        assert shared == alone
 
 
 @pytest.mark.slow
