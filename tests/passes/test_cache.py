@@ -9,6 +9,7 @@ from torch import nn
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.layout import BatchShape, Mesh
 from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.graph.ir import attention
 from hyperlaunch.graph.ir.printing import describe
 from hyperlaunch.graph.ir.step import CompileSpec
 from hyperlaunch.objectives.next_token import NEXT_TOKEN
@@ -99,10 +100,24 @@ def test_a_run_from_the_cache_has_the_same_losses(tmp_path, monkeypatch):
     assert column(tmp_path / "first") == column(tmp_path / "second")
 
 
+def test_an_entry_brings_the_descriptions_of_its_attention(tmp_path, monkeypatch):
+    """Passes after `pack_documents` make new ones, which another process knows only from the entry."""
+    keys = "data.path=examples/chat.jsonl", "model.vocab_size=256", "train.seq_len=128", "train.steps=1"
+    run_here(train, small_run(tmp_path, "first", *keys))
+    load = cache._load
+    monkeypatch.setattr(attention, "_BY_NAME", {})
+    monkeypatch.setattr(cache, "_load", lambda *args: attention._BY_NAME.clear() or load(*args))
+    monkeypatch.setattr("hyperlaunch.passes.forward.differentiate.Differentiate.run", None)
+    run_here(train, small_run(tmp_path, "second", *keys))
+    assert column(tmp_path / "first") == column(tmp_path / "second")
+
+
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.fresh
-@pytest.mark.parametrize("layout", ["pp.stages=2", "tp.size=2 inductor.mode=regional model.num_layers=1"])
+@pytest.mark.parametrize(
+    "layout", ["pp.stages=2", "tp.size=2 inductor.mode=regional model.num_layers=1", "cp.size=2 cp.mode=ring"]
+)
 def test_another_launch_finds_the_entry(tmp_path, layout):
     for name in ("first", "second"):
         keys = ["+recipe=tiny", "train.steps=3", "launch.device=cpu", f"run.dir={tmp_path / name}"]

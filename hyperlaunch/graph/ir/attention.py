@@ -98,6 +98,15 @@ class Attention:
 _BY_NAME: dict[str, Attention] = {}
 
 
+def attentions_named(arguments: Sequence[Any]) -> dict[str, Attention]:
+    """Those that a node's arguments name. Another process has to `learn` them before it runs the node."""
+    return {x: _BY_NAME[x] for x in arguments if isinstance(x, str) and x in _BY_NAME}
+
+
+def learn(attentions: dict[str, Attention]) -> None:
+    _BY_NAME.update(attentions)
+
+
 @dataclass(frozen=True)
 class LookUp:
     """The op of a formula that indexes a table. FlexAttention can differentiate only this spelling of it."""

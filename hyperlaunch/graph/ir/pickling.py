@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from hyperlaunch.compat import FakeTensor, OpOverload, real_tensors
+from hyperlaunch.graph.ir.attention import Attention, attentions_named, learn
 from hyperlaunch.graph.ir.step import StepGraph
 
 _KNOWN_OPS = ("aten", "prims", "hyperlaunch")
@@ -56,7 +57,7 @@ class _Pickler(pickle.Pickler):
                 if "val" in x.meta
                 else x.meta
             )
-            return _node, (x.graph, x.op, x.target, x.args, x.kwargs, x.name, meta)
+            return _node, (x.graph, x.op, x.target, x.args, x.kwargs, x.name, meta, attentions_named(x.args))
         if isinstance(x, Graph):
             return Graph, (), list(x.nodes), None, None, _has_its_nodes
         if isinstance(x, FakeTensor):
@@ -83,8 +84,16 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 def _node(
-    graph: Graph, op: str, target: Any, args: Any, kwargs: Any, name: str, meta: dict[str, Any]
+    graph: Graph,
+    op: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    name: str,
+    meta: dict[str, Any],
+    attentions: dict[str, Attention],
 ) -> Node:
+    learn(attentions)
     node = graph.create_node(op, target, args, kwargs, name)
     node.meta = meta
     return node

@@ -132,9 +132,12 @@ class _SequenceFollower(_Follower):
             self._draws.add(node)
             self._by_place.update(tensors(result))
         source = node.meta.get("input")
-        is_feed = source is not None and source.kind is InputKind.FEED
-        is_positions = is_feed and (source.name == "positions" or is_of_pictures(source.name))
-        if is_positions or not self._of_positions.isdisjoint(node.all_input_nodes):
+        feed = source.name if source is not None and source.kind is InputKind.FEED else ""
+        if (
+            feed == "positions"
+            or is_of_pictures(feed)
+            or not self._of_positions.isdisjoint(node.all_input_nodes)
+        ):
             self._of_positions.add(node)
             self._by_place.update(tensors(result))
         return result
