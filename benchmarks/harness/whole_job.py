@@ -32,7 +32,8 @@ def measure(command: list[str], folder: Path) -> tuple[float, float]:
         while job.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 peak = max(peak, sum(map(_memory, [job, *job.children(recursive=True)])))
-            time.sleep(0.2)
+            with suppress(psutil.TimeoutExpired):
+                job.wait(0.2)
         if job.returncode:
             log.seek(0)
             sys.exit(log.read())

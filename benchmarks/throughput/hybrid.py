@@ -5,7 +5,7 @@
 It needs `pip install trl`. The model has four layers of Qwen3.5-0.8B, with random weights. Its vocabulary,
 SmolLM2's, is cut in about the same proportion. Each contender has all cores to itself, and trains one epoch
 of the same chats, on the answers alone. A job lasts from the start of its process until it has ended.
-Memory is the peak of all its processes together. `cold` starts with an empty cache, which `warm` then finds.
+Memory is the peak of all its processes together. Caches begin empty. It exits with 1 on a missed target.
 """
 
 import argparse
@@ -16,10 +16,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.harness.whole_job import calling, measure
+from benchmarks.harness.whole_job import calling, race, write_steps
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {
@@ -34,13 +35,7 @@ SHAPE = {
     "tie_word_embeddings": True,
 }
 RANK, RATE, SEQ_LEN, CHATS_IN_A_STEP = 16, 1e-4, 1024, 4
-CONTENDERS = {
-    "trl1": "TRL, 1 chat at a time",
-    "trl4": "TRL, 4 chats of like lengths at a time",
-    "cold": "hyperlaunch, empty cache",
-    "warm": "hyperlaunch",
-    "uncompiled": "hyperlaunch, `inductor.mode=none`",
-}
+TARGET = 2
 
 
 def prepare(folder: Path, num_chats: int) -> None:
@@ -86,29 +81,38 @@ def train_with_trl(folder: Path, run_dir: Path, micro_batch_size: int) -> None:
         learning_rate=RATE,
         use_cpu=True,
         bf16=False,
+        logging_steps=1,
         disable_tqdm=True,
     )
     chats = [json.loads(line)["messages"] for line in (folder / "chats.jsonl").read_text().splitlines()]
     data = datasets.Dataset.from_list([{"prompt": chat[:1], "completion": chat[1:]} for chat in chats])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype="float32")
     lora, clock = peft.LoraConfig(r=RANK, target_modules="all-linear", task_type="CAUSAL_LM"), StepClock()
-    trl.SFTTrainer(model, args=config, train_dataset=data, peft_config=lora, callbacks=[clock]).train()
-    (run_dir / "metrics.jsonl").write_text("".join(json.dumps({"step_s": x}) + "\n" for x in clock.seconds))
+    trainer = trl.SFTTrainer(model, args=config, train_dataset=data, peft_config=lora, callbacks=[clock])
+    trainer.train()
+    write_steps(run_dir, clock.seconds, trainer.state.log_history)
 
 
-def command_of(contender: str, folder: Path, run_dir: Path) -> list[str]:
-    if contender.startswith("trl"):
-        return calling(
-            "benchmarks.throughput.hybrid.train_with_trl", folder, run_dir, int(contender.removeprefix("trl"))
-        )
+def trl_command(micro_batch_size: int, folder: Path, run_dir: Path) -> list[str]:
+    return calling("benchmarks.throughput.hybrid.train_with_trl", folder, run_dir, micro_batch_size)
+
+
+def hyperlaunch_command(more: str, folder: Path, run_dir: Path) -> list[str]:
     keys = f"lora.rank={RANK} optimizer.lr={RATE} train.epochs=1 train.seq_len={SEQ_LEN}"
-    keys += " train.global_batch_size=1 launch.device=cpu launch.nproc_per_node=1"
-    keys += " inductor.mode=none" * (contender == "uncompiled")
+    keys += f" train.global_batch_size=1 launch.device=cpu launch.nproc_per_node=1 {more}"
     paths = [f"model.pretrained={folder}/model", f"data.path={folder}/chats.jsonl", f"run.dir={run_dir}"]
     return [sys.executable, "-m", "hyperlaunch", *keys.split(), *paths]
 
 
-def main() -> None:
+CONTENDERS = {
+    "trl1": ("TRL, 1 chat at a time", partial(trl_command, 1)),
+    "ours": ("hyperlaunch", partial(hyperlaunch_command, "")),
+    "trl4": ("TRL, 4 chats of like lengths at a time", partial(trl_command, 4)),
+    "compiled": ("hyperlaunch, compiled", partial(hyperlaunch_command, "inductor.mode=regional")),
+}
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("contenders", nargs="*", help=", ".join(CONTENDERS))
     parser.add_argument("--chats", type=int, default=48)
@@ -121,15 +125,9 @@ def main() -> None:
         lengths = json.loads((folder / "lengths.json").read_text())
         print(f"{sum(lengths):,} tokens in chats of {min(lengths)} to {max(lengths)}", end=", ")
         print(f"with a median of {statistics.median(lengths):.0f}.\n")
-        print("| trainer | whole job, s | its steps, s | tokens/s in steps | MiB |\n|---|---|---|---|---|")
-        for number, contender in enumerate(given.contenders or CONTENDERS):
-            run_dir = folder / f"run{number}"
-            seconds, peak_mib = measure(command_of(contender, folder, run_dir), folder)
-            lines = (run_dir / "metrics.jsonl").read_text().splitlines()
-            in_steps = sum(json.loads(line)["step_s"] for line in lines)
-            figures = " | ".join(f"{x:,.0f}" for x in (seconds, in_steps, sum(lengths) / in_steps, peak_mib))
-            print(f"| {CONTENDERS[contender]} | {figures} |", flush=True)
+        chosen = (CONTENDERS[each] for each in given.contenders or CONTENDERS)
+        return int(not race({title: partial(command, folder) for title, command in chosen}, folder, TARGET))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

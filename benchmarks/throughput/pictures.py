@@ -124,7 +124,7 @@ def main() -> None:
     parser.add_argument(
         "--batch", type=int, nargs="*", default=[1], help="TRL's chats at a time, for each job"
     )
-    parser.add_argument("--keys", default="inductor.mode=none", help="for hyperlaunch; `skip` leaves it out")
+    parser.add_argument("--keys", default="", help="for hyperlaunch; `skip` leaves it out")
     parser.add_argument("--trl", nargs=2, type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.trl:
