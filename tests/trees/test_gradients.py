@@ -78,6 +78,13 @@ def test_one_process(tmp_path, seed, kind):
 
 
 @pytest.mark.slow
+def test_compiled_regions(tmp_path):
+    model, records = save_random(tmp_path / "base", "mistral", sliding_window=24), random_samples(10, 14)
+    assert "\nTrees " in run_here(train, tree_run(tmp_path, "run", records, "inductor.mode=regional"))
+    assert_as_alone(model, records, tmp_path / "run")
+
+
+@pytest.mark.slow
 def test_the_turns_of_chats_in_long_rows(tmp_path):
     model = save_random(tmp_path / "base", "qwen3", vocab_size=300)
     tokenizer, chats = (
