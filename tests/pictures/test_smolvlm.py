@@ -57,7 +57,7 @@ def test_two_steps_are_those_of_transformers(tmp_path, train_vision):
 @pytest.mark.ranks
 def test_the_readmes_example_learns_to_name_shapes_that_it_has_not_seen(tmp_path):
     said = run_block("README.md", "python examples/draw_shapes.py", tmp_path)
-    assert "\ncircle, red\n" in said
+    assert "circle, red" in map(str.strip, said.splitlines())
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "shapes-adapter")
     model = peft.PeftModel.from_pretrained(load_whole(NAME), tmp_path / "shapes-adapter")
     num_right = 0
