@@ -78,6 +78,7 @@ MIXTURE = "+recipe=tiny_moe model.num_layers=8 model.num_dense_layers=2 launch.n
         pytest.param(f"{LLAMA} recompute.slice_tokens=16 offload.weights=true", [3], marks=slow),
         pytest.param(f"{LLAMA} recompute.budget_mb=2 offload.activations=true", [3], marks=slow),
         pytest.param(f"{LLAMA} model.tie_embeddings=true fsdp.replicas=2 precision=fp16", [3], marks=slow),
+        pytest.param(f"{LLAMA} objective=dpo data.path=examples/pairs.jsonl cp.size=2", [3], marks=slow),
         # The first dense layers are not copies of the others, nor these of them.
         pytest.param(f"{MIXTURE} ep.size=2 moe.aux_loss_weight=0.01", [3], marks=slow),
         # Stages are placed on the whole model. Then each has its own repeat.
@@ -127,6 +128,14 @@ def test_windows_and_hybrids_repeat_by_their_pattern(monkeypatch, tmp_path, fami
     (tmp_path / "config.json").write_text(json.dumps(config))
     keys = f"model.pretrained={tmp_path}", "hardware=h100", "lora.rank=4"
     assert copies_of_run(monkeypatch, *keys, packed=True) == copies
+
+
+@slow
+def test_a_teacher_has_a_repeat_of_its_own(monkeypatch, tmp_path):
+    config = {"model_type": "llama", "num_hidden_layers": 8, "vocab_size": 256, **_SIZES}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    keys = f"{LLAMA} hardware=h100 tp.size=2 objective=distill objective.teacher={tmp_path}"
+    assert copies_of_run(monkeypatch, *keys.split(), packed=True) == [3 + 4]
 
 
 class _Block(nn.Module):
