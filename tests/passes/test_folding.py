@@ -56,9 +56,10 @@ def num_copies(monkeypatch, module, target, objective=NEXT_TOKEN, parallel_plan=
     return [int(each.effect.split()[0]) for each in reports if each.name == "copy_blocks"]
 
 
-def copies_of_run(monkeypatch, *overrides, packed=False, training=True):
+def copies_of_run(monkeypatch, *overrides, packed=False, training=True, trees=False):
     job = Job(compose(["train.seq_len=64", "train.global_batch_size=16", *overrides]))
     model = model_of(job, weights=False)
+    model = model.with_trees(True) if trees else model
     target = replace(target_of(job, job.recipe.batch_shape(packed), machine_for(job)), training=training)
     return num_copies(monkeypatch, model.module, target, model.objective, model.parallel_plan)
 
@@ -128,6 +129,12 @@ def test_windows_and_hybrids_repeat_by_their_pattern(monkeypatch, tmp_path, fami
     (tmp_path / "config.json").write_text(json.dumps(config))
     keys = f"model.pretrained={tmp_path}", "hardware=h100", "lora.rank=4"
     assert copies_of_run(monkeypatch, *keys, packed=True) == copies
+
+
+@slow
+@pytest.mark.parametrize("keys", ["hardware=h100", "launch.nproc_per_node=2 cp.size=2"])
+def test_with_prefix_trees(monkeypatch, keys):
+    assert copies_of_run(monkeypatch, *f"{LLAMA} {keys}".split(), packed=True, trees=True) == [3]
 
 
 @slow

@@ -113,7 +113,9 @@ class _Describer:
         self.owner = {node: index for index, block in enumerate(blocks) for node in block.nodes}
         # From the block's end, since one that computes something for all later ones does so first.
         self.place = {node: at for block in blocks for at, node in enumerate(reversed(block.nodes))}
-        self.apart = {0, len(blocks) - 1}  # blocks that are like no other
+        # Blocks that are like no other. These are the ends of each stack, as a model and its teacher have.
+        stacks = [None, *(block.path.rpartition(".")[0] for block in blocks), None]
+        self.apart = {index for index in range(len(blocks)) if len(set(stacks[index : index + 3])) > 1}
         self._share_out_state()
         self._share_out_feeds_and_terms()
         self._set_apart()
