@@ -72,7 +72,7 @@ def _is_function_of_layouts(func: Any) -> bool:
 
 
 def _describe(values: Any) -> tuple[Hashable, ...]:
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for x in values:
         kind = type(x)
         if kind in _PLAIN:

@@ -51,7 +51,7 @@ def find_repeats(step: StepGraph) -> list[Repeat]:
     if len(blocks) < 5:
         return []
     kinds = _Describer(step, blocks).kinds()
-    repeats, start = [], 1
+    repeats, start = list[Repeat](), 1
     while start < len(blocks):
         counts = {length: _num_periods(kinds, start, length) for length in range(1, _LONGEST_PATTERN + 1)}
         length = max(counts, key=lambda length: length * (counts[length] - 2))
