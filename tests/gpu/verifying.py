@@ -14,6 +14,7 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.distributed.device import claim
 from hyperlaunch.distributed.host_link import HostLink
 from hyperlaunch.distributed.transport import nccl
+from hyperlaunch.engine.graph import programs
 from hyperlaunch.graph.lowering.attention import cudnn
 from hyperlaunch.launch.start import launch
 from hyperlaunch.verify import compare
@@ -24,6 +25,12 @@ def none(job, world, supervisor):
     cudnn.LEAST_TILE = 32
     compare._Trial._blame = lambda *_: ""
     compare.verify(job, world, supervisor)
+
+
+def with_free_programs(*arguments):
+    """No fault: a program for shorter rows costs nothing, so even a small run has some."""
+    programs._price = lambda step: 1
+    none(*arguments)
 
 
 def wrong_argument(*arguments):

@@ -1,16 +1,21 @@
 """The trainer, on the stand-in, with its steps, its memory and its wrong strides noted in the trace.
 
-`python -m tests.gpu.watched OVERRIDES...` starts it through the launcher.
+`python -m tests.gpu.watched OVERRIDES...` starts it through the launcher. A plan is for full rows, so it
+runs all padding. With the variable TRIMS_PADDING it runs none, on as many programs as spare any.
 """
 
 import ctypes
 import json
+import os
 import sys
 
 import torch
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.job import Job
+from hyperlaunch.data.samples import Samples
+from hyperlaunch.engine import batches
+from hyperlaunch.engine.graph import programs
 from hyperlaunch.engine.graph.executor import Executor
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.step import tensors, value
@@ -42,6 +47,11 @@ def train(job, world, supervisor, after_step=lambda: None):
 
     Executor._function = lambda executor, node: _checked(node, prepare(executor, node))
     kind.update = noted_update
+    if os.environ.get("TRIMS_PADDING"):
+        programs._price = lambda step: 1
+    else:
+        Samples.longest = lambda samples, seq_len: seq_len
+        batches._lengths = lambda samples, seq_len, indices, stop: [seq_len] * len(indices)
     trainer.train(job, world, supervisor)
 
 
