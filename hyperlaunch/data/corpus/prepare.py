@@ -149,7 +149,7 @@ def prepare(
         return facts | {"findings": findings.to_plain()}
 
     _, identity = cached("files", before, identify)
-    key = [
+    key: list[Any] = [
         identity,
         tokenizer_files.digest(),
         astuple(fields),

@@ -154,8 +154,9 @@ class TowerRunner:
             for name, x in zip(trained, found, strict=True):
                 if x is not None:
                     sums[name] = sums[name].add_(x) if name in sums else _dense_fp32(x)
-        for x in sums.values() if loss_scale is not None else ():
-            x.div_(loss_scale)
+        if loss_scale is not None:
+            for total in sums.values():
+                total.div_(loss_scale)
         return self._weights.reduced(sums)
 
     def _own_pictures(self, batch: Batch) -> list[list[_Use]]:

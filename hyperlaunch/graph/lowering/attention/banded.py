@@ -102,7 +102,8 @@ def _bands(
             every_key = slice(0, key.shape[1])
             tiles = [(slice(start, start + size), every_key) for start in range(0, num_queries, size)]
         else:
-            tiles = _tiles(*ranges[:, rows].numpy(), size)
+            firsts, stops = ranges[:, rows].numpy()
+            tiles = _tiles(firsts, stops, size)
         for queries, keys in tiles:
             first, stop = ranges[:, rows, None, queries, None]
             places = torch.arange(keys.start, keys.stop, device=query.device)
