@@ -23,7 +23,7 @@ import numpy as np
 from hyperlaunch.data.corpus.best_fit import fit
 from hyperlaunch.data.corpus.prepare import Corpus
 
-BLOCK = 32
+BLOCK = 16
 """Records are compared by this many tokens at a time. Fewer are not worth taking them out of their order."""
 WINDOW = 1 << 16
 """Samples that are compared with each other. It bounds memory, and is part of the sample order."""

@@ -1,4 +1,4 @@
-format_version: 2
+format_version: 3
 run:
   dir: /tmp/hyperlaunch-sample/run
   seed: 0
@@ -94,6 +94,7 @@ data:
   allow_dropped: []
   shuffle: true
   pack: true
+  share_prefixes: null
   pictures: null
   processor_args: {}
   max_picture_pixels: 80000000
