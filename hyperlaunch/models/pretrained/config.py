@@ -84,7 +84,7 @@ def stored_quantization(folder: Path) -> dict[str, Any]:
     """The `quantization_config`, which is empty for plain weights."""
     content = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     parts = [part for part in (content, content.get("text_config")) if isinstance(part, dict)]
-    settings = next(filter(None, (part.get("quantization_config") for part in parts)), {})
+    settings: dict[str, Any] = next(filter(None, (part.get("quantization_config") for part in parts)), {})
     return settings if isinstance(settings, dict) else {"quant_method": settings}
 
 
