@@ -62,7 +62,9 @@ def load(tmp_path, checkpoint):
 
     def load(records, *overrides, family="qwen3_vl"):
         file = write_records(tmp_path / "a.jsonl", records) if isinstance(records, list) else records
-        job = with_pictures_settled(Job(picture_run(checkpoint(family), file, tmp_path / "run", *overrides)))
+        apart = "data.share_prefixes=false"  # Many of these records are equal.
+        run = picture_run(checkpoint(family), file, tmp_path / "run", apart, *overrides)
+        job = with_pictures_settled(Job(run))
         load.job = job
         return build_task(job.task).load_data(job.data, checkpoint(family), None)
 
