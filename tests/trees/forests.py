@@ -71,13 +71,16 @@ def step_alone(model, records):
     labels = [torch.tensor(record["labels"][1:]) for record in records]
     count, total = sum(int((each >= 0).sum()) for each in labels), 0.0
     trained = copy.deepcopy(model)
+    gradients = [torch.zeros_like(weight) for weight in trained.parameters()]
     for record, own in zip(records, labels, strict=True):
         alone = copy.deepcopy(model)  # The library keeps the frequencies of the longest sequence so far.
         logits = alone(input_ids=torch.tensor([record["input_ids"][:-1]]), use_cache=False).logits[0]
         loss = F.cross_entropy(logits.double(), own, reduction="sum") / count
         loss.backward()
         total += loss.item()
-        for weight, used in zip(trained.parameters(), alone.parameters(), strict=True):
+        for gradient, used in zip(gradients, alone.parameters(), strict=True):
             if used.grad is not None:
-                weight.data -= RATE * used.grad
+                gradient += used.grad
+    for weight, gradient in zip(trained.parameters(), gradients, strict=True):
+        weight.data -= RATE * gradient  # Once, since each update rounds the weight.
     return total, trained

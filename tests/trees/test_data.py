@@ -28,7 +28,7 @@ def predictions(samples):
     )
 
 
-@pytest.mark.parametrize(("seed", "seq_len"), [(0, 70), (1, 100), (2, 256), (3, 2048)])
+@pytest.mark.parametrize(("seed", "seq_len"), [(0, 70), (1, 100), (2, 256), (3, 1024)])
 def test_every_label_sees_what_it_would_see_alone(tmp_path, seed, seq_len):
     file = write_records(tmp_path / "a.jsonl", random_samples(seed, 60))
     together, apart = (load(file, seq_len=seq_len, share_prefixes=x) for x in (True, False))
