@@ -17,7 +17,7 @@ from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.build import build_engine
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.run_folder.checkpoint import base
-from hyperlaunch.train import setup
+from hyperlaunch.train import setup, trained_tokens
 from tests.gpu import watched
 
 
@@ -69,6 +69,8 @@ def main(num_steps, *overrides):
     os.makedirs(job.folder, exist_ok=True)
     # The other ranks would read their shares of a frozen base.
     base._checksums = lambda files, names, world: dict.fromkeys(names, "")
+    # The base's files hold zeros, so every token would seem to be one that it has never learned.
+    trained_tokens._untrained_tokens = lambda *_: []
     # The engine is this rank's own. Ahead of it, the process also does rank 0's work on the run folder.
     own = LoneWorld.join("cuda", 600)
     world = copy.copy(own)
