@@ -142,6 +142,6 @@ def test_smollm2_gets_the_tokens_of_transformers():
         expected.append((ids[:-1], "".join(m["content"] + "<|im_end|>" for m in messages[1::2])))
     found = [
         (tokens, reference.decode([label for label in labels if label != -100]))
-        for tokens, labels in documents(load(file, tokenizer=name).train)
+        for tokens, labels in documents(load(file, tokenizer=name, share_prefixes=False).train)
     ]
     assert sorted(found) == sorted(expected)
