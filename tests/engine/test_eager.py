@@ -91,6 +91,7 @@ def each_in_turn(world, jobs):
         ("Stateful", ["train.micro_batch_size=2", "recompute.policy=full"]),
     ],
 )
+@pytest.mark.long
 def test_it_trains_and_resumes_as_plain_pytorch_does(tmp_path, model, keys):
     said = run_here(train, run_of(tmp_path, "run", model, *keys, "train.steps=3"))
     assert "dynamic_models.py:" in said or "changes blocks.0" in said
@@ -103,6 +104,7 @@ def test_it_trains_and_resumes_as_plain_pytorch_does(tmp_path, model, keys):
         assert_same_weights(tmp_path / "run", module)
 
 
+@pytest.mark.long
 def test_a_resume_is_exact_with_state_random_numbers_and_evaluations(tmp_path):
     held_out = token_file(tmp_path / "held_out.npy", 5, seed=1)
     keys = "+model.args.noise=0.2", f"data.eval_path={held_out}", "eval.every=1", "recompute.policy=full"
@@ -130,6 +132,7 @@ def test_a_resume_is_exact_with_state_random_numbers_and_evaluations(tmp_path):
     ],
     ids=["packed", "qlora", "experts", "dpo"],
 )
+@pytest.mark.long
 def test_a_run_may_change_its_engine_on_a_resume(tmp_path, keys):
     keys = (*keys, "train.global_batch_size=2", "model.num_layers=1" if "dpo" in keys[0] else "run.seed=0")
     run_here(train, small_run(tmp_path, "eager", *keys, "engine=eager", "train.steps=4"))
@@ -157,6 +160,7 @@ def test_a_plan_and_the_graph_engine_are_refused_with_that_line(tmp_path, capsys
     assert re.search(r"dynamic_models\.py:\d+: .*A plan reads the captured step", capsys.readouterr().err)
 
 
+@pytest.mark.long
 def test_recomputing_and_resuming_follow_generators_and_objects(tmp_path):
     run_here(train, run_of(tmp_path, "plain", "WithHelpers"))
     for steps in (3, NUM_STEPS):
@@ -166,6 +170,7 @@ def test_recomputing_and_resuming_follow_generators_and_objects(tmp_path):
     assert column(tmp_path / "again") == column(tmp_path / "plain")
 
 
+@pytest.mark.long
 def test_a_model_gets_back_to_training_after_an_evaluation(tmp_path):
     held_out = token_file(tmp_path / "held_out.npy", 5, seed=1)
     run_here(train, run_of(tmp_path, "run", "MergesInEval", f"data.eval_path={held_out}", "eval.every=1"))
@@ -187,6 +192,7 @@ def test_it_recomputes_packed_documents_in_bf16(tmp_path):
     assert column(tmp_path / "selective") == column(tmp_path / "none")
 
 
+@pytest.mark.long
 def test_a_loss_that_the_model_returns_is_not_dropped(tmp_path):
     with pytest.raises(InputError, match=r"item 1 of the model's result is a loss"):
         pairs = "data.path=examples/pairs.jsonl", "objective=dpo", "train.seq_len=256", "+model.args.size=256"

@@ -93,6 +93,7 @@ def test_a_damaged_entry_is_made_again():
     assert [lower(Model()) for _ in range(2)] == [(False, program), (True, program)]
 
 
+@pytest.mark.long
 def test_a_run_from_the_cache_has_the_same_losses(tmp_path, monkeypatch):
     run_here(train, small_run(tmp_path, "first", "lora.rank=2", "lora.dropout=0.1"))
     monkeypatch.setattr("hyperlaunch.passes.forward.differentiate.Differentiate.run", None)

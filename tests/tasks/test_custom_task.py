@@ -25,6 +25,7 @@ def saved(file, records):
     return f"data.path={file}"
 
 
+@pytest.mark.long
 def test_the_example_learns_on_both_engines_and_from_any_format(tmp_path):
     said = go(tmp_path / "eager", "engine=eager")
     assert "ratings.csv: 48 samples, and 12 to evaluate on" in said
@@ -34,6 +35,7 @@ def test_the_example_learns_on_both_engines_and_from_any_format(tmp_path):
     assert column(tmp_path / "graph") == pytest.approx(column(tmp_path / "eager")[:3], rel=1e-4)
 
 
+@pytest.mark.long
 def test_a_resume_notices_any_record_that_has_changed(tmp_path):
     keys = "engine=eager", f"data.eval_path={EXAMPLES / 'ratings.csv'}"
     go(tmp_path / "run", *keys, saved(tmp_path / "a.jsonl", RECORDS), "train.steps=1")

@@ -30,6 +30,7 @@ EAGER = "engine=eager"
         ("torch.optim.lr_scheduler.StepLR", "{step_size: 4, gamma: 0.1}", [1, 1, 1, 1, 0.1, 0.1]),
     ],
 )
+@pytest.mark.long
 def test_a_schedule_gives_the_rates_and_survives_a_resume(tmp_path, go, target, args, shares):
     keys = [EAGER, f"lr_schedule._target_={target}", f"lr_schedule.args={args}"]
     keys += ["lr_schedule.total_steps=6"] * ("falling" in target)
@@ -63,6 +64,7 @@ def test_what_cannot_work_is_refused(go, keys, message):
         go("run", EAGER, *keys.split())
 
 
+@pytest.mark.long
 def test_a_callback_keeps_its_state_and_can_stop_the_run(tmp_path, go):
     keys = EAGER, f"data.eval_path={token_file(tmp_path / 'held_out.npy', 6, seed=1)}", "eval.every=2"
     tally = f"train.callbacks=[{{_target_: {OWN}.Tally, args: {{stop_at: 3}}}}]"
@@ -77,6 +79,7 @@ def test_a_callback_keeps_its_state_and_can_stop_the_run(tmp_path, go):
         assert column(tmp_path / "parts", key) == column(tmp_path / "whole", key)
 
 
+@pytest.mark.long
 def test_the_average_is_what_is_evaluated_and_exported(tmp_path, go):
     held_out = f"data.eval_path={token_file(tmp_path / 'held_out.npy', 6, seed=1)}"
     keys = EAGER, held_out, "eval.every=1", "checkpoint.every=1", "checkpoint.keep=0"
