@@ -57,6 +57,20 @@ def _load(model: str) -> None:
     snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
 
 
+def trl_settings(run_dir: Path, micro_batch_size: int, step_size: int) -> dict[str, Any]:
+    """What TRL's config has in each race: fp32 on CPUs, no recomputation, and a loss for each step."""
+    return {
+        "output_dir": str(run_dir),
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": step_size // micro_batch_size,
+        "gradient_checkpointing": False,
+        "use_cpu": True,
+        "bf16": False,
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    }
+
+
 def write_steps(run_dir: Path, seconds: list[float], history: list[dict[str, Any]]) -> None:
     """A rival's steps, as a run of ours has them."""
     losses = [float(row["loss"]) for row in history if "loss" in row]

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.harness.whole_job import calling, download, race, write_steps
+from benchmarks.harness.whole_job import calling, download, race, trl_settings, write_steps
 
 MODEL, RATE, TARGET = "HuggingFaceTB/SmolLM2-135M", 1e-6, 2
 PAIRS_IN_A_STEP, ANSWER_WORDS = 4, 50
@@ -47,17 +47,10 @@ def train_with_trl(file: Path, micro_batch_size: int, run_dir: Path) -> None:
 
     keep_freed_memory()  # as hyperlaunch's ranks do
     config = trl.DPOConfig(
-        output_dir=str(run_dir),
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=PAIRS_IN_A_STEP // micro_batch_size,
+        **trl_settings(run_dir, micro_batch_size, PAIRS_IN_A_STEP),
         precompute_ref_log_probs=True,
-        gradient_checkpointing=False,
         num_train_epochs=1,
         learning_rate=RATE,
-        use_cpu=True,
-        bf16=False,
-        logging_steps=1,
-        disable_tqdm=True,
     )
     pairs = datasets.Dataset.from_list(list(map(json.loads, file.read_text().splitlines())))
     model, clock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"), StepClock()

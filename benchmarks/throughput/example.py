@@ -15,7 +15,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness.whole_job import calling, download, race, write_steps
+from benchmarks.harness.whole_job import calling, download, race, trl_settings, write_steps
 
 RECIPE = Path(__file__).parents[2] / "examples/adapter.yaml"
 MODEL, CHATS_IN_A_STEP, TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 1.5
@@ -38,20 +38,13 @@ def train_with_trl(micro_batch_size: int, run_dir: Path) -> None:
         rows = [{x: [{"role": roles[x], "content": row[x]}] for x in roles} for row in csv.DictReader(file)]
     data = datasets.Dataset.from_list(rows).train_test_split(0.1, seed=0)
     config = trl.SFTConfig(
-        output_dir=str(run_dir),
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=CHATS_IN_A_STEP // micro_batch_size,
+        **trl_settings(run_dir, micro_batch_size, CHATS_IN_A_STEP),
         train_sampling_strategy="group_by_length",
-        gradient_checkpointing=False,
         num_train_epochs=2,
         learning_rate=1e-3,
         eval_strategy="epoch",
         save_strategy="epoch",
         load_best_model_at_end=True,
-        use_cpu=True,
-        bf16=False,
-        logging_steps=1,
-        disable_tqdm=True,
     )
     trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),

@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.harness.whole_job import calling, race, write_steps
+from benchmarks.harness.whole_job import calling, race, trl_settings, write_steps
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {
@@ -72,17 +72,10 @@ def train_with_trl(folder: Path, run_dir: Path, micro_batch_size: int) -> None:
 
     keep_freed_memory()  # as hyperlaunch's ranks do
     config = trl.SFTConfig(
-        output_dir=str(run_dir),
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=CHATS_IN_A_STEP // micro_batch_size,
+        **trl_settings(run_dir, micro_batch_size, CHATS_IN_A_STEP),
         train_sampling_strategy="group_by_length" if micro_batch_size > 1 else "random",
-        gradient_checkpointing=False,
         num_train_epochs=1,
         learning_rate=RATE,
-        use_cpu=True,
-        bf16=False,
-        logging_steps=1,
-        disable_tqdm=True,
     )
     chats = [json.loads(line)["messages"] for line in (folder / "chats.jsonl").read_text().splitlines()]
     data = datasets.Dataset.from_list([{"prompt": chat[:1], "completion": chat[1:]} for chat in chats])

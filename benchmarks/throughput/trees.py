@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.harness.whole_job import calling, download, race, write_steps
+from benchmarks.harness.whole_job import calling, download, race, trl_settings, write_steps
 
 MODEL, RANK, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 1e-4
 NUM_TURNS, SEQ_LEN, TARGET = 10, 1536, 2.5
@@ -62,18 +62,11 @@ def train_with_trl(folder: Path, micro_batch_size: int, run_dir: Path) -> None:
 
     keep_freed_memory()  # as hyperlaunch's ranks do
     config = trl.SFTConfig(
-        output_dir=str(run_dir),
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=NUM_TURNS // micro_batch_size,
+        **trl_settings(run_dir, micro_batch_size, NUM_TURNS),
         train_sampling_strategy="group_by_length" if micro_batch_size > 1 else "random",
-        gradient_checkpointing=False,
         max_length=SEQ_LEN,
         num_train_epochs=1,
         learning_rate=RATE,
-        use_cpu=True,
-        bf16=False,
-        logging_steps=1,
-        disable_tqdm=True,
     )
     chats = [json.loads(line)["messages"] for line in (folder / "chats.jsonl").read_text().splitlines()]
     turns = [{"prompt": x[:at], "completion": [x[at]]} for x in chats for at in range(1, len(x), 2)]

@@ -93,9 +93,8 @@ def _supervise(
                     stack.enter_context(shared_with_ranks(folder))
                 if preflight:
                     node.job = preflight(node.job, node.node_counts[0] * node.num_local_ranks) or node.job
-                import_module(
-                    "hyperlaunch.launch.cluster.agent"
-                )  # It brings torch, while the ranks are busy.
+                # It brings torch, while the ranks are busy.
+                import_module("hyperlaunch.launch.cluster.agent")
                 ranks.start()
             result = _run_rounds(ranks, folder, cluster, signals)
         except HyperlaunchError as error:

@@ -18,6 +18,7 @@ from hyperlaunch.passes.order import PassPipeline
 from hyperlaunch.train.trainer import train
 from tests.launch.launchers import Launcher
 from tests.train.runs import column, run_here, small_run
+from tests.zoo import HalfGradient
 
 
 class Model(nn.Module):
@@ -27,16 +28,6 @@ class Model(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.change(self.embedding(tokens)))
-
-
-class Halving(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient / 2
 
 
 def lower(model, ranks=2, **keys):
@@ -81,7 +72,7 @@ def test_any_change_to_the_step_gets_an_entry_of_its_own(monkeypatch):
 
 
 def test_a_backward_of_the_users_is_never_kept():
-    assert not any(lower(Model(Halving.apply))[0] for _ in range(2))
+    assert not any(lower(Model(HalfGradient.apply))[0] for _ in range(2))
 
 
 def test_a_damaged_entry_is_made_again():

@@ -88,7 +88,7 @@ class RankProcess:
 
     def _exit_code(self, timeout_s: float) -> int | None:
         assert self._process is not None
-        with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+        with suppress(psutil.TimeoutExpired):
             return self._process.wait(timeout_s)
         return None
 
