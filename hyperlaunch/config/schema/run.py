@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.generation import GenerationConfig
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.keys import OnResume, Section, key
 from hyperlaunch.config.schema.launch import LaunchConfig
@@ -64,6 +65,7 @@ class Run:
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)

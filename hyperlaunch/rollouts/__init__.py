@@ -1,0 +1,1 @@
+"""From prompts to scored answers, and their files in the run folder."""
