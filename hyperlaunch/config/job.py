@@ -125,7 +125,8 @@ class Job:
         run = self.recipe
         sections: list[Any] = [run.model, run.objective, run.data, run.optimizer, run.lr_schedule]
         sections += [*run.train.callbacks, *run.pass_config.passes.extra]
-        return [section.target for section in sections if section.target]
+        names = [section.target for section in sections]
+        return [name for name in (*names, *run.objective.rewards, run.objective.environment) if name]
 
     def with_sections(self, **sections: Any) -> "Job":
         return replace(self, recipe=replace(self.recipe, **sections))

@@ -16,3 +16,22 @@ class GenerationConfig(Section):
         "The URL of a vLLM server that samples. null: the run samples by itself.",
         on_resume=OnResume.MENTION,
     )
+    ahead: bool = key(
+        False, "The server samples the next step's answers while this step trains, so one update behind."
+    )
+    max_correction: float = key(
+        2.0, "With ahead, a token counts by its ratio to the sampler's probability, up to this.", minimum=1
+    )
+    max_gap: float | None = key(
+        None,
+        "Stop if the sampler's log-probabilities differ from the trainer's by more, in the mean over a step. "
+        "null: what the precision can explain.",
+        above=0,
+        on_resume=OnResume.ACCEPT,
+    )
+
+    def check(self) -> None:
+        if self.server is None:
+            self.refuse_unused(["ahead"], "generation.server=null", "Remove it, or name a server")
+        if not self.ahead:
+            self.refuse_unused(["max_correction"], "generation.ahead=false")

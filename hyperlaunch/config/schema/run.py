@@ -1,7 +1,7 @@
 """Everything that one launch needs to know, resolved and frozen."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hyperlaunch.config.schema.data import DataConfig
@@ -85,6 +85,9 @@ class Run:
 
     def __post_init__(self) -> None:
         fields, objective = self.data.fields, self.objective
+        if objective.prompts_per_step is not None:  # The samples of such a run are its prompts.
+            train = replace(self.train, global_batch_size=objective.prompts_per_step)
+            object.__setattr__(self, "train", train)
         if objective.kind != "dpo":
             fields.refuse_unused(("chosen", "rejected"), "this objective", "Remove it, or use objective=dpo")
             return

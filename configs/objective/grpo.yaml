@@ -1,0 +1,2 @@
+# Sample answers to prompts, and learn from their rewards.
+kind: grpo
