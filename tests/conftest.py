@@ -35,6 +35,15 @@ def own_programs(monkeypatch, tmp_path_factory):
         monkeypatch.setattr(cache, "programs_folder", folder)
 
 
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty bucket on an S3 server of this test's own."""
+    from tests.bucket_server import serving_bucket
+
+    with serving_bucket(monkeypatch) as served:
+        yield served
+
+
 def _shared_by(item):
     """What a slow test shares with others of its file: the name in `slow(shares=...)`, or a fixture."""
     if "shares" in (options := item.get_closest_marker("slow").kwargs):

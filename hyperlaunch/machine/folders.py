@@ -1,27 +1,23 @@
 """Local paths: where caches lie, what cannot be one, and writing a file whole."""
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hyperlaunch.errors import InputError
-
-# One slash is enough, since `Path` drops the second. fsspec chains schemes, as in `simplecache::s3://`.
-_URL = re.compile(r"\s*[A-Za-z][\w+.:-]+:/")
+from hyperlaunch.machine.urls import is_url, without_credentials
 
 
 def refuse_url(given: str, path: str | os.PathLike[str], or_hub_id: bool = False) -> None:
     """As a path, `s3://bucket/x` is the local folder `./s3:/bucket/x`. `given` opens the message."""
     text = os.fspath(path)
-    if not _URL.match(text):
+    if not is_url(text):
         return
-    without_credentials = re.sub(r"(?<=/)[^/]*@|\?.*", "", text.strip(), flags=re.DOTALL)
     hub_id = ", or a hub id such as OWNER/NAME" if or_hub_id else ""
     raise InputError(
-        f"{given}{ascii(without_credentials)[1:-1]} is a URL, and hyperlaunch reads and writes only local "
+        f"{given}{without_credentials(text)} is a URL, and hyperlaunch reads and writes only local "
         f"paths. Name a path on a disk or on a mounted bucket{hub_id}."
     )
 

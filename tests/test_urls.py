@@ -1,0 +1,104 @@
+import os
+import sys
+
+import pytest
+
+from hyperlaunch.errors import InputError
+from hyperlaunch.machine import urls
+from hyperlaunch.machine.urls import Unreachable, Url
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["s3://id:hush@b/x", "s3://id:hu/sh+hush@b/x", "https://hush@host/x", "az://b/x?sig=hush", "s3:/hush@b"],
+)
+def test_credentials_are_refused_and_not_shown(text):
+    with pytest.raises(InputError, match=r"^run\.dir=") as refusal:
+        Url.parse(text, "run.dir=")
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["s3://", "s3:/b/x", "simplecache::s3://b/x", "s3://b/../x", "s3://b//x"])
+def test_a_malformed_url_is_refused(text):
+    with pytest.raises(InputError, match=r"is not a URL|in full"):
+        Url.parse(text)
+
+
+@pytest.mark.parametrize("text", ["s3://b/x-??.bin", "abfs://c@a.example/x", "s3://b/12:30/a@b", "file:///x"])
+def test_ordinary_urls_are_taken(text):
+    assert str(Url.parse(f"{text}/")) == text
+
+
+def test_a_missing_package_and_an_unknown_scheme_are_named(monkeypatch):
+    with pytest.raises(InputError, match="scheme that fsspec does not know"):
+        Url("s4://b/x").check()
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(InputError, match=r"pip install 'hyperlaunch\[s3\]'"):
+        Url("s3://b/x").check()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scheme", ["s3", "file"])
+def test_objects_are_written_listed_read_and_removed(bucket, tmp_path, scheme):
+    top = Url.parse(f"{bucket.url}/a" if scheme == "s3" else f"file://{tmp_path}/a")
+    top.check()
+    assert top.files() == {}
+    (top / "x/1.bin").write(b"0123456789")
+    (top.parent / "ab").write(b"beside")
+    assert (top / "once").create(b"first") and not (top / "once").create(b"second")
+    (top / "x/1.bin").download(tmp_path / "file")
+    (top / "x/2.bin").upload(tmp_path / "file")
+    (top / "x/2.bin").copy(top / "y/3")
+    assert {name: x.size for name, x in top.files().items()} == {
+        "once": 5,
+        "x/1.bin": 10,
+        "x/2.bin": 10,
+        "y/3": 10,
+    }
+    assert list((top / "*/*.bin").glob()) == [top / "x/1.bin", top / "x/2.bin"]
+    assert (top / "y/3").read(2, 5) == b"234"
+    top.remove(["y/3", "never"])
+    for use in (Url.read, Url.stat):
+        with pytest.raises(FileNotFoundError):
+            use(top / "y/3")
+
+
+@pytest.mark.long
+def test_a_missing_bucket_and_wrong_keys_are_named(bucket, monkeypatch):
+    with pytest.raises(InputError, match=r"run\.dir=s3://absent/x is in a bucket that does not exist"):
+        Url("s3://absent/x").check("run.dir=")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "ANOTHER")
+    with pytest.raises(InputError, match="this machine's credentials"):
+        Url(f"{bucket.url}/x").check()
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setattr(urls, "_filesystems", {})
+    with pytest.raises(InputError, match="Unable to locate credentials"):
+        Url(f"{bucket.url}/x").check()
+
+
+@pytest.mark.slow
+def test_an_outage_is_waited_out_and_reported(bucket, monkeypatch, caplog):
+    url, failures = Url(bucket.put("x", b"kept")), [503, 500, 502]
+    bucket.before = lambda method, key: failures.pop() if failures else None
+    assert url.read() == b"kept"
+    assert f"Cannot reach {url}" in caplog.text
+    bucket.is_down = True
+    monkeypatch.setenv(urls.PATIENCE_VARIABLE, "0")
+    for use in (url.read, url.stat, url.parent.files, (url.parent / "*").glob):
+        with pytest.raises(Unreachable):
+            use()
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_has_connections_of_its_own(bucket):
+    url = Url(bucket.put("x", b"kept"))
+    assert url.read() == b"kept"
+    if (child := os.fork()) == 0:
+        try:
+            (url.parent / "y").write(url.read())
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert (url.parent / "y").read() == b"kept"
