@@ -1,13 +1,10 @@
 """Start a job's ranks, and start them again until it is done, stopped or out of restarts."""
 
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperlaunch.config.job import Job
@@ -20,10 +17,10 @@ from hyperlaunch.launch.ranks.imports import libraries_of
 from hyperlaunch.launch.ranks.processes import NodeLaunch, RankProcesses
 from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
 from hyperlaunch.launch.ranks.supervisor import Stopped
+from hyperlaunch.launch.run_dir import join_folder, remove_scratch, scratch_folder, take_folder
 from hyperlaunch.launch.schedulers import refuse_outer_torchrun, refuse_uncounted_nodes
 from hyperlaunch.launch.signals import StopSignals
-from hyperlaunch.run_folder.held_folder import HeldFolder, hold_folder, shared_with_ranks
-from hyperlaunch.run_folder.lock import lock_folder
+from hyperlaunch.run_folder.held_folder import HeldFolder
 
 if TYPE_CHECKING:
     from hyperlaunch.launch.cluster.many_nodes import ManyNodes
@@ -54,15 +51,11 @@ def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_fold
             )
             folder = None
             if not own_folder:
-                node.scratch = Path(tempfile.mkdtemp(prefix="hyperlaunch-logs-"))
-                stack.callback(_remove_if_empty, node.scratch)
+                stack.enter_context(scratch_folder(node))
             elif endpoint is None or endpoint.is_here:
-                folder, node.lock = stack.enter_context(lock_folder(job.folder))
-                stack.enter_context(shared_with_ranks(folder))
+                folder = stack.enter_context(take_folder(node))
             result = _supervise(node, folder, endpoint, preflight, signals)
-            # The message of a crash names a log. A refusal says all by itself.
-            if node.scratch and str(node.scratch) not in result.message:
-                shutil.rmtree(node.scratch, ignore_errors=True)
+            remove_scratch(node, result.message)
     except Stopped as stopped:
         result = stopped_by(stopped.signal)
         say(result.message)
@@ -87,10 +80,9 @@ def _supervise(
             stack.callback(lambda: cluster.leave(reason_to_leave))
         try:
             with cluster.preparing() if cluster else nullcontext():
-                if folder is None and node.scratch is None and os.path.isdir(node.job.recipe.run.dir):
+                if folder is None and node.scratch is None:
                     # The node with the endpoint has made and locked it by now.
-                    folder = stack.enter_context(hold_folder(node.job.folder))
-                    stack.enter_context(shared_with_ranks(folder))
+                    folder = stack.enter_context(join_folder(node))
                 if preflight:
                     node.job = preflight(node.job, node.node_counts[0] * node.num_local_ranks) or node.job
                 # It brings torch, while the ranks are busy.
@@ -171,8 +163,3 @@ def _follow_rename(folder: HeldFolder, node: NodeLaunch) -> None:
     if name is None:
         raise folder.lost()
     node.job = node.job.in_folder(name)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -10,7 +10,7 @@ which each round has its own keys. It takes four steps:
     agree    proposes a result, and adopts the first one
 
 The result says whether another round follows. A node that comes late waits for that, and may ask for it.
-The rendezvous decides which node is node 0. It need not be the endpoint's node, which hosts the store.
+Node 0 is the endpoint's node, which hosts the store and holds the run's lock.
 Both stores lie behind a `gate`, which lets only the nodes of this launch through.
 """
 

@@ -71,6 +71,8 @@ class Rendezvous:
         name = store.key("rendezvous")
         last_call_s = min(_LAST_CALL_S, timeout_s / 4)
         timeout = RendezvousTimeout(timedelta(seconds=timeout_s), timedelta(seconds=last_call_s))
+        # torch numbers the nodes in the order of this name. The one that holds the run's lock gets rank 0.
+        own_name = f"{0 if endpoint.is_here else 1} {endpoint.own_address}"
         self.handler = endpoint.ask(
             lambda tcp_store: DynamicRendezvousHandler.from_backend(
                 name,
@@ -78,7 +80,7 @@ class Rendezvous:
                 SignedBackend(C10dRendezvousBackend(tcp_store, name), endpoint.secret, name),
                 self._fewest,
                 self._most,
-                endpoint.own_address,
+                own_name,
                 timeout,
             )
         )
