@@ -143,7 +143,7 @@ def translate_schedule(source: AxolotlSection, draft: Draft) -> None:
 def translate_saving_and_evaluation(source: AxolotlSection, draft: Draft, has_eval: bool) -> None:
     _translate_interval(source, draft, "checkpoint", "save")
     draft.copy("checkpoint.keep", default=4)
-    for key in ("log.every", "log.tensorboard", "log.wandb_project"):
+    for key in ("log.every", "log.tensorboard", "log.wandb_project", "log.mlflow_experiment"):
         draft.copy(key)
     if has_eval:
         _translate_interval(source, draft, "eval", "eval")

@@ -30,7 +30,7 @@ _NOT_NEEDED = """
     flash_attn_* liger_* cut_cross_entropy chunked_cross_entropy* lora_*_kernel tf32 torch_compile_*
     gradient_checkpointing_kwargs dataset_prepared_path dataset_processes dataset_num_proc
     dataloader_num_workers dataloader_prefetch_factor dataloader_pin_memory pad_to_sequence_len
-    eval_sample_packing eval_batch_size auto_resume_from_checkpoints local_rank ddp ddp_* use_wandb
+    eval_sample_packing eval_batch_size auto_resume_from_checkpoints local_rank ddp ddp_* use_wandb use_mlflow
     fsdp fsdp_version fsdp_config.*state_dict_type fsdp_config.*wrap* fsdp_config.*cpu_ram_efficient_loading
     fsdp_config.*sync_module_states fsdp_config.*use_orig_params fsdp_config.*limit_all_gathers
     fsdp_config.*prefetch fsdp_config.fsdp_version
@@ -64,6 +64,7 @@ _REASONS = {
     "*chat_template_kwargs": "Give each record the field chat_template_kwargs.",
     "resume_from_checkpoint": "axolotl's checkpoints do not load. A run here resumes from its run.dir.",
     "hub_model_id": "Nothing is uploaded. `hyperlaunch export` writes a folder to upload.",
+    "*mlflow_*": "Only the experiment is a key. MLflow reads MLFLOW_TRACKING_URI from the environment.",
     "wandb_*": "Only the project is a key. W&B reads WANDB_ENTITY and WANDB_MODE from the environment.",
 }
 

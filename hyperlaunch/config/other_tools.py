@@ -86,6 +86,7 @@ NAMES = {
     "log.every": Names("logging_steps", "logging_steps", "metrics.log_freq"),
     "log.tensorboard": Names("use_tensorboard", "", "metrics.enable_tensorboard"),
     "log.wandb_project": Names("wandb_project", "", "metrics.enable_wandb"),
+    "log.mlflow_experiment": Names("mlflow_experiment_name", ""),
     "precision": Names("bf16", "bf16", "training.mixed_precision_param"),
     "recompute.policy": Names("gradient_checkpointing", "gradient_checkpointing", "activation_checkpoint"),
     "offload.activations": Names("activation_offloading", "activation_offloading"),

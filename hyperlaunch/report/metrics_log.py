@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.report.display import Display, describe_evaluation
+from hyperlaunch.report.texts import Texts
 from hyperlaunch.report.trackers import Tracker
 from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
 from hyperlaunch.run_folder.step_log import Row, StepLog
@@ -38,6 +39,11 @@ class MetricsLog:
         self._write(EVAL_FILE, row if data_id is None else row | {"eval_data_id": data_id})
         self._track(row)
         log.info(describe_evaluation(number, row))
+
+    def record_texts(self, step: int, name: str, rows: list[dict[str, str | float]]) -> None:
+        """A table for the trackers. All rows have the same columns."""
+        for tracker in self._trackers:
+            tracker.log_texts(Texts(step, name, rows))
 
     def sync(self) -> None:
         for file in self._files.values():

@@ -1,4 +1,4 @@
-"""Send rows to TensorBoard and Weights & Biases. Both are optional extras.
+"""Send rows and texts to TensorBoard, Weights & Biases and MLflow. Each is an optional extra.
 
 A tracker only mirrors `metrics.jsonl` and `eval.jsonl`, so it must never end or hold up a run. All calls into
 its library are made by a thread of its own, which the run waits for only briefly.
@@ -6,6 +6,7 @@ its library are made by a thread of its own, which the run waits for only briefl
 
 import logging
 import queue
+import textwrap
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from typing import Protocol
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.training import LogConfig
 from hyperlaunch.errors import InputError
+from hyperlaunch.report.mlflow_writer import MlflowWriter
+from hyperlaunch.report.texts import Texts, describe_error
 from hyperlaunch.report.wandb_writer import WandbWriter, end_service
 from hyperlaunch.run_folder.step_log import Row
 
@@ -33,6 +36,8 @@ _NOTHING_LOST = "The run's metrics.jsonl and eval.jsonl have every row."
 class Writer(Protocol):
     def log(self, row: Row) -> None: ...
 
+    def log_texts(self, texts: Texts) -> None: ...
+
     def close(self, failed: bool) -> None: ...
 
 
@@ -40,6 +45,7 @@ def check_installed(config: LogConfig) -> None:
     for key, wanted, package in (
         ("log.tensorboard", config.tensorboard, "tensorboard"),
         ("log.wandb_project", config.wandb_project, "wandb"),
+        ("log.mlflow_experiment", config.mlflow_experiment, "mlflow"),
     ):
         if wanted and find_spec(package) is None:
             raise InputError(
@@ -47,12 +53,17 @@ def check_installed(config: LogConfig) -> None:
             )
 
 
-def open_trackers(job: Job, resumed_step: int, folder: Path | None = None) -> list["Tracker"]:
-    """W&B gets the whole config. `folder` is the way to the run folder, if that is not `run.dir`."""
+def open_trackers(
+    job: Job, resumed_step: int, folder: Path | None = None, goes_back: bool = False
+) -> list["Tracker"]:
+    """W&B and MLflow get the whole config. `folder` is the way to the run folder, if that is not `run.dir`."""
     config, folder, trackers = job.recipe.log, folder or job.folder, []
     if config.wandb_project:
         name = f"W&B (log.wandb_project={config.wandb_project})"
         trackers.append(Tracker(name, partial(WandbWriter, job, folder), end_service))
+    if config.mlflow_experiment:
+        name = f"MLflow (log.mlflow_experiment={config.mlflow_experiment})"
+        trackers.append(Tracker(name, partial(MlflowWriter, job, folder, resumed_step, goes_back)))
     if config.tensorboard:
         name = f"TensorBoard ({job.folder / 'tensorboard'})"
         trackers.append(Tracker(name, partial(_TensorBoardWriter, folder, resumed_step)))
@@ -72,7 +83,7 @@ class Tracker:
         abandon: Callable[[], None] = lambda: None,
     ) -> None:
         self._name, self._abandon = name, abandon
-        self._backlog: queue.SimpleQueue[Row | None] = queue.SimpleQueue()  # None ends it.
+        self._backlog: queue.SimpleQueue[Row | Texts | None] = queue.SimpleQueue()  # None ends it.
         self._last_progress = time.monotonic()
         self._has_given_up = self._is_late = self._run_failed = False
         self._started = threading.Event()
@@ -81,16 +92,23 @@ class Tracker:
         self._started.wait(_START_PATIENCE_S)
 
     def log(self, row: Row) -> None:
+        self._hand_over(dict(row))
+
+    def log_texts(self, texts: Texts) -> None:
+        if texts.rows:
+            self._hand_over(texts)
+
+    def _hand_over(self, item: Row | Texts) -> None:
         if self._has_given_up:
             return
         num_waiting = self._backlog.qsize()
         if num_waiting >= _MAX_BACKLOG:
-            self._give_up(f"is {num_waiting:,} rows behind, and gets none from step {row['step']} on")
+            self._give_up(f"is {num_waiting:,} rows behind, and gets none from step {_step_of(item)} on")
             return
         if num_waiting and not self._is_late and time.monotonic() - self._last_progress > _PATIENCE_S:
             self._is_late = True
             log.warning(f"{self._name} does not answer. Training goes on, and the rows wait for it.")
-        self._backlog.put(dict(row))
+        self._backlog.put(item)
 
     def close(self, failed: bool) -> None:
         self._run_failed = failed
@@ -106,23 +124,27 @@ class Tracker:
         try:
             writer = open_writer()
         except BaseException as error:
-            self._give_up(f"could not start, and gets no rows from this launch: {_describe(error)}")
+            self._give_up(f"could not start, and gets no rows from this launch: {describe_error(error)}")
             return
         finally:
             self._started.set()
-        while (row := self._backlog.get()) is not None:
+        while (item := self._backlog.get()) is not None:
             self._last_progress = time.monotonic()
             try:
-                writer.log(row)
+                if isinstance(item, Texts):
+                    writer.log_texts(item)
+                else:
+                    writer.log(item)
             except BaseException as error:
-                self._give_up(f"failed at step {row['step']}, and gets no more rows: {_describe(error)}")
+                step = _step_of(item)
+                self._give_up(f"failed at step {step}, and gets no more rows: {describe_error(error)}")
                 with suppress(BaseException):
                     writer.close(failed=True)
                 return
         try:
             writer.close(self._run_failed)
         except BaseException as error:
-            self._give_up(f"could not finish, and may lack rows: {_describe(error)}")
+            self._give_up(f"could not finish, and may lack rows: {describe_error(error)}")
 
     def _give_up(self, what: str) -> None:
         if not self._has_given_up:
@@ -130,8 +152,8 @@ class Tracker:
             log.warning(f"{self._name} {what}. {_NOTHING_LOST}")
 
 
-def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+def _step_of(item: Row | Texts) -> float:
+    return item.step if isinstance(item, Texts) else item["step"]
 
 
 class _TensorBoardWriter:
@@ -144,6 +166,12 @@ class _TensorBoardWriter:
         for name, value in row.items():
             if name != "step":
                 self._writer.add_scalar(name, value, int(row["step"]))
+
+    def log_texts(self, texts: Texts) -> None:
+        rows = ["\n".join(f"{column}: {cell}" for column, cell in row.items()) for row in texts.rows]
+        # TensorBoard reads Markdown, in which indented lines stay as they are.
+        blocks = [textwrap.indent(row, "    ") for row in rows]
+        self._writer.add_text(texts.name, "\n\n---\n\n".join(blocks), texts.step)
 
     def close(self, failed: bool) -> None:
         self._writer.close()

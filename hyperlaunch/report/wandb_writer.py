@@ -11,6 +11,7 @@ import psutil
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import to_plain
+from hyperlaunch.report.texts import Texts, describe_error
 from hyperlaunch.run_folder.step_log import Row
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,11 @@ class WandbWriter:
     def log(self, row: Row) -> None:
         self._run.log(row)
 
+    def log_texts(self, texts: Texts) -> None:
+        import wandb
+
+        self._run.log({"step": texts.step, texts.name: wandb.Table(columns=texts.columns, data=texts.cells)})
+
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 
@@ -52,7 +58,7 @@ class WandbWriter:
         try:
             return self._init(stored_id or new_id)
         except Exception as error:
-            reason = " ".join(str(error).split()).rstrip(".")
+            reason = describe_error(error)
         # A deleted run's id never works again, and the error is often a mere timeout.
         if stored_id:
             with suppress(Exception):

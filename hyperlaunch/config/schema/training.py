@@ -269,6 +269,9 @@ class LogConfig(Section):
     )
     tensorboard: bool = key(False, "Also write metrics to RUN_DIR/tensorboard.")
     wandb_project: str | None = key(None, "Also send metrics to this Weights & Biases project.")
+    mlflow_experiment: str | None = key(
+        None, "Also send metrics to this MLflow experiment, in the store that MLFLOW_TRACKING_URI names."
+    )
 
 
 @dataclass(frozen=True)
