@@ -56,7 +56,7 @@ def check_installed(config: LogConfig) -> None:
 def open_trackers(
     job: Job, resumed_step: int, folder: Path | None = None, goes_back: bool = False
 ) -> list["Tracker"]:
-    """W&B and MLflow get the whole config. `folder` is the way to the run folder, if that is not `run.dir`."""
+    """W&B and MLflow get the whole config. `folder` leads to the run folder, if `run.dir` does not."""
     config, folder, trackers = job.recipe.log, folder or job.folder, []
     if config.wandb_project:
         name = f"W&B (log.wandb_project={config.wandb_project})"
