@@ -93,7 +93,7 @@ def load_data(
     config, seq_len = spec.config, spec.seq_len
     train_sources, eval_sources = find_sources(config, training)
     check_tokenizer_keys(config)
-    packed = reader.in_pairs or _is_packed(spec, [*train_sources, *eval_sources])
+    packed = reader.is_always_trees or _is_packed(spec, [*train_sources, *eval_sources])
     train_sources = [source.fetched() for source in train_sources]
     eval_sources = [source.fetched() for source in eval_sources]
     for trained, evaluated in product(train_sources, eval_sources):
@@ -111,7 +111,7 @@ def load_data(
     gallery = None
     if builder.processor:
         gallery = Gallery(builder.processor, [x.corpus for x in (*parts, *chain(*held_out)) if x.corpus])
-    has_trees = reader.in_pairs or (packed and config.share_prefixes is True)
+    has_trees = reader.is_always_trees or (packed and config.share_prefixes is True)
     has_trees = has_trees or any(part.num_shared for part in (*parts, *chain(*held_out)))
     samples = partial(reader.samples, seq_len=seq_len, packed=packed, has_trees=has_trees, gallery=gallery)
     return Data(

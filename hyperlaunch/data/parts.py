@@ -60,6 +60,7 @@ class PartBuilder:
     read: ClassVar[Read | None] = None
     samples: ClassVar[type[Samples]] = Samples
     in_pairs: ClassVar[bool] = False
+    is_always_trees: ClassVar[bool] = False
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -245,7 +246,7 @@ class PairBuilder(PartBuilder):
     """For `objective=dpo`."""
 
     read, samples = read_pairs, PairSamples
-    in_pairs = True
+    in_pairs = is_always_trees = True
 
     def _contents(
         self, source: Source, files_are_documents: bool

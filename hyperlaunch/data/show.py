@@ -1,5 +1,6 @@
 """`hyperlaunch data show`: the first training sequences, as the model gets them."""
 
+import json
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
@@ -13,6 +14,7 @@ from hyperlaunch.config.job import DataSpec
 from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.pictures.gallery import PICTURES, pictures_in
+from hyperlaunch.data.prompts import PromptSamples
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
@@ -44,6 +46,12 @@ def show(
     for note in data.notes:
         say(note, "yellow")
     held_out = f", {len(data.eval):,} to evaluate on" if data.eval else ""
+    if isinstance(data.train, PromptSamples):
+        say(f"Prompts: {len(data.train):,} to train on{held_out}. The model goes on from the end of each.")
+        for index in range(count):
+            for line, style in _prompt_lines(data, index, pieces):
+                say(line, style)
+        return
     say(f"Sequences of {spec.seq_len:,} tokens: {len(data.train):,} to train on{held_out}.")
     if trees := data.describe_trees():
         say(f"Trees {trees}. A branch goes on from the position before its first.")
@@ -51,7 +59,7 @@ def show(
     for index in range(count):
         batch = data.train.batch(range(index, index + 1))
         tokens, labels = batch.tokens[0], batch.labels[0]
-        pictures = _marks_of_pictures(data, index)
+        pictures = _marks_of_pictures(data, data.train.arrays([index])[PICTURES][0]) if data.gallery else {}
         positions = np.arange(len(tokens)) if batch.positions is None else batch.positions[0]
         starts = np.flatnonzero(np.diff(positions, prepend=0) != 1).tolist()
         # Padding is told from a document by having no label, never by its token.
@@ -74,12 +82,23 @@ def show(
             say(line)
 
 
-def _marks_of_pictures(data: Data, index: int) -> dict[int, bytes]:
+def _prompt_lines(data: Data, index: int, pieces: Sequence[bytes]) -> Iterator[tuple[str, str]]:
+    """Each with its style."""
+    assert isinstance(data.train, PromptSamples)
+    prompt = data.train.prompt(data.train.row_numbers([index])[0] or 0)
+    pictures = _marks_of_pictures(data, prompt.picture_numbers)
+    yield f"\nPrompt {index + 1}: {len(prompt.ids):,} tokens, from {prompt.place}", "bold"
+    yield _spell([pictures.get(place, token) for place, token in enumerate(prompt.ids)], pieces), ""
+    for name, value in prompt.columns.items():
+        yield f"--- {name}: {json.dumps(value, ensure_ascii=False)}", "cyan"
+
+
+def _marks_of_pictures(data: Data, numbers: np.ndarray) -> dict[int, bytes]:
     """What is shown in place of each token of a picture: one mark for all of them."""
     marks: dict[int, bytes] = {}
     if data.gallery is None:
         return marks
-    for number, places in pictures_in(data.train.arrays([index])[PICTURES][0]):
+    for number, places in pictures_in(numbers):
         picture, (first, last) = data.gallery[number], places[[0, -1]].tolist()
         size = f"{picture.width} x {picture.height}"
         marks |= dict.fromkeys(range(first, last + 1), b"")

@@ -79,6 +79,17 @@ class Tokenizer(ABC):
                 stops += [self.specials[token] for token in self.chat(with_tools).writer.stops]
         return list(dict.fromkeys(stops))
 
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        """What a model wrote. It may end within a character, or draw an id that is no token."""
+        skipped = self._special_ids if skip_special else ()
+        pieces = (self.pieces[x] for x in ids if x < self.size and x not in skipped)
+        return b"".join(pieces).decode(errors="replace")
+
+    @cached_property
+    def _special_ids(self) -> frozenset[int]:
+        marked = [token["id"] for token in self.added_tokens if token.get("special")]
+        return frozenset((*marked, *self.closing))
+
     def is_closed(self, text: str, ids: np.ndarray) -> bool:
         """Whether the text's author has ended it with the end token, perhaps before a line break."""
         if len(ids) and ids[-1] == self.closing[-1]:

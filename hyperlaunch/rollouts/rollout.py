@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,5 +18,9 @@ class Rollout:
     weights_of_step: int  # The sampler had the weights after this step.
     prompt: str = ""
     completion: str = ""
-    reward: float = 0.0  # the weighted sum of `rewards`
+    reward: float | None = 0.0  # the weighted sum of `rewards`. None if each of them is.
     rewards: Mapping[str, float | None] = field(default_factory=dict)  # by function
+    place: str = ""  # the prompt's file and line
+    num_turns: int = 1
+    logged: Mapping[str, Any] = field(default_factory=dict)  # by the functions, through `log_extra`
+    metrics: Mapping[str, float] = field(default_factory=dict)  # for its group, through `log_metric`

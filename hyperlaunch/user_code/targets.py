@@ -83,14 +83,20 @@ def _faults_explained(given: str) -> Iterator[None]:
         raise InputError(f"{given}: {frame.filename}:{frame.lineno}: {problem}") from error
 
 
-def last_own_line(error: Exception, key: str) -> str:
-    """The error, with the last line of the user's own code that led to it, or else the `key` to check."""
+def own_place(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The file and line of the last frame in the user's own code. Empty if there is none."""
     libraries = (
         sysconfig.get_path("purelib"),
         sysconfig.get_path("stdlib"),
         str(Path(__file__).parents[1]),
         "<",
     )
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def last_own_line(error: Exception, key: str) -> str:
+    """The error, with the last line of the user's own code that led to it, or else the `key` to check."""
+    place = own_place(traceback.extract_tb(error.__traceback__))
     text = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
-    return f"{frames[-1].filename}:{frames[-1].lineno}: {text}" if frames else f"{text}. Check {key}."
+    return f"{place}: {text}" if place else f"{text}. Check {key}."

@@ -69,6 +69,14 @@ def read_conversation(record: dict, values: Values, fields: FieldsConfig, findin
     return Conversation(reader.messages, reader.counted, _variables(record, findings))
 
 
+def read_prompt(record: dict, values: list, fields: FieldsConfig, findings: Findings) -> Conversation:
+    """A chat for the model to answer. `values` are messages, or the content of the user's one message."""
+    reader = _Reader(fields, findings)
+    reader.add_turn(values, "prompt", "user")
+    reader.put_first(record.get(fields.system), record.get("history"))
+    return Conversation(reader.messages, reader.counted, _variables(record, findings))
+
+
 def holds_messages(value: Any, fields: FieldsConfig) -> bool:
     """Whether it is a list of messages, or that as text."""
     value = parsed_or_literal(value)

@@ -9,9 +9,17 @@ from functools import cached_property, lru_cache
 from hyperlaunch.config import migrations
 from hyperlaunch.data.chat.conversation import TOOL_ROLES, Conversation, function_of, other_fields
 from hyperlaunch.data.chat.coverage import MessageShape, Part, left_out, outline, shape_of, shape_of_tools
-from hyperlaunch.data.chat.dialect import Dialect, sample_tool
-from hyperlaunch.data.chat.template import Message, Template, TemplateFailure, Variables
-from hyperlaunch.data.chat.turns import Turn, TurnWriter
+from hyperlaunch.data.chat.dialect import Dialect, calling, sample_call, sample_tool
+from hyperlaunch.data.chat.template import (
+    ANSWER,
+    PROBE,
+    QUESTION,
+    Message,
+    Template,
+    TemplateFailure,
+    Variables,
+)
+from hyperlaunch.data.chat.turns import Turn, TurnWriter, first_token
 from hyperlaunch.data.records.fields import BadRecord, parsed, shown_name
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.pictures import PLACEHOLDER, num_placeholders
@@ -64,7 +72,7 @@ class Chat:
     """`for_tools` marks a template that is only ever given records with tools."""
 
     def __init__(self, template: Template, specials: Sequence[str], eos: str, for_tools: bool) -> None:
-        self._template, self._has_specials = template, bool(specials)
+        self._template, self._specials = template, specials
         least = {"tools": [sample_tool("f")]} if for_tools else {}
         self._dialect = Dialect(template, least)
         self.writer = TurnWriter(template, self._dialect, least, specials, eos)
@@ -86,14 +94,7 @@ class Chat:
         if not any(conversation.counted):
             return []
         given, counted, missing = self._without_refused_roles(conversation)
-        messages = [self._dialect.message(message) for message in given]
-        variables = self._dialect.variables(conversation.variables)
-        options = {name: value for name, value in variables.items() if name != "tools"}
-        setting = (
-            shape_of_tools(variables.get("tools")),
-            json.dumps(options, default=str) if options else "{}",
-        )
-        chat = _Prepared(messages, list(map(shape_of, given)), variables, setting, fits)
+        chat = self._prepared(given, conversation.variables, fits)
         answers = [index for index, is_counted in enumerate(counted) if is_counted]
 
         texts, lost = self._write(chat, answers, findings, join=len(answers) > _MOST_TURNS_WRITTEN_WHOLE)
@@ -102,11 +103,72 @@ class Chat:
         if missing or lost:
             findings.dropped(missing + lost)
         if texts:
-            self._report(messages, texts[-1].last + 1, variables, findings)
+            self._report(chat.messages, texts[-1].last + 1, chat.variables, findings)
         for text in texts if findings.placeholder else ():
             num_used = len(conversation.messages) - len(given) + text.last + 1
             _check_pictures(conversation.messages[:num_used], text.whole(), findings.placeholder or "")
         return [(text.whole(), text.spans) for text in texts]
+
+    def prompt(self, conversation: Conversation, findings: Findings) -> str:
+        """The conversation with the generation prompt. It is checked as one with an answer would be."""
+        given, _, missing = self._without_refused_roles(conversation)
+        chat = self._prepared([*given, ANSWER], conversation.variables)
+        missing += self._turn(chat, range(len(chat.messages)), 0)[1]
+        if missing:
+            findings.dropped(missing)
+        text = self._template.render(chat.messages[:-1], chat.variables, prompt=True)
+        if findings.placeholder:
+            _check_pictures(conversation.messages, text, findings.placeholder)
+        return text
+
+    def after_turn(self, answer: Message, replies: Sequence[Message], variables: Variables) -> str:
+        """What follows the token at which the model stopped: the replies, and the next generation prompt.
+
+        The answer is written with a stand-in for its text, so it does not matter how a template rewrites
+        earlier turns.
+        """
+        stand_in = ANSWER
+        if calls := answer.get("tool_calls"):
+            names = [function_of(call)["name"] for call in calls]
+            marks = ["."] * (len(calls) - 1) + [PROBE]
+            ids = [call["id"] for call in calls]
+            made = zip(names, marks, ids, strict=True)
+            stand_in = calling(*(sample_call(name, {"key": mark}, call_id=x) for name, mark, x in made))
+        chat = self._prepared([QUESTION, stand_in, *replies], variables)
+        turn = self.writer.write(chat.messages[:2], chat.variables)
+        closing = turn.text[: turn.end].partition(PROBE)[2]
+        rest = self._template.render(chat.messages, chat.variables, prompt=True).partition(PROBE)[2]
+        if not rest.startswith(closing):  # The last turn of a chat ends in another token than earlier ones.
+            before = max((closing.rfind(stop) for stop in self.writer.stops), default=0)
+            at, token = first_token(rest[max(before, 0) :], self._specials)
+            closing = rest[: max(before, 0) + at + len(token)] if token else ""
+        text = rest[len(closing) :]
+        if not closing or left_out(chat.messages, 2, None, text, 0):
+            raise BadRecord(
+                f"the chat template leaves out a message of the role {replies[-1]['role']}. Reply in another "
+                "role, or set data.chat_template."
+            )
+        return text
+
+    def call_text(self, name: str, arguments: dict[str, str]) -> str:
+        """How the model is to write a call of a tool, through the token at which it stops."""
+        chat = self._prepared(
+            [QUESTION, calling(sample_call(name, arguments))], {"tools": [sample_tool(name)]}
+        )
+        turn = self.writer.write(chat.messages, chat.variables)
+        return turn.text[turn.start : turn.end]
+
+    def _prepared(
+        self, given: Sequence[Message], variables: Variables, fits: Callable[[str], bool] = lambda _: True
+    ) -> _Prepared:
+        messages = [self._dialect.message(message) for message in given]
+        variables = self._dialect.variables(variables)
+        options = {name: value for name, value in variables.items() if name != "tools"}
+        setting = (
+            shape_of_tools(variables.get("tools")),
+            json.dumps(options, default=str) if options else "{}",
+        )
+        return _Prepared(messages, list(map(shape_of, given)), variables, setting, fits)
 
     def _write(
         self, chat: _Prepared, answers: list[int], findings: Findings, join: bool
@@ -253,7 +315,7 @@ class Chat:
             return ""
         if marker := _LIKE_A_TOKEN.search(self.writer.after_answer):
             cause = f"ends an answer with {marker[0]}, which is no token of this tokenizer"
-        elif self._has_specials:
+        elif self._specials:
             cause = "ends an answer with no special token"
         else:
             return ""  # Bytes have no token to stop at.

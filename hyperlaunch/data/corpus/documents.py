@@ -1,8 +1,10 @@
-"""Tokenized passages joined into documents, and the three files that hold them.
+"""Tokenized passages joined into documents, and the files that hold them.
 
 tokens      every document, one after another
 ignored     a byte for each token: 1 where the loss leaves it out
 documents   a `DOCUMENT` for each
+prompts     where the documents are prompts, a line of JSON for each: its messages and its other fields
+prompt_ends for each of those lines, the byte at which it ends
 """
 
 import hashlib
@@ -29,6 +31,7 @@ DOCUMENT = np.dtype(
 `record` counts the records of all the files from 0. A text file is one; a chat may give several documents.
 """
 TEXT = -1
+PROMPTS = "prompts"
 
 
 class Tokenized(NamedTuple):
@@ -44,6 +47,7 @@ class Tokenized(NamedTuple):
     framed: bool
     last: bool
     continues_record: bool
+    prompt: bytes | None
 
 
 def tokenized(batch: Sequence[tuple[int, Passage]], tokenizer: Tokenizer) -> Iterator[Tokenized]:
@@ -61,7 +65,7 @@ def tokenized(batch: Sequence[tuple[int, Passage]], tokenizer: Tokenizer) -> Ite
         elif counted:
             counted = tokenizer.locate(passage.text, ids, counted)
         flags = counts_its_start, is_closed, has_text, passage.framed, passage.last, passage.continues_record
-        return Tokenized(file, passage.line, ids, counted, *flags)
+        return Tokenized(file, passage.line, ids, counted, *flags, passage.prompt)
 
     return map(of, batch, tokenizer.encode([passage.text for _, passage in batch]))
 
@@ -83,6 +87,7 @@ def write_documents(
     awaited[list(tokenizer.specials.values())] = True
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
+        prompts, ends = (stack.enter_context((folder / x).open("wb")) for x in (PROMPTS, "prompt_ends"))
         for batch in encoded:
             base = joiner.end
             tokens, gaps, documents = joiner.join(batch)
@@ -107,6 +112,10 @@ def write_documents(
             out["documents"].write(documents.tobytes())
             digests["documents"].update(documents["length"].tobytes())
             num_documents += len(documents)
+            for record in joiner.take_prompts():
+                prompts.write(record + b"\n")
+                ends.write(prompts.tell().to_bytes(8, "little"))
+                digests.setdefault(PROMPTS, hashlib.sha256()).update(record)
         out["ignored"].truncate(joiner.end)
     return {
         "digest": digest_of([digest.hexdigest() for digest in digests.values()]),
@@ -135,6 +144,12 @@ class _Joiner:
         self.start = self.end = self.num_records = 0
         self.closed, self.has_text = True, False
         self._spans: list[Span] = []
+        self._prompts: list[bytes] = []
+
+    def take_prompts(self) -> list[bytes]:
+        """The records of the prompts that have ended since the last call."""
+        prompts, self._prompts = self._prompts, []
+        return prompts
 
     def join(self, batch: Iterable[Tokenized]) -> tuple[np.ndarray, list[Span], np.ndarray]:
         """The batch's tokens, the stretches that are not counted, and the documents that end in it."""
@@ -164,7 +179,9 @@ class _Joiner:
             if not passage.last:
                 continue
             text_end = self.end
-            if passage.framed and not len(closing):
+            if passage.prompt is not None:
+                self._prompts.append(passage.prompt)
+            elif passage.framed and not len(closing):
                 self.closed = False
             elif passage.framed and not passage.is_closed:
                 add(closing)

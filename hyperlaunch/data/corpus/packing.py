@@ -70,7 +70,7 @@ def pack(corpus: Corpus, rules: Rules, selection: Selection | None = None) -> Pa
 
     def build(folder: Path) -> dict[str, Any]:
         packer = _Packer(corpus, rules)
-        return _write(folder, packer.trees(_documents(corpus, selection)), rules) | packer.facts()
+        return _write(folder, packer.trees(selected_documents(corpus, selection)), rules) | packer.facts()
 
     # The corpus's digest is of the tokens alone, and does not say which documents share a record.
     key = [corpus.folder.name, corpus.digest, rules, selection and astuple(selection)]
@@ -168,7 +168,7 @@ class _Packer:
         self._losses.setdefault(kind, [0, document.number])[0] += 1
 
 
-def _documents(corpus: Corpus, selection: Selection | None) -> Iterator[_Document]:
+def selected_documents(corpus: Corpus, selection: Selection | None) -> Iterator[_Document]:
     """Read and not mapped, so that the pass leaves nothing in this process's memory."""
     is_selected, number = selection.mask(corpus.num_records) if selection else None, 0
     with (corpus.folder / "documents").open("rb") as file:

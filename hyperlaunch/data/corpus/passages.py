@@ -70,6 +70,7 @@ class Passage(NamedTuple):
     continues_record: bool = False  # a further document of the record that gave the one before
     ids: np.ndarray | None = None  # in place of the text; `counted` then counts tokens, not characters
     pictures: Sequence[Any] = ()  # what the record says of the picture of each placeholder in the text
+    prompt: bytes | None = None  # a prompt's record, as JSON. A prompt gets no closing token.
 
 
 class _Remark(str):
@@ -85,11 +86,13 @@ class FileReader:
     findings: Findings
     wanted: Sequence[str]
     passages_of: Callable[[int, Any], Iterable[Passage]]  # a record, given its line
+    reads_all: bool = False  # also the columns of a table that are not `wanted`
 
     def records(self, advance: Advance) -> Iterator[tuple[int, Any]]:
         remarks: list[tuple[int, Any]] = []
+        wanted = () if self.reads_all and format_of(self.file) in COLUMNAR else self.wanted
         for record in read_records(
-            self.file, self.wanted, advance, lambda line, text: remarks.append((line, _Remark(text)))
+            self.file, wanted, advance, lambda line, text: remarks.append((line, _Remark(text)))
         ):
             yield from remarks
             remarks.clear()

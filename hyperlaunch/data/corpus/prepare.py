@@ -58,6 +58,7 @@ class Corpus:
     def open(self, name: str) -> np.ndarray:
         dtypes = {"tokens": np.dtype(self.dtype), "ignored": np.dtype(bool), "documents": DOCUMENT}
         dtypes |= {"pictures": PICTURE, "picture_starts": np.dtype("<i8")}
+        dtypes |= {"prompts": np.dtype("u1"), "prompt_ends": np.dtype("<i8")}
         return mapped(self.folder / name, dtypes[name])
 
     def read(self, start: int, count: int) -> np.ndarray:

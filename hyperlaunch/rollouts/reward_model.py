@@ -1,0 +1,45 @@
+"""A trained reward model as a reward function. It lives in the worker, beside the user's functions."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import logging
+
+from hyperlaunch.rollouts.worker import BadResult, still_working
+
+
+class RewardModel:
+    def __init__(self, folder: str, device: str) -> None:
+        logging.disable_progress_bar()
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        dtype = "auto" if device.startswith("cuda") else torch.float32
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := report["missing_keys"]:
+            raise BadResult(f"has no weights for {min(missing)}. Name a model that was trained as one.")
+        self._model = model.to(device).eval()
+        self._longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        """One answer at a time: nothing is padded, and no score depends on the answers beside it."""
+        return [self._score(self._ids(*each)) for each in zip(prompts, completions, strict=True)]
+
+    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+        tokenizer = self._tokenizer
+        if not isinstance(prompt, str):
+            if not tokenizer.chat_template:
+                raise BadResult("has no chat template, and the prompt is a chat. Name one that has.")
+            return tokenizer.apply_chat_template([*prompt, *completion], return_dict=False)
+        return tokenizer(prompt + completion)["input_ids"]
+
+    @torch.inference_mode()
+    def _score(self, ids: list[int]) -> float:
+        if self._longest and len(ids) > self._longest:
+            raise BadResult(
+                f"takes {self._longest:,} tokens, and the prompt with an answer has {len(ids):,}. Lower "
+                "generation.max_tokens, or train.seq_len."
+            )
+        still_working()
+        return self._model(input_ids=torch.tensor([ids], device=self._model.device)).logits[0, 0].item()
