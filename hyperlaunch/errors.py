@@ -8,6 +8,8 @@ class HyperlaunchError(Exception):
     """The run failed for a reason that the message explains."""
 
     exit_status = 1
+    is_between_steps = False
+    """Whether every rank has raised it between the same two steps, so that the run can still save."""
 
 
 class InputError(HyperlaunchError):

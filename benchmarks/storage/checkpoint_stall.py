@@ -43,8 +43,9 @@ def measure(job, world, supervisor):
 
     run = job.recipe
     with supervisor.busy("compiling"):
-        model, data = load_model_and_data(job, build_task(job.task), world)
-        engine = start_engine(job, model, data, world)
+        task = build_task(job.task)
+        model, data = load_model_and_data(job, task, world)
+        engine = start_engine(job, task, model, data, world)
     optimizer = Optimizer(engine, job.optimizer)
     endless = RunLength(replace(run.train, steps=10**9, epochs=None), len(data.train))
     batches = training_batches(data.train, engine.inputs, engine.trimmer(), endless)

@@ -11,6 +11,7 @@ from typing import Any
 
 from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.generation import GenerationConfig
 from hyperlaunch.config.schema.hardware import Hardware
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
@@ -33,6 +34,7 @@ class ModelSpec:
 class TaskSpec:
     config: ObjectiveConfig
     search_path: tuple[str, ...] = ()
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Job:
 
     @property
     def task(self) -> TaskSpec:
-        return TaskSpec(self.recipe.objective, self.recipe.search_path)
+        return TaskSpec(self.recipe.objective, self.recipe.search_path, self.recipe.generation)
 
     @property
     def data(self) -> DataSpec:

@@ -33,6 +33,7 @@ class StepResult:
     terms: Mapping[str, Tensor] = field(default_factory=dict)  # the objective's, each without its weight
     loss_scale: Tensor | None = None  # in fp16, the one that this step ran with
     real_share: float = 1.0  # of the global batch's tokens, without the padding that the data knows of
+    figures: Mapping[str, float] = field(default_factory=dict)  # the task's own, such as the mean reward
 
 
 class TrimmedBatch(dict[str, Tensor]):
@@ -92,8 +93,8 @@ class Engine(ABC):
             update_biases(self.shards, totals, rate, (loss + norm).isfinite())
         result = StepResult(loss, norm, totals.num_tokens.long(), totals.means())
         if isinstance(batch, TrimmedBatch):
-            lengths = batch.arrangement.lengths
-            result = replace(result, real_share=sum(lengths) / len(lengths) / self.target.batch.seq_len)
+            num_real, shape = sum(batch.arrangement.lengths), self.target.batch
+            result = replace(result, real_share=num_real / shape.global_batch_size / shape.seq_len)
         if self.loss_scale is None:
             return result
         # Clipping by a norm of NaN would spoil even gradients of zero.

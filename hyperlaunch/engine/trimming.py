@@ -89,6 +89,9 @@ class Trimmer:
     def arrange(self, lengths: Sequence[int], step: int) -> Arrangement:
         """`lengths` has the real tokens of each row of the global batch."""
         size = self.batch.micro_batch_size if self.keeps_micro_batches else 1
+        if self.batch.varies:
+            num_empty = max(self.batch.global_batch_size - len(lengths), -len(lengths) % size)
+            lengths = [*lengths, *[0] * num_empty]
         groups = [range(first, first + size) for first in range(0, len(lengths), size)]
         groups.sort(key=lambda group: -max(lengths[group.start : group.stop]))
         num_ranks = self.mesh.num_data_ranks
@@ -152,7 +155,7 @@ class Trimmer:
         batch, share = self.batch, self.batch.global_batch_size // self.mesh.num_data_ranks
         for length in lengths:
             most = batch.micro_batch_size * batch.seq_len // length
-            sizes = range(1, min(most, share) + 1) if any_rows else ()
+            sizes = range(1, min(most, share) + 1) if any_rows and not batch.varies else ()
             fitting = [x for x in sizes if share % x == 0 and share // x in self.counts]
             some = {x for x in fitting if x == fitting[-1] or x.bit_count() == 1}
             yield from (Shape(num_rows, length) for num_rows in sorted(some | {batch.micro_batch_size}))
@@ -172,7 +175,8 @@ class Trimmer:
                 has_room = not row or (shape != self.first and shape.num_tokens <= self.most_in_a_later_part)
                 if not has_room or shape.length < max(longest[row : row + 1], default=0):
                     continue
-                most = self.batch_of(shape).num_micro_batches(self.mesh)
+                usual = self.batch_of(shape).num_micro_batches(self.mesh)
+                most = self.counts[-1] if self.batch.varies else usual
                 for end in sorted(end for end in ends if end > row):
                     needed = math.ceil((end - row) / shape.num_rows)
                     count = max(needed + -needed % self.counts.step, self.counts.start)

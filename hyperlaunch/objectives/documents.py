@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyperlaunch.data.answers import OF_ANSWERS
 from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS
 from hyperlaunch.nn.experts.routed import Routing
 from hyperlaunch.nn.lengths import LENGTHS, document_lengths, running_on
@@ -16,6 +17,7 @@ from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch
 
 _IS_DUE = "is due"  # in the batch of one round: [rows, tokens], false where a branch waits for another
+_BESIDE_TOKENS = {IS_SAMPLE, PICTURES, SUBTREE_ENDS, _IS_DUE, *OF_ANSWERS}  # They go with each part of a row.
 
 
 def num_rows(batch: Batch) -> int:
@@ -32,7 +34,7 @@ def parts_of(batch: Batch) -> Iterator[Batch]:
     A branch of a tree becomes a sample again. Its ancestors' labels count in the sample that brought them.
     """
     for row in rows_of(batch):
-        if row.keys() - {IS_SAMPLE, PICTURES, SUBTREE_ENDS, _IS_DUE} != {"tokens", "labels", "positions"}:
+        if row.keys() - _BESIDE_TOKENS != {"tokens", "labels", "positions"}:
             yield row
         elif SUBTREE_ENDS in row:
             for path, num_own in _due_paths(row):

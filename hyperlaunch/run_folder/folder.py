@@ -5,7 +5,6 @@ Apart from checkpoints, only rank 0 touches the files. The others hear from it, 
 
 import json
 import logging
-import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -163,9 +162,7 @@ class RunFolder:
             for row in read_rows(self.path / METRICS_FILE):
                 with suppress(KeyError, TypeError, ValueError):  # A row that someone else has put there.
                     if row["step"] <= until:
-                        # A step that was skipped has no norm. Its loss still tells of the weights.
-                        norm = math.inf if row["grad_norm"] is None else row["grad_norm"]
-                        health.record(int(row["step"]), row["loss"], norm)
+                        health.record_row(row)
         return Health.from_plain(self._world.gather(health.to_plain())[0])
 
 

@@ -6,7 +6,7 @@ finite. Only the step that follows it tells.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 from typing import Any, Self
@@ -64,6 +64,15 @@ class Health:
         if is_healthy:
             self.last_healthy = checkpoint
         return not is_healthy
+
+    def record_row(self, row: Mapping[str, Any]) -> bool:
+        """As `record`, from a row of metrics.jsonl."""
+        if "sampler_gap" in row and "reward" in row:
+            # A policy's loss stays near 0, and equal rewards give no gradient. Neither tells of the weights.
+            return self.record(int(row["step"]), 0.0, 1.0)
+        # A step that was skipped has no norm. Its loss still tells of the weights.
+        norm = math.inf if row["grad_norm"] is None else row["grad_norm"]
+        return self.record(int(row["step"]), row["loss"], norm)
 
     def _margin(self) -> float:
         """A share of the level, and what the loss usually changes by from one batch to the next."""

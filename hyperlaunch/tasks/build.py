@@ -34,7 +34,7 @@ def model_of(job: Job, weights: bool = True, task: BaseTask | None = None) -> "B
     task = task or build_task(job.task)
     model = task.attach(build_model(job.model, weights), job.model, weights)
     model = replace(model, objective=replace(model.objective, tower=model.tower)) if model.tower else model
-    model = model.with_trees(job.recipe.data.share_prefixes is True)
+    model = model.with_trees(task.has_trees(job.recipe.data))
     if not model.objective.has_sequences:
         job.recipe.train.refuse_unused(["seq_len"], "an objective whose batch has no such size")
     return model

@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperlaunch.config.job import DataSpec, Job, ModelSpec
+from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.data.custom_dataset import open_dataset
 from hyperlaunch.data.load import Data, data_of_dataset, is_packed, load_data
+from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.data.samples import Arrays
+from hyperlaunch.engine.trimming import Longest, Trimmer, TypicalSteps
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -18,7 +22,11 @@ if TYPE_CHECKING:
     from hyperlaunch.models.built import BuiltModel
     from hyperlaunch.objectives.terms import Batch, Objective
     from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
+    from hyperlaunch.run_folder.folder import RunFolder
     from hyperlaunch.run_folder.initial_weights import InitialWeights
+    from hyperlaunch.run_folder.step_log import Row
+    from hyperlaunch.sampling.sampler import Sampler
+    from hyperlaunch.tasks.batches import Batches
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,9 @@ class BaseTask:
         """The model with its loss, and with the side models that this needs."""
         return replace(model, objective=self.objective(spec.seq_len))
 
+    def check_model(self, job: Job, model: "BuiltModel") -> None:
+        """Refuse a model that `prepare` could not work with, before it is compiled."""
+
     def pinned(self, config: ObjectiveConfig, earlier: ObjectiveConfig) -> ObjectiveConfig:
         """With a commit for each side model. `earlier` is the checkpoint's."""
         return config
@@ -70,6 +81,10 @@ class BaseTask:
     def is_packed(self, spec: DataSpec, training: bool = True) -> bool:
         """Whether batches carry positions. It reads no file."""
         return is_packed(spec, training)
+
+    def has_trees(self, config: DataConfig) -> bool:
+        """Whether samples will share their prefixes, as far as that is known without reading a file."""
+        return config.share_prefixes is True
 
     def load_data(
         self,
@@ -87,8 +102,41 @@ class BaseTask:
         """For `data show`. A sequence's documents count from 1."""
         return f"document {number}"
 
+    def longest_rows(self, job: Job, data: Data) -> Longest:
+        """With `typical_steps`, this decides the shapes of the engine's programs."""
+        from hyperlaunch.engine.batches import longest_rows
+
+        return longest_rows(data, job.recipe.train.seq_len)
+
+    def typical_steps(self, job: Job, data: Data) -> TypicalSteps:
+        from hyperlaunch.engine.batches import typical_steps
+
+        return typical_steps(data.train, RunLength(job.recipe.train, len(data.train)))
+
     def prepare(self, launch: Launch) -> None:
         """Called on all ranks, ahead of the first step or evaluation."""
+
+    def batches(self, launch: Launch, folder: "RunFolder", trimmer: Trimmer) -> "Batches":
+        from hyperlaunch.tasks.batches import DataBatches
+
+        return DataBatches(launch.data.train, launch.engine, trimmer, folder.start.length)
+
+    def evaluate(self, launch: Launch, step: int) -> "Row":
+        """A row of eval.jsonl, for the weights after `step`. Collective."""
+        from hyperlaunch.tasks.evaluation import evaluate
+
+        assert launch.data.eval is not None
+        return evaluate(launch.engine, launch.data.eval, launch.job.recipe.eval, launch.supervisor)
+
+    def sampler(self) -> "Sampler | None":
+        """The task's own, if it has one. It is idle, and may be given any weights until the next step."""
+        return None
+
+    def example(self, job: Job, data: Data) -> tuple[Arrays, list[int] | None]:
+        """For `verify`: a global batch, and the real tokens of its rows if they may end in padding."""
+        samples, indices = data.train, range(job.recipe.train.global_batch_size)
+        lengths = samples.lengths(samples.row_numbers(indices)) if samples.has_padding else None
+        return samples.arrays(indices), lengths
 
     def complete(self, batch: "Batch", per_row: Callable[["Batch", str], "Tensor"]) -> "Batch":
         """For `verify`: a batch with what `prepare` would add. `per_row` runs the model that is verified."""
@@ -96,3 +144,6 @@ class BaseTask:
 
     def save_state(self, snapshot: "Snapshot") -> None:
         """Add what a later `prepare` will need to a checkpoint."""
+
+    def close(self) -> None:
+        """The launch ends, well or not. It speaks to no other rank."""

@@ -1,10 +1,10 @@
 """The training loop. Everything else that a run does hangs on it as a callback."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from hyperlaunch.engine.engine import Engine, StepResult
-from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.optim.build import AnyOptimizer
+from hyperlaunch.tasks.batches import Batches
 
 
 class StopTraining(Exception):
@@ -22,16 +22,17 @@ class Callback:
 def fit(
     engine: Engine,
     optimizer: AnyOptimizer,
-    batches: Iterable[tuple[int, Batch]],
+    batches: Batches,
     schedule: Callable[[int], float],
     callbacks: Sequence[Callback],
 ) -> None:
-    for number, batch in batches:
+    for number in batches.steps:
         for callback in callbacks:
             callback.before_step(number)
-        result = engine.step(batch, number)
         lr = schedule(number)
-        optimizer.update(result, lr)
+        for batch in batches.of_step(number):
+            result = batches.checked(engine.step(batch, number))
+            optimizer.update(result, lr)
         for callback in callbacks:
             callback.after_step(number, result, lr)
         del result  # With nothing left over, a GPU's allocator places every step's tensors alike.

@@ -156,9 +156,10 @@ def _tried(job: Job, packed: bool, weights: bool, keeps_trees: bool) -> tuple[Jo
             try:
                 confine(step)
             except CannotBranch as error:
+                job = sharing.without_trees(job, error.reason)
+                model = model_of(job, weights=False)
                 if model.objective.has_trees:  # The loss or the recipe demands them.
                     raise
-                job = sharing.without_trees(job, error.reason)
                 confine(capture(model.module, target, model.objective))
         except CannotPack as error:
             return job, error.reason

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
@@ -18,7 +17,7 @@ from hyperlaunch.data.pictures.workers import num_workers
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.distributed.device import device_name
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.batches import check_inputs, longest_rows, typical_steps
+from hyperlaunch.engine.batches import check_inputs
 from hyperlaunch.engine.build import build_engine
 from hyperlaunch.engine.compiling import with_compiling_settled
 from hyperlaunch.engine.engine import Engine
@@ -47,6 +46,7 @@ def load_model_and_data(
 ) -> tuple[BuiltModel, Data]:
     """The model has no memory yet."""
     model = model_of(job, task=task)
+    task.check_model(job, model)
     data = task.load_data(job.data, model.pretrained_dir, model.vocab_size, training=training)
     check_same_data(data, world)
     model = model.with_trees(data.has_trees)
@@ -78,15 +78,17 @@ def initial_weights(
     return InitialWeights(run.model, model, saved, run.checkpoint.allow_changes, world)
 
 
-def settle_compiling(job: Job, model: BuiltModel, data: Data, num_steps: int, world: World) -> Job:
+def settle_compiling(
+    job: Job, task: BaseTask, model: BuiltModel, data: Data, num_steps: int, world: World
+) -> Job:
     if job.engine.is_eager:
         return job
     batch, device = job.recipe.batch_shape(data.packed), world.device.type
     length, real_share = RunLength(job.recipe.train, len(data.train)), 1.0
     # `plan` knows no padding, and counts on fused kernels for a job of many steps. Short rows need none.
-    if length.by_epoch or data.train.longest(batch.seq_len) <= batch.seq_len // 2:
-        steps = typical_steps(data.train, length)
-        real_share = sum(share * fmean(lengths) for share, lengths in steps) / batch.seq_len
+    if length.by_epoch or batch.varies or data.train.longest(batch.seq_len) <= batch.seq_len // 2:
+        num_real = sum(share * sum(lengths) for share, lengths in task.typical_steps(job, data))
+        real_share = num_real / (batch.global_batch_size * batch.seq_len)
     settled = with_compiling_settled(job, model, batch, num_steps * real_share, device, world.size)
     if settled is not job:
         log.info("This job is too short to gain by compiling. inductor.mode=regional compiles it anyway.")
@@ -96,6 +98,7 @@ def settle_compiling(job: Job, model: BuiltModel, data: Data, num_steps: int, wo
 
 def start_engine(
     job: Job,
+    task: BaseTask,
     model: BuiltModel,
     data: Data,
     world: World,
@@ -112,7 +115,7 @@ def start_engine(
         world,
         training=training,
         budgets=budgets,
-        longest=longest_rows(data, batch.seq_len),
+        longest=task.longest_rows(job, data),
         dump_dir=dump_dir,
         after_capture=after_capture,
     )

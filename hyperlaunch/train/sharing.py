@@ -45,7 +45,7 @@ def for_task(job: Job, task: BaseTask) -> Job:
 
 def what_differs_by_recipe(run: Run) -> str | None:
     moe = run.pass_config.moe
-    if run.lora.dropout:
+    if run.lora.dropout and not run.objective.is_online:
         return _DROPOUT
     if moe.has_terms or moe.bias_rate:
         return _PER_TOKEN.format("Balancing the experts")

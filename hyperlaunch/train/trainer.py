@@ -1,11 +1,11 @@
 """What each rank of `hyperlaunch train` does."""
 
 import logging
+from contextlib import closing
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.data.load import Data
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.batches import training_batches, typical_steps
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 from hyperlaunch.optim.build import build_optimizer
 from hyperlaunch.optim.groups import assign_groups, describe_groups
@@ -47,24 +47,24 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
                 log.info(line)
         with busy("compiling"):
             dump_dir = folder.path / "graphs" if run.pass_config.passes.dump else None
-            job = settle_compiling(job, weights.model, data, start.length.last_step, world)
+            job = settle_compiling(job, task, weights.model, data, start.length.last_step, world)
             engine = start_engine(
-                job, weights.model, data, world, True, dump_dir, folder.provenance.note_imports
+                job, task, weights.model, data, world, True, dump_dir, folder.provenance.note_imports
             )
-            trimmer = engine.trimmer(typical_steps(data.train, start.length), start.length.last_step)
+            trimmer = engine.trimmer(task.typical_steps(job, data), start.length.last_step)
         resumed, length = start.resumed.folder if start.resumed else None, start.length
         launch = Launch(job, engine, data, weights, folder.path, resumed, length.samples_left, supervisor)
-        task.prepare(launch)
-
-        optimizer = build_optimizer(job.optimizer, engine, groups)
-        schedule = build_schedule(run.lr_schedule, run.optimizer.lr, length.last_step, run.search_path)
-        callbacks = StandardCallbacks(launch, folder, display, (engine, optimizer, task))
-        with busy("loading a checkpoint"):
-            folder.restore(engine, optimizer, callbacks)
-        # Only now is the launch accepted. One that was refused has left the folder as it was.
-        with callbacks.running() as running:
-            batches = training_batches(data.train, engine.inputs, trimmer, length, engine.look_ahead)
-            fit(engine, optimizer, batches, schedule, running)
+        with closing(task):
+            task.prepare(launch)
+            batches = task.batches(launch, folder, trimmer)
+            optimizer = build_optimizer(job.optimizer, engine, groups)
+            schedule = build_schedule(run.lr_schedule, run.optimizer.lr, length.last_step, run.search_path)
+            callbacks = StandardCallbacks(launch, task, folder, display, (engine, optimizer, task))
+            with busy("loading a checkpoint"):
+                folder.restore(engine, optimizer, callbacks)
+            # Only now is the launch accepted. One that was refused has left the folder as it was.
+            with callbacks.running() as running:
+                fit(engine, optimizer, batches, schedule, running)
         _say_goodbye(job, folder)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.config.schema.layout import BatchShape
+from hyperlaunch.data.answers import ADVANTAGES, PLACES_IN_ROW, SAMPLED, WEIGHTS
 from hyperlaunch.data.corpus.trees import subtree_ends
 from hyperlaunch.data.pairs import describe_pairs
 from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS
@@ -57,6 +58,8 @@ def random_batch(
             sizes.append([int(shared + first), int(length - shared - first)])
         arrays = {SUBTREE_ENDS: subtree_ends(positions.numpy()), **describe_pairs(labels.numpy(), sizes)}
         batch |= {name: torch.from_numpy(x) for name, x in arrays.items()}
+    batch |= {name: torch.rand(shape, generator=random) for name in (ADVANTAGES, WEIGHTS, SAMPLED)}
+    batch[PLACES_IN_ROW] = torch.arange(length).expand(shape)
     batch[IS_SAMPLE] = torch.ones(count, dtype=torch.bool)
     return {name: x for name, x in batch.items() if name in inputs}
 

@@ -15,7 +15,7 @@ from hyperlaunch.config.schema.pass_config import OPTIONAL_PASSES, PassConfig, P
 from hyperlaunch.data.pictures.reader import PictureReader
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.distributed.world import World
-from hyperlaunch.engine.batches import as_tensors, check_inputs, longest_rows, typical_steps
+from hyperlaunch.engine.batches import as_tensors, check_inputs
 from hyperlaunch.engine.build import build_engine
 from hyperlaunch.engine.engine import Engine, StepResult
 from hyperlaunch.engine.graph.engine import GraphEngine
@@ -61,16 +61,11 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
             model.tower.eval()  # Its dropout draws other numbers in the plain process.
         inputs = model.objective.inputs(job.recipe.batch_shape(data.packed))
         check_inputs(data.train, inputs, model.objective.is_custom)
-        train, samples = job.recipe.train, data.train
-        length, indices = RunLength(train, len(samples)), range(train.global_batch_size)
-        job = settle_compiling(job, model, data, length.last_step, world)
-        first, padding = samples.arrays(indices), None
-        if samples.has_padding:
-            longest, lengths = (
-                longest_rows(data, train.seq_len),
-                samples.lengths(samples.row_numbers(indices)),
-            )
-            padding = Padding(longest, typical_steps(samples, length), length.last_step, lengths)
+        num_steps = RunLength(job.recipe.train, len(data.train)).last_step
+        job = settle_compiling(job, task, model, data, num_steps, world)
+        (first, lengths), padding = task.example(job, data), None
+        if lengths is not None:
+            padding = Padding(task.longest_rows(job, data), task.typical_steps(job, data), num_steps, lengths)
         batch = as_tensors(first, [name for name in inputs if name in first])
         Verification(job, world, model, batch, padding).run()
 
@@ -78,6 +73,7 @@ def verify(job: Job, world: World, supervisor: Supervisor) -> None:
 def verify_on_random_tokens(job: Job, world: World, supervisor: Supervisor) -> None:
     with supervisor.busy("verifying"), Display(supervisor.console):
         model, shape = model_of(job), job.recipe.batch_shape(build_task(job.task).is_packed(job.data))
+        shape = shape.fitted_to(Mesh.of(job.engine.passes, world.size))
         check_toolchain(job.engine.passes, world.device.type)
         batch = random_batch(
             shape, job.model.config.vocab_size, job.model.seed, model.objective.inputs(shape)

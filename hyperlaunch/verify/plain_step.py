@@ -118,8 +118,12 @@ class PlainStep:
     def per_row(self, fill: WeightSource, name: str) -> Tensor:
         """The objective's `PerRow` of that name."""
         terms = partial(self._terms, self._state(fill, torch.float32))
+
+        def of_row(row: Batch) -> Tensor:
+            return torch.cat([self._attempting(partial(terms, x))[name].values for x in parts_of(row)]).sum(0)
+
         with self._plainly(0):
-            return torch.cat([self._attempting(partial(terms, x))[name].values for x in parts_of(self.batch)])
+            return torch.stack([of_row(row) for row in rows_of(self.batch)])
 
     def _backward(
         self, state: State, dtype: torch.dtype, scale: float, row: int, part: Batch, with_targets: bool

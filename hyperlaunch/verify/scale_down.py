@@ -51,6 +51,10 @@ def scaled_down(job: Job) -> Job | None:
         seq_len=min(run.train.seq_len, math.lcm(64, 2 * config.cp.size * config.tp.size)),
         global_batch_size=min(run.train.global_batch_size, 2 * unit * config.pp.stages),
     )
+    generation = replace(run.generation, max_tokens=min(run.generation.max_tokens, train.seq_len // 2))
+    if run.objective.is_online:  # Its rows are made up too, so the sizes of its steps only have to be small.
+        objective = replace(run.objective, prompts_per_step=None, overlong_tokens=0)
+        job = job.with_sections(objective=objective, generation=generation)
     small_model = replace(
         _small_model(model.shape, config.tp.size * (2 if config.precision == "fp8" else 1)),
         freeze=run.model.freeze,

@@ -10,7 +10,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.run_folder.named_step import choose_checkpoint
-from hyperlaunch.train.callbacks import standard
+from hyperlaunch.tasks import evaluation
 from tests.train.runs import column, token_file
 
 pytestmark = [pytest.mark.usefixtures("eager"), pytest.mark.long]
@@ -24,7 +24,7 @@ def run(tmp_path, go, on_step, monkeypatch):
     taken, held_out = [], token_file(tmp_path / "held_out.npy", 6)
 
     def run(losses, *keys, signal_at=None):
-        supervisor, evaluate = Supervisor(io.StringIO()), standard.evaluate
+        supervisor, evaluate = Supervisor(io.StringIO()), evaluation.evaluate
 
         def note(index, *_):
             taken.append(index)
@@ -33,7 +33,7 @@ def run(tmp_path, go, on_step, monkeypatch):
         on_step(note)
         with monkeypatch.context() as patch:
             patch.setattr(
-                standard, "evaluate", lambda *a: evaluate(*a) | {"eval_loss": losses[taken[-1] - 1]}
+                evaluation, "evaluate", lambda *a: evaluate(*a) | {"eval_loss": losses[taken[-1] - 1]}
             )
             common = (f"data.eval_path={held_out}", "eval.every=1", f"train.steps={len(losses)}")
             return go("run", *common, *keys, supervisor=supervisor)

@@ -48,7 +48,7 @@ def check_layout(run: Run, world_size: int) -> Mesh:
         check_experts(run.pass_config, run.model.num_experts, world_size)
     check_shape(run)
     mesh = Mesh.of(run.pass_config, world_size)
-    check_batch(run.batch_shape(packed=False), run.pass_config, mesh)
+    check_batch(run.batch_shape(packed=False).fitted_to(mesh), run.pass_config, mesh)
     return mesh
 
 
@@ -70,6 +70,7 @@ def check_shape(run: Run) -> None:
     """What holds for any number of ranks. Other models are checked once they are built."""
     model, size = run.model, run.pass_config.tp.size
     _check_savings(run)
+    _check_sampling(run)
     if not model.is_builtin:
         return
     check_depth(run.pass_config, model.num_layers)
@@ -87,6 +88,38 @@ def check_shape(run: Run) -> None:
         raise InputError(
             f"model.num_heads={model.num_heads} does not divide by tp.size={size}: each rank needs whole "
             f"heads. Use a tp.size among {divisors(model.num_heads)}."
+        )
+
+
+def _check_sampling(run: Run) -> None:
+    objective, generation, seq_len = run.objective, run.generation, run.train.seq_len
+    if not objective.is_online:
+        generation.refuse_unused(("ahead", "max_gap"), "an objective that does not train on its own answers")
+        return
+    given = "objective.on_policy=true" if objective.on_policy else "objective=grpo"
+    if generation.max_tokens >= seq_len:
+        raise InputError(
+            f"generation.max_tokens={generation.max_tokens} leaves a prompt no room in train.seq_len="
+            f"{seq_len}, which must hold a prompt and its answer. Raise that, or allow shorter answers."
+        )
+    if not generation.temperature:
+        raise InputError(f"generation.temperature=0 gives {given} the same answer each time. Use more.")
+    if objective.overlong_tokens > generation.max_tokens:
+        raise InputError(
+            f"objective.overlong_tokens={objective.overlong_tokens} is more than generation.max_tokens="
+            f"{generation.max_tokens}. Use a part of that, such as a fifth."
+        )
+    if objective.on_policy:
+        generation.refuse_unused(["max_correction"], f"{given}, whose loss has no ratio")
+    if run.lora.dropout and run.lora.init_from is None:
+        raise InputError(
+            f"lora.dropout has no effect with {given}, which trains the very model that has sampled, without "
+            "dropout. Remove it."
+        )
+    if run.pass_config.inductor.cuda_graphs:
+        raise InputError(
+            f"inductor.cuda_graphs=true replays a fixed number of micro-batches, and with {given} each step "
+            "has as many as its answers fill. Use false."
         )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from hyperlaunch.config.schema.pass_config import AXES, PassConfig
@@ -97,6 +97,7 @@ class BatchShape:
     seq_len: int
     packed: bool = False
     cut_from: "BatchShape | None" = None  # the run's own shape, if this one leaves out padding
+    varies: bool = False  # a step has as many sequences as it needs, and `global_batch_size` is only usual
 
     @property
     def uncut(self) -> "BatchShape":
@@ -113,6 +114,14 @@ class BatchShape:
 
     def num_micro_batches(self, mesh: Mesh) -> int:
         return self.global_batch_size // (mesh.num_data_ranks * self.micro_batch_size)
+
+    def fitted_to(self, mesh: Mesh) -> "BatchShape":
+        """One that `varies` is rounded up to suit any schedule, and to a program that adds up gradients."""
+        if not self.varies:
+            return self
+        unit = mesh.num_data_ranks * self.micro_batch_size
+        count = max(math.ceil(self.global_batch_size / unit), 2)
+        return replace(self, global_batch_size=unit * (count + -count % mesh.pp))
 
     def rows(self, mesh: Mesh, rank: int) -> range:
         """The sequences of the global batch that `rank` works on."""

@@ -1,5 +1,6 @@
 """Everything that one launch needs to know, resolved and frozen."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -97,4 +98,14 @@ class Run:
 
     def batch_shape(self, packed: bool) -> BatchShape:
         train = self.train
-        return BatchShape(train.global_batch_size, train.micro_batch_size, train.seq_len, packed)
+        if not self.objective.is_online:
+            return BatchShape(train.global_batch_size, train.micro_batch_size, train.seq_len, packed)
+        num_rows = train.global_batch_size * self._rows_of_a_group(packed)
+        return BatchShape(num_rows, train.micro_batch_size, train.seq_len, packed, varies=True)
+
+    def _rows_of_a_group(self, packed: bool) -> int:
+        """Those that its longest answers fill. Where memory grows with a step's rows, one for each answer."""
+        num_answers, pp = self.objective.group_size, self.pass_config.pp
+        if not packed or self.data.pictures or (pp.stages > 1 and pp.schedule == "gpipe"):
+            return num_answers
+        return math.ceil(num_answers * self.generation.max_tokens / self.train.seq_len)

@@ -223,6 +223,7 @@ class CompileSpec:
         device: torch.device,
     ) -> "CompileSpec":
         mesh = Mesh.of(config, world_size)
+        batch = batch.fitted_to(mesh)
         check_batch(batch, config, mesh)
         if config.fsdp.symmetric_memory and hardware.device != "cuda":
             raise InputError("fsdp.symmetric_memory=true needs GPUs, and these ranks are on CPUs. Use false.")

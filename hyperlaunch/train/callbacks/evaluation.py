@@ -21,7 +21,7 @@ class Evaluation(Callback):
         config: EvalConfig,
         length: RunLength,
         history: EvalHistory,
-        evaluate: Callable[[], Row],
+        evaluate: Callable[[int], Row],
         metrics: Metrics,
         log: MetricsLog,
         on_best: Callable[[], None],
@@ -38,7 +38,7 @@ class Evaluation(Callback):
         if not is_evaluation_due(number, self.config, self.length, self.history):
             return
         with self.metrics.paused():
-            row = self.with_additions(number, self.evaluate())
+            row = self.with_additions(number, self.evaluate(number))
             self.log.record_evaluation(number, row, self.history.data_id)
             self.history.add(number, row["eval_loss"])
         if self.history.num_since_best() == 0:

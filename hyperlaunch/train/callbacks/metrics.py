@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -54,10 +54,11 @@ class _Pending:
     values: torch.Tensor  # on the host, and valid once `end` has passed
     start: _Moment
     end: _Moment
+    figures: Mapping[str, float]
 
 
 class Metrics(Callback):
-    """On a GPU, a step's row is made while the next step runs."""
+    """On a GPU, a step's row is made while the next step runs. A step that `samples` has waited already."""
 
     def __init__(
         self,
@@ -66,9 +67,10 @@ class Metrics(Callback):
         ideal_step_s: float | None,
         peak_memory: Callable[[], int],
         emit: Callable[[Row], None],
+        samples: bool = False,
     ) -> None:
         self.device, self.tokens_per_step, self.ideal_step_s = device, tokens_per_step, ideal_step_s
-        self._peak_memory, self._emit = peak_memory, emit
+        self._peak_memory, self._emit, self._samples = peak_memory, emit, samples
         self._pending: _Pending | None = None
         self._start = _Moment(device)
 
@@ -78,13 +80,14 @@ class Metrics(Callback):
             others["loss_scale"] = result.loss_scale
         figures = result.loss, result.grad_norm, result.num_tokens, *others.values()
         values = torch.stack([x.double() for x in figures]).to("cpu", non_blocking=True)
+        end = _Moment(self.device)
         latest = _Pending(
-            number, lr, result.real_share, tuple(others), values, self._start, _Moment(self.device)
+            number, lr, result.real_share, tuple(others), values, self._start, end, result.figures
         )
         self._start = latest.end
         self.flush()
         self._pending = latest
-        if self.device.type not in _READ_LATE:
+        if self._samples or self.device.type not in _READ_LATE:
             self.flush()
 
     def flush(self) -> None:
@@ -103,13 +106,14 @@ class Metrics(Callback):
                 "longer warm-up in lr_schedule."
             )
         row: Row = {"step": step.number, "loss": loss, "grad_norm": grad_norm, "lr": step.lr}
-        row |= {"tokens_per_s": self.tokens_per_step / seconds, "step_s": seconds}
         real_tokens = round(step.real_share * self.tokens_per_step)
+        tokens = real_tokens if self._samples else self.tokens_per_step  # Its batches have no set size.
+        row |= {"tokens_per_s": tokens / seconds, "step_s": seconds}
         row |= {"real_tokens_per_s": real_tokens / seconds, "real_tokens": real_tokens}
         row |= {"peak_memory_bytes": self._peak_memory(), "counted_tokens": int(num_tokens)}
         if self.ideal_step_s is not None:
             row["mfu"] = step.real_share * self.ideal_step_s / seconds
-        self._emit(row | others)
+        self._emit({**row, **others, **step.figures})
 
     @contextmanager
     def paused(self) -> Iterator[None]:

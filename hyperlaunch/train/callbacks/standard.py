@@ -20,14 +20,13 @@ from hyperlaunch.run_folder.checkpoint.snapshot import HasState
 from hyperlaunch.run_folder.folder import RunFolder
 from hyperlaunch.run_folder.health import Diverged
 from hyperlaunch.run_folder.step_log import Row
-from hyperlaunch.tasks.task import Launch
+from hyperlaunch.tasks.task import BaseTask, Launch
 from hyperlaunch.train.callbacks.checkpointing import Checkpointing
 from hyperlaunch.train.callbacks.custom import CustomCallbacks
 from hyperlaunch.train.callbacks.evaluation import Averaging, EarlyStopping, Evaluation
 from hyperlaunch.train.callbacks.heartbeat import Heartbeat
 from hyperlaunch.train.callbacks.metrics import Metrics, ideal_step_s
 from hyperlaunch.train.callbacks.profiling import Profiling
-from hyperlaunch.train.evaluate import evaluate
 from hyperlaunch.train.loop import Callback, StopTraining
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ class StandardCallbacks:
     """`parts` are the others whose state a checkpoint holds."""
 
     def __init__(
-        self, launch: Launch, folder: RunFolder, display: Display, parts: Sequence[HasState]
+        self, launch: Launch, task: BaseTask, folder: RunFolder, display: Display, parts: Sequence[HasState]
     ) -> None:
         self._launch, self._folder, self._display, self._run = launch, folder, display, launch.job.recipe
         self._world, self._supervisor, self._length = (
@@ -45,6 +44,7 @@ class StandardCallbacks:
             launch.supervisor,
             folder.start.length,
         )
+        self._task = task
         decay = self._run.train.ema_decay
         self._average = None if decay is None else WeightAverage(launch.engine, decay)
         self._custom = CustomCallbacks(launch, self._length.last_step)
@@ -135,7 +135,9 @@ class StandardCallbacks:
                 checkpointing.save(background=False)
             profiling.close()
             raise
-        except HyperlaunchError:
+        except HyperlaunchError as error:
+            if error.is_between_steps and checkpointing.current_step > self._length.steps_done:
+                checkpointing.save(background=False)
             with self._supervisor.busy("saving"):
                 checkpointing.saver.wait()  # It holds an earlier step, which was good.
             raise
@@ -143,28 +145,27 @@ class StandardCallbacks:
         profiling.close()
 
     def _metrics(self, stop_poll: StopPoll, logs: MetricsLog) -> Metrics:
-        world, train = self._world, self._run.train
+        world, batch = self._world, self._launch.engine.target.batch
         has_sequences = self._launch.weights.model.objective.has_sequences
         name = world.gather(device_name(world.device))[0]
         hardware = stated_hardware(self._run.hardware, world) or known_hardware(name)
         return Metrics(
             world.device,
-            train.global_batch_size * (train.seq_len if has_sequences else 1),
+            batch.global_batch_size * (batch.seq_len if has_sequences else 1),
             ideal_step_s(self._launch.engine, hardware, world.size),
             stop_poll.highest_memory_bytes,
             partial(self._record_step, logs),
+            batch.varies,
         )
 
-    def _evaluate(self) -> Row:
-        launch = self._launch
-        assert launch.data.eval is not None
+    def _evaluate(self, number: int) -> Row:
         with self._average.in_place_of_weights() if self._average else nullcontext():
-            return evaluate(launch.engine, launch.data.eval, self._run.eval, self._supervisor)
+            return self._task.evaluate(self._launch, number)
 
     def _record_step(self, logs: MetricsLog, row: Row) -> None:
         number, loss, grad_norm, health = int(row["step"]), row["loss"], row["grad_norm"], self._folder.health
         logs.record_step(self._custom.with_logged_values(row))
-        if health.record(number, loss, grad_norm) and health.is_warning_due():
+        if health.record_row(row) and health.is_warning_due():
             log.info(
                 f"The checkpoint of step {number - 1} may have diverged: the next step has loss {loss:.4g} "
                 f"and gradient norm {grad_norm:.3g}, and the loss had been {health.level:.4g} or less."
