@@ -12,6 +12,7 @@ from itertools import pairwise
 from hyperlaunch.cli.commands import CFG_FLAGS, COMMANDS, CONFIG_DIR_FLAGS, CONFIG_NAME_FLAGS
 from hyperlaunch.cli.status import status_of
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.launch.torchrun.place import Place, forget_place, is_child_of_rank, under_torchrun
 from hyperlaunch.version import __version__
 
 
@@ -28,7 +29,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():  # In a log, each frame of a bar would be a line.
         for library in ("HF_HUB", "HF_DATASETS"):
             os.environ.setdefault(f"{library}_DISABLE_PROGRESS_BARS", "1")
-    return status_of(lambda: _dispatch(args))
+    if is_child_of_rank():
+        forget_place()
+    return status_of(lambda: _dispatch_under_torchrun(args) if under_torchrun() else _dispatch(args))
+
+
+def _dispatch_under_torchrun(args: list[str]) -> int:
+    """torchrun has started the command once for each rank. One that needs no ranks runs only once."""
+    place, name = Place.from_environment(), args[0] if args and args[0] in COMMANDS else "train"
+    flags = {arg.partition("=")[0] for arg in args}
+    only_prints = args in ([], ["help"]) or flags & {"--version", "-h", "--help", "--resolve", *CFG_FLAGS}
+    if name in ("train", "eval", "verify") and not only_prints:
+        from hyperlaunch.launch.torchrun.rank import this_rank
+
+        return this_rank().run(lambda: _dispatch(args), likely_entry="hyperlaunch.train.trainer:train")
+    forget_place()
+    is_first = (place.local_rank if name == "doctor" else place.rank) == 0
+    return _dispatch(args) if is_first else 0
 
 
 def _dispatch(args: list[str]) -> int:

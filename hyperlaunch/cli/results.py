@@ -6,6 +6,7 @@ from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.stored import load_run, run_to_evaluate
+from hyperlaunch.launch.scheduled_keys import with_torchruns_keys
 from hyperlaunch.run_folder.named_step import choose_checkpoint
 
 _STEP_HELP = "the checkpoint with the lowest evaluation loss, or that of step N; default: the newest"
@@ -17,7 +18,7 @@ def evaluate(args: list[str]) -> int:
     parser.add_argument("--step", metavar="best|N", help=_STEP_HELP)
     given = parser.parse(args)
     source = given.RUN_DIR if given.step is None else str(_checkpoint(given.RUN_DIR, given.step))
-    job = Job(run_to_evaluate(source, given.overrides))
+    job = Job(with_torchruns_keys(run_to_evaluate(source, given.overrides), given.overrides))
 
     from hyperlaunch.launch.start import launch
     from hyperlaunch.train.preflight import preflight_eval

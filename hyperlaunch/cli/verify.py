@@ -10,17 +10,20 @@ from hyperlaunch.engine.compiling import as_if_short
 from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.launch.machine import choose_ranks
 from hyperlaunch.launch.notices import say
+from hyperlaunch.launch.scheduled_keys import with_torchruns_keys
 from hyperlaunch.launch.start import launch
+from hyperlaunch.launch.torchrun.place import under_torchrun
 from hyperlaunch.train.resolve import resolve
 
 
 def main(args: list[str]) -> int:
-    run = compose(Parser("verify").parse(args).overrides)
+    overrides = Parser("verify").parse(args).overrides
+    run = with_torchruns_keys(compose(overrides), overrides)
     check_sources(run.data)
     from hyperlaunch.verify.scale_down import on_one_node, scaled_down
 
     job, entry = resolve(Job(run)), "verify"
-    if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None:
+    if run.launch.node_counts[-1] > 1 and run.launch.rdzv_endpoint is None and not under_torchrun():
         job = on_one_node(job)
         count = job.recipe.launch.nproc_per_node
         say(f"There is no launch.rdzv_endpoint, so this runs on one node, with {count} ranks.")

@@ -22,12 +22,13 @@ _PATIENCE = timedelta(hours=24)
 
 
 class World:
-    def __init__(self, device: torch.device, timeout_s: float) -> None:
+    def __init__(self, device: torch.device, timeout_s: float, store: dist.Store | None = None) -> None:
         self.device = device
         self.timeout_s = timeout_s
         self._owns_default_group = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
         if self._owns_default_group:
-            dist.init_process_group("gloo", timeout=_PATIENCE)
+            rank, size = int(os.environ.get("RANK", -1)), int(os.environ["WORLD_SIZE"])
+            dist.init_process_group("gloo", timeout=_PATIENCE, store=store, rank=rank, world_size=size)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -36,9 +37,9 @@ class World:
         self._transport: Transport | None = None
 
     @classmethod
-    def join(cls, device: str, timeout_s: float) -> "World":
+    def join(cls, device: str, timeout_s: float, store: dist.Store | None = None) -> "World":
         """Join the ranks that torchrun's environment describes. Without one, this is a world of one."""
-        return cls(claim(device, int(os.environ.get("LOCAL_RANK", 0))), timeout_s)
+        return cls(claim(device, int(os.environ.get("LOCAL_RANK", 0))), timeout_s, store)
 
     @property
     def transport(self) -> Transport:

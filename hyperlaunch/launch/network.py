@@ -1,6 +1,7 @@
 """Addresses, found from routes and never from the host's name, which often resolves to 127.0.1.1."""
 
 import ipaddress
+import os
 import socket
 
 import psutil
@@ -33,6 +34,18 @@ def interfaces() -> dict[str, str]:
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6)
     }
+
+
+def socket_settings(own_address: str) -> dict[str, str]:
+    """The variables that have gloo and NCCL use this address. The user's own win."""
+    interface = interfaces()[own_address]
+    settings = {
+        # gloo then reads the ranks' addresses in batches, and not with a round trip for each pair.
+        "GLOO_ENABLE_STORE_V2_API": "1",
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+    }
+    return {name: os.environ.get(name, value) for name, value in settings.items()}
 
 
 def listen(address: str, port: int = 0) -> socket.socket:

@@ -20,15 +20,6 @@ _COPY_NUMBERS = ("PET_NODE_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "PM
 _RANK_COUNTS, _RANK_NUMBERS = ("WORLD_SIZE",), ("RANK",)
 
 
-def refuse_outer_torchrun() -> None:
-    """Each of torchrun's processes would start all the ranks again."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and _number("WORLD_SIZE") > 1:
-        raise InputError(
-            "hyperlaunch starts its own ranks. Run it once on each node without torchrun, and set "
-            "launch.nproc_per_node, launch.nnodes and launch.rdzv_endpoint."
-        )
-
-
 def refuse_uncounted_nodes(launch: LaunchConfig) -> None:
     if names := _variables_that_count_more_than(launch.node_counts[-1]):
         raise InputError(

@@ -1,7 +1,7 @@
 """Start a job's ranks, and start them again until it is done, stopped or out of restarts."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
@@ -14,19 +14,17 @@ from hyperlaunch.launch.cluster.endpoint import Endpoint
 from hyperlaunch.launch.machine import choose_ranks, shared_memory_warning
 from hyperlaunch.launch.notices import restore_terminal, say
 from hyperlaunch.launch.ranks.imports import libraries_of
-from hyperlaunch.launch.ranks.processes import NodeLaunch, RankProcesses
+from hyperlaunch.launch.ranks.processes import NodeLaunch, Preflight, RankProcesses
 from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
 from hyperlaunch.launch.ranks.supervisor import Stopped
 from hyperlaunch.launch.run_dir import join_folder, remove_scratch, scratch_folder, take_folder
-from hyperlaunch.launch.schedulers import refuse_outer_torchrun, refuse_uncounted_nodes
+from hyperlaunch.launch.schedulers import refuse_uncounted_nodes
 from hyperlaunch.launch.signals import StopSignals
+from hyperlaunch.launch.torchrun.place import under_torchrun
 from hyperlaunch.run_folder.held_folder import HeldFolder
 
 if TYPE_CHECKING:
     from hyperlaunch.launch.cluster.many_nodes import ManyNodes
-
-Preflight = Callable[[Job, int], Job | None]
-"""It may return the job with what it has settled, such as a hub model's commit."""
 
 
 def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_folder: bool = True) -> int:
@@ -34,18 +32,17 @@ def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_fold
 
     What fails before the ranks have their work is raised. What fails later is printed.
     """
+    if under_torchrun():
+        from hyperlaunch.launch.torchrun.rank import this_rank
+
+        return this_rank().lead(_node_launch(job, entry), preflight, own_folder)
     run = job.recipe
-    refuse_outer_torchrun()
     if own_folder:  # An evaluation gives the same result on any share of the nodes.
         refuse_uncounted_nodes(run.launch)
     signals = StopSignals()
     try:
         with signals.installed(), ExitStack() as stack:
-            with _torch_imported_quietly():
-                device, num_local_ranks = choose_ranks(run.launch, run.pass_config)
-            node = NodeLaunch(job, entry, device, num_local_ranks, usable_node_counts(run, num_local_ranks))
-            if device == "cuda" and num_local_ranks > 1 and (warning := shared_memory_warning()):
-                say(warning)
+            node = _node_launch(job, entry)
             endpoint = (
                 Endpoint(run.launch) if run.launch.rdzv_endpoint or run.launch.node_counts[-1] > 1 else None
             )
@@ -60,6 +57,16 @@ def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_fold
         result = stopped_by(stopped.signal)
         say(result.message)
     return result.status
+
+
+def _node_launch(job: Job, entry: str) -> NodeLaunch:
+    run = job.recipe
+    with _torch_imported_quietly():
+        device, num_local_ranks = choose_ranks(run.launch, run.pass_config)
+    node = NodeLaunch(job, entry, device, num_local_ranks, usable_node_counts(run, num_local_ranks))
+    if device == "cuda" and num_local_ranks > 1 and (warning := shared_memory_warning()):
+        say(warning)
+    return node
 
 
 def _supervise(

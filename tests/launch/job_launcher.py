@@ -7,7 +7,9 @@ import time
 from hyperlaunch.cli.status import status_of
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.job import Job
+from hyperlaunch.launch.scheduled_keys import with_scheduled_keys
 from hyperlaunch.launch.start import launch
+from hyperlaunch.launch.torchrun.place import under_torchrun
 
 
 def prepare(job, world_size):
@@ -16,4 +18,12 @@ def prepare(job, world_size):
 
 if __name__ == "__main__":
     entry, *overrides = sys.argv[1:]
-    sys.exit(status_of(lambda: launch(Job(compose(overrides)), entry, preflight=prepare)))
+
+    def command():
+        return launch(Job(with_scheduled_keys(compose(overrides), overrides)), entry, preflight=prepare)
+
+    if under_torchrun():
+        from hyperlaunch.launch.torchrun.rank import this_rank
+
+        sys.exit(this_rank().run(command, entry))
+    sys.exit(status_of(command))

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from hyperlaunch.launch.rank import WAITING_PACKAGES, Reporter
+from hyperlaunch.launch.rank import Reporter
+from hyperlaunch.launch.ranks.diagnosis import WAITING_PACKAGES
 from hyperlaunch.launch.ranks.supervisor import Supervisor
 
 

@@ -157,13 +157,6 @@ def test_a_signal_or_a_refusal_in_the_preflight_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_launch_inside_torchrun_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    monkeypatch.setenv("WORLD_SIZE", "8")
-    with pytest.raises(InputError, match="without torchrun"):
-        launch(Job(compose([f"run.dir={tmp_path}/run"])), "tests.launch.jobs:missing")
-
-
 @pytest.mark.parametrize(
     ("variables", "nnodes"),
     [

@@ -4,7 +4,6 @@ Its processes and its restarts are ours: torchrun's own orphan their ranks on SI
 save, blame the first rank to exit, and restart on a store that holds stale keys.
 """
 
-import os
 import signal
 import sys
 from dataclasses import replace
@@ -18,7 +17,7 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
-from hyperlaunch.launch.network import LOOPBACK, interfaces
+from hyperlaunch.launch.network import LOOPBACK, socket_settings
 from hyperlaunch.launch.nodes import Nodes
 from hyperlaunch.launch.notices import say
 from hyperlaunch.launch.ranks.processes import RankProcesses
@@ -51,7 +50,6 @@ class Agent(SimpleElasticAgent):
         if index >= setup.num_working:
             ranks.close()
             return {}
-        interface = interfaces()[setup.own_address]
         environment = {
             "WORLD_SIZE": setup.num_working * ranks.node.num_local_ranks,
             "GROUP_RANK": index,
@@ -61,10 +59,7 @@ class Agent(SimpleElasticAgent):
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": self.num_restarts,
             "TORCHELASTIC_RUN_ID": worker_group.spec.rdzv_handler.get_run_id(),
-            # gloo then reads the ranks' addresses in batches, and not with a round trip for each pair.
-            "GLOO_ENABLE_STORE_V2_API": os.environ.get("GLOO_ENABLE_STORE_V2_API", 1),
-            "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", interface),
-            "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", f"={interface}"),
+            **socket_settings(setup.own_address),
         }
         first_rank = worker_group.workers[0].global_rank
         ranks.assign(first_rank, {name: str(value) for name, value in environment.items()})

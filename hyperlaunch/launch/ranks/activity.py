@@ -3,10 +3,12 @@
 Processor time alone proves nothing: a host that waits for its GPU spins.
 """
 
+import os
 import threading
 import time
 from collections.abc import Hashable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -32,7 +34,7 @@ class MainThread:
 
 
 class ProcessActivity:
-    """From outside a rank: its files, and its children, such as compilers."""
+    """From outside a rank, or from one thread of it: its files, and its children, such as compilers."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -55,6 +57,8 @@ class ProcessActivity:
         # A process's times go on to hold those of the children that it has waited for.
         living = sum(sum(child.cpu_times()[:4]) for child in process.children(recursive=True))
         self._children_s = own.children_user + own.children_system + living
-        with suppress(AttributeError):  # Only Linux has these counters.
+        with suppress(AttributeError, OSError):  # Only Linux has these counters.
             files = process.io_counters()
             self._num_bytes = files.read_chars + files.write_chars + files.read_bytes
+            if self._pid == os.getpid():  # Looking for children reads a file for each process of the machine.
+                self._num_bytes -= int(Path("/proc/thread-self/io").read_text().split()[1])

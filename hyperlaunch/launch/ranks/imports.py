@@ -12,7 +12,7 @@ from hyperlaunch.hub.downloads import cached_folder, commit_of
 from hyperlaunch.hub.model_files import local_model
 from hyperlaunch.models.pretrained.config import builtin_shape
 
-_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 # No family's own module is among them, since some open a GPU as they are imported.
 _TRANSFORMERS = (
     "transformers.modeling_layers",
@@ -54,7 +54,7 @@ def import_libraries(modules: Sequence[str]) -> None:
 @contextmanager
 def _quickly() -> Iterator[None]:
     """Imports make many objects, which each collection would walk in vain."""
-    has_cache = _CACHE in os.environ
+    has_cache = INDUCTOR_CACHE in os.environ
     gc.disable()
     try:
         yield
@@ -62,4 +62,4 @@ def _quickly() -> Iterator[None]:
         gc.freeze()
         gc.enable()
         if not has_cache:  # torch has put its default there, and ours is chosen with the device.
-            os.environ.pop(_CACHE, None)
+            os.environ.pop(INDUCTOR_CACHE, None)

@@ -26,6 +26,17 @@ from hyperlaunch.launch.ranks.round_result import RankState, describe_exit
 _LOOK_EVERY_S = 0.5
 
 
+def open_log(log: Path, rank: int, pid: int) -> BinaryIO:
+    """With a heading for this start."""
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        file = log.open("ab", buffering=0)
+        file.write(f"--- rank {rank}, process {pid} on {socket.gethostname()}, {time.ctime()}\n".encode())
+    except OSError as error:
+        raise HyperlaunchError(f"Cannot write {log}: {error.strerror}.") from None
+    return file
+
+
 class RankProcess:
     """Imports its entry at once, and works once it is assigned a rank. It never outlives the launcher."""
 
@@ -95,14 +106,8 @@ class RankProcess:
     def assign(self, rank: int, log: Path, saves: bool, assignment: Mapping[str, Any]) -> None:
         self._rank, self._log, self._saves = rank, log, saves
         self._on_gpu = assignment["device"] == "cuda"
-        try:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            # Held open, so that it stays this run's even if the folder is renamed.
-            self._log_file = log.open("ab", buffering=0)
-            heading = f"--- rank {rank}, process {self.pid} on {socket.gethostname()}, {time.ctime()}\n"
-            self._log_file.write(heading.encode())
-        except OSError as error:
-            raise HyperlaunchError(f"Cannot write {log}: {error.strerror}.") from None
+        # Held open, so that it stays this run's even if the folder is renamed.
+        self._log_file = open_log(log, rank, self.pid)
         self.channel.send({**assignment, "log": str(log)})
 
     def poll(self, elapsed_s: float) -> RankState:

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -17,6 +17,9 @@ from hyperlaunch.launch.machine import count_cores
 from hyperlaunch.launch.ranks.forking import adopt_orphans
 from hyperlaunch.launch.ranks.process import RankProcess
 from hyperlaunch.launch.ranks.round_result import RankState
+
+Preflight = Callable[[Job, int], Job | None]
+"""It may return the job with what it has settled, such as a hub model's commit."""
 
 
 @dataclass

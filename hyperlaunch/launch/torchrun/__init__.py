@@ -1,0 +1,1 @@
+"""Run as one rank of a torchrun, with no launcher of our own."""
