@@ -9,7 +9,6 @@ Only a group that is longer than a sequence is divided, and each part repeats th
 lie depends on no layout.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -95,7 +94,6 @@ class Packer:
     seq_len: int
     packed: bool = True  # Otherwise each answer has a row.
     has_trees: bool = True
-    length_limits: Sequence[int] = ()  # Answers on two sides of one share nothing, as in `TreeBuilder`.
 
     def rows(self, extents: Sequence[Extent]) -> list[list[Piece]]:
         # A row tells pictures apart by their numbers, so a picture's second tree lies apart from its first.
@@ -111,10 +109,10 @@ class Packer:
         return [[piece for tree in row for piece in tree] for row in rows]
 
     def _trees(self, extents: Sequence[Extent]) -> Iterator[list[Piece]]:
-        sharing: dict[tuple[int, int], list[int]] = defaultdict(list)
+        sharing: dict[int, list[int]] = defaultdict(list)
         for number, (group, size, num_shared, _) in enumerate(extents):
             if self.has_trees and num_shared:
-                sharing[group, bisect_left(self.length_limits, size)].append(number)
+                sharing[group].append(number)
             else:
                 yield [Piece(number, 0, size)]
         for numbers in sharing.values():

@@ -56,6 +56,9 @@ class PromptRows:
         places = self.places(index)
         return self.corpus.read(int(places[0]), len(places))
 
+    def longest(self) -> int:
+        return int(self._documents["length"][self._numbers].max(initial=0))
+
     def record(self, index: int) -> dict[str, Any]:
         number = int(self._numbers[index])
         start, end = self._record_ends[number - 1] if number else 0, self._record_ends[number]
@@ -77,6 +80,9 @@ class PromptSamples(Samples):
     def column_names(self) -> list[str]:
         """The other fields that any record has."""
         return sorted({name for part in self._parts for name in part.column_names})
+
+    def longest(self, seq_len: int) -> int:
+        return max((part.longest() for part in self._parts), default=0)
 
     def prompt(self, number: int) -> Prompt:
         """`number` is one of `row_numbers`."""

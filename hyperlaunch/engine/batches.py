@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
+from hyperlaunch.data.answers import AnswerRows
 from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.prefetch import prefetch
@@ -58,6 +59,16 @@ def evaluation_batches(samples: Samples, engine: Engine, count: int) -> Iterator
         return trimmed
 
     return prefetch(map(read, firsts))
+
+
+def answer_batch(
+    rows: AnswerRows, names: Collection[str], trimmer: Trimmer, step: int, numbers: range | None = None
+) -> TrimmedBatch:
+    """This rank's share of the rows with these `numbers`, or of all."""
+    numbers = range(len(rows.lengths)) if numbers is None else numbers
+    arrangement = trimmer.arrange([rows.lengths[number] for number in numbers], step)
+    own = [None if place is None else numbers[place] for place in arrangement.places]
+    return TrimmedBatch(as_tensors(rows.arrays(own), names), arrangement)
 
 
 def longest_rows(data: Data, seq_len: int) -> Longest:

@@ -51,7 +51,7 @@ class Provenance:
             "format": FORMAT,
             "versions": self.versions,
             "source_folder": self._source_folder() if self.sources else None,
-            "sources": self._checksums(),
+            "sources": self.checksums(),
         }
         return json.dumps(content, indent=1) + "\n"
 
@@ -66,11 +66,11 @@ class Provenance:
         distributions = metadata.packages_distributions() if names else {}  # It reads every package's files.
         return sorted({each for name in names for each in distributions.get(name, ())})
 
-    def _checksums(self) -> dict[str, str]:
+    def checksums(self) -> dict[str, str]:
         return {name: _sha256(content) for name, content in sorted(self.sources.items())}
 
     def _source_folder(self) -> str:
-        return f"source/{_sha256(json.dumps(self._checksums()).encode())[:12]}"
+        return f"source/{_sha256(json.dumps(self.checksums()).encode())[:12]}"
 
 
 def code_changes(job: Job, checkpoint: Path, loaded_only: bool = False) -> list[str]:

@@ -18,6 +18,14 @@ _BUILT_IN = {"next_token": NextToken, "dpo": Dpo, "distill": Distill}
 
 def build_task(spec: TaskSpec) -> BaseTask:
     config = spec.config
+    if config.on_policy:
+        from hyperlaunch.tasks.distill_on_policy import DistillOnPolicy
+
+        return DistillOnPolicy(config, spec.generation)
+    if config.kind == "grpo":
+        from hyperlaunch.tasks.grpo import Grpo
+
+        return Grpo(config, spec.generation)
     if config.target is None:
         return _BUILT_IN[config.kind](config)
     from hyperlaunch.tasks.custom import CustomLoss, CustomTask, Task

@@ -28,8 +28,8 @@ def with_pictures_settled(job: Job, training: bool = True, downloads_data: bool 
         return _without_pictures(job, reason)
     if not build_task(job.task).takes_pictures:
         raise InputError(
-            "The data has pictures, which only objective=next_token and objective=dpo take. Use one of "
-            "those, or leave the pictures out with data.allow_dropped=[media]."
+            "The data has pictures, which only objective=next_token, dpo and grpo take. Use one of those, "
+            "or leave the pictures out with data.allow_dropped=[media]."
         )
     check_installed()
     return job.with_sections(data=replace(data, pictures=True))

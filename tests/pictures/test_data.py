@@ -290,7 +290,7 @@ def test_keys_for_pictures_are_honoured_or_refused(load):
         InputError, match=r"model.train_vision has no effect with data in which no record has"
     ):
         load([chat("Q")], "model.train_vision=true")
-    with pytest.raises(InputError, match=r"only objective=next_token and objective=dpo take"):
+    with pytest.raises(InputError, match=r"only objective=next_token, dpo and grpo take"):
         load([record], "objective=distill", "objective.teacher=some/teacher")
 
 
