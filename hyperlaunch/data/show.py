@@ -1,7 +1,6 @@
 """`hyperlaunch data show`: the first training sequences, as the model gets them."""
 
 import json
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -14,6 +13,7 @@ from hyperlaunch.config.job import DataSpec
 from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.pictures.gallery import PICTURES, pictures_in
+from hyperlaunch.data.printable import printable
 from hyperlaunch.data.prompts import PromptSamples
 from hyperlaunch.data.samples import IGNORED
 from hyperlaunch.data.tokenizer import load_tokenizer
@@ -40,7 +40,7 @@ def show(
     marks = ("\u27e6", "\u27e7") if console.encoding.startswith("utf") else ("{{", "}}")
 
     def say(text: str | Text, style: str = "") -> None:
-        line = Text(_printable(text, console.encoding), style) if isinstance(text, str) else text
+        line = Text(printable(text, console.encoding), style) if isinstance(text, str) else text
         console.print(line, soft_wrap=True)
 
     for note in data.notes:
@@ -75,7 +75,7 @@ def show(
             line = Text()
             shown = [pictures.get(place, token) for place, token in enumerate(tokens[a:b].tolist(), a)]
             for is_counted, ids in _stretches(shown, labels[a:b].tolist()):
-                text = _printable(_spell(ids, pieces), console.encoding)
+                text = printable(_spell(ids, pieces), console.encoding)
                 for mark in marks:
                     text = text.replace(mark, "".join(f"\\u{ord(letter):04x}" for letter in mark))
                 line.append(text.join(marks) if is_counted else text, "green" if is_counted else "dim")
@@ -117,10 +117,3 @@ def _stretches(tokens: list[int | bytes], labels: list[int]) -> Iterator[tuple[b
 def _spell(ids: list[int | bytes], pieces: Sequence[bytes]) -> str:
     spelled = (x if isinstance(x, bytes) else pieces[x] if x < len(pieces) else b" %d" % x for x in ids)
     return b"".join(spelled).decode(errors="backslashreplace")
-
-
-def _printable(text: str, encoding: str) -> str:
-    """Control and format characters could drive the terminal or reorder the line, so they are spelled out."""
-    hidden = ("Cc", "Cf", "Zl", "Zp")
-    text = "".join(ascii(c)[1:-1] if c != "\n" and unicodedata.category(c) in hidden else c for c in text)
-    return text.encode(encoding, "backslashreplace").decode(encoding)

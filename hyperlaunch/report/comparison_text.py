@@ -19,13 +19,20 @@ def print_comparison(comparison: Comparison) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     _print_table(console, comparison.results)
     console.print()
+    if comparison.sampling:
+        _print_table(console, comparison.sampling)
+        console.print()
     if comparison.differences:
         _print_table(console, comparison.differences)
     elif len(comparison.names) > 1:
         console.print("No key differs, apart from run.dir.")
-    for chart in comparison.loss_charts:
+    for chart in comparison.main_charts:
         console.print()
         _print_chart(console, chart)
+    for number, kinds in comparison.answers.items():
+        latest = kinds[0][-1]
+        console.print(f"\nRun {number}: {latest.title} at step {latest.step}", style="bold")
+        console.print(*latest.lines(console.encoding, num_prompts=2), sep="\n")
     if comparison.notes:
         console.print("", *comparison.notes, sep="\n")
 

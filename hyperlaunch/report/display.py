@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import statistics
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self, TextIO
 
 from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.report.answers import Answers
+from hyperlaunch.rollouts.metrics import EACH_REWARD
 from hyperlaunch.run_folder.step_log import Row
 
 if TYPE_CHECKING:
@@ -22,6 +25,13 @@ log = logging.getLogger(__name__)
 _PACKAGE = logging.getLogger("hyperlaunch")
 _STEPS_OF_A_SHORT_RUN = 50
 _NO_TERMS = ("loss", "perplexity", "tokens")
+_OF_SAMPLING = {
+    "answer_tokens": "length {:.1f}",
+    "cut_off": "cut off {:.0%}",
+    "entropy": "entropy {:.3f}",
+    "kl": "KL {:.3g}",
+    "sampler_gap": "sampler gap {:.1e}",
+}
 
 
 class Display(logging.Handler):
@@ -88,12 +98,14 @@ class Display(logging.Handler):
             speed += f"  MFU {typical['mfu']:.1%}"
         memory = f"{row['peak_memory_bytes'] / 2**30:.2f} GiB"
         left = f"{timedelta(seconds=round(step_s * (length.last_step - step)))} left"
-        head = f"step {step}/{length.last_step}  loss {row['loss']:.4f}"
+        figure = "reward" if "reward" in row else "loss"  # The loss of GRPO stays near 0, and says little.
+        head = f"step {step}/{length.last_step}  {figure} {row[figure]:.4f}"
         epoch = f"epoch {row['epoch']:.2f}"
         if prints:
             detail = f"grad norm {row['grad_norm']:.3g}  lr {row['lr']:.2e}"
             if "accuracy" in row:
                 detail = f"accuracy {row['accuracy']:.3f}  {detail}"
+            detail = "  ".join([*_describe_sampling(row), detail])
             if length.by_epoch:
                 detail = f"{epoch}  {detail}"
             log.info(f"{head}  {detail}  {speed}  {memory}" + ("" if self._bar else f"  {left}"))
@@ -101,6 +113,10 @@ class Display(logging.Handler):
             task = self._bar.task_ids[0]
             tail = f"{speed}  {memory}  {left}"
             self._bar.update(task, completed=step, description=f"{head}  {epoch}", tail=tail)
+
+    def show_answers(self, answers: Answers, num_prompts: int | None = None) -> None:
+        lines = answers.lines(sys.stdout.encoding or "utf-8", num_prompts)
+        log.info("\n".join([f"{answers.title} at step {answers.step}:", *lines]))
 
     def _start_bar(self, stream: TextIO, step: int, last_step: int) -> None:
         from rich.console import Console
@@ -129,7 +145,17 @@ class Display(logging.Handler):
                 bar.stop()
 
 
+def _describe_sampling(row: Row) -> list[str]:
+    """Each function's reward, if there are several, and what the answers were like."""
+    each = {name.removeprefix(EACH_REWARD): x for name, x in row.items() if name.startswith(EACH_REWARD)}
+    rewards = [f"({', '.join(f'{name} {x:.3g}' for name, x in each.items())})"] if len(each) > 1 else []
+    return [*rewards, *(form.format(row[name]) for name, form in _OF_SAMPLING.items() if name in row)]
+
+
 def describe_evaluation(number: int, row: Row) -> str:
+    if "eval_reward" in row:
+        details = _describe_sampling({name.removeprefix("eval_"): x for name, x in row.items()})
+        return "  ".join([f"step {number}  eval reward {row['eval_reward']:.4f}", *details])
     perplexity = f"  perplexity {row['eval_perplexity']:.6g}" if "eval_perplexity" in row else ""
     others = [name for name in row if name.startswith("eval_") and name[5:] not in _NO_TERMS]
     terms = "".join(f"  {name[5:]} {row[name]:.4g}" for name in others)

@@ -23,7 +23,7 @@ Curve = list[tuple[int, float]]
 class RunResults:
     folder: Path
     run: Run | None = None
-    # By the name of a field of metrics.jsonl, or `eval_loss`.
+    # By the name of a field of metrics.jsonl or of eval.jsonl.
     curves: dict[str, Curve] = field(default_factory=dict)
     # What was evaluated on last.
     eval_data_id: Any = None
@@ -34,6 +34,11 @@ class RunResults:
 
     def last(self, name: str) -> float | None:
         return self.curves[name][-1][1] if self.curves.get(name) else None
+
+    @property
+    def has_rewards(self) -> bool:
+        """Then its losses say little: that of training stays near 0, and the other is minus the reward."""
+        return "reward" in self.curves
 
     @property
     def last_step(self) -> int:
@@ -83,7 +88,9 @@ def read_run(folder: Path) -> RunResults:
     if evaluations:
         results.eval_data_id = evaluations[-1].get("eval_data_id")
         same = [row for row in evaluations if row.get("eval_data_id") in (None, results.eval_data_id)]
-        results.curves["eval_loss"] = [_point(row, "eval_loss") for row in same]
+        for name in dict.fromkeys(name for row in same for name in row if name.startswith("eval_")):
+            numbers = [row for row in same if isinstance(row.get(name, ""), int | float | None)]
+            results.curves[name] = [_point(row, name) for row in numbers]
         if len(same) < len(evaluations):
             results.problems.append("Its earlier evaluations were on other data, and are not shown.")
     return results

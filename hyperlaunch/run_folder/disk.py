@@ -15,10 +15,11 @@ from hyperlaunch.run_folder.checkpoint.manifest import unreadable
 
 METRICS_FILE = "metrics.jsonl"
 EVAL_FILE = "eval.jsonl"
+ANSWERS_FILE = "answers.jsonl"  # to eval.prompts
 
 
 def read_rows(file: Path) -> Iterator[dict[str, Any]]:
-    """The whole rows of one of those two files. A run that was killed may have left half a line."""
+    """The whole rows of one of those files. A run that was killed may have left half a line."""
     try:
         with file.open("rb") as lines:
             for line in lines:

@@ -7,7 +7,8 @@ import pytest
 from hyperlaunch import rewards
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.rollouts.metrics import rollout_metrics
-from tests.data.making import chat, library_ids, write_records
+from hyperlaunch.rollouts.setup import reward_model_folder
+from tests.data.making import chat, library_ids, write_records, write_tokenizer
 from tests.rollouts.making import Scripted, collecting, load, make_job, write_module
 
 RECORDS = [{"prompt": "a", "answer": "a0"}, {"prompt": "b", "answer": "b1", "level": 3}]
@@ -187,9 +188,7 @@ def test_a_reward_model_scores_as_transformers_does(tmp_path):
     import torch
     import transformers
 
-    from tests.data.making import write_tokenizer
-
-    folder = write_tokenizer(tmp_path / "model")
+    folder = write_tokenizer(tmp_path / "model", config={"eos_token": "<end>"})
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=300, num_labels=1, pad_token_id=2, **sizes)
@@ -207,7 +206,5 @@ def test_a_reward_model_scores_as_transformers_does(tmp_path):
 
     config.num_labels = 2
     config.save_pretrained(folder)
-    from hyperlaunch.rollouts.setup import reward_model_folder
-
     with pytest.raises(InputError, match=re.escape("is no model for sequence classification with one label")):
         reward_model_folder(job.recipe.objective)

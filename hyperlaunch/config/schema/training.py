@@ -267,6 +267,12 @@ class LogConfig(Section):
         "metrics.jsonl has every step.",
         minimum=1,
     )
+    answers_every: int = key(
+        20,
+        "Steps between the sampled answers that the terminal and the trackers show. They also show those of "
+        "the first and the last step, and of each evaluation. 0: none.",
+        minimum=0,
+    )
     tensorboard: bool = key(False, "Also write metrics to RUN_DIR/tensorboard.")
     wandb_project: str | None = key(None, "Also send metrics to this Weights & Biases project.")
     mlflow_experiment: str | None = key(
