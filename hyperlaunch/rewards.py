@@ -27,9 +27,9 @@ def _checked_by(check: Callable[..., None]) -> Callable[[_Function], _Function]:
 
 
 def final_text(completion: str | list[dict[str, Any]]) -> str:
-    """A text, or the content of a chat's last message, without the reasoning ahead of it."""
+    """A text, or the content of a chat's last message, without its reasoning, even if that does not end."""
     text = completion if isinstance(completion, str) else completion[-1]["content"]
-    return text.rpartition("</think>")[2]
+    return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]:
@@ -72,8 +72,11 @@ def matches_pattern(completions: list[Any], pattern: str | list[str | None]) -> 
 
 
 def _with_reasoning(message: dict[str, Any]) -> str:
-    reasoning = message.get("reasoning_content")
-    return f"<think>\n{reasoning}\n</think>\n\n{message['content']}" if reasoning else message["content"]
+    """As it was before it was parsed. Reasoning that nothing follows may never have been closed."""
+    reasoning, content = message.get("reasoning_content"), message["content"]
+    if not reasoning:
+        return content
+    return f"<think>\n{reasoning}\n</think>\n\n{content}" if content else f"<think>\n{reasoning}"
 
 
 def _check_math_verify() -> None:

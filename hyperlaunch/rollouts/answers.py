@@ -13,14 +13,19 @@ from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
 
 # Few tokenizers have a `response_template` yet. These are the two common ways to write a call, in its terms.
-_CALL_AS_JSON = {"open": "<tool_call>", "content": "json"}
-_CALL_AS_JSON |= {"transform": {"type": "function", "function": "{content}"}}  # type: ignore[dict-item]
-_CALL_AS_TAGS = {
+_CALL_AS_JSON: dict[str, Any] = {
+    "open": "<tool_call>",
+    "content": "json",
+    "transform": {"type": "function", "function": "{content}"},
+}
+_CALL_AS_TAGS: dict[str, Any] = {
     "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
     "content": "xml-inline",
     "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
     "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
 }
+_REASONING = {"open": "<think>", "close": "</think>", "content": "text"}
+_ANCHOR = "\0"  # stands for the prompt
 
 
 class AnswerReader:
@@ -33,7 +38,9 @@ class AnswerReader:
         tokenizer = self._tokenizer
         template = self._own_template or (self._call_template if tools else None)
         if template:
-            prefix = tokenizer.decode(context, skip_special=False) if self._own_template else ""
+            prefix = tokenizer.decode(context, skip_special=False)
+            if not self._own_template:  # Of the prompt it matters only whether it has opened the reasoning.
+                prefix = _ANCHOR + _REASONING["open"] * prefix.rstrip().endswith(_REASONING["open"])
             if message := _parsed(tokenizer.decode(ids, skip_special=False), template, prefix, tools):
                 return message
         text = tokenizer.decode(ids)
@@ -51,14 +58,14 @@ class AnswerReader:
     def _call_template(self) -> dict[str, Any] | None:
         """The first that reads back a call which the chat template has written."""
         chat, call = self._tokenizer.chat(with_tools=True), {"name": "f", "arguments": {"key": "value"}}
-        stops = "|".join(map(re.escape, [*chat.writer.stops, self._tokenizer.eos or "\0"]))
+        stops = "|".join(map(re.escape, filter(None, [*chat.writer.stops, self._tokenizer.eos, _ANCHOR])))
         for form in (_CALL_AS_JSON, _CALL_AS_TAGS):
             fields = {
-                "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+                "reasoning_content": _REASONING,
                 "tool_calls": form | {"close": "</tool_call>", "repeats": True},
                 "content": {"close_pattern": stops, "content": "text", "repeats": True, "join": ""},
             }
-            template = {"start_anchor": "\0", "fields": fields}
+            template = {"start_anchor": _ANCHOR, "fields": fields}
             with suppress(BadRecord):
                 read = _parsed(chat.call_text("f", {"key": "value"}), template, "", None) or {}
                 if [function_of(each) for each in read.get("tool_calls", ())] == [call]:

@@ -115,7 +115,7 @@ def test_tools_answer_calls_and_the_model_hears_of_its_mistakes(tmp_path):
     folder = write_tokenizer(tmp_path / "tokenizer", template=WITH_TOOLS)
     job = game(tmp_path, CALCULATOR, folder, 2000)
     turns = [
-        "So: " + call(a=6, b=4) + call(a="6", b=4) + call(a=1) + call(a=1, b=1, c=1),
+        "So: " + call(a=6, b=4) + call(a="six", b=4) + call(a=1) + call(a=1, b=1, c=1),
         "<tool_call>{</tool_call>",
     ]
     rollout, _ = play(job, *(library_ids(folder, f"{text}<end>") for text in turns))

@@ -129,26 +129,33 @@ class Chat:
         """
         stand_in = ANSWER
         if calls := answer.get("tool_calls"):
-            names = [function_of(call)["name"] for call in calls]
-            marks = ["."] * (len(calls) - 1) + [PROBE]
-            ids = [call["id"] for call in calls]
-            made = zip(names, marks, ids, strict=True)
-            stand_in = calling(*(sample_call(name, {"key": mark}, call_id=x) for name, mark, x in made))
-        chat = self._prepared([QUESTION, stand_in, *replies], variables)
-        turn = self.writer.write(chat.messages[:2], chat.variables)
-        closing = turn.text[: turn.end].partition(PROBE)[2]
-        rest = self._template.render(chat.messages, chat.variables, prompt=True).partition(PROBE)[2]
-        if not rest.startswith(closing):  # The last turn of a chat ends in another token than earlier ones.
-            before = max((closing.rfind(stop) for stop in self.writer.stops), default=0)
-            at, token = first_token(rest[max(before, 0) :], self._specials)
-            closing = rest[: max(before, 0) + at + len(token)] if token else ""
-        text = rest[len(closing) :]
-        if not closing or left_out(chat.messages, 2, None, text, 0):
+            made = [
+                sample_call(
+                    function_of(call)["name"], {"key": PROBE if call is calls[-1] else "."}, True, call["id"]
+                )
+                for call in calls
+            ]
+            stand_in = calling(*made)
+        marked = [reply | {"content": PROBE} for reply in replies]
+        if self._after(stand_in, marked, variables).count(PROBE) < len(replies):
             raise BadRecord(
                 f"the chat template leaves out a message of the role {replies[-1]['role']}. Reply in another "
                 "role, or set data.chat_template."
             )
-        return text
+        return self._after(stand_in, replies, variables)
+
+    def _after(self, answer: Message, replies: Sequence[Message], variables: Variables) -> str:
+        """`answer` has `PROBE` near its end."""
+        chat = self._prepared([QUESTION, answer, *replies], variables)
+        turn = self.writer.write(chat.messages[:2], chat.variables)
+        closing = turn.text[: turn.end].partition(PROBE)[2]
+        rest = self._template.render(chat.messages, chat.variables, prompt=True).partition(PROBE)[2]
+        if rest.startswith(closing):
+            return rest[len(closing) :]
+        # Some templates end an earlier turn in another token than the last one.
+        rest = rest[max([0, *(closing.rfind(stop) for stop in self.writer.stops)]) :]
+        at, token = first_token(rest, self._specials)
+        return rest[at + len(token) :]
 
     def call_text(self, name: str, arguments: dict[str, str]) -> str:
         """How the model is to write a call of a tool, through the token at which it stops."""
