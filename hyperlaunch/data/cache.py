@@ -14,6 +14,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike
 
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.cache import added, hold
 from hyperlaunch.machine.folders import cache_folder
 
 FORMAT_VERSION = 4
@@ -29,6 +30,7 @@ def digest_of(*values: Any) -> str:
 def cached(kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
     """The folder for `key` and the facts that `build` returned when it filled it."""
     folder = cache_folder("data") / f"v{FORMAT_VERSION}" / kind / digest_of(key)
+    hold(folder)
     if (facts := _facts(folder)) is not None:
         return folder, facts
     partial = folder.with_suffix(".partial")
@@ -43,6 +45,7 @@ def cached(kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> tupl
                     facts = build(partial)
                     _seal(partial, facts)
                     partial.rename(folder)
+                    added(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
@@ -71,11 +74,12 @@ def mapped(file: Path, dtype: DTypeLike) -> np.ndarray:
 
 
 def _seal(folder: Path, facts: dict[str, Any]) -> None:
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
     (folder / "entry.json").write_text(
         json.dumps({"version": FORMAT_VERSION, "sizes": sizes, "facts": facts})
     )
-    for file in folder.iterdir():
+    for file in (*files, folder / "entry.json"):
         with file.open("rb") as written:
             os.fsync(written.fileno())
 

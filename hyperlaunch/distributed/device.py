@@ -1,6 +1,7 @@
 """What the runtime does differently on CPUs and GPUs."""
 
 import ctypes
+import hashlib
 import os
 import platform
 import resource
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from hyperlaunch.distributed import cuda_settings
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.cache import hold
 from hyperlaunch.machine.card import why_no_kernels
 from hyperlaunch.machine.folders import cache_folder
 
@@ -28,7 +30,9 @@ def claim(kind: str, local_rank: int) -> torch.device:
             raise InputError(reason)
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))  # Else it lies in /tmp.
+    folder = cache_folder("inductor") / hashlib.sha256(torch.__version__.encode()).hexdigest()[:16]
+    hold(folder)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))  # Else it lies in /tmp.
     keep_freed_memory()
     return torch.device("cpu")
 

@@ -17,6 +17,7 @@ import torch
 
 from hyperlaunch.graph.ir.pickling import NotPicklable, dumps, load_into
 from hyperlaunch.graph.ir.step import StepGraph
+from hyperlaunch.machine.cache import added, hold
 from hyperlaunch.machine.folders import cache_folder, replacing
 from hyperlaunch.passes.base import GraphPass, PassReport
 from hyperlaunch.passes.forward.pack_documents import PackDocuments
@@ -68,6 +69,7 @@ def _of_objective(step: StepGraph) -> Any:
 
 
 def _load(step: StepGraph, file: Path) -> bool:
+    hold(file)
     try:
         load_into(step, zlib.decompress(file.read_bytes()))  # zlib has a checksum
     except Exception:  # a damaged entry can fail in any way, and it can be made again
@@ -80,3 +82,4 @@ def _store(step: StepGraph, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as draft:
             draft.write_bytes(zlib.compress(dumps(step), 1))
+        added(file)

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import os
 import shutil
 import sys
 
@@ -18,11 +19,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from hyperlaunch.cli import chat
 from hyperlaunch.config.job import Job
 from hyperlaunch.data.pictures.processor import ProcessorSpec, load_processor
-from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.graph import tower as runner
 from hyperlaunch.engine.graph.feature_cache import FeatureCache
 from hyperlaunch.export.command import write_export
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.machine import cache as bound
 from hyperlaunch.models.vision.tower import encode, without_padding
 from hyperlaunch.plan.estimate import make_plan
 from hyperlaunch.plan.machine import machine_for
@@ -101,14 +102,17 @@ def test_kept_features_follow_the_scale_of_a_frozen_adapter(go, tmp_path):
 
 
 def test_kept_features_stay_within_their_bound_and_old_ones_make_way(own_cache):
-    world, features = World(torch.device("cpu"), 60), torch.ones(1, 250, 1)
+    features = torch.ones(1, 250, 1)
 
     def keep(keys):
-        cache = FeatureCache(3500, world)
+        bound._holds = None  # The last run has ended.
+        for file in own_cache.glob("features/*/*"):
+            os.utime(file, (0, file.stat().st_mtime - 10))
+        cache = FeatureCache(3500)
         for key in keys:
             if cache.read(key, features.shape, features.dtype) is None:
                 cache.write(key, features)
-        assert sum(file.stat().st_size for file in own_cache.rglob("*") if file.is_file()) <= 3500
+        assert sum(file.stat().st_size for file in own_cache.glob("features/*/*")) <= 3500
         return [key for key in keys if cache.read(key, features.shape, features.dtype) is not None]
 
     assert keep([b"a", b"b", b"c", b"d"]) == [b"a", b"b", b"c"]

@@ -17,6 +17,7 @@ from hyperlaunch.graph.ir.effects import base, op_name
 from hyperlaunch.graph.ir.op_table import is_matmul
 from hyperlaunch.graph.ir.regions import IN_REGIONS, Region
 from hyperlaunch.graph.ir.step import label, tensors, value
+from hyperlaunch.machine.cache import hold, recount
 from hyperlaunch.machine.folders import cache_folder, replacing
 from hyperlaunch.version import __version__
 
@@ -51,6 +52,7 @@ def compile_regions(
             if region in functions:
                 continue
             file = folder / region.digest
+            hold(file)
             if not file.exists():
                 try:
                     with FileLock(f"{file}.lock", blocking=blocking):
@@ -65,6 +67,8 @@ def compile_regions(
                 except Exception:  # a damaged entry can fail in any way, and it can be made again
                     functions[region] = _compile(region, file)
                     num_compiled += 1
+    if num_compiled:
+        recount()  # Inductor's own files have grown too.
     return functions, num_compiled
 
 

@@ -79,7 +79,7 @@ class TowerRunner:
         }
         """The feeds that the step reads and writes in place. A CUDA graph needs them to stay put."""
         self._levels = list(filter(is_features, self.resident))
-        self._cache = FeatureCache(0 if self._weights.trained else tower.cache_bytes, world)
+        self._cache = FeatureCache(0 if self._weights.trained else tower.cache_bytes)
         self._read_ahead: dict[Request, Tensor] = {}
         self._for_backward: list[tuple[_Use, Outputs]] = []
         self._name_features()

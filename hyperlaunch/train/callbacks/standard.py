@@ -11,6 +11,7 @@ from hyperlaunch.engine.hardware import stated_hardware
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.stop_poll import StopPoll
 from hyperlaunch.launch.ranks.supervisor import Stopped
+from hyperlaunch.machine.cache import trim_in_background
 from hyperlaunch.optim.average import WeightAverage
 from hyperlaunch.report.display import Display
 from hyperlaunch.report.metrics_log import MetricsLog
@@ -74,7 +75,10 @@ class StandardCallbacks:
         with self._supervisor.busy("opening the logs"):
             if is_first:
                 folder.begin()
-            trackers = open_trackers(self._launch.job, length.steps_done, folder.path) if is_first else ()
+            if self._world.local_rank == 0:
+                trim_in_background()  # Only now does the run hold its data and its programs.
+            job, goes_back = self._launch.job, folder.start.goes_back
+            trackers = open_trackers(job, length.steps_done, folder.path, goes_back) if is_first else ()
             logs = MetricsLog(length, self._display, folder.path if is_first else None, trackers)
             self._world.gather(None)  # No rank saves a step whose earlier checkpoint is still being moved.
         failed = True
