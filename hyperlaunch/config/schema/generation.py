@@ -16,6 +16,13 @@ class GenerationConfig(Section):
         "The URL of a vLLM server that samples. null: the run samples by itself.",
         on_resume=OnResume.MENTION,
     )
+    cache_gib: float | None = key(
+        None,
+        "Without a server, a rank samples as many answers at once as fit into this memory. null: a quarter "
+        "of a GPU's, or 2 on CPUs.",
+        above=0,
+        on_resume=OnResume.MENTION,
+    )
     ahead: bool = key(
         False, "The server samples the next step's answers while this step trains, so one update behind."
     )
@@ -33,5 +40,7 @@ class GenerationConfig(Section):
     def check(self) -> None:
         if self.server is None:
             self.refuse_unused(["ahead"], "generation.server=null", "Remove it, or name a server")
+        else:
+            self.refuse_unused(["cache_gib"], "generation.server")
         if not self.ahead:
             self.refuse_unused(["max_correction"], "generation.ahead=false")

@@ -21,7 +21,7 @@ class Request(NamedTuple):
     text: str | None = None
 
 
-def _process(spec: ProcessorSpec, pictures: list[Picture], text: str | None) -> Outputs:
+def process_pictures(spec: ProcessorSpec, pictures: list[Picture], text: str | None) -> Outputs:
     outputs = load_processor(spec)([picture.image(spec.max_pixels) for picture in pictures], text)
     if "pixel_attention_mask" in outputs:  # In int64 it is nearly as large as the pixels.
         outputs["pixel_attention_mask"] = outputs["pixel_attention_mask"].astype(np.bool_)
@@ -52,7 +52,7 @@ class PictureReader:
 
     def get(self, request: Request) -> Outputs:
         if self._pool is None:
-            return _process(*self._arguments(request))
+            return process_pictures(*self._arguments(request))
         try:
             with self._lock:
                 self._waiting.pop(request, None)
@@ -74,7 +74,7 @@ class PictureReader:
 
     def _start(self, request: Request) -> Future[Outputs]:
         assert self._pool is not None
-        return self._pool.submit(_process, *self._arguments(request))
+        return self._pool.submit(process_pictures, *self._arguments(request))
 
     def _arguments(self, request: Request) -> tuple[ProcessorSpec, list[Picture], str | None]:
         return self.gallery.spec, [self.gallery[number] for number in request.numbers], request.text

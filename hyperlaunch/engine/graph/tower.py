@@ -24,8 +24,9 @@ from hyperlaunch.data.pictures.reader import Request
 from hyperlaunch.distributed.device import device_name, upload
 from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.eager.calls import Recomputed, around_call
+from hyperlaunch.engine.exchanges import Exchanges
 from hyperlaunch.engine.graph.feature_cache import FeatureCache
-from hyperlaunch.engine.graph.tower_weights import Exchanges, TowerWeights
+from hyperlaunch.engine.graph.tower_weights import TowerWeights
 from hyperlaunch.engine.shards import LocalShard
 from hyperlaunch.errors import InputError
 from hyperlaunch.graph.capture.model_layout import find_blocks

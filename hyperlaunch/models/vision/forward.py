@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, pictures_in
-from hyperlaunch.data.pictures.processor import is_for_each_token
+from hyperlaunch.data.pictures.processor import Outputs, is_for_each_token
 from hyperlaunch.data.pictures.reader import Request
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.vision.tower import Tower
@@ -40,35 +40,51 @@ def take_pictures(tower: Tower) -> None:
 
 
 def request_for(tower: Tower, numbers: np.ndarray) -> Request | None:
-    """For the pictures of one document. The letters show what the processor says of the text around them."""
+    """For the pictures of one document."""
     own = tuple(number for number, _ in pictures_in(numbers))
-    return Request(own, "a" + f"{tower.reader.processor.placeholder}a" * len(own)) if own else None
+    return Request(own, text_around(tower, len(own))) if own else None
+
+
+def text_around(tower: Tower, num_pictures: int) -> str:
+    """For the processor. The letters show what it says of the text around the pictures."""
+    return "a" + f"{tower.reader.processor.placeholder}a" * num_pictures
+
+
+def picture_arguments(
+    tower: Tower, outputs: Outputs, is_feature: np.ndarray, record: str
+) -> dict[str, Tensor]:
+    """The model's arguments for [rows, tokens], from what the processor has made of their `text_around`."""
+    if "labels" in outputs:
+        raise InputError(
+            f"The model_type {tower.config.model_type} lets a prompt attend in both directions, which cannot "
+            "be trained. Name a model whose text is causal."
+        )
+    # For each token here, one of the processor's text: the same feature, or the token before the next one.
+    ids, flat = outputs.pop("input_ids")[0], is_feature.flatten()
+    features = np.append(np.flatnonzero(ids == tower.reader.processor.feature_id), len(ids))
+    if len(features) - 1 != flat.sum():
+        raise InputError(
+            f"{record}: the processor gives these pictures other tokens than it did with the whole chat. "
+            "Raise train.seq_len to hold it, or remove the record."
+        )
+    like = (features[flat.cumsum() - flat] - ~flat).reshape(is_feature.shape)
+    accepted = inspect.signature(type(tower.model).forward).parameters.keys() - {"attention_mask"}
+    return {
+        name: torch.from_numpy(outputs[name][0, like] if is_for_each_token(name) else outputs[name])
+        for name in accepted & outputs.keys()
+    }
 
 
 def _plainly(tower: Tower, forward: Callable[..., Any], tokens: Tensor, numbers: Tensor) -> Any:
     (own,) = numbers.cpu().numpy()
     if (request := request_for(tower, own)) is None:
         return forward(tokens)
-    outputs = tower.reader.get(request)
-    if "labels" in outputs:
-        raise InputError(
-            f"The model_type {tower.config.model_type} lets a prompt attend in both directions, which cannot "
-            "be trained. Name a model whose text is causal."
-        )
-    # For each token here, one of the request's text: the same feature, or the token before the next one.
-    ids, is_feature = outputs.pop("input_ids")[0], own != NO_PICTURE
-    features = np.append(np.flatnonzero(ids == tower.reader.processor.feature_id), len(ids))
-    if len(features) - 1 != is_feature.sum():
-        raise InputError(
-            f"{tower.reader.gallery[request.numbers[0]].record}: the processor gives these pictures other "
-            "tokens than it did with the whole chat. Raise train.seq_len to hold it, or remove the record."
-        )
-    like = features[is_feature.cumsum() - is_feature] - ~is_feature
-    inputs, accepted = {}, inspect.signature(forward).parameters.keys() - {"attention_mask"}
-    for name in accepted & outputs.keys():
-        x = torch.from_numpy(outputs[name][:, like] if is_for_each_token(name) else outputs[name])
-        dtype = tower.model.get_input_embeddings().weight.dtype if x.is_floating_point() else x.dtype
-        inputs[name] = x.to(tokens.device, dtype)
+    record = tower.reader.gallery[request.numbers[0]].record
+    dtype = tower.model.get_input_embeddings().weight.dtype
+    inputs = picture_arguments(tower, tower.reader.get(request), own[None] != NO_PICTURE, record)
+    inputs = {
+        name: x.to(tokens.device, dtype if x.is_floating_point() else None) for name, x in inputs.items()
+    }
     try:
         return forward(tokens, **inputs)
     finally:
