@@ -40,12 +40,11 @@ class WholeTensors:
         dtype = dtype if spec.is_parameter else spec.dtype
         if self.is_local(name):
             return self._own(name, dtype)
-        # One stage gives the values and the others zeros, so that their sum is exact.
-        stage = self._engine.mesh.index(self._engine.world.rank, ["pp"])
         if self._is_on_every_stage(spec):
             return self._joined(spec, self._own(name, dtype))
+        # One stage gives the values and the others zeros, so that their sum is exact.
         whole = torch.zeros(spec.shape, dtype=dtype, device=self._device)
-        if stage == spec.stages[0]:
+        if self._engine.mesh.index(self._engine.world.rank, ["pp"]) == spec.stages[0]:
             whole.copy_(self._joined(spec, self._own(name, dtype)))
         return self._exchanges.run(self._over_stages, [whole])[0]
 

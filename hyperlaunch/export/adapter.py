@@ -12,7 +12,7 @@ from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.folder import write_json
 from hyperlaunch.export.trained import TrainedWeights
-from hyperlaunch.export.weights import exported_type, write_tensors
+from hyperlaunch.export.weights import write_tensors
 from hyperlaunch.hub.downloads import commit_of
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.lora import adapters, added_names
@@ -32,6 +32,7 @@ from hyperlaunch.models.pretrained.adapter_weights import (
 from hyperlaunch.models.pretrained.checkpoint_class import ModulePaths
 from hyperlaunch.models.pretrained.config import read_config
 from hyperlaunch.models.pretrained.weights import saved_names
+from hyperlaunch.models.stored_tensors import exported_type
 from hyperlaunch.models.token_rows import rows_of_tables
 from hyperlaunch.nn.experts.stacked import BIAS, stacked_experts
 from hyperlaunch.run_folder.checkpoint.base import joint_checksum

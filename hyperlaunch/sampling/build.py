@@ -32,13 +32,11 @@ def check_sampler(job: Job, model: BuiltModel) -> None:
         )
 
 
-def build_sampler(
-    job: Job, model: BuiltModel, engine: Engine, data: Data, supervisor: Supervisor | None = None
-) -> Sampler:
+def build_sampler(job: Job, model: BuiltModel, engine: Engine, data: Data, supervisor: Supervisor) -> Sampler:
     """Collective."""
     check_sampler(job, model)
     if not has_cache(model):
         has_class = model.shape is not None and model.hub_config is not None
         fix = " pip install 'hyperlaunch[transformers]' gives it one." if has_class else ""
         log.info(f"The model has no cache of transformers, so each sampled token runs its whole text.{fix}")
-    return EmbeddedSampler(job, model, engine, end_tokens(job.recipe.data, model))
+    return EmbeddedSampler(job, model, engine, end_tokens(job.recipe.data, model), supervisor)

@@ -17,14 +17,17 @@ from hyperlaunch.distributed.device import upload
 
 
 def draw(
-    logits: Tensor, temperature: float, generators: Sequence[np.random.Generator]
+    logits: Tensor, temperature: float, generators: Sequence[np.random.Generator], barred: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each row's token and its log-probability. At a temperature of 0, that is the model's own."""
+    """Each row's token and its log-probability. At a temperature of 0, that is the model's own.
+
+    A `barred` token is never drawn, and the others keep the log-probabilities that the trainer computes.
+    """
     scaled = logits.float() if temperature in (0, 1) else logits.float() / temperature
     if temperature == 0:
-        logprobs, tokens = scaled.log_softmax(-1).max(-1)
+        logprobs, tokens = _without(barred, scaled.log_softmax(-1), -math.inf).max(-1)
         return tokens, logprobs
-    (num_rows, size), probabilities = logits.shape, scaled.softmax(-1)
+    (num_rows, size), probabilities = logits.shape, _without(barred, scaled.softmax(-1), 0.0)
     width = 2 ** math.ceil(math.log2(size) / 2)
     padded = F.pad(probabilities, (0, -size % width)) if size % width else probabilities
     blocks = padded.view(num_rows, -1, width)  # [rows, blocks, width]
@@ -38,3 +41,9 @@ def draw(
     within = blocks[rows, block]  # [rows, width]
     place = (within / of_tokens).argmax(1)
     return block * width + place, within[rows, place].log()
+
+
+def _without(token: int | None, scores: Tensor, least: float) -> Tensor:
+    if token is not None:
+        scores[:, token] = least
+    return scores

@@ -14,6 +14,7 @@ from hyperlaunch.distributed.device import upload
 from hyperlaunch.engine.engine import Engine
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.graph.ir.source import raised_at
+from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.lora import adapters
 from hyperlaunch.nn.experts.stacked import as_routed_experts, expert_stacks
@@ -43,8 +44,10 @@ _Batch = list[list[_Draft]]  # by prompt
 
 
 class EmbeddedSampler(Sampler):
-    def __init__(self, job: Job, model: BuiltModel, engine: Engine, end_tokens: Collection[int]) -> None:
-        self.ranks = range(engine.world.size)
+    def __init__(
+        self, job: Job, model: BuiltModel, engine: Engine, end_tokens: Collection[int], supervisor: Supervisor
+    ) -> None:
+        self.ranks, self._supervisor = range(engine.world.size), supervisor
         self._device, self._dtype, self._end_tokens = engine.world.device, engine.dtype, frozenset(end_tokens)
         is_gpu = self._device.type == "cuda"
         gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if is_gpu else None
@@ -56,6 +59,8 @@ class EmbeddedSampler(Sampler):
         self._weights = TwinWeights(self._model, model, engine, keeps_packed(model, engine.dtype, gpu_bytes))
         self._cost = BatchCost.of(model, engine.dtype)
         self._budget = cache_budget(job.recipe.generation, gpu_bytes)
+        # In an answer, the trainer would take this token for a picture's.
+        self._barred = model.tower.config.image_token_id if model.tower else None
         self._takes_padding = self._has_cache and takes_padding(self._model)
         self._adapts_experts = not adapters(self._model).keys().isdisjoint(expert_stacks(self._model))
 
@@ -110,7 +115,11 @@ class EmbeddedSampler(Sampler):
         if len(drafts) > len(batch):
             rows.select(self._indices([row for row, group in enumerate(batch) for _ in group]))
         while True:
-            tokens, logprobs = draw(rows.logits, drafts[0].request.temperature, [x.generator for x in drafts])
+            self._supervisor.beat()
+            if self._supervisor.stop_signal is not None:
+                raise Stopped(self._supervisor.stop_signal)
+            generators = [draft.generator for draft in drafts]
+            tokens, logprobs = draw(rows.logits, drafts[0].request.temperature, generators, self._barred)
             for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
                 self._extend(draft, token, logprob)
             unfinished = [row for row, draft in enumerate(drafts) if not draft.is_finished]
