@@ -1,0 +1,1 @@
+"""Write the Kubernetes manifest of a run."""
