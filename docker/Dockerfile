@@ -17,7 +17,8 @@ ARG TORCH_INDEX=""
 COPY constraints.txt /tmp/constraints.txt
 RUN pip install -c /tmp/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 RUN --mount=target=/source,rw \
-    pip install -c /tmp/constraints.txt "/source[parquet,zstd,transformers,datasets,tensorboard,wandb]"
+    pip install -c /tmp/constraints.txt \
+    "/source[parquet,zstd,pictures,datasets,math,s3,gcs,azure,tensorboard,wandb,mlflow]"
 WORKDIR /home/trainer
 CMD ["hyperlaunch", "doctor"]
 

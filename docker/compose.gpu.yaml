@@ -14,6 +14,7 @@ services:
       launch.nnodes=${NNODES:-1} launch.rdzv_endpoint=${ENDPOINT:-null} ${OVERRIDES:-}
     environment:  # Each takes the caller's value, if there is one. Add any other that you need.
       HYPERLAUNCH_SECRET:
+      HYPERLAUNCH_CACHE_GIB:
       HF_TOKEN:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:
@@ -21,6 +22,10 @@ services:
       WANDB_BASE_URL:
       WANDB_ENTITY:
       WANDB_MODE:
+      MLFLOW_TRACKING_URI:
+      MLFLOW_TRACKING_USERNAME:
+      MLFLOW_TRACKING_PASSWORD:
+      MLFLOW_TRACKING_TOKEN:
       NCCL_DEBUG:
       NCCL_IB_DISABLE:
       NCCL_IB_GID_INDEX:

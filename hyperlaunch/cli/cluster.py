@@ -1,4 +1,4 @@
-"""`hyperlaunch compose`, `slurm` and `doctor`, which get machines ready for a run."""
+"""`hyperlaunch compose`, `slurm`, `kubernetes` and `doctor`, which get machines ready for a run."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import SUFFIXES, absolute
-from hyperlaunch.config.schema.checks import check_shape
+from hyperlaunch.config.schema.checks import check_shape, check_training
 from hyperlaunch.errors import InputError
 
 
@@ -24,6 +24,32 @@ def slurm(args: list[str]) -> int:
 
     overrides = Parser("slurm").parse(args).overrides
     print(slurm_script(_checked(overrides).recipe, overrides), end="")
+    return 0
+
+
+def kubernetes(args: list[str]) -> int:
+    from hyperlaunch.launch.kubernetes.manifest import manifest
+    from hyperlaunch.launch.kubernetes.options import DEFAULT_SECRET, Claim, Options
+
+    parser = Parser("kubernetes")
+    parser.add_argument("--image", help="hyperlaunch's image, in a registry that the cluster can reach")
+    parser.add_argument(
+        "--volume",
+        action="append",
+        default=[],
+        metavar="CLAIM:PATH",
+        help="mount a PersistentVolumeClaim; may be given several times",
+    )
+    parser.add_argument(
+        "--secret", default=DEFAULT_SECRET, metavar="NAME", help="the Secret whose keys become variables"
+    )
+    parser.add_argument("--service-account", metavar="NAME", help="the pods' identity, as for a bucket")
+    given = parser.parse(args)
+    options = Options(given.image, given.secret, given.service_account, list(map(Claim.parse, given.volume)))
+    run = compose(given.overrides)
+    check_shape(run)
+    check_training(run)
+    print(manifest(run, given.overrides, options), end="")
     return 0
 
 

@@ -66,6 +66,11 @@ COMMANDS = {
     ),
     "compose": Command("cluster:compose_file", "OVERRIDES", "Print a Docker Compose file."),
     "slurm": Command("cluster:slurm", "OVERRIDES", "Print a Slurm batch script."),
+    "kubernetes": Command(
+        "cluster:kubernetes",
+        "OVERRIDES [--image IMAGE] [--volume CLAIM:PATH] [--secret NAME] [--service-account NAME]",
+        "Print a Kubernetes manifest.",
+    ),
     "doctor": Command(
         "cluster:doctor",
         "[--measure FILE]",

@@ -77,6 +77,13 @@ def environment_variables(overrides: Sequence[str]) -> list[str]:
     return sorted(interpolation.environment_variables)
 
 
+def config_files(overrides: Sequence[str]) -> list[Path]:
+    """The recipes, and the files of config groups, that the run reads."""
+    store = Store(config_dirs_of(overrides))
+    _add_command_line(store, [], overrides)
+    return list(dict.fromkeys(store.files))
+
+
 def _add_command_line(store: Store, defaults: list[str], overrides: Sequence[str]) -> tuple[str, str]:
     """Store the command line as Hydra's primary config. Returns it, and the name of the last recipe."""
     label, recipes, entries = "run", list(defaults), list[Entry]()

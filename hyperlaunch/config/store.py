@@ -47,6 +47,7 @@ class Store:
         # What the user calls each config, for Hydra's messages.
         self.labels: dict[str, str] = {}
         self.search_path: list[str] = []
+        self.files: list[Path] = []
         self._files_being_read: list[Path] = []
         self._replaceable_groups: set[str] = set()
         self._num_recipes = 0
@@ -89,6 +90,7 @@ class Store:
             self._num_recipes += 1
         if self._num_recipes > MAX_RECIPES:
             raise named_at.error(f"there are more than the limit of {MAX_RECIPES} recipes. Merge some.")
+        self.files.append(file)
         self._files_being_read.append(file)
         defaults = [self._item(item, group, content.defaults_origin) for item in content.defaults]
         stored = self.add(content.entries, defaults)

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import psutil
 
 from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.notices import say
 
@@ -53,6 +55,15 @@ def choose_ranks(launch: LaunchConfig, layout: PassConfig) -> tuple[str, int]:
             f"{num_gpus}. Use launch.nproc_per_node={num_gpus}, or launch.device=cpu."
         )
     return "cuda", launch.nproc_per_node or num_gpus
+
+
+def ranks_elsewhere(run: Run) -> tuple[str, int]:
+    """The same for a cluster's nodes, which cannot be seen from here. `launch.device=auto` asks for GPUs."""
+    launch, hardware = run.launch, run.hardware
+    device = launch.device if launch.device != "auto" else hardware.device if hardware else "cuda"
+    if device == "cpu":
+        return choose_ranks(replace(launch, device="cpu"), run.pass_config)
+    return device, launch.nproc_per_node or (hardware.devices_per_node if hardware else 8)
 
 
 @cache

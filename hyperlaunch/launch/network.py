@@ -36,6 +36,10 @@ def interfaces() -> dict[str, str]:
     }
 
 
+def is_own(address: str) -> bool:
+    return is_loopback(address) or address in interfaces()
+
+
 def socket_settings(own_address: str) -> dict[str, str]:
     """The variables that have gloo and NCCL use this address. The user's own win."""
     interface = interfaces()[own_address]
@@ -55,7 +59,7 @@ def listen(address: str, port: int = 0) -> socket.socket:
 
 def claim_endpoint(host: str, address: str, port: int) -> socket.socket | None:
     """Listen on the endpoint if it is on this machine, and no other launcher here has it."""
-    if not is_loopback(address) and address not in interfaces():
+    if not is_own(address):
         return None
     # Other machines may know this name by an address that this one cannot look up.
     only_here = is_loopback(address) and host not in (address, "localhost")

@@ -57,7 +57,7 @@ class Provenance:
 
     def _further_libraries(self) -> list[str]:
         """The distributions that hold a `_target_`, or that the user's files import."""
-        names = set(_targets(self.job)).union(*map(_imported_names, self.sources.values()))
+        names = set(_targets(self.job)).union(*map(imported_names, self.sources.values()))
         names -= {
             *sys.stdlib_module_names,
             *self.versions,
@@ -131,7 +131,7 @@ def _is_installed(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
-def _imported_names(source: bytes) -> Iterator[str]:
+def imported_names(source: bytes) -> Iterator[str]:
     """The top-level modules that a file's import statements name."""
     with suppress(SyntaxError, ValueError):  # It was being edited.
         for node in ast.walk(ast.parse(source)):

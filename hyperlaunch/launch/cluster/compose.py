@@ -22,6 +22,7 @@ from hyperlaunch.config.schema.table import run_to_tree
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
 from hyperlaunch.launch.cluster.service_settings import service_settings
 from hyperlaunch.launch.machine import count_cores, has_gpu_driver
+from hyperlaunch.machine.urls import is_url
 from hyperlaunch.version import __version__
 
 _HEADER = """\
@@ -49,7 +50,8 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
     if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
         command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
     # null passes the caller's value on. With the caller's home, `~` in a path means what it does outside.
-    settings = service_settings(host_network=many_hosts)
+    places = (run.run.dir, run.checkpoint.init_from or "", *run.data.path, *run.data.eval_path)
+    settings = service_settings(host_network=many_hosts, uses_bucket=any(map(is_url, places)))
     environment: dict[str, str | None] = dict.fromkeys([*settings.passed, *environment_variables(overrides)])
     environment["HOME"] = _literal(os.path.expanduser("~"))
     environment |= {name: _literal(str(path)) for name, path in settings.mounted.items()}

@@ -1,6 +1,7 @@
 """The store at `launch.rdzv_endpoint`, behind calls that always end and failures that explain themselves."""
 
 import json
+import os
 import socket
 import threading
 import time
@@ -24,6 +25,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _NEW_FILE_S = 20.0  # A network file system may be slow to show the secret.
+_STALE_NAME_S = 45.0  # A cluster's DNS keeps an answer for 30 s.
+REQUEUE = "HYPERLAUNCH_REQUEUE"
+
+
+class NodesMissing(HyperlaunchError):
+    """With `$HYPERLAUNCH_REQUEUE`, the exit status tells a scheduler that it should only try again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.exit_status = os.EX_TEMPFAIL if os.environ.get(REQUEUE) == "1" else 1
 
 
 class StoreLost(Exception):
@@ -66,7 +77,7 @@ class Endpoint:
         self._server: TCPStore | None = None
         self._tunnel: Tunnel | None = None
         self._hosted = ExitStack()
-        self._address = self._retry(lambda: network.resolve(self._host))
+        self._address = self._find_address()
         self._listener = network.claim_endpoint(self._host, self._address, self._port)
         self.is_here = self._listener is not None
 
@@ -98,6 +109,16 @@ class Endpoint:
         self._hosted.close()
         if self._tunnel is not None:
             self._tunnel.close()
+
+    def _find_address(self) -> str:
+        """The name of a replaced pod leads to the old one for a while, even from the new one."""
+        deadline = time.monotonic() + min(_STALE_NAME_S, self._timeout_s)
+        is_own_name = self._host.partition(".")[0] == socket.gethostname()
+        while True:
+            address = self._retry(lambda: network.resolve(self._host))
+            if not is_own_name or network.is_own(address) or time.monotonic() > deadline:
+                return address
+            time.sleep(0.5)
 
     def _open(self, secret_folder: Path) -> tuple["TCPStore", dict[str, Any]]:
         from torch.distributed import TCPStore
@@ -138,7 +159,7 @@ class Endpoint:
                 problem = _explain(error)
             waited_s = time.monotonic() - started
             if waited_s + 0.5 > self._timeout_s:
-                raise HyperlaunchError(
+                raise NodesMissing(
                     f"No launcher answered at launch.rdzv_endpoint={self._text} within {self._timeout_s:g} s "
                     f"(launch.timeout_s): {problem}. The endpoint must be an address of one of the nodes, "
                     f"that node must run the same command, and the others must reach its port {self._port}."

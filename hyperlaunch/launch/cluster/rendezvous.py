@@ -22,8 +22,8 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
-from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.launch.cluster.endpoint import Endpoint, within
+from hyperlaunch.errors import InputError
+from hyperlaunch.launch.cluster.endpoint import Endpoint, NodesMissing, within
 from hyperlaunch.launch.cluster.round_store import RoundStore
 from hyperlaunch.launch.cluster.secret import SIGNATURE_BYTES, Secret
 from hyperlaunch.launch.nodes import RoundMissed
@@ -108,7 +108,7 @@ class Rendezvous:
             if self._store.count_preparing_beats() != num_beats:
                 return False
             names = [name for name, _ in self._store.arrivals()]
-            raise HyperlaunchError(
+            raise NodesMissing(
                 f"Only {len(names)} of {self._fewest} nodes came to {self._endpoint} within "
                 f"{self._timeout_s:g} s (launch.timeout_s): {', '.join(names)}. Start the same command on "
                 "the others, or let fewer do with a range in launch.nnodes."

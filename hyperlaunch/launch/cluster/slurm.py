@@ -9,6 +9,7 @@ from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.config.schema.launch import DEFAULT_PORT
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
+from hyperlaunch.launch.machine import ranks_elsewhere
 
 _SCRIPT = """\
 #!/bin/bash
@@ -72,10 +73,7 @@ command+=("launch.rdzv_endpoint=$address:{DEFAULT_PORT}")
 
 
 def slurm_script(run: Run, overrides: Sequence[str]) -> str:
-    """A login node has no GPUs to count, so `launch.device=auto` asks for them."""
-    launch, hardware = run.launch, run.hardware
-    device = launch.device if launch.device != "auto" else hardware.device if hardware else "cuda"
-    num_gpus = launch.nproc_per_node or (hardware.devices_per_node if hardware else 8)
+    launch, (device, num_gpus) = run.launch, ranks_elsewhere(run)
     counts: Sequence[int] = launch.node_counts
     if device == "cuda" or launch.nproc_per_node:
         counts = usable_node_counts(run, num_gpus)

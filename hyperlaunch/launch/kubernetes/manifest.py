@@ -1,8 +1,8 @@
 """The objects that run a recipe, all of Kubernetes' own kinds.
 
-    ConfigMap   the user's recipe, code and small files
-    Service     with several nodes: it gives the first pod the name at which all meet
-    Job         one pod for each node. Each runs the launcher, which starts that node's ranks.
+ConfigMap   the user's recipe, code and small files
+Service     with several nodes: it gives the first pod the name at which all meet
+Job         one pod for each node. Each runs the launcher, which starts that node's ranks.
 """
 
 import base64
@@ -55,7 +55,10 @@ def manifest(run: Run, overrides: Sequence[str], options: Options) -> str:
         name=name,
         options=options,
         image=options.image or f"hyperlaunch:{__version__}-{device}",
-        command=["hyperlaunch", *train_arguments(run.run.dir, overrides, settled | (server.settled if server else {}))],
+        command=[
+            "hyperlaunch",
+            *train_arguments(run.run.dir, overrides, settled | (server.settled if server else {})),
+        ],
         device=device,
         num_ranks=num_ranks,
         needed_secrets=_needed_secrets(run, overrides),
@@ -145,7 +148,10 @@ def _job(pod: Pod, run: Run, num_nodes: int) -> dict[str, Any]:
         "podFailurePolicy": {"rules": rules},
         # A pod that comes after the run has ended would wait for the others.
         "successPolicy": {"rules": [{"succeededIndexes": "0"}]},
-        "template": {"metadata": {"labels": _labels(pod.name)}, "spec": {"subdomain": pod.name, **pod.spec()}},
+        "template": {
+            "metadata": {"labels": _labels(pod.name)},
+            "spec": {"subdomain": pod.name, **pod.spec()},
+        },
     }
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(pod.name), "spec": spec}
 

@@ -45,7 +45,7 @@ class Pod:
         spec: dict[str, Any] = {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": _GRACE_S,
-            "shareProcessNamespace": True,  # As process 1, the launcher would miss a SIGTERM during its start.
+            "shareProcessNamespace": True,  # As process 1, the launcher would miss an early SIGTERM.
             "enableServiceLinks": False,  # A Service called vllm would set VLLM_PORT.
             "automountServiceAccountToken": False,
             "securityContext": {"fsGroup": _IMAGES_GROUP, "fsGroupChangePolicy": "OnRootMismatch"},
