@@ -161,6 +161,22 @@ class Processor:
         ids = self([Image.new("RGB", (224, 224), "grey")] * 2)["input_ids"]
         return bool((ids == self.feature_id).sum() < 2 * self.expansion(224, 224).num_features)
 
+    def with_placeholders(self, ids: list[int], sizes: Sequence[tuple[int, int]]) -> list[int]:
+        """The ids with one placeholder for each picture, as a server takes them. It expands them again."""
+        tokenizer, count = self._processor.tokenizer, 2 if len(sizes) > 1 and self.shrinks_several else 1
+        expansions = [self.expansion(*size, count) for size in sizes]
+        first, last = (tokenizer.encode(expansions[i].text, add_special_tokens=False) for i in (0, -1))
+        features = np.flatnonzero(np.asarray(ids) == self.feature_id)
+        start = features[0] - first.index(self.feature_id)
+        end = features[sum(x.num_features for x in expansions) - 1] + 1 + last[::-1].index(self.feature_id)
+        # By way of the text, since the newlines around a picture may share a token with those beside them.
+        rest = tokenizer.decode(ids[start:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = ""
+        for expansion in expansions:
+            before, _, rest = rest.partition(expansion.text)
+            text += before + self.placeholder
+        return [*ids[:start], *tokenizer.encode(text + rest, add_special_tokens=False), *ids[end:]]
+
     def _expansion(self, width: int, height: int, count: int = 1) -> Expansion:
         """For one of `count` pictures in a chat. It follows from the size alone."""
         from PIL import Image
