@@ -13,6 +13,7 @@ from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.lowering.attention import flex
 from hyperlaunch.graph.lowering.attention.ranges import Rows, visible_ranges
 from hyperlaunch.graph.sharding.branches import with_branches
+from hyperlaunch.objectives.terms import Batch
 from hyperlaunch.optim.optimizer import Optimizer
 from hyperlaunch.tasks.build import build_task, model_of
 
@@ -34,16 +35,19 @@ class StepsOnData:
         return result.loss
 
     def flops_of_a_product(self, index: int) -> int:
-        """In Flex. The step's own functions list its blocks here, since the stand-in holds no values."""
-        batch = self._batch(index)
-        if SUBTREE_ENDS not in batch:
-            return 0
-        positions, length = batch["positions"], batch["positions"].shape[1]
-        attention, operands = with_branches(Attention(length, 1.0, True), [], batch[SUBTREE_ENDS], positions)
-        whole = Rows(torch.tensor([0, length, 0, 0]), length)
-        ranges = visible_ranges(attention, positions, whole, whole)
-        num_partly, _, num_wholly, *_ = flex.visible_blocks(ranges, attention, operands, length)
-        return 2 * int(num_partly.sum() + num_wholly.sum()) * flex.BLOCK**2 * self._width
+        return flex_flops(self._batch(index), self._width)
 
     def _batch(self, index: int) -> dict[str, Tensor]:
         return as_tensors(self._data.train.arrays([index]), self._engine.inputs)
+
+
+def flex_flops(batch: Batch, width: int) -> int:
+    """Of a product in one row. The step's own functions list its blocks: the stand-in holds no values."""
+    if SUBTREE_ENDS not in batch:
+        return 0
+    positions, length = batch["positions"], batch["positions"].shape[1]
+    attention, operands = with_branches(Attention(length, 1.0, True), [], batch[SUBTREE_ENDS], positions)
+    whole = Rows(torch.tensor([0, length, 0, 0]), length)
+    ranges = visible_ranges(attention, positions, whole, whole)
+    num_partly, _, num_wholly, *_ = flex.visible_blocks(ranges, attention, operands, length)
+    return 2 * int(num_partly.sum() + num_wholly.sum()) * flex.BLOCK**2 * width

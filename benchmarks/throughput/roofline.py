@@ -21,7 +21,8 @@ from tests.gpu.running import python
 # An H100's peak is 989 TFLOP/s. FlashAttention 2 reaches 0.35 of it (arXiv:2407.08608).
 FLOPS_PER_S = {"matmul": 680e12, "cudnn": 550e12, "flash": 346e12, "flex": 346e12}
 BYTES_PER_S, LAUNCH_S = 2.8e12, 2e-6
-LEAST_DENSE_GAIN, LEAST_GAIN_OF_TREES = 1.06, 2
+PEAK_FLOPS_PER_S = 989e12
+LEAST_DENSE_GAIN, LEAST_GAIN_OF_TREES, LEAST_MFU_OF_GRPO = 1.06, 2, 0.35
 
 DENSE = "+recipe=llama8b fsdp.reshard_after_forward=true recompute.policy=selective"
 MIXTURE = "+recipe=qwen3_30b_a3b fsdp.reshard_after_forward=true recompute.policy=none"
@@ -43,7 +44,13 @@ TRAINERS = {
 
 
 def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
-    """It prints a row, and on stderr the other kernels that take longest. With data, it times all of that."""
+    """With data, of all of that."""
+    seconds, step = timed_step(label, kind, num_ranks, keys)
+    return seconds * (step["num_sequences"] or 1)
+
+
+def timed_step(label: str, kind: str, num_ranks: int, keys: str) -> tuple[float, dict]:
+    """It prints a row, and on stderr the other kernels that take longest."""
     with tempfile.TemporaryDirectory() as folder:
         file, command = Path(folder, "step.json"), ("-m", "benchmarks.harness.roofline_rank")
         python(*command, file, kind, num_ranks, *keys.split(), variables={"RANK": "0"}, mib=2**18)
@@ -65,7 +72,7 @@ def step_seconds(label: str, kind: str, num_ranks: int, keys: str) -> float:
     print(f"| {label} | {' | '.join(f'{1e3 * part:.0f}' for part in parts)} | {sizes} |", flush=True)
     for name, taken in others.most_common(14):
         print(f"{1e3 * taken:8.1f} ms {name[:150]}", file=sys.stderr)
-    return seconds.total() * (num_sequences or 1)
+    return seconds.total(), step
 
 
 def race(job: str) -> bool:
@@ -88,6 +95,15 @@ def trees() -> bool:
     return apart / together >= LEAST_GAIN_OF_TREES
 
 
+def grpo() -> bool:
+    """The recipe's update on 8 H100s, without sampling. The first rank has the longest rows."""
+    keys = "+recipe=qwen3_4b_grpo model=qwen3_4b model.pretrained=null hardware=h100"
+    seconds, step = timed_step("grpo: an update on 256 answers", "answers", 8, keys)
+    mfu = step["model_flops"] / (8 * PEAK_FLOPS_PER_S * seconds)
+    print(f"| grpo: MFU | | | | **{mfu:.1%}** | | |")
+    return mfu >= LEAST_MFU_OF_GRPO
+
+
 def passes() -> bool:
     """With 8 layers, 2 micro-batches, one reduction and no recomputation."""
     keys = (
@@ -106,7 +122,7 @@ def passes() -> bool:
 
 
 def main() -> int:
-    sections = {job: partial(race, job) for job in JOBS} | {"trees": trees, "passes": passes}
+    sections = {job: partial(race, job) for job in JOBS} | {"trees": trees, "grpo": grpo, "passes": passes}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))
     names = parser.parse_args().sections or list(sections)

@@ -4,10 +4,15 @@ parent.yaml   train.steps: 80
 my.yaml       train.epochs: 3        three epochs, however many steps that takes
 """
 
+import logging
+
 from hyperlaunch.config.schema.training import BUILT_IN_SCHEDULE_KEYS
 from hyperlaunch.config.settings import Setting, expand
 
+log = logging.getLogger(__name__)
+
 _REPLACES = {
+    "objective.prompts_per_step": ("train.global_batch_size",),
     "train.epochs": ("train.steps",),  # Not the reverse: later steps are a limit, as for a trial run.
     "lr_schedule.warmup_ratio": ("lr_schedule.warmup_steps",),
     "lr_schedule.warmup_steps": ("lr_schedule.warmup_ratio",),
@@ -29,6 +34,11 @@ def without_replaced_keys(settings: list[Setting]) -> list[Setting]:
             kept = [s for s in kept if s.key.name not in replaced or s.origin.file == setting.origin.file]
         kept.append(setting)
     by_name = {setting.key.name: setting for setting in kept}
+    prompts, size = by_name.get("objective.prompts_per_step"), by_name.get("train.global_batch_size")
+    if prompts and size and prompts.value not in (None, size.value) and not size.origin.literal:
+        log.warning(
+            f"objective.prompts_per_step={prompts.value} replaces train.global_batch_size={size.value}."
+        )
     epochs = by_name.get("train.epochs")
     if epochs is not None and epochs.value and "train.steps" not in by_name:  # It replaces the default too.
         kept += [each for each in expand("train.steps", None, epochs.origin) if isinstance(each, Setting)]

@@ -31,6 +31,7 @@ from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.kernels import Kernels
 from hyperlaunch.plan.machine import Machine, runtime_bytes
 from hyperlaunch.plan.memory import KINDS, memory_over_step, shard_bytes
+from hyperlaunch.plan.sampling import SamplingPlan, plan_sampling
 from hyperlaunch.plan.timing import RankTimes, time_step
 from hyperlaunch.plan.tower import TowerPlan, plan_tower
 
@@ -53,6 +54,7 @@ class RankPlan:
     runtime_bytes: int = 0  # on a GPU: the CUDA context, and the communicators' buffers
     host_bytes: int = 0  # what the keys of `offload` pin. On CPUs that is the same memory.
     saved_bytes: int = 0  # the trained state in fp32, of which a save from a GPU makes a copy on the host
+    sampling_bytes: int = 0  # what the sampler and the starting model need beyond the step's own memory
 
     @property
     def at_peak(self) -> dict[str, int]:
@@ -64,15 +66,17 @@ class RankPlan:
 
     @property
     def needed_bytes(self) -> int:
-        return (self.reserved_bytes or self.peak_bytes + self.host_bytes) + self.runtime_bytes
+        of_step = self.reserved_bytes or self.peak_bytes + self.host_bytes
+        return of_step + self.sampling_bytes + self.runtime_bytes
 
     @property
     def needs(self) -> dict[str, int]:
         """The parts of `needed_bytes`."""
+        needs = self.at_peak | ({"sampling": self.sampling_bytes} if self.sampling_bytes else {})
         if self.reserved_bytes is None:
-            return {**self.at_peak, "offloaded": self.host_bytes}
-        gaps = self.needed_bytes - self.runtime_bytes - self.peak_bytes
-        return {**self.at_peak, "allocator": gaps, "CUDA and NCCL": self.runtime_bytes}
+            return {**needs, "offloaded": self.host_bytes}
+        gaps = self.needed_bytes - self.runtime_bytes - sum(needs.values())
+        return {**needs, "allocator": gaps, "CUDA and NCCL": self.runtime_bytes}
 
     def to_json(self) -> dict[str, Any]:
         fields = {
@@ -107,6 +111,7 @@ class Plan:
     kept: Sequence[SavedActivations] = ()
     scans: str = ""  # which kernels the recurrent layers get
     tower: TowerPlan | None = None
+    sampling: SamplingPlan | None = None
 
     @property
     def fullest(self) -> RankPlan:
@@ -165,6 +170,7 @@ class Plan:
             "parallel_plan": dict(self.parallel_plan),
             "experts": [{"layers": count, **each._asdict()} for each, count in self.expert_layers.items()],
             **({"tower": asdict(self.tower)} if self.tower else {}),
+            **({"sampling": asdict(self.sampling)} if self.sampling else {}),
             "recompute": [kept.choices for kept in self.kept],
             **({"step_range_s": self.step_range} if self.machine.hardware.device == "cuda" else {}),
         }
@@ -218,15 +224,16 @@ class _Try:
         ranks = [self._rank(stage, keeps_copy(job, machine.hardware), runtimes[stage]) for stage in stages]
         if tower := plan_tower(job, model, step, machine.slowdown):
             ranks = [_with_tower(rank, tower) for rank in ranks]
+        if sampling := plan_sampling(job, model, step.target, machine):
+            ranks = [_with_sampling(rank, sampling, job, step, stage) for stage, rank in enumerate(ranks)]
         findings = uncosted_ops(step), step.parallel_plan, step.cp_modes, step.expert_layers, step.kept
         plan = Plan(job, machine, step.target, step.num_parameters, step.flops, 0, reports, ranks, *findings)
-        self.sized = replace(plan, scans=describe_scans(step), tower=tower)
+        self.sized = replace(plan, scans=describe_scans(step), tower=tower, sampling=sampling)
 
     def _rank(self, stage: int, has_copy: bool, runtime: int) -> RankPlan:
         step, program, update = self.step, self._programs[stage], self._updates[stage]
         memory, reserved, host = memory_over_step(step, stage, program, self._kernels, update, has_copy)
-        trained = sum(shard_bytes(step, x) for x in step.state.values() if x.trainable and stage in x.stages)
-        sizes = reserved, runtime, host, trained + update.saved
+        sizes = reserved, runtime, host, _trained_bytes(step, stage) + update.saved
         return RankPlan(stage * step.target.mesh.stride("pp"), memory, RankTimes(), 0.0, *sizes)
 
     def least_seconds(self) -> float:
@@ -264,6 +271,20 @@ def _with_tower(rank: RankPlan, tower: TowerPlan) -> RankPlan:
     added = int(memory.sum(1).max()) - rank.peak_bytes
     reserved = rank.reserved_bytes and rank.reserved_bytes + added
     return replace(rank, memory=memory, reserved_bytes=reserved)
+
+
+def _with_sampling(rank: RankPlan, sampling: SamplingPlan, job: Job, step: StepGraph, stage: int) -> RankPlan:
+    """The starting model of a KL term is a copy on the host, which on CPUs is the same memory."""
+    on_gpu = rank.reserved_bytes is not None
+    resting = sum(rank.memory[0, KINDS.index(kind)] for kind in ("weights", "optimizer", "checkpoint"))
+    added = sampling.beyond_the_step(rank.reserved_bytes or rank.peak_bytes, int(resting), on_gpu)
+    if job.recipe.objective.kl_weight and not on_gpu:
+        added += _trained_bytes(step, stage)
+    return replace(rank, sampling_bytes=added)
+
+
+def _trained_bytes(step: StepGraph, stage: int) -> int:
+    return sum(shard_bytes(step, x) for x in step.state.values() if x.trainable and stage in x.stages)
 
 
 def _spend_spare_memory(attempt: Callable[[tuple[float, ...]], _Try]) -> _Try:

@@ -20,6 +20,7 @@ from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.changes import Changes, as_overrides, leanest, with_changes
 from hyperlaunch.plan.estimate import keeps_copy, make_plan, target_of
 from hyperlaunch.plan.machine import Machine, runtime_bytes, this_machine
+from hyperlaunch.plan.sampling import plan_sampling
 from hyperlaunch.plan.text import size_text
 
 _MOST_COMMUNICATORS = 16
@@ -37,6 +38,8 @@ def refuse_if_too_large(
     if sum(least.values()) > machine.usable_bytes:
         raise _refusal(machine, least, "at least", _ways_to_hold_the_state(job, model, target, machine))
     most = most_bytes(job, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
+    if sampling := plan_sampling(job, model, target, machine):
+        most += sampling.weight_bytes + sampling.cache_bytes
     has_a_bound = model.objective.takes_tokens and not job.recipe.pass_config.offload.is_on
     if most > machine.usable_bytes or not has_a_bound:
         captures = Captures(model)

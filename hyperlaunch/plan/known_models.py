@@ -11,6 +11,7 @@ from hyperlaunch.tasks.pictures import why_no_pictures
 _SHAPES = {
     "meta-llama/Llama-3.1-8B-Instruct": ["model=llama8b"],
     "HuggingFaceTB/SmolLM2-135M-Instruct": ["model=smollm2_135m", "model.padding_idx=2"],
+    "Qwen/Qwen3-4B": ["model=qwen3_4b"],
     "Qwen/Qwen3.5-4B": ["model=qwen3_5_4b"],
     "Qwen/Qwen3.5-35B-A3B": ["model=qwen3_5_35b_a3b"],
     "google/gemma-4-E4B-it": ["model=gemma4_e4b"],

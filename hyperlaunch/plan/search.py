@@ -244,7 +244,8 @@ def _layouts(
             [*shardings, (False, 1, False, None)], _SCHEDULES[: None if pp > 1 else 1]
         )
         distinct = {tuple(pinned(dict(zip(names, (*a, *b), strict=True))).items()): None for a, b in options}
-        micro_batch_sizes = _divisors(job.recipe.train.global_batch_size // num_data_ranks, 64) or [1]
+        num_rows = job.recipe.batch_shape(packed=True).global_batch_size
+        micro_batch_sizes = _divisors(num_rows // num_data_ranks, 64) or [1]
         for keys, policy, micro_batch_size in itertools.product(
             distinct,
             values("recompute.policy", ["auto"] if is_auto else ["none", "selective", "full"]),

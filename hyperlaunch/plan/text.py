@@ -34,7 +34,8 @@ def batch_text(plan: Plan) -> str:
     batch, count = plan.target.batch, plan.target.num_micro_batches
     return (
         f"{batch.global_batch_size} {'packed ' * batch.packed}sequences of {batch.seq_len:,} tokens "
-        f"in a step, as {count} micro-batch{'es' * (count > 1)} of {batch.micro_batch_size} on each rank"
+        f"in a {'usual ' * batch.varies}step, "
+        f"as {count} micro-batch{'es' * (count > 1)} of {batch.micro_batch_size} on each rank"
     )
 
 
@@ -57,6 +58,21 @@ def tower_text(tower: TowerPlan) -> str:
         f"{time_text(tower.picture_s)} and {memory} beside the stored weights. The plan fills each sequence "
         f"with such pictures: {tower.pictures_on_a_rank:,} for a rank, and {time_text(tower.step_s)} of the "
         f"step.{later}"
+    )
+
+
+def sampling_text(plan: Plan) -> str:
+    assert plan.sampling is not None
+    weights, cache = map(size_text, (plan.sampling.weight_bytes, plan.sampling.cache_bytes))
+    memory = (
+        f"Between steps, each rank samples with {weights} of further weights and up to {cache} of cache. "
+        f"That adds {size_text(plan.fullest.sampling_bytes)} to what it needs."
+    )
+    if plan.job.recipe.generation.server:
+        memory = "The server samples, with memory of its own."
+    return (
+        "Sampling: a step runs as many sequences as its answers fill, and the times are for one update on "
+        f"those above, without sampling. {memory}"
     )
 
 
@@ -99,6 +115,8 @@ def show_plan(plan: Plan, console: Console) -> None:
         _say(console, f"Attention along cp: {plan.cp_modes}.\n")
     if plan.tower:
         _say(console, f"{tower_text(plan.tower)}\n")
+    if plan.sampling:
+        _say(console, f"{sampling_text(plan)}\n")
     if plan.scans:
         _say(console, f"{plan.scans}\n")
     for layers, count in plan.expert_layers.items():

@@ -21,6 +21,7 @@ MESHES = {
     "llama8b_dpo": [Mesh(fsdp=8)],
     "llama8b_lora": [Mesh(), Mesh(fsdp=8)],
     "llama8b_qlora": [Mesh(), Mesh(fsdp=2)],
+    "qwen3_4b_grpo": [Mesh(fsdp=8)],
     "qwen3_5_4b_lora": [Mesh(), Mesh(fsdp=8)],
     "qwen3_5_35b_a3b": [Mesh(ep=8)],
     "gemma3_4b_pictures": [Mesh(fsdp=size) for size in (1, 2, 4, 8)],

@@ -12,6 +12,7 @@ from tests.gpu.trace import Trace
 
 pytestmark = pytest.mark.rehearsal
 FOR_CPUS = {"tiny", "tiny_moe", "shift", "smollm2_135m", "smollm2_135m_dpo"}
+SAMPLING = {"qwen3_4b_grpo"}  # in test_reinforcement.py
 RECIPES = {
     "llama8b": ("text", "+recipe=llama8b fsdp.reshard_after_forward=true"),
     "llama1b": ("text", "+recipe=llama1b"),
@@ -36,7 +37,7 @@ ON_ONE_CARD = {"qwen3_5_4b_lora": "rtx4090", "gemma4_e4b_lora": "rtx4090", "gpt_
 
 @pytest.mark.quick
 def test_every_gpu_recipe_is_rehearsed():
-    assert yaml_files(shipped("recipes")).keys() - FOR_CPUS <= RECIPES.keys()
+    assert yaml_files(shipped("recipes")).keys() - FOR_CPUS - SAMPLING <= RECIPES.keys()
 
 
 @pytest.mark.parametrize(

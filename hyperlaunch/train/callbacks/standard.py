@@ -79,7 +79,8 @@ class StandardCallbacks:
                 trim_in_background()  # Only now does the run hold its data and its programs.
             job, goes_back = self._launch.job, folder.start.goes_back
             trackers = open_trackers(job, length.steps_done, folder.path, goes_back) if is_first else ()
-            logs = MetricsLog(length, self._display, folder.path if is_first else None, trackers)
+            path, answers_every = folder.path if is_first else None, self._run.log.answers_every
+            logs = MetricsLog(length, self._display, path, trackers, answers_every)
             self._world.gather(None)  # No rank saves a step whose earlier checkpoint is still being moved.
         failed = True
         try:
