@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import re
 
 import pytest
@@ -135,3 +136,23 @@ def test_data_show_prints_prompts_as_text(tmp_path):
     out = io.StringIO()
     show(job.data, load(job), None, 1, Console(file=out), str)
     assert re.search(r"Prompt 1: 7 tokens, from .*p.jsonl:1\n\[b\]\\x1b\[0m\n--- answer: 7", out.getvalue())
+
+
+@pytest.mark.slow
+def test_a_prompt_with_pictures_has_the_processors_tokens(tmp_path):
+    from PIL import Image
+
+    from tests.pictures.families import save_family
+    from tests.pictures.reference import encoded, own_processor, write_chats
+
+    folder, file = save_family("idefics3", tmp_path / "model"), write_chats(tmp_path, (1, 0, 3))
+    data = load(make_job(file, objective=DISTILL, pictures=True, seq_len=512), folder)
+    records = map(json.loads, file.read_text().splitlines())
+    for prompt, record in zip(prompts_of(data.train), records, strict=True):
+        images = [Image.open(tmp_path / name) for name in record["images"]]
+        inputs, labels = encoded(own_processor(folder), record["messages"], images)
+        answer_starts = [at for at in range(1, labels.shape[1]) if labels[0, at - 1] < 0 <= labels[0, at]]
+        assert prompt.ids == inputs["input_ids"][0, : answer_starts[-1]].tolist()
+        assert [(x.width, x.height) for x in prompt.pictures] == [image.size for image in images]
+        assert (prompt.picture_numbers >= 0).sum() == sum(x.num_features for x in prompt.pictures)
+        assert "images" not in prompt.columns or not images
