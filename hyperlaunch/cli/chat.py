@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.data.records.pictures import IN_MESSAGE, PLACEHOLDER
@@ -55,6 +56,12 @@ def main(args: list[str]) -> int:
     if find_spec("transformers") is None:
         raise InputError("chat needs transformers. Install it: pip install 'hyperlaunch[transformers]'")
 
+    if run.objective.has_head:
+        for flag in ("image", "temperature", "max_new_tokens"):
+            if getattr(given, flag) != parser.get_default(flag):
+                parser.error(f"--{flag.replace('_', '-')} has no effect on a model that scores texts")
+        return _score(run, checkpoint, given.system, given.raw)
+
     from hyperlaunch.export.generate import open_generator
 
     with open_generator(checkpoint, given.max_new_tokens, given.temperature) as generator:
@@ -73,6 +80,21 @@ def main(args: list[str]) -> int:
         if is_chat and generator.takes_pictures:
             print(f"A line `{_ADD_PICTURE}FILE` adds a picture to the next one.", file=sys.stderr)
         _converse(generator, is_chat, given.system, pictures)
+    return 0
+
+
+def _score(run: Run, checkpoint: Path, system: str | None, is_raw: bool) -> int:
+    from hyperlaunch.export.score import open_scorer
+
+    with open_scorer(checkpoint) as scorer:
+        is_chat = not is_raw and scorer.reads_chats()
+        if system is not None and not is_chat:
+            raise InputError("--system has no effect on a model that scores plain text. Remove it.")
+        parts = "a prompt from its answer" if is_chat or run.objective.kind == "reward" else "two texts"
+        how = ", through its chat template" if is_chat else ""
+        print(f"{short_path(checkpoint)} scores each line{how}. A tab divides {parts}.", file=sys.stderr)
+        for line in _lines():
+            print(scorer.describe(line.split("\t", 1), is_chat, system), flush=True)
     return 0
 
 

@@ -26,6 +26,7 @@ def main(args: list[str]) -> int:
     pretrained, revision = run.model.pretrained, run.model.revision
     pretrained_dir = resolve_pretrained(pretrained, weights=False, revision=revision) if pretrained else None
     job = with_pictures_settled(Job(run))
+    job = build_task(job.task).settled(job)
     task = build_task(job.task)
     data = task.load_data(job.data, pretrained_dir, None, show_progress=True)
     if (

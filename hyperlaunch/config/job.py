@@ -28,6 +28,7 @@ class ModelSpec:
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)  # for its tokenizer and its added tokens
     search_path: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # the outputs of a head, if that takes the place of the output layer
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,10 @@ class Job:
 
     @property
     def model(self) -> ModelSpec:
-        run = self.recipe
-        return ModelSpec(run.model, run.train.seq_len, run.run.seed, run.lora, run.data, run.search_path)
+        run, labels = self.recipe, self.recipe.objective.head_labels
+        return ModelSpec(
+            run.model, run.train.seq_len, run.run.seed, run.lora, run.data, run.search_path, labels
+        )
 
     @property
     def task(self) -> TaskSpec:

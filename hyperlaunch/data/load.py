@@ -1,6 +1,6 @@
 """A run's data: found, tokenized, checked and put in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, product
@@ -84,7 +84,7 @@ def load_data(
     vocab_size: int | None,
     show_progress: bool = False,
     training: bool = True,
-    reader: type[PartBuilder] = PartBuilder,
+    reader: Callable[..., PartBuilder] = PartBuilder,
 ) -> Data:
     """Builds what the cache lacks under a file lock, so every rank may call it at once.
 
@@ -93,14 +93,15 @@ def load_data(
     config, seq_len = spec.config, spec.seq_len
     train_sources, eval_sources = find_sources(config, training)
     check_tokenizer_keys(config)
-    packed = reader.is_always_trees or _is_packed(spec, [*train_sources, *eval_sources])
+    builder = reader(config, seq_len, pretrained_dir, vocab_size, show_progress, spec.sharing)
+    packed = builder.is_always_packed or builder.is_always_trees
+    packed = packed or _is_packed(spec, [*train_sources, *eval_sources])
     train_sources = [source.fetched() for source in train_sources]
     eval_sources = [source.fetched() for source in eval_sources]
     for trained, evaluated in product(train_sources, eval_sources):
         if trained.hub and evaluated.hub:
             check_disjoint(trained.hub, evaluated.hub)
 
-    builder = reader(config, seq_len, pretrained_dir, vocab_size, show_progress, spec.sharing)
     builder.notes += _notes_on_sources(config, train_sources, eval_sources)
     train, held_out = _divided(spec, builder, train_sources)
     held_out += [builder.parts(each, _files_are_documents(spec, each))[0] for each in eval_sources]
@@ -111,9 +112,9 @@ def load_data(
     gallery = None
     if builder.processor:
         gallery = Gallery(builder.processor, [x.corpus for x in (*parts, *chain(*held_out)) if x.corpus])
-    has_trees = reader.is_always_trees or (packed and config.share_prefixes is True)
+    has_trees = builder.is_always_trees or (packed and config.share_prefixes is True)
     has_trees = has_trees or any(part.num_shared for part in (*parts, *chain(*held_out)))
-    samples = partial(reader.samples, seq_len=seq_len, packed=packed, has_trees=has_trees, gallery=gallery)
+    samples = partial(builder.samples, seq_len=seq_len, packed=packed, has_trees=has_trees, gallery=gallery)
     return Data(
         train=samples(_rows(train), endless=True, seed=_shuffle_seed(spec), weights=config.weights),
         eval=samples(_rows(held_out), endless=False) if held_out else None,

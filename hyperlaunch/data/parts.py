@@ -61,6 +61,8 @@ class PartBuilder:
     samples: ClassVar[type[Samples]] = Samples
     in_pairs: ClassVar[bool] = False
     is_always_trees: ClassVar[bool] = False
+    is_always_packed: ClassVar[bool] = False  # Batches carry positions even with one sample in a row.
+    mixes_records: ClassVar[bool] = False  # before they are packed, unless data.shuffle is off
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -116,6 +118,12 @@ class PartBuilder:
         if files := source.of_format(*RECORDS):
             yield self._corpus(source, files), False
 
+    def _read(self) -> Read | None:
+        return type(self).read
+
+    def _rows(self, corpus: Corpus, packing: Packing) -> PackedRows:
+        return PackedRows(corpus, packing)
+
     def _corpus(self, source: Source, files: Sequence[Path]) -> Corpus:
         main = self.tokenizer_files.main
         corpus = prepare(
@@ -125,7 +133,7 @@ class PartBuilder:
             self.tokenizer_files,
             lambda: self.tokenizer,
             self.show_progress,
-            type(self).read,
+            self._read(),
             self.processor,
         )
         if corpus.has_text and self.pretrained_dir and main is None and self.config.tokenizer is None:
@@ -182,7 +190,7 @@ class PartBuilder:
         if corpus.num_pictures and self.processor:
             identity += [corpus.pictures_digest, self.processor.settings()]
         counts = packing.num_documents, packing.num_tokens
-        rows = PackedRows(corpus, packing)
+        rows = self._rows(corpus, packing)
         return Part(
             rows, identity, *counts, corpus, packing.num_places, packing.num_shared, rules.shares_prefixes
         )
@@ -192,7 +200,8 @@ class PartBuilder:
         config, why_not = self.config, self.sharing.why_not
         # The padding counts as a further document.
         most = max_pairs(self.seq_len) if self.in_pairs else max(max_documents(self.seq_len) - 1, 1)
-        apart = Rules(self.seq_len, most if config.pack else 1, self.in_pairs)
+        is_mixed = self.mixes_records and config.shuffle
+        apart = Rules(self.seq_len, most if config.pack else 1, self.in_pairs, is_mixed=is_mixed)
         if config.pack and (config.share_prefixes is not False or why_not):
             together = apart._replace(shares_prefixes=True, length_limits=self.sharing.length_limits)
             packing = pack(corpus, together, selection)
@@ -253,7 +262,7 @@ class PairBuilder(PartBuilder):
     ) -> Iterator[tuple[Corpus | TokenFile, bool]]:
         if others := source.of_format("text", *TOKENS):
             raise InputError(
-                f"objective=dpo needs records with a chosen and a rejected answer, and {others[0]} holds "
+                f"This objective needs records with a chosen and a rejected answer, and {others[0]} holds "
                 f"none. Name such files in {source.key}."
             )
         return super()._contents(source, files_are_documents)

@@ -17,6 +17,7 @@ from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, Gallery
 IGNORED = -100
 _ROWS_AT_ONCE = 4096
 SUBTREE_ENDS = "subtree_ends"  # in a batch that has trees: [rows, seq_len]
+TOKEN_TYPES = "token_types"  # for an encoder: [rows, seq_len], 1 in the second text of a pair
 Arrays = dict[str, np.ndarray]  # a batch, by the names that objectives have for its tensors
 
 
@@ -99,6 +100,8 @@ class Samples:
     `endless` indices run on across epochs, which a `seed` shuffles; otherwise rows past the end are padding.
     With `weights` each source goes through epochs of its own.
     """
+
+    labels_are_tokens = True
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from hyperlaunch.data.pictures.gallery import PICTURES, pictures_in
 from hyperlaunch.data.printable import printable
 from hyperlaunch.data.prompts import PromptSamples
 from hyperlaunch.data.samples import IGNORED
+from hyperlaunch.data.scored.rows import ScoredSamples
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
 from hyperlaunch.errors import InputError
@@ -55,6 +56,11 @@ def show(
     say(f"Sequences of {spec.seq_len:,} tokens: {len(data.train):,} to train on{held_out}.")
     if trees := data.describe_trees():
         say(f"Trees {trees}. A branch goes on from the position before its first.")
+    if isinstance(data.train, ScoredSamples):
+        for index in range(count):
+            for line, style in _scored_lines(data.train, index, pieces, name_document):
+                say(line, style)
+        return
     say(f"The loss counts the tokens between {marks[0]} and {marks[1]}.")
     for index in range(count):
         batch = data.train.batch(range(index, index + 1))
@@ -91,6 +97,24 @@ def _prompt_lines(data: Data, index: int, pieces: Sequence[bytes]) -> Iterator[t
     yield _spell([pictures.get(place, token) for place, token in enumerate(prompt.ids)], pieces), ""
     for name, value in prompt.columns.items():
         yield f"--- {name}: {json.dumps(value, ensure_ascii=False)}", "cyan"
+
+
+def _scored_lines(
+    samples: ScoredSamples, index: int, pieces: Sequence[bytes], name_document: Callable[[int], str]
+) -> Iterator[tuple[str, str]]:
+    """Each with its style."""
+    tokens, labels, positions = (
+        samples.arrays([index])[name][0] for name in ("tokens", "labels", "positions")
+    )
+    (length,) = samples.lengths(samples.row_numbers([index]))
+    yield f"\nSequence {index + 1}: {len(tokens) - length:,} tokens of padding", "bold"
+    starts = np.flatnonzero(np.diff(positions[:length], prepend=0) != 1).tolist()
+    for number, (a, b) in enumerate(pairwise([*starts, length]), 1):
+        place = a + int(labels[a:b].argmax())
+        what = name_document(number) + (f", a branch from position {positions[a]}" if positions[a] else "")
+        label = f": {samples.label_names[labels[place]]}" if samples.label_names else ""
+        yield f"--- {what}, scored at position {positions[place]}{label}", "cyan"
+        yield _spell(tokens[a:b].tolist(), pieces), ""
 
 
 def _marks_of_pictures(data: Data, numbers: np.ndarray) -> dict[int, bytes]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, count, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,15 @@ _INSTRUCTION_TEMPLATE = (
     "{% elif message.role == 'system' %}{{ message.content }}\n\n{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}### Response:\n{% endif %}"
 )
+
+
+class Frame(NamedTuple):
+    """The tokens that `transformers` puts around one text, or around two."""
+
+    before: tuple[int, ...] = ()
+    between: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    has_types: bool = False  # whether it marks the second text and what follows
 
 
 class Tokenizer(ABC):
@@ -48,6 +57,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, texts: list[str]) -> Iterator[np.ndarray]:
         """Does the work at once, on all cores and without the GIL. Only the conversion to arrays is lazy."""
+
+    def frame(self, num_texts: int) -> Frame:
+        """Unlike `closing`, it has an end token only if the tokenizer adds one by itself."""
+        return Frame()
 
     @cached_property
     def templates(self) -> dict[str, tuple[str, str]]:
@@ -208,6 +221,18 @@ class JsonTokenizer(Tokenizer):
             return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
         return (np.fromiter(encoding.ids, np.int64, len(encoding)) for encoding in encodings)
 
+    def frame(self, num_texts: int) -> Frame:
+        text = self._backend.encode("a", add_special_tokens=False).ids
+        framed = self._backend.encode(*["a"] * num_texts, add_special_tokens=True)
+        rest, parts = list(framed.ids), []
+        for _ in range(num_texts):
+            at = rest.index(text[0]) if text else 0
+            parts.append(tuple(rest[:at]))
+            rest = rest[at + len(text) :]
+        if not parts[0]:  # The opening may come from add_bos_token.
+            parts = [part + self.opening for part in parts]
+        return Frame(parts[0], parts[1] if num_texts > 1 else (), tuple(rest), any(framed.type_ids))
+
     @cached_property
     def pieces(self) -> list[bytes]:  # type: ignore[override]
         pieces = [b""] * self.size
@@ -216,6 +241,8 @@ class JsonTokenizer(Tokenizer):
                 pieces[index] = token.encode()
             elif '"ByteLevel"' in self._decoder:
                 pieces[index] = token.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+            elif '"WordPiece"' in self._decoder:
+                pieces[index] = (token[2:] if token.startswith("##") else f" {token}").encode()
             elif byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
                 pieces[index] = bytes.fromhex(byte[1])
             else:

@@ -15,6 +15,7 @@ from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_tensors
 from hyperlaunch.hub.downloads import commit_of
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.head import head_modules, head_tensors
 from hyperlaunch.models.lora import adapters, added_names
 from hyperlaunch.models.multimodal import carried_factors
 from hyperlaunch.models.pretrained.adapter_config import (
@@ -40,7 +41,9 @@ from hyperlaunch.run_folder.checkpoint.base import joint_checksum
 # PEFT refuses to adapt `out_proj` in these families, whose kernels read its weight by themselves.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 # Fields of a config that a loader sets by itself, or that do not change what a trained model computes.
-_NO_MATTER = re.compile(r"drop|loss|jitter|initializer|use_cache|dtype|^output_|^vocab_size|^architectures$")
+_NO_MATTER = re.compile(
+    r"drop|loss|jitter|initializer|use_cache|dtype|label|^output_|^vocab_size|^architectures$|^problem_type$"
+)
 
 
 def refuse_changed_config(config: ModelConfig, model: BuiltModel) -> None:
@@ -108,7 +111,7 @@ class AdapterWriter:
         if any(map(self._grown_rows, self._built.token_tensors)):
             resize = f"resize_token_embeddings({self._built.vocab_size})"
             notes.append(f"The vocabulary has grown. Call {resize} on the base first.")
-        if self._rows or self._whole:
+        if self._rows or self._whole.difference(head_tensors(self._model)):
             notes.append("It holds more than LoRA factors, so for a server that takes only those, merge it.")
         return notes
 
@@ -164,7 +167,10 @@ class AdapterWriter:
     def _whole_modules(self) -> list[str]:
         """PEFT's `modules_to_save`. A linear layer with an adapter keeps its own tensors under that."""
         layers = _owners(self._model, [name for name, each in self._adapters.items() if each.is_of_layer])
-        modules = sorted(_owners(self._model, self._whole) - layers)
+        head = head_modules(self._model)  # PEFT wraps it as a whole, and cannot wrap its layers too.
+        in_head = tuple(f"{path}." for path in head)
+        owners = _owners(self._model, self._whole) - layers
+        modules = sorted({*head, *(path for path in owners if not path.startswith(in_head))})
         for path in modules:
             if any(name.startswith(f"{path}.") or not path for name in self._adapters):
                 raise InputError(
@@ -215,6 +221,8 @@ class AdapterWriter:
             fields["trainable_token_indices"] = rows
         if any(adapter.is_of_layer and adapter.is_transposed for _, adapter in adapted):
             fields["fan_in_fan_out"] = True
+        if self._built.labels:
+            fields["task_type"] = "SEQ_CLS"
         if self._built.hub_config is None:
             fields["task_type"] = None  # PEFT's causal model needs a class of `transformers`.
         if any(len(names) > 1 and names[0] in self._whole for names in saved_names(self._model)):

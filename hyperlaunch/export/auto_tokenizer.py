@@ -19,7 +19,7 @@ SAMPLE = (
 )
 
 
-def tokenizer_difference(trained: Tokenizer, folder: Path) -> str | None:
+def tokenizer_difference(trained: Tokenizer, folder: Path, is_for_head: bool = False) -> str | None:
     """How `AutoTokenizer` reads the folder otherwise than the run did, as a clause."""
     from transformers import AutoTokenizer
 
@@ -28,12 +28,15 @@ def tokenizer_difference(trained: Tokenizer, folder: Path) -> str | None:
         texts = [SAMPLE, " a ".join(trained.specials) + "\nb"]
         found = [loaded.encode(text, add_special_tokens=False) for text in texts]
         opening = tuple(loaded.encode("a")[: len(trained.opening)])
+        framed = [loaded.encode("a"), loaded.encode("a", "a")]
     except Exception as error:  # the library raises no narrower type
         return f"fails on it ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
     if found != [ids.tolist() for ids in trained.encode(texts)]:
         return "gives other ids than the run trained on"
     if opening != trained.opening:
         return "begins a text with another token than the run did"
+    if is_for_head and framed != [_framed(trained, count) for count in (1, 2)]:
+        return "puts other tokens around a text than the run did"
     template = (
         loaded.chat_template.get("default")
         if isinstance(loaded.chat_template, dict)
@@ -44,9 +47,14 @@ def tokenizer_difference(trained: Tokenizer, folder: Path) -> str | None:
     return None
 
 
-def settle_tokenizer(trained: Tokenizer, folder: Path) -> str | None:
+def _framed(trained: Tokenizer, num_texts: int) -> list[int]:
+    frame, text = trained.frame(num_texts), next(trained.encode(["a"])).tolist()
+    return [*frame.before, *text, *frame.between, *text * (num_texts - 1), *frame.after]
+
+
+def settle_tokenizer(trained: Tokenizer, folder: Path, is_for_head: bool = False) -> str | None:
     """Change the folder's files only if that is needed, and helps. Returns the difference that is left."""
-    if (difference := tokenizer_difference(trained, folder)) is None:
+    if (difference := tokenizer_difference(trained, folder, is_for_head)) is None:
         return None
     main, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
     originals = {file: file.read_bytes() for file in (main, config)}
@@ -56,11 +64,11 @@ def settle_tokenizer(trained: Tokenizer, folder: Path) -> str | None:
     if trained.closing and not trained.eos and trained.closing[-1] in trained.specials.values():
         settings["eos_token"] = trained.pieces[trained.closing[-1]].decode()
     write_json(config, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    if tokenizer_difference(trained, folder) is None:
+    if tokenizer_difference(trained, folder, is_for_head) is None:
         return None
     if trained.opening:  # It may have come from add_bos_token, which transformers 5 does not read.
         main.write_text(json.dumps(_with_opening(read_json(main), trained), ensure_ascii=False), "utf-8")
-        if tokenizer_difference(trained, folder) is None:
+        if tokenizer_difference(trained, folder, is_for_head) is None:
             return None
     for file, content in originals.items():
         file.write_bytes(content)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hyperlaunch.data.scored.backbone import Backbone
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.distributed.device import available_memory_bytes
 from hyperlaunch.errors import HyperlaunchError
@@ -18,6 +19,7 @@ from hyperlaunch.export.auto_tokenizer import SAMPLE
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.hub.model_files import weight_files
 from hyperlaunch.models.built import BuiltModel
+from hyperlaunch.models.head import label_fields
 from hyperlaunch.models.multimodal import is_multimodal, keep_text_model
 from hyperlaunch.models.pretrained.adapter_config import ADAPTER_WEIGHTS
 from hyperlaunch.models.pretrained.checkpoint_class import checkpoint_class, without_weights
@@ -56,10 +58,10 @@ def check_model(weights: TrainedWeights, folder: Path, tokens: Tensor, dtype: to
             keep_text_model(empty)
         HubWeights(folder, empty, is_multimodal(hub_config))
     lines = [f"Checked: {model_class.__name__} takes every tensor, and lacks none."]
-    if not model_class.can_generate():
+    if not model_class.can_generate() and not weights.built.labels:
         return lines
     load = lambda: model_class.from_pretrained(folder, dtype=torch.float32)  # noqa: E731
-    return [*lines, _compare_losses(weights, load, model_class.__name__, num_parameters, tokens, dtype)]
+    return [*lines, _compare(weights, load, model_class.__name__, num_parameters, tokens, dtype)]
 
 
 def check_adapter(
@@ -81,7 +83,7 @@ def check_adapter(
         return model
 
     with _loading(loader), torch.device("meta"):
-        empty = resized(without_weights(model_class, built.pretrained_dir))
+        empty = resized(without_weights(model_class, built.pretrained_dir, **head_fields(built)))
         num_parameters, config = empty.num_parameters(), peft.PeftConfig.from_pretrained(str(folder))
         adapted = peft.get_peft_model(empty, config)
         wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
@@ -97,25 +99,37 @@ def check_adapter(
         return [*lines, "Not checked: the loss, since the adapter's base is not at hand."]
 
     def load() -> Any:
-        model = resized(_in_fp32(model_class, base))
+        model = resized(_in_fp32(model_class, base, head_fields(built)))
         return peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
 
-    return [*lines, _compare_losses(weights, load, loader, num_parameters, tokens, dtype)]
+    return [*lines, _compare(weights, load, loader, num_parameters, tokens, dtype)]
 
 
-def _in_fp32(model_class: Any, folder: Path) -> Any:
+def head_fields(built: BuiltModel) -> dict[str, Any]:
+    """What the base of an adapter must be loaded with. They are none for a language model."""
+    if not built.labels:
+        return {}
+    return label_fields(built.labels) | {"pad_token_id": Backbone.of(built.hub_config or {}).padding}
+
+
+def _in_fp32(model_class: Any, folder: Path, fields: dict[str, Any]) -> Any:
     """From quantized files, the library would compute in few bits too, or ask for a GPU."""
     files = TensorFiles("model.pretrained", weight_files(folder))
+    options = {"dtype": torch.float32, "ignore_mismatched_sizes": bool(fields)}
+    if not files.quantized and not fields:
+        return model_class.from_pretrained(folder, **options)
+    config = without_weights(model_class, folder, **fields).config
+    if fields:
+        config.get_text_config().pad_token_id = fields["pad_token_id"]
     if not files.quantized:
-        return model_class.from_pretrained(folder, dtype=torch.float32)
-    config = without_weights(model_class, folder).config
+        return model_class.from_pretrained(folder, config=config, **options)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     state = {name: files.whole(name) for name in files.stored_names}
-    return model_class.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+    return model_class.from_pretrained(None, config=config, state_dict=state, **options)
 
 
-def _compare_losses(
+def _compare(
     weights: TrainedWeights,
     load: Callable[[], Any],
     loader: str,
@@ -127,6 +141,33 @@ def _compare_losses(
     needed, available = _BYTES_FOR_A_PARAMETER * num_parameters, available_memory_bytes(tokens.device, 1)
     if needed > available:
         return f"Not checked: the loss, which takes {needed / 2**30:.0f} GiB of free memory."
+    return (_compare_scores if weights.built.labels else _compare_losses)(
+        weights, load, loader, tokens, dtype
+    )
+
+
+def _compare_scores(
+    weights: TrainedWeights, load: Callable[[], Any], loader: str, tokens: Tensor, dtype: torch.dtype
+) -> str:
+    """Of two texts. The export gets them in one batch, so its pad token is tried too."""
+    backbone = Backbone.of(weights.built.hub_config or {})
+    text = tokens[0][tokens[0] != (padding := backbone.padding or 0)][: backbone.most_tokens]
+    texts, place = [text, text[: max(len(text) // 2, 1)]], 0 if backbone.is_encoder else -1
+    batch = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=padding)
+    with torch.no_grad():
+        expected = torch.stack([_logits_of_run(weights, each[None])[0, place] for each in texts])
+        with _loading(loader):
+            found = load().eval()(input_ids=batch, attention_mask=(batch != padding).long()).logits.float()
+    distance = (found - expected).abs().mean()
+    scores = f"on a padded batch, the scores of {loader} differ from the run's by {distance:.2g} on average"
+    if not distance <= _TOLERANCE[dtype] * expected.abs().mean().clamp(min=1):
+        raise check_failed(scores, "" if dtype == torch.float32 else "--dtype fp32 rounds nothing. ")
+    return f"Checked: {scores}."
+
+
+def _compare_losses(
+    weights: TrainedWeights, load: Callable[[], Any], loader: str, tokens: Tensor, dtype: torch.dtype
+) -> str:
     inputs, labels = tokens[:, :-1], tokens[0, 1:]
     with torch.no_grad():
         expected = F.cross_entropy(_logits_of_run(weights, inputs)[0], labels, reduction="none")

@@ -15,15 +15,23 @@ from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.config.schema.model import LINEAR_LAYERS, ModelConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.stored import load_run
+from hyperlaunch.data.scored.backbone import Backbone
 from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.adapter import AdapterWriter, refuse_changed_config
 from hyperlaunch.export.auto_tokenizer import settle_tokenizer
-from hyperlaunch.export.checks import check_adapter, check_failed, check_model, quietly, sample_tokens
+from hyperlaunch.export.checks import (
+    check_adapter,
+    check_failed,
+    check_model,
+    head_fields,
+    quietly,
+    sample_tokens,
+)
 from hyperlaunch.export.configs import GENERATION_CONFIG, write_configs, write_generation_config
 from hyperlaunch.export.folder import refuse_occupied, staged
 from hyperlaunch.export.processor import check_processor, write_processor
-from hyperlaunch.export.tokenizer import trained_tokenizer, write_tokenizer
+from hyperlaunch.export.tokenizer import trained_tokenizer, write_padding, write_tokenizer
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_merged_weights
 from hyperlaunch.hub.model_files import resolve_pretrained
@@ -109,8 +117,19 @@ class _Writer:
         if (folder / "tokenizer.json").exists():
             self._tokenizer = trained_tokenizer(spec.data, self._built.pretrained_dir)
         self._stops = self._tokenizer.stop_tokens() if self._tokenizer else []
+        if self._built.labels and self._tokenizer:
+            self._set_padding(self._tokenizer)
         self._sample = sample_tokens(self._built, self._tokenizer, spec.seq_len)
         self._has_library = find_spec("transformers") is not None
+
+    def _set_padding(self, tokenizer: Tokenizer) -> None:
+        """A model with a head finds the end of a text by the pad token, and generates nothing."""
+        backbone, config = Backbone.in_folder(self._built.pretrained_dir), self._built.hub_config
+        padding = {"pad_token_id": write_padding(tokenizer, backbone, self._folder)}
+        self._token_ids, self._stops = self._token_ids | padding, []
+        if config and is_multimodal(config):
+            config = config | {"text_config": config["text_config"] | padding}
+        self._built = replace(self._built, hub_config=config and config | padding)
 
     def model(self) -> list[str]:
         built, folder, quantize = self._built, self._folder, self._spec.config.quantize
@@ -125,7 +144,10 @@ class _Writer:
             write_processor(self._spec.data, built.pretrained_dir, folder)
         if built.pretrained_dir and built.tower and self._check:
             lines.append(check_processor(self._spec.data, built.pretrained_dir, folder))
-        write_merged_weights(self._weights, self._dtype, folder, more)
+        weights = self._weights
+        if built.labels and not is_multimodal(built.hub_config):  # The pretrained files are another class's.
+            weights = replace(weights, built=replace(weights.built, pretrained=None))
+        write_merged_weights(weights, self._dtype, folder, more)
         if quantize and self._weights.as_quantized:
             lines.append(f"The frozen weights have the values that model.quantize={quantize} gave them.")
         elif quantize:
@@ -138,7 +160,7 @@ class _Writer:
 
     def adapter(self) -> list[str]:
         built, folder, quantize = self._built, self._folder, self._spec.config.quantize
-        refuse_changed_config(self._spec.config, built)
+        refuse_changed_config(self._spec.config, self._weights.built)
         writer = AdapterWriter(self._spec.config, self._weights)
         writer.write(self._dtype, folder)
         if built.pretrained_dir and built.tower:
@@ -146,7 +168,12 @@ class _Writer:
         lines = writer.notes()
         if quantize:
             lines.append(f"It trained beside weights in {quantize}, so load the base in those bits.")
-        if built.hub_config and write_generation_config(built, self._token_ids, self._stops, folder):
+        if built.labels:
+            lines.append(
+                "Load its base with AutoModelForSequenceClassification.from_pretrained(BASE, "
+                f"num_labels={len(built.labels)}, pad_token_id={head_fields(built)['pad_token_id']})."
+            )
+        elif built.hub_config and write_generation_config(built, self._token_ids, self._stops, folder):
             lines.append(
                 f"Its answers end at other tokens than the base's. PEFT does not read its {GENERATION_CONFIG}"
                 ", so pass generation_config=GenerationConfig.from_pretrained(FOLDER) to generate."
@@ -156,14 +183,14 @@ class _Writer:
             name, revision = writer.base
             base = resolve_pretrained(name, revision=revision) if name and writer.has_base else None
             coarsest = torch.bfloat16 if writer.base_was_rounded else self._dtype
-            lines += check_adapter(self._weights, base, folder, self._sample, coarsest)
+            lines += check_adapter(replace(self._weights, built=built), base, folder, self._sample, coarsest)
         return lines
 
     def _settle_tokenizer(self) -> str | None:
         if self._tokenizer is None or not self._has_library:
             return None
         with quietly():
-            return settle_tokenizer(self._tokenizer, self._folder)
+            return settle_tokenizer(self._tokenizer, self._folder, bool(self._built.labels))
 
     def _judge_tokenizer(self, difference: str | None) -> list[str]:
         if not self._has_library:
@@ -189,7 +216,8 @@ def _qwen2_as_llama(built: BuiltModel) -> BuiltModel | None:
         or shape.dim % shape.num_heads
     ):
         return None
-    fields = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True}
+    name = config["architectures"][0].replace("Qwen2", "Llama")
+    fields = {"model_type": "llama", "architectures": [name], "attention_bias": True}
     return replace(built, hub_config=config | fields)
 
 
@@ -228,9 +256,8 @@ def _rebuild(saved: Reader, base: Path | None, weights: bool) -> tuple[Job, Buil
         stored = replace(stored, lora=replace(lora, targets=(LINEAR_LAYERS,)))
     if saved.base is not None:
         saved.open_base([saved.base if base is None else replace(saved.base, name=str(base), revision=None)])
-    job = pin_revisions(
-        Job(replace(stored, objective=ObjectiveConfig(), data=_for_tokenizer(stored.data))), None
-    )
+    objective = stored.objective if stored.objective.has_head else ObjectiveConfig()
+    job = pin_revisions(Job(replace(stored, objective=objective, data=_for_tokenizer(stored.data))), None)
     model = build_model(job.model, weights)
     if is_transformers_class(type(model.module)) and model.pretrained_dir and model.pretrained is None:
         model = build_model(

@@ -27,7 +27,7 @@ def write_configs(
         text = model.hub_config["text_config"]
         config["text_config"] = text | {field: name for field in _DTYPES if field in text} | token_ids
     write_json(folder / CONFIG, _stopping_at(stops, config, _special_ids(config)))
-    if model.pretrained_dir is None:
+    if model.pretrained_dir is None or model.labels:
         return
     if (model.pretrained_dir / GENERATION_CONFIG).is_file():
         write_generation_config(model, token_ids, stops, folder)

@@ -29,22 +29,26 @@ Messages = list[dict[str, Any]]
 _GPU_SHARE = 0.9  # of the free memory. The rest is for the keys and values.
 
 
+def on_best_device(auto_class: Any, folder: Path) -> Any:
+    on_gpu = torch.cuda.is_available()
+    with without_timm_towers():
+        dtype = "auto" if on_gpu else torch.float32
+        model = auto_class.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
+    if on_gpu and model.get_memory_footprint() > _GPU_SHARE * torch.cuda.mem_get_info()[0]:
+        print("The merged model does not fit on the GPU, so it runs on the CPU.", file=sys.stderr)
+        on_gpu = False
+    return model.to("cuda" if on_gpu else "cpu")
+
+
 class Generator:
     """Each method prints its text as it comes, and returns it."""
 
     def __init__(self, folder: Path, data: DataConfig, max_new_tokens: int, temperature: float) -> None:
-        on_gpu, self.takes_pictures = torch.cuda.is_available(), has_tower(folder)
+        self.takes_pictures = has_tower(folder)
         self._spec = ProcessorSpec.of(data, folder)
         self._files = TokenizerFiles(folder / "tokenizer.json", for_pictures=bool(data.pictures))
         auto = "AutoModelForImageTextToText" if self.takes_pictures else "AutoModelForCausalLM"
-        with without_timm_towers():
-            model: Any = getattr(transformers, auto).from_pretrained(
-                folder, dtype="auto" if on_gpu else torch.float32, trust_remote_code=False
-            )
-        if on_gpu and model.get_memory_footprint() > _GPU_SHARE * torch.cuda.mem_get_info()[0]:
-            print("The merged model does not fit on the GPU, so it runs on the CPU.", file=sys.stderr)
-            on_gpu = False
-        self._model = model.to("cuda" if on_gpu else "cpu")
+        self._model = on_best_device(getattr(transformers, auto), folder)
         # AutoTokenizer would rebuild some tokenizers. The run trained with tokenizer.json as it is.
         self._tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         self._options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": temperature > 0}
@@ -119,7 +123,7 @@ class Generator:
 
 
 @contextmanager
-def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) -> Iterator[Generator]:
+def exported(checkpoint: Path) -> Iterator[Path]:
     """The export lies in a temporary folder for as long as the model may read from it."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -129,7 +133,7 @@ def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) ->
             write_export(checkpoint, folder, check=False)
         if not (folder / CONFIG).exists():
             raise InputError(
-                f"transformers has no class for the model of {checkpoint}, so it cannot generate from it. "
+                f"transformers has no class for the model of {checkpoint}, so it cannot run it. "
                 "`hyperlaunch export` writes the weights, for your own code to load."
             )
         if not (folder / "tokenizer.json").exists():
@@ -137,4 +141,10 @@ def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) ->
                 f"{checkpoint} trained on tokens with no data.tokenizer, so they cannot be turned into text. "
                 "Export it, and put the tokenizer's files beside the weights."
             )
+        yield folder
+
+
+@contextmanager
+def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) -> Iterator[Generator]:
+    with exported(checkpoint) as folder:
         yield Generator(folder, load_run(checkpoint).data, max_new_tokens, temperature)

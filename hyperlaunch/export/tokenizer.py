@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from hyperlaunch.config.schema.data import DataConfig
+from hyperlaunch.data.scored.backbone import Backbone
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import NAMED_TEMPLATES, TokenizerFiles, find_tokenizer, readable_folder
 from hyperlaunch.errors import InputError
@@ -44,7 +45,8 @@ def write_tokenizer(data: DataConfig, model: BuiltModel, folder: Path) -> dict[s
         _copy(files.main.parent, _COMPANIONS, folder)
         shutil.copyfile(files.main, folder / "tokenizer.json")
     # Token files also leave the tokenizer at its default, so the default alone does not prove bytes.
-    is_bytes = not any(folder.iterdir()) and (data.tokenizer == "bytes" or model.vocab_size == 256)
+    has_read_bytes = data.tokenizer == "bytes" or model.vocab_size == 256 or bool(model.labels)
+    is_bytes = has_read_bytes and not any(folder.iterdir())
     if is_bytes:
         _byte_tokenizer().save(str(folder / "tokenizer.json"))
     if files.template or is_bytes:
@@ -61,6 +63,25 @@ def write_tokenizer(data: DataConfig, model: BuiltModel, folder: Path) -> dict[s
     if data.add_tokens:
         _write_added_tokens(load_tokenizer(find_tokenizer(data, model.pretrained_dir)).added_tokens, folder)
     return token_ids
+
+
+def write_padding(tokenizer: Tokenizer, backbone: Backbone, folder: Path) -> int:
+    """Let the tokenizer of a model with a head make batches that are scored as in training. Returns the id.
+
+    Padding on the left would move a text's positions, in a model that has a table of them.
+    """
+    token, config = backbone.pad_token(tokenizer), folder / "tokenizer_config.json"
+    settings: dict[str, Any] = {"padding_side": "right"}
+    if tokenizer.files.main is None:  # A text may well have the letter that spells byte 0.
+        settings |= {"pad_token": _byte_tokenizer().id_to_token(token), "split_special_tokens": True}
+    else:
+        settings["pad_token"] = tokenizer.pieces[token].decode()
+    types = ["token_type_ids"] if backbone.has_token_types else []
+    settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
+    write_json(config, TokenizerFiles.read_json(config) | settings)
+    if (older := folder / "special_tokens_map.json").exists():
+        write_json(older, TokenizerFiles.read_json(older) | {"pad_token": settings["pad_token"]})
+    return token
 
 
 def trained_tokenizer(data: DataConfig, pretrained_dir: Path | None) -> Tokenizer | None:

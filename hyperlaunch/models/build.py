@@ -17,6 +17,7 @@ from hyperlaunch.hub.model_files import CONFIG, resolve_pretrained
 from hyperlaunch.models import llama, shift
 from hyperlaunch.models.built import BuiltModel, TensorSource, copy_computed
 from hyperlaunch.models.custom_model import build_custom
+from hyperlaunch.models.head import LlamaWithHead, config_with_head, head_modules, head_tensors
 from hyperlaunch.models.layers import initial_moments
 from hyperlaunch.models.lora import adapters, add_lora
 from hyperlaunch.models.multimodal import is_multimodal
@@ -39,9 +40,13 @@ def build_model(spec: ModelSpec, weights: bool = True) -> BuiltModel:
     if config.pretrained is not None:
         folder = resolve_pretrained(config.pretrained, weights, config.revision)
     if shape := builtin_shape(config, folder, seq_len):
-        built = _build_builtin(shape, folder, seed, seq_len)
+        built = _build_builtin(shape, folder, seed, seq_len, len(spec.labels))
     else:
-        built = build_custom(config, folder, seed, seq_len, spec.search_path, bool(spec.data.pictures))
+        has_pictures = bool(spec.data.pictures)
+        built = build_custom(config, folder, seed, seq_len, spec.search_path, has_pictures, len(spec.labels))
+    if spec.labels:
+        hub_config = config_with_head(built.hub_config, spec.labels, built.module)
+        built = replace(built, hub_config=hub_config, labels=spec.labels)
     if folder is not None:
         built = _with_pretrained(built, folder, weights)
     if spec.data.add_tokens:
@@ -82,9 +87,14 @@ def _without_tower(built: BuiltModel, unless: bool = False) -> Iterator[None]:
         raise InputError(f"{error}{hint}") from None
 
 
-def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: int) -> BuiltModel:
+def _build_builtin(
+    shape: ModelConfig, folder: Path | None, seed: int, seq_len: int, num_labels: int
+) -> BuiltModel:
     with torch.device("meta"):
-        module = llama.Llama(shape) if shape.has_attention else shift.ShiftModel(shape)
+        if num_labels:
+            module: torch.nn.Module = LlamaWithHead(shape, num_labels)
+        else:
+            module = llama.Llama(shape) if shape.has_attention else shift.ShiftModel(shape)
     sources: dict[str, TensorSource] = {
         name: _drawn(seed, name, parameter.shape, *initial_moments(shape, name))
         for name, parameter in module.named_parameters()
@@ -97,6 +107,8 @@ def _build_builtin(shape: ModelConfig, folder: Path | None, seed: int, seq_len: 
     if shape.has_attention:
         sources["model.frequencies"] = partial(copy_computed, partial(llama.rotary_frequencies, shape))
     plan = llama.parallel_plan(shape) if shape.has_attention else shift.PARALLEL_PLAN
+    if num_labels:
+        del plan["lm_head"]
     hub_config = write_shape(shape, seq_len) if folder is None else read_config(folder)
     return BuiltModel(module, sources, plan, shape.vocab_size, shape, hub_config)
 
@@ -109,10 +121,18 @@ def _drawn(seed: int, name: str, shape: torch.Size, mean: float, std: float) -> 
 def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltModel:
     saved = built.module.state_dict()
     sources = {name: source for name, source in built.sources.items() if name not in saved}
-    pretrained = HubWeights(folder, built.module, is_multimodal(built.hub_config)) if weights else None
+    notes, hub_config, head = [], built.hub_config, head_tensors(built.module)
+    pretrained = HubWeights(folder, built.module, is_multimodal(hub_config), head) if weights else None
     if pretrained is not None:
-        sources |= {name: partial(pretrained.fill, name) for name in saved}
-    notes, hub_config = [], built.hub_config
+        new = [name for name in head if name not in pretrained.stored_as]
+        sources |= {
+            name: built.sources[name] if name in new else partial(pretrained.fill, name) for name in saved
+        }
+        if new:
+            layers = ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in new))
+            notes.append(f"The pretrained model has no fitting head. A new run draws {layers} from run.seed.")
+        elif head:
+            notes.append("The pretrained model has a fitting head, from which a new run starts.")
     if pretrained is not None and (ignored := pretrained.ignored):
         notes.append(
             f"{type(built.module).__name__} has no use for {len(ignored)} stored tensors, such as "
@@ -135,7 +155,9 @@ def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltMod
 
 def _with_lora(built: BuiltModel, lora: LoraConfig, seed: int) -> BuiltModel:
     try:
-        moments = add_lora(built.module, lora)
+        moments = add_lora(
+            built.module, replace(lora, also_train=lora.also_train + head_modules(built.module))
+        )
     except InputError as error:
         if lora.init_from is None:
             raise

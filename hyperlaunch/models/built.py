@@ -32,6 +32,7 @@ class BuiltModel:
     added_tokens: tuple[int, ...] = ()  # The ids of data.add_tokens.
     trained_tokens: tuple[int, ...] = ()  # Those whose rows train in tables that are otherwise frozen.
     notes: tuple[str, ...] = ()  # What in the pretrained folder goes unused.
+    labels: tuple[str, ...] = ()  # The outputs of its head, if it has one in place of an output layer.
     objective: Objective = NEXT_TOKEN  # `sources` also has its teacher's tensors.
 
     tower: Tower | None = None  # If the run takes pictures.

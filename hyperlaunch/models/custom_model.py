@@ -8,10 +8,12 @@ from typing import Any
 from torch import nn
 
 from hyperlaunch.config.schema.model import ModelConfig
+from hyperlaunch.data.scored.backbone import ENCODERS, Backbone
 from hyperlaunch.errors import InputError
 from hyperlaunch.models import transformers_model
 from hyperlaunch.models.built import BuiltModel, TensorSource, copy_computed
 from hyperlaunch.models.deferred import construct
+from hyperlaunch.models.head import construct_with_head, score_each_token
 from hyperlaunch.models.multimodal import is_multimodal
 from hyperlaunch.models.vision.forward import take_pictures
 from hyperlaunch.models.vision.tower import Tower, construct_with_tower
@@ -26,8 +28,9 @@ def build_custom(
     seq_len: int,
     search_path: Sequence[str],
     has_pictures: bool = False,
+    num_labels: int = 0,
 ) -> BuiltModel:
-    """`folder` is that of `model.pretrained`."""
+    """`folder` is that of `model.pretrained`. With `num_labels`, the model gets a head."""
     if config.target is None:
         given, path = f"model.pretrained={config.pretrained}", "transformers.AutoModelForCausalLM"
     else:
@@ -35,6 +38,11 @@ def build_custom(
     target = import_target("model._target_", path, search_path if config.target else ())
     if not callable(target) or isinstance(target, nn.Module):
         raise InputError(f"{given} is not a class or a function. Name one that gives an nn.Module.")
+    if num_labels and not transformers_model.is_transformers_class(target):
+        raise InputError(
+            f"{given} is a model of your own, which gets no head from the objective. Give it one yourself, "
+            "and name its loss in objective._target_, as examples/reward_model.py does."
+        )
     hub_config = None
     try:
         make: Callable[[], Any] = partial(target, **config.args)
@@ -42,7 +50,13 @@ def build_custom(
             fields = transformers_model.configure(target, config.args, folder)
             if folder is not None:
                 hub_config = transformers_model.config_to_export(folder, fields)
-            if has_pictures:
+            if num_labels and folder is None and fields.model_type in ENCODERS:
+                raise InputError(
+                    f"{given} is an encoder, which needs its files. Name it in model.pretrained."
+                )
+            if num_labels:
+                make = partial(construct_with_head, given, fields, num_labels)
+            elif has_pictures:
                 make = partial(construct_with_tower, given, fields)
             elif config.target is None:
                 make = partial(transformers_model.construct_text_model, given, fields)
@@ -68,7 +82,10 @@ def build_custom(
         if folder is None or not is_multimodal(hub_config):
             hub_config = hub_config or transformers_model.with_older_rope(model.config.to_diff_dict())
             hub_config = hub_config | {"architectures": [type(module).__name__]}
-        transformers_model.prepare(module, seq_len)
+        backbone = Backbone.in_folder(folder) if num_labels else Backbone()
+        transformers_model.prepare(module, min(seq_len, backbone.most_tokens or seq_len))
+        if num_labels:
+            score_each_token(module, backbone)
     tower = Tower(module) if has_pictures else None
     if tower:
         take_pictures(tower)

@@ -130,7 +130,8 @@ def _stored_parts(built: BuiltModel, names: list[str]) -> dict[str, tuple[str, A
     model, state = built.module, built.module.state_dict()
     stacks = set(expert_stacks(model))
     if built.pretrained is not None:  # It goes back to where it came from.
-        stored_as, on_disk = built.pretrained.stored_as, built.pretrained.files.stacks
+        stored_as = {name: built.pretrained.stored_as.get(name, name) for name in names}  # A head may be new.
+        on_disk = built.pretrained.files.stacks
         # A table of tokens that has grown no longer fits its pieces. The library loads its own name too.
         stored = {name: name if pieces_in(stored_as[name]) else stored_as[name] for name in names}
         parts = {name: on_disk[stored[name]] for name in names if stored[name] in on_disk}

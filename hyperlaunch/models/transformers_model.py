@@ -162,7 +162,7 @@ def construct_text_model(given: str, config: Any) -> Any:
     if auto is None or is_encoder or config.is_encoder_decoder:
         raise InputError(
             f"{given} has the model_type {config.model_type}, which transformers does not run as a causal "
-            "language model. Name a decoder-only model."
+            "language model. Name a decoder-only model. An encoder trains with objective=classify or reward."
         )
     model = construct(auto, config)
     keep_text_model(model)

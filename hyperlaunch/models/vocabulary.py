@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.built import BuiltModel, TensorSource
+from hyperlaunch.models.head import head_modules
 from hyperlaunch.nn.slices import slices
 
 _ROWS_AT_ONCE = 8192
 
 
 def token_modules(model: nn.Module, vocab_size: int | None) -> list[Any]:
-    """The embeddings that tokens index, of which Gemma 4 has two, and last the output layer."""
+    """The embeddings that tokens index, of which Gemma 4 has two, and last any output layer."""
     modules = dict(model.named_modules())
     embeddings = [
         module
@@ -29,6 +30,8 @@ def token_modules(model: nn.Module, vocab_size: int | None) -> list[Any]:
         and module.num_embeddings == vocab_size
         and not re.search("wpe|pos", path.rpartition(".")[2])  # There may be as many positions as tokens.
     ]
+    if head_modules(model):
+        return embeddings
     heads = [m for m in modules.values() if isinstance(m, nn.Linear) and m.out_features == vocab_size]
     return [*embeddings, *heads[-1:]]
 
@@ -36,7 +39,8 @@ def token_modules(model: nn.Module, vocab_size: int | None) -> list[Any]:
 def grow_vocabulary(built: BuiltModel, num_tokens: int) -> BuiltModel:
     """The model with at least `num_tokens` rows. Its module is changed in place."""
     model, modules = built.module, token_modules(built.module, built.vocab_size)
-    if built.vocab_size is None or len(modules) < 2 or not isinstance(modules[-1], nn.Linear):
+    has_output = len(modules) > 1 and isinstance(modules[-1], nn.Linear)
+    if built.vocab_size is None or not (has_output or built.labels):
         raise InputError(
             "data.add_tokens needs a model with an nn.Embedding and an nn.Linear output layer of the same "
             "vocabulary. Give yours those, or add the tokens to the tokenizer and the model yourself."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperlaunch.data.answers import OF_ANSWERS
-from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS
+from hyperlaunch.data.samples import IGNORED, SUBTREE_ENDS, TOKEN_TYPES
 from hyperlaunch.nn.experts.routed import Routing
 from hyperlaunch.nn.lengths import LENGTHS, document_lengths, running_on
 from hyperlaunch.objectives.next_token import run_model
@@ -17,7 +17,8 @@ from hyperlaunch.objectives.pictures import PICTURES
 from hyperlaunch.objectives.terms import IS_SAMPLE, Batch
 
 _IS_DUE = "is due"  # in the batch of one round: [rows, tokens], false where a branch waits for another
-_BESIDE_TOKENS = {IS_SAMPLE, PICTURES, SUBTREE_ENDS, _IS_DUE, *OF_ANSWERS}  # They go with each part of a row.
+# These go with each part of a row.
+_BESIDE_TOKENS = {IS_SAMPLE, PICTURES, SUBTREE_ENDS, TOKEN_TYPES, _IS_DUE, *OF_ANSWERS}
 
 
 def num_rows(batch: Batch) -> int:
@@ -116,7 +117,7 @@ def _due_paths(row: Batch) -> Iterator[tuple[Tensor, int]]:
 
 
 def has_pairs(batch: Batch) -> bool:
-    return SUBTREE_ENDS in batch and "pairs" in batch
+    return {"positions", "ends", "pairs"} <= batch.keys()
 
 
 def with_each_answer_alone(objective: Callable[..., Any], model: nn.Module, row: Batch) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hyperlaunch.config.schema.objective import ObjectiveConfig
+from hyperlaunch.data.samples import TOKEN_TYPES
 from hyperlaunch.errors import InputError
 from hyperlaunch.nn.logits import logits_in
 from hyperlaunch.objectives.pictures import pictures_of
@@ -22,7 +23,7 @@ def positions_keyword(model: nn.Module) -> str | None:
 
 def run_model(model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:
     """The logits, and all that the model returns. The batch has `targets` only if the model needs them."""
-    keywords: dict[str, Any] = {"targets": batch["targets"]} if "targets" in batch else {}
+    keywords: dict[str, Any] = {name: batch[name] for name in ("targets", TOKEN_TYPES) if name in batch}
     if "positions" in batch and (keyword := positions_keyword(model)):
         keywords[keyword] = batch["positions"]
     if pictures := pictures_of(batch):

@@ -11,6 +11,7 @@ from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
 from hyperlaunch.models.built import BuiltModel, TensorSource
+from hyperlaunch.models.head import head_tensors
 from hyperlaunch.models.lora import adapters, added_names
 from hyperlaunch.models.pretrained.adapter_config import read_adapter
 from hyperlaunch.models.pretrained.adapter_weights import BASE_CHECKSUM, AdapterWeights
@@ -132,6 +133,11 @@ class _Finder:
         names = [name for name in names if name in saved.shapes or not (tower and tower.holds(name))]
         missing = [name for name in names if name not in saved.shapes]
         unused = [name for name in saved.shapes if name not in names]
+        if (head := head_tensors(self.model.module)) and set(head) <= set(missing):
+            # A language model becomes a classifier or a reward model, which has no use for its output layer.
+            self.say(f"{saved.folder} has no head, so this run begins one.")
+            names, missing = ([name for name in each if name not in head] for each in (names, missing))
+            unused = [name for name in unused if not name.startswith(("lm_head.", "embed_out."))]
         if len(missing) == len(names):
             raise InputError(
                 f"{saved.folder} holds no weight of this model. Use the model that it was saved from."

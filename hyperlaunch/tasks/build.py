@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from hyperlaunch.config.job import Job, TaskSpec
 from hyperlaunch.tasks.distill import Distill
 from hyperlaunch.tasks.dpo import Dpo
+from hyperlaunch.tasks.heads import Classify, Reward
 from hyperlaunch.tasks.next_token import NextToken
 from hyperlaunch.tasks.task import BaseTask
 from hyperlaunch.user_code.targets import import_target
@@ -13,7 +14,7 @@ from hyperlaunch.user_code.targets import import_target
 if TYPE_CHECKING:
     from hyperlaunch.models.built import BuiltModel
 
-_BUILT_IN = {"next_token": NextToken, "dpo": Dpo, "distill": Distill}
+_BUILT_IN = {"next_token": NextToken, "dpo": Dpo, "reward": Reward, "classify": Classify, "distill": Distill}
 
 
 def build_task(spec: TaskSpec) -> BaseTask:

@@ -38,6 +38,6 @@ def evaluate(engine: Engine, samples: Samples, config: EvalConfig, supervisor: S
     row = {"eval_loss": found["loss"]}
     if (entropy := found.get("cross_entropy", None if totals.terms else found["loss"])) is not None:
         row["eval_perplexity"] = math.inf if entropy > 700 else math.exp(entropy)
-    if "tokens" in engine.inputs and "labels" in engine.inputs:
+    if "tokens" in engine.inputs and "labels" in engine.inputs and samples.labels_are_tokens:
         row["eval_tokens"] = int(num_tokens)
     return row | {f"eval_{name}": figure for name, figure in found.items()}

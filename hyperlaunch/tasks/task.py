@@ -74,6 +74,10 @@ class BaseTask:
         """With a commit for each side model. `earlier` is the checkpoint's."""
         return config
 
+    def settled(self, job: Job, downloads_data: bool = True) -> Job:
+        """With the keys filled in that the model or the data decide. A plan downloads no data set."""
+        return job
+
     def side_models(self) -> Mapping[str, Path]:
         """Their folders, by the keys that name them. It downloads what is missing."""
         return {}

@@ -84,6 +84,7 @@ def after_trial(job: Job, training: bool = True, weights: bool = True, kept: Dat
     data. `kept` is the data of a resume that must keep it too, whatever an upgrade or a new key would change.
     """
     job = with_pictures_settled(job, training, downloads_data=weights)
+    job = build_task(job.task).settled(job, downloads_data=weights)
     run, task = job.recipe, build_task(job.task)
     packed, engine, name = task.is_packed(job.data, training), run.pass_config.engine, run.model.pretrained
     folder = None if name is None else resolve_pretrained(name, False, run.model.revision)
@@ -104,13 +105,20 @@ def after_trial(job: Job, training: bool = True, weights: bool = True, kept: Dat
         if engine != "eager":
             raise
         return sharing.without_trees(job, _EAGER) if packed else job  # That engine has checks of its own.
+    if reason is not None and task.is_packed(_unpacked(job).data, training):  # Its padding is a document.
+        job = sharing.without_trees(job, _EAGER)
+        return job if engine == "eager" else _on_the_eager_engine(job, reason)
     stays_unpacked = kept is not None and not kept.pack
     if reason is None and stays_unpacked and shape is None and packed and run.data.pack:
         reason = "The run began without it. checkpoint.allow_changes=true turns it on."
     if reason is None:
         return job
     log.warning(f"Packing is off, as with data.pack=false. {reason}")
-    return job.with_sections(data=replace(run.data, pack=False, share_prefixes=None))
+    return _unpacked(job)
+
+
+def _unpacked(job: Job) -> Job:
+    return job.with_sections(data=replace(job.recipe.data, pack=False, share_prefixes=None))
 
 
 def _on_the_eager_engine(job: Job, reason: str) -> Job:

@@ -39,12 +39,13 @@ def own_rows(engine: Engine, batch: Batch, padding: Padding | None) -> Batch:
 
 
 def random_batch(
-    batch_shape: BatchShape, vocab_size: int, seed: int, inputs: Mapping[str, Row]
+    batch_shape: BatchShape, vocab_size: int, seed: int, inputs: Mapping[str, Row], num_classes: int = 0
 ) -> dict[str, Tensor]:
     """For a scaled-down model, whose vocabulary is not the data's."""
     count, length = shape = batch_shape.global_batch_size, batch_shape.seq_len
     random = torch.Generator().manual_seed(seed)
     tokens, labels = torch.randint(vocab_size, (2, *shape), generator=random)
+    labels %= num_classes or vocab_size
     labels[torch.rand(shape, generator=random) < 0.2] = IGNORED
     positions = torch.arange(length) % torch.randint(
         length // 4 + 1, length + 1, (count, 1), generator=random

@@ -75,9 +75,8 @@ def verify_on_random_tokens(job: Job, world: World, supervisor: Supervisor) -> N
         model, shape = model_of(job), job.recipe.batch_shape(build_task(job.task).is_packed(job.data))
         shape = shape.fitted_to(Mesh.of(job.engine.passes, world.size))
         check_toolchain(job.engine.passes, world.device.type)
-        batch = random_batch(
-            shape, job.model.config.vocab_size, job.model.seed, model.objective.inputs(shape)
-        )
+        spec, inputs = job.model, model.objective.inputs(shape)
+        batch = random_batch(shape, spec.config.vocab_size, spec.seed, inputs, len(spec.labels))
         Verification(job, world, model, batch).run()
 
 

@@ -35,8 +35,12 @@ class FieldsConfig(Section):
     prompt: tuple[str, ...] = key((), "Fields to read in place of `prompt`.")
     completion: tuple[str, ...] = key((), "Fields to read in place of `completion`.")
     messages: tuple[str, ...] = key((), "Fields to read in place of `messages`.")
-    chosen: str = key("chosen", "For objective=dpo, the field that holds the better answer.")
-    rejected: str = key("rejected", "For objective=dpo, the field that holds the worse answer.")
+    text_pair: tuple[str, ...] = key((), "For objective=classify, fields to read in place of `text_pair`.")
+    label: str | None = key(
+        None, "For objective=classify, the field of the class. null: `label` or `labels`."
+    )
+    chosen: str = key("chosen", "For objective=dpo and reward, the field that holds the better answer.")
+    rejected: str = key("rejected", "For objective=dpo and reward, the field that holds the worse answer.")
     input_ids: str | None = key(None, "The field that holds a record's tokens, in place of `input_ids`.")
     labels: str = key("labels", "The field beside those tokens that has -100 where the loss leaves one out.")
     role: str = key("role", "The field of a message that says who speaks.")

@@ -11,6 +11,7 @@ _OF_SAMPLING += ("reward_timeout_s",)
 _OF_REWARDS = ("rewards", "reward_weights", "reward_args", "reward_model", "reward_model_revision")
 _OF_POLICY_LOSS = ("scale_rewards", "normalize", "cut_off", "overlong_tokens", "kl_weight")
 _OF_POLICY_LOSS += ("updates_per_step", "clip_low", "clip_high")
+REWARD = ("reward",)  # what a reward model's one output is called
 _KEYS_OF_KIND = {
     "next_token": ("z_loss", "label_smoothing"),
     "dpo": ("loss", "beta", "margin", "cross_entropy_weight"),
@@ -19,6 +20,8 @@ _KEYS_OF_KIND = {
         *("teacher", "teacher_revision", "temperature", "divergence", "cross_entropy_weight"),
         *("on_policy", *_OF_SAMPLING),
     ),
+    "reward": ("center_weight",),
+    "classify": ("labels", "label_smoothing"),
 }
 
 
@@ -43,7 +46,7 @@ class ObjectiveConfig(Section):
     )
     z_loss: float = key(0.0, "next_token: the weight of the logits' squared log-sum-exp.", minimum=0)
     label_smoothing: float = key(
-        0.0, "next_token: the share of each label that is spread over the vocabulary.", minimum=0, maximum=1
+        0.0, "next_token, classify: the share of each label that is spread over all.", minimum=0, maximum=1
     )
     loss: str = key(
         "sigmoid",
@@ -131,6 +134,24 @@ class ObjectiveConfig(Section):
         0.2, "grpo: later updates of a step clip a token's ratio at 1 less this.", minimum=0, maximum=1
     )
     clip_high: float = key(0.2, "grpo: and at 1 plus this. DAPO uses 0.28.", minimum=0)
+    labels: tuple[str, ...] = key(
+        (),
+        "classify: the names of the classes, in the order of their numbers. Empty: those of the data.",
+        on_resume=OnResume.REFUSE,
+    )
+    center_weight: float = key(
+        0.0, "reward: the weight of the squared sum of a pair's scores, which keeps them near 0.", minimum=0
+    )
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the model scores whole texts, and so cannot generate any."""
+        return self.kind in ("reward", "classify")
+
+    @property
+    def head_labels(self) -> tuple[str, ...]:
+        """The names of the head's outputs. A plan that has not seen the data takes two classes."""
+        return {"reward": REWARD, "classify": self.labels or ("0", "1")}.get(self.kind, ())
 
     @property
     def is_online(self) -> bool:
@@ -169,6 +190,17 @@ class ObjectiveConfig(Section):
                 "the loss. Use less than 1."
             )
         self._check_sampling()
+        self._check_head()
+
+    def _check_head(self) -> None:
+        if self.has_head:
+            self.refuse_unused(["aux_losses"], f"objective={self.kind}")
+        names = [name.strip() for name in self.labels]
+        if len(names) == 1 or "" in names or len(set(names)) < len(names):
+            raise InputError(
+                "objective.labels needs two or more names, none of them empty or repeated. Name each class "
+                "once, as in objective.labels=[negative,positive]."
+            )
 
     def _check_sampling(self) -> None:
         if self.kind == "distill" and not self.on_policy:

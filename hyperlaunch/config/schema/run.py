@@ -23,6 +23,7 @@ from hyperlaunch.config.schema.training import (
     ProfileConfig,
     TrainConfig,
 )
+from hyperlaunch.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -85,16 +86,30 @@ class Run:
     references: tuple[Reference, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
-        fields, objective = self.data.fields, self.objective
+        objective = self.objective
         if objective.prompts_per_step is not None:  # The samples of such a run are its prompts.
             train = replace(self.train, global_batch_size=objective.prompts_per_step)
             object.__setattr__(self, "train", train)
-        if objective.kind != "dpo":
+        self._check_records()
+        if objective.has_head and self.model.is_builtin and not self.model.has_attention:
+            raise InputError(f"objective={objective.kind} puts no head on model.kind=shift. Use llama.")
+
+    def _check_records(self) -> None:
+        fields, kind = self.data.fields, self.objective.kind
+        given = f"objective={kind}"
+        if kind == "classify":
+            fields.refuse_unused(("input_ids", "labels"), given, "Use data.fields.text and .label")
+            self.data.refuse_unused(["_target_"], given, "Name files of labelled texts in data.path")
+        else:
+            fields.refuse_unused(
+                ("text_pair", "label"), "this objective", "Remove it, or use objective=classify"
+            )
+        if kind in ("dpo", "reward"):
+            others = ("text", "completion", "messages", "input_ids", "labels")
+            fields.refuse_unused(others, given, "Use data.fields.prompt, .chosen and .rejected")
+            self.data.refuse_unused(["_target_"], given, "Name files of pairs in data.path")
+        else:
             fields.refuse_unused(("chosen", "rejected"), "this objective", "Remove it, or use objective=dpo")
-            return
-        others = ("text", "completion", "messages", "input_ids", "labels")
-        fields.refuse_unused(others, "objective=dpo", "Use data.fields.prompt, .chosen and .rejected")
-        self.data.refuse_unused(["_target_"], "objective=dpo", "Name files of pairs in data.path")
 
     def batch_shape(self, packed: bool) -> BatchShape:
         train = self.train

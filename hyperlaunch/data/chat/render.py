@@ -121,6 +121,17 @@ class Chat:
             _check_pictures(conversation.messages, text, findings.placeholder)
         return text
 
+    def whole(self, conversation: Conversation, findings: Findings) -> str:
+        """The conversation as `apply_chat_template` writes it, whoever speaks last."""
+        given, _, missing = self._without_refused_roles(conversation)
+        if not given:
+            return ""
+        chat = self._prepared(given, conversation.variables)
+        text = self._template.render(chat.messages, chat.variables)
+        if missing := missing + left_out(chat.messages, 0, chat.variables.get("tools"), text, 0):
+            findings.dropped(missing)
+        return text
+
     def after_turn(self, answer: Message, replies: Sequence[Message], variables: Variables) -> str:
         """What follows the token at which the model stopped: the replies, and the next generation prompt.
 

@@ -5,6 +5,7 @@ ignored     a byte for each token: 1 where the loss leaves it out
 documents   a `DOCUMENT` for each
 prompts     where the documents are prompts, a line of JSON for each: its messages and its other fields
 prompt_ends for each of those lines, the byte at which it ends
+targets     where a head scores the documents, a `TARGET` for each
 """
 
 import hashlib
@@ -17,7 +18,7 @@ import numpy as np
 
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.chat.render import Span
-from hyperlaunch.data.corpus.passages import Passage
+from hyperlaunch.data.corpus.passages import Passage, Target
 from hyperlaunch.data.tokenizer import Tokenizer
 
 DOCUMENT = np.dtype(
@@ -32,6 +33,7 @@ DOCUMENT = np.dtype(
 """
 TEXT = -1
 PROMPTS = "prompts"
+TARGET = np.dtype([(name, "<i4") for name in Target._fields])
 
 
 class Tokenized(NamedTuple):
@@ -48,6 +50,7 @@ class Tokenized(NamedTuple):
     last: bool
     continues_record: bool
     prompt: bytes | None
+    target: Target | None
 
 
 def tokenized(batch: Sequence[tuple[int, Passage]], tokenizer: Tokenizer) -> Iterator[Tokenized]:
@@ -65,7 +68,7 @@ def tokenized(batch: Sequence[tuple[int, Passage]], tokenizer: Tokenizer) -> Ite
         elif counted:
             counted = tokenizer.locate(passage.text, ids, counted)
         flags = counts_its_start, is_closed, has_text, passage.framed, passage.last, passage.continues_record
-        return Tokenized(file, passage.line, ids, counted, *flags, passage.prompt)
+        return Tokenized(file, passage.line, ids, counted, *flags, passage.prompt, passage.target)
 
     return map(of, batch, tokenizer.encode([passage.text for _, passage in batch]))
 
@@ -88,6 +91,7 @@ def write_documents(
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
         prompts, ends = (stack.enter_context((folder / x).open("wb")) for x in (PROMPTS, "prompt_ends"))
+        target_file = stack.enter_context((folder / "targets").open("wb"))
         for batch in encoded:
             base = joiner.end
             tokens, gaps, documents = joiner.join(batch)
@@ -116,6 +120,9 @@ def write_documents(
                 prompts.write(record + b"\n")
                 ends.write(prompts.tell().to_bytes(8, "little"))
                 digests.setdefault(PROMPTS, hashlib.sha256()).update(record)
+            if targets := joiner.take_targets():
+                target_file.write(targets)
+                digests.setdefault("targets", hashlib.sha256()).update(targets)
         out["ignored"].truncate(joiner.end)
     return {
         "digest": digest_of([digest.hexdigest() for digest in digests.values()]),
@@ -145,6 +152,12 @@ class _Joiner:
         self.closed, self.has_text = True, False
         self._spans: list[Span] = []
         self._prompts: list[bytes] = []
+        self._targets: list[Target] = []
+
+    def take_targets(self) -> bytes:
+        """Those of the documents that have ended since the last call."""
+        targets, self._targets = self._targets, []
+        return np.array(targets, "<i4").tobytes()
 
     def take_prompts(self) -> list[bytes]:
         """The records of the prompts that have ended since the last call."""
@@ -169,7 +182,9 @@ class _Joiner:
                 add(opening)
             if not passage.has_text and ids.max(initial=0) > np.iinfo(self._dtype).max:
                 raise TokenTooWide
-            self.has_text |= passage.has_text
+            self.has_text |= passage.has_text or passage.target is not None
+            if passage.target is not None:
+                self._targets.append(passage.target)
             spans = [(self.end + a, self.end + b) for a, b in passage.counted or ()]
             # A span that was divided between two parts is one again.
             if passage.counts_its_start and self._spans and self._spans[-1][1] == self.end:

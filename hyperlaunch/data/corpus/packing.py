@@ -34,6 +34,7 @@ class Rules(NamedTuple):
     in_pairs: bool = False  # each two documents are a prompt with two answers, and share it in any case
     shares_prefixes: bool = False
     length_limits: Sequence[int] = ()  # as for `TreeBuilder`
+    is_mixed: bool = False  # the documents are taken in a fixed random order
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def pack(corpus: Corpus, rules: Rules, selection: Selection | None = None) -> Pa
 
     def build(folder: Path) -> dict[str, Any]:
         packer = _Packer(corpus, rules)
-        return _write(folder, packer.trees(selected_documents(corpus, selection)), rules) | packer.facts()
+        documents = (_mixed_documents if rules.is_mixed else selected_documents)(corpus, selection)
+        return _write(folder, packer.trees(documents), rules) | packer.facts()
 
     # The corpus's digest is of the tokens alone, and does not say which documents share a record.
     key = [corpus.folder.name, corpus.digest, rules, selection and astuple(selection)]
@@ -166,6 +168,17 @@ class _Packer:
 
     def _lose(self, kind: str, document: _Document) -> None:
         self._losses.setdefault(kind, [0, document.number])[0] += 1
+
+
+def _mixed_documents(corpus: Corpus, selection: Selection | None) -> Iterator[_Document]:
+    """Each must be a whole record. RandomState draws the same in every release of NumPy."""
+    order, documents = np.random.RandomState(0).permutation(corpus.num_documents), corpus.open("documents")
+    if selection:
+        order = order[selection.mask(corpus.num_records)[order]]
+    for first in range(0, len(order), WINDOW):
+        numbers = order[first : first + WINDOW]
+        for number, fields in zip(numbers.tolist(), documents[numbers].tolist(), strict=True):
+            yield _Document(number, *fields[:5])
 
 
 def selected_documents(corpus: Corpus, selection: Selection | None) -> Iterator[_Document]:

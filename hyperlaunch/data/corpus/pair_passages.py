@@ -1,6 +1,6 @@
 """Files of pairs as passages. A pair gives two documents: its prompt with each of its answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,34 +14,50 @@ from hyperlaunch.data.records.pictures import PLACEHOLDER, holds_picture
 from hyperlaunch.data.tokenizer import Tokenizer
 
 
+class PairReader:
+    """Turns a pair into two records of a prompt and a completion. `of_records` are the fields of those."""
+
+    def __init__(
+        self, fields: FieldsConfig, findings: Findings, of_records: Sequence[str], needs_prompt: bool = True
+    ) -> None:
+        self._fields, self._findings, self._needs_prompt = fields, findings, needs_prompt
+        self._own = [*prompt_fields(fields), fields.chosen, fields.rejected]
+        self.wanted = [*self._own, *(name for name in of_records if name not in ("prompt", "completion"))]
+
+    def split(self, record: Any) -> tuple[list[dict[str, Any]], bool]:
+        """The records, of which a dropped pair has none, and whether a plain prompt begins a chat."""
+        fields, findings = self._fields, self._findings
+        prompt, *answers = read_pair(record, fields, findings, self._needs_prompt)
+        findings.unseen.difference_update(record)
+        if any(is_blank(answer, fields) for answer in answers):
+            findings.note("a pair is dropped, as one of its answers is empty.")
+            return [], False
+        if answers[0] == answers[1]:
+            findings.note("a pair is dropped, as its two answers are equal.")
+            return [], False
+        others = {name: value for name, value in record.items() if name not in self._own}
+        for name in ("prompt", "completion"):
+            if not is_empty(others.get(name)):
+                findings.unused(f"the field {name}")
+        is_chat = isinstance(prompt, str) and any(isinstance(answer, list) for answer in answers)
+        return [others | {"prompt": prompt, "completion": answer} for answer in answers], is_chat
+
+
 def read_pairs(file: Path, fields: FieldsConfig, tokenizer: Tokenizer, findings: Findings) -> FileReader:
     reader = RecordReader(
         replace(fields, prompt=("prompt",), completion=("completion",)), tokenizer, findings
     )
-    own = [*prompt_fields(fields), fields.chosen, fields.rejected]
-    wanted = [*own, *(name for name in reader.wanted if name not in ("prompt", "completion"))]
+    pairs = PairReader(fields, findings, reader.wanted)
 
     def passages_of(line: int, record: Any) -> Iterator[Passage]:
-        pair = read_pair(record, fields, findings)
-        findings.unseen.difference_update(record)
-        if is_blank(pair.chosen, fields) or is_blank(pair.rejected, fields):
-            findings.note("a pair is dropped, as one of its answers is empty.")
-        elif pair.chosen == pair.rejected:
-            findings.note("a pair is dropped, as its two answers are equal.")
-        else:
-            others = {name: value for name, value in record.items() if name not in own}
-            for name in ("prompt", "completion"):
-                if not is_empty(others.get(name)):
-                    findings.unused(f"the field {name}")
-            yield from _passages(reader, line, others | {"prompt": pair.prompt}, pair[1:])
+        return _passages(reader, line, *pairs.split(record))
 
-    return FileReader(file, fields, findings, wanted, passages_of)
+    return FileReader(file, fields, findings, pairs.wanted, passages_of)
 
 
-def _passages(reader: RecordReader, line: int, record: dict[str, Any], answers: Any) -> Iterator[Passage]:
-    for number, answer in enumerate(answers):
-        is_chat = isinstance(record["prompt"], str) and any(isinstance(each, list) for each in answers)
-        passages = list(reader.passages(line, record | {"completion": answer}, as_chat=is_chat))
+def _passages(reader: RecordReader, line: int, records: list[dict], is_chat: bool) -> Iterator[Passage]:
+    for number, record in enumerate(records):
+        passages, answer = list(reader.passages(line, record, as_chat=is_chat)), record["completion"]
         if sum(passage.last for passage in passages) > 1:
             raise BadRecord(
                 "an answer has several turns, of which the chat template rewrites the earlier ones. Move "

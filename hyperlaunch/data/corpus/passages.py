@@ -59,6 +59,13 @@ _BOOKKEEPING = re.compile(
 _VERDICTS = {"label": ("completion", "chat of prompt"), "kto_tag": ("chat",)}
 
 
+class Target(NamedTuple):
+    """Of a text that a head scores."""
+
+    label: int
+    num_first: int  # its tokens of type 0, which those of a pair's second text follow
+
+
 class Passage(NamedTuple):
     """A document, or a part of a long one."""
 
@@ -71,6 +78,7 @@ class Passage(NamedTuple):
     ids: np.ndarray | None = None  # in place of the text; `counted` then counts tokens, not characters
     pictures: Sequence[Any] = ()  # what the record says of the picture of each placeholder in the text
     prompt: bytes | None = None  # a prompt's record, as JSON. A prompt gets no closing token.
+    target: Target | None = None  # with `ids`, which the reader has made from text
 
 
 class _Remark(str):
@@ -140,13 +148,18 @@ class RecordReader:
             "chat": {*messages, fields.system, *CHAT_FIELDS},
         }
 
-    def passages(self, line: int, record: Any, as_chat: bool = False) -> Iterable[Passage]:
+    def _sorted_out(self, record: Any, as_chat: bool) -> tuple[str, Values]:
+        """The record's kind and its parts. Any other field is reported."""
         values = self._names.filled_values(record)
         kind = "chat of prompt" if as_chat else self._kind(values)
         if self._findings.unseen:
             self._findings.unseen.difference_update(record)
         if not self._settled[kind].issuperset(record):
             self._report_unused(record, kind)
+        return kind, values
+
+    def passages(self, line: int, record: Any, as_chat: bool = False) -> Iterable[Passage]:
+        kind, values = self._sorted_out(record, as_chat)
         self._check_verdict(record, kind)
         placeholder = self._findings.placeholder
         listed = listed_pictures(record, self._fields) if placeholder else []

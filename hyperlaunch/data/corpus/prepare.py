@@ -14,7 +14,14 @@ import numpy as np
 from hyperlaunch.config.migrations import CORRECTIONS
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig
 from hyperlaunch.data.cache import cached, digest_of, mapped, stamp
-from hyperlaunch.data.corpus.documents import DOCUMENT, Tokenized, TokenTooWide, tokenized, write_documents
+from hyperlaunch.data.corpus.documents import (
+    DOCUMENT,
+    TARGET,
+    Tokenized,
+    TokenTooWide,
+    tokenized,
+    write_documents,
+)
 from hyperlaunch.data.corpus.passages import FileReader, Passage, read_samples, text_passages
 from hyperlaunch.data.corpus.record_workers import RecordBatch, on_all_cores, record_batches
 from hyperlaunch.data.pictures.processor import ProcessorSpec, load_processor
@@ -57,7 +64,7 @@ class Corpus:
 
     def open(self, name: str) -> np.ndarray:
         dtypes = {"tokens": np.dtype(self.dtype), "ignored": np.dtype(bool), "documents": DOCUMENT}
-        dtypes |= {"pictures": PICTURE, "picture_starts": np.dtype("<i8")}
+        dtypes |= {"pictures": PICTURE, "picture_starts": np.dtype("<i8"), "targets": TARGET}
         dtypes |= {"prompts": np.dtype("u1"), "prompt_ends": np.dtype("<i8")}
         return mapped(self.folder / name, dtypes[name])
 

@@ -60,8 +60,8 @@ class FieldNames:
                 return {part: values[part]}
         if {"chosen", "rejected"} <= record.keys() and "completion" not in values:
             raise BadRecord(
-                "the record is a pair of a chosen and a rejected answer. Use objective=dpo, or train on the "
-                "chosen answers alone with data.fields.completion=chosen."
+                "the record is a pair of a chosen and a rejected answer. Use objective=dpo or reward, or "
+                "train on the chosen answers alone with data.fields.completion=chosen."
             )
         missing = [part for part in self.of if part not in values]
         if "prompt" in values or "completion" in values:

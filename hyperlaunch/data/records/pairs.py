@@ -18,6 +18,8 @@ from hyperlaunch.data.records.fields import (
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.errors import did_you_mean
 
+_PROMPTS = ("question", "instruction", "input", "query", "context")
+
 
 class Pair(NamedTuple):
     """Each is text, or a list of messages."""
@@ -31,14 +33,14 @@ def prompt_fields(fields: FieldsConfig) -> tuple[str, ...]:
     return fields.prompt or ("prompt",)
 
 
-def read_pair(record: Any, fields: FieldsConfig, findings: Findings) -> Pair:
+def read_pair(record: Any, fields: FieldsConfig, findings: Findings, needs_prompt: bool = True) -> Pair:
     if not isinstance(record, dict):
         raise BadRecord(f"{shown(record)} is not a record. Write an object with prompt, chosen and rejected.")
     for part, name in (("chosen", fields.chosen), ("rejected", fields.rejected)):
         if name not in record:
             given = [shown_name(each) for each in record]
             raise BadRecord(
-                f"objective=dpo needs the field {name}, and the record has {', '.join(given[:12]) or 'none'}."
+                f"a pair needs the field {name}, and the record has {', '.join(given[:12]) or 'none'}."
                 f"{did_you_mean(name, given)} Name yours with data.fields.{part}=NAME."
             )
     chosen, rejected = (_part([record[name]], name, fields) for name in (fields.chosen, fields.rejected))
@@ -56,7 +58,9 @@ def read_pair(record: Any, fields: FieldsConfig, findings: Findings) -> Pair:
             words[0] if len(words) == 2 and not start[-1].isspace() and words[1].isascii() else start.rstrip()
         )
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-    if not prompt and chosen and rejected and chosen != rejected:
+    # Whole texts can be scored without a prompt, but one that the record has under another name must be read.
+    is_whole = not needs_prompt and not fields.prompt and record.keys().isdisjoint(_PROMPTS)
+    if not prompt and not is_whole and chosen and rejected and chosen != rejected:
         given = [shown_name(each) for each in record]
         raise BadRecord(
             f"the pair has nothing in {' or '.join(prompt_fields(fields))}, and its answers do not begin "

@@ -1,7 +1,8 @@
 """The records of a Parquet or Arrow file, one at a time."""
 
+import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,6 +41,20 @@ def read_columnar(file: Path, names: Collection[str], advance: Advance) -> Itera
                 row += len(rows)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{file} cannot be read as {kind} ({error}). Copy or write it again.") from None
+
+
+def class_names(file: Path, columns: Sequence[str]) -> list[str]:
+    """Those of the first of these columns that the file has, if `datasets` has stored it as a ClassLabel."""
+    if next(read_columnar(file, columns, lambda count: None), None) is None:  # It refuses a broken file.
+        return []
+    with file.open("rb") as raw:
+        read_batches = _arrow_batches if format_of(file) == "arrow" else _parquet_batches
+        batch, names = next(read_batches(raw, columns, lambda count: None))
+    stored = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    column = next((name for name in columns if name in names), None)
+    feature = stored.get("info", {}).get("features", {}).get(column)
+    is_of_classes = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    return [str(name) for name in feature["names"]] if is_of_classes else []
 
 
 def _parquet_batches(

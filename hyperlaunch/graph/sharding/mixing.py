@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from hyperlaunch.data.samples import SUBTREE_ENDS
+from hyperlaunch.data.samples import SUBTREE_ENDS, TOKEN_TYPES
 from hyperlaunch.graph.ir import ops
 from hyperlaunch.graph.ir.attention import Attention
 from hyperlaunch.graph.ir.effects import op_name
@@ -30,6 +30,8 @@ from hyperlaunch.graph.sharding.decompose import decomposed
 from hyperlaunch.graph.sharding.placement import NoRule, Placed, Shard
 from hyperlaunch.graph.sharding.sharder import Sharder
 from hyperlaunch.objectives.pictures import BLOCKS, is_of_pictures
+
+_FOR_EACH_TOKEN = [Input(InputKind.FEED, name) for name in ("tokens", "labels", TOKEN_TYPES)]
 
 
 def confine_to_documents(step: StepGraph) -> list[Node]:
@@ -68,7 +70,7 @@ class _Follower(Sharder):
         return result
 
     def special(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if node.meta.get("input") in (Input(InputKind.FEED, "tokens"), Input(InputKind.FEED, "labels")):
+        if node.meta.get("input") in _FOR_EACH_TOKEN:
             return self.place(node, self.on_wholes(node, args, kwargs), self._at(self._dim))
         if node.target in (ops.cross_entropy, ops.token_scores) or node in self._only_for_added_terms:
             return self.on_wholes(node, args, kwargs)

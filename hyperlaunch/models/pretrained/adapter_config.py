@@ -37,7 +37,7 @@ _KNOWN = {
 # These must have one of the values given. Any other field must be empty, also one that PEFT adds later.
 _ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS", None),
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # The others rewrite the base.
 }
@@ -64,7 +64,8 @@ def read_adapter(name_or_folder: str, with_tower: bool = False) -> Adapter:
             continue
         raise InputError(
             f"{KEY}: {file} has {field}={json.dumps(value)}, and only plain LoRA of a causal language model "
-            "can be continued. Merge that adapter with PEFT, and name the result in model.pretrained."
+            "or a classifier can be continued. Merge that adapter with PEFT, and name the result in "
+            "model.pretrained."
         )
     names = _tensor_names(folder)
     try:
@@ -78,7 +79,9 @@ def read_adapter(name_or_folder: str, with_tower: bool = False) -> Adapter:
 def of_other_parts(tensor_names: Collection[str]) -> set[str]:
     """Those of a multimodal model's adapter that lie outside its text model."""
     others = {name for name in tensor_names if "language_model." not in name}
-    return set() if len(others) == len(tensor_names) else {name for name in others if "lm_head" not in name}
+    if len(others) == len(tensor_names):
+        return set()
+    return {name for name in others if "lm_head" not in name and not name.endswith("score.weight")}
 
 
 def pin_adapter(lora: LoraConfig, earlier: LoraConfig | None = None, with_tower: bool = False) -> LoraConfig:

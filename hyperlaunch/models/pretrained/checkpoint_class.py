@@ -22,6 +22,8 @@ def checkpoint_class(built: BuiltModel) -> Any:
     import transformers
 
     assert built.hub_config is not None
+    if built.labels:
+        return getattr(transformers, built.hub_config["architectures"][0])
     if is_transformers_class(type(built.module)) and not is_multimodal(built.hub_config):
         return type(built.module)
     named = getattr(transformers, (built.hub_config.get("architectures") or [""])[0], None)
@@ -31,9 +33,9 @@ def checkpoint_class(built: BuiltModel) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, type(built.module))
 
 
-def without_weights(model_class: Any, folder: Path) -> Any:
+def without_weights(model_class: Any, folder: Path, **changes: Any) -> Any:
     """The model that the folder's config describes, on the meta device."""
-    config = load_config(folder)
+    config = load_config(folder, **changes)
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config()
     with torch.device("meta"), without_timm_towers():

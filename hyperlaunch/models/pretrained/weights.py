@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -50,10 +50,23 @@ def _renamed(module: nn.Module, files: TensorFiles) -> dict[str, str]:
     return renamed
 
 
-class HubWeights:
-    """The files of a folder, checked against a module: nothing missing, nothing left over, equal shapes."""
+def _is_of_another_head(module: nn.Module, name: str) -> bool:
+    """Whether a tensor that a model with a head lacks lies outside its body, as an output layer does."""
+    prefix = str(module.base_model_prefix)
+    part = name.removeprefix(f"{prefix}.").partition(".")[0]
+    is_in_body = name.startswith(f"{prefix}.") or hasattr(getattr(module, prefix), part)
+    return not is_in_body or part == "pooler" or name.endswith("_ids")  # Old encoders store their positions.
 
-    def __init__(self, folder: Path, module: nn.Module, multimodal: bool = False) -> None:
+
+class HubWeights:
+    """The files of a folder, checked against a module: nothing missing, nothing left over, equal shapes.
+
+    The tensors in `head` may be missing or have other shapes, and any other head in the files is left out.
+    """
+
+    def __init__(
+        self, folder: Path, module: nn.Module, multimodal: bool = False, head: Collection[str] = ()
+    ) -> None:
         self.files = files = TensorFiles("model.pretrained", weight_files(folder))
         self.stored_as: dict[str, str] = {}
         """For each name in the module, the name in the files."""
@@ -72,6 +85,8 @@ class HubWeights:
         fix = "Check that the config and the weights belong together."
         for names in saved_names(module):
             found = [stored for name in names for stored in spellings[name]]
+            if names[0] in head and [files.shapes[name] for name in found] != [state[names[0]].shape]:
+                continue
             if not found:
                 raise InputError(f"{mismatch} {names[0]} is missing. {fix}")
             for name in found:
@@ -89,12 +104,12 @@ class HubWeights:
                     )
             self.stored_as |= dict.fromkeys(names, found[0])
         for stored, name in sorted(renamed.items()):
-            if name in state or _DERIVED.search(stored):
+            if name in state or _DERIVED.search(stored) or (head and _is_of_another_head(module, name)):
                 continue
             if multimodal and is_of_another_part(module, name):
                 self.other_parts.append(stored)
             elif from_library and is_ignored(module, name):
-                self.ignored.append(stored)
+                self.ignored += [] if head else [stored]
             else:
                 raise InputError(f"{mismatch} it has no place for {stored}. {fix}")
 
