@@ -114,7 +114,7 @@ def _grader() -> Pool:
 def _verify(accepted: list[str], text: str) -> float | None:
     from math_verify import parse, verify
 
-    expected = []
+    expected: list[Any] = []
     for solution in accepted:
         final = solution.rpartition("####")[2].strip()  # GSM8K's mark
         is_formula = not re.search(r"\$|\\boxed|\\\(|\\\[|(?<![\\\w])[^\W\d]{2,} [^\W\d]{2,}", final)

@@ -50,8 +50,8 @@ def show(
     if isinstance(data.train, PromptSamples):
         say(f"Prompts: {len(data.train):,} to train on{held_out}. The model goes on from the end of each.")
         for index in range(count):
-            for line, style in _prompt_lines(data, index, pieces):
-                say(line, style)
+            for text, style in _prompt_lines(data, index, pieces):
+                say(text, style)
         return
     say(f"Sequences of {spec.seq_len:,} tokens: {len(data.train):,} to train on{held_out}.")
     if trees := data.describe_trees():

@@ -12,6 +12,7 @@ from hyperlaunch.config.schema.training import TrainConfig
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
+from hyperlaunch.data.prompts import PromptSamples
 from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.models.build import BuiltModel
 
@@ -93,6 +94,8 @@ def _paths(config: DataConfig) -> str:
 
 def _data(config: DataConfig, seq_len: int, data: Data) -> str:
     sequences = f"{len(data.train):,} sequence{'s' * (len(data.train) != 1)} of {seq_len:,}"
+    if isinstance(data.train, PromptSamples):
+        sequences = f"{len(data.train):,} prompt{'s' * (len(data.train) != 1)}"
     held_out = "" if data.eval is None else f", and {len(data.eval):,} to evaluate on"
     return f"{_paths(config)}: {data.num_tokens:,} tokens, in {sequences}{held_out}"
 

@@ -192,7 +192,7 @@ def _run(served: object, calls: list[Call], runner: asyncio.Runner) -> None:
         runner.run(_all_at_once(waiting))
 
 
-async def _all_at_once(waiting: list[Awaitable[None]]) -> None:
+async def _all_at_once(waiting: Sequence[Awaitable[None]]) -> None:
     _running.set(None)
     await asyncio.gather(*waiting)
 
