@@ -11,6 +11,7 @@ from hyperlaunch.config.other_tools import suggestion
 from hyperlaunch.config.values import coerce, shown
 from hyperlaunch.errors import InputError, did_you_mean
 from hyperlaunch.machine.folders import refuse_url
+from hyperlaunch.machine.urls import Url, is_url
 
 
 class OnResume(StrEnum):
@@ -32,6 +33,7 @@ def key(
     above: float | None = None,
     path: bool = False,
     or_name: bool | Callable[[str], bool] = False,
+    or_url: bool = False,
     name: str | None = None,
     on_resume: OnResume | None = None,
 ) -> Any:
@@ -39,6 +41,7 @@ def key(
 
     `path` marks a file or folder, and `or_name` one that may also be a name, such as a hub id. Where
     most values are paths, `or_name` is a function that says whether a value has the form of a name.
+    `or_url` marks a path that may also be a URL.
     `name` is the key's spelling where Python forbids that. `on_resume` defaults to the section's.
     """
     metadata = {
@@ -47,8 +50,9 @@ def key(
         "minimum": minimum,
         "maximum": maximum,
         "above": above,
-        "path": path or bool(or_name),
+        "path": path or or_url or bool(or_name),
         "or_name": or_name,
+        "or_url": or_url,
         "name": name,
         "on_resume": on_resume,
     }
@@ -72,6 +76,7 @@ class Key:
     above: float | None = None
     path: bool = False
     or_name: bool | Callable[[str], bool] = False
+    or_url: bool = False
     on_resume: OnResume = OnResume.ACCEPT
 
     def convert(self, value: Any) -> Any:
@@ -80,7 +85,9 @@ class Key:
             return ""
         value = coerce(value, self.kind, self.name)
         for item in value if isinstance(value, tuple) else () if value is None else (value,):
-            if self.path:
+            if self.or_url and is_url(item):
+                Url.parse(item, f"{self.name}=")
+            elif self.path:
                 refuse_url(f"{self.name}=", item, or_hub_id=bool(self.or_name))
             if fault := self._fault_of(item):
                 raise InputError(f"{self.name}={shown(item)} {fault}")
