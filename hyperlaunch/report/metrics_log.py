@@ -1,4 +1,4 @@
-"""Everywhere that a run's rows go: the display, the two files and the trackers."""
+"""Everywhere that a run's rows go: the display, the files and the trackers."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from hyperlaunch.report.display import Display, describe_evaluation
 from hyperlaunch.report.texts import Texts
 from hyperlaunch.report.trackers import Tracker
 from hyperlaunch.rollouts.store import RolloutStore
-from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
+from hyperlaunch.run_folder.disk import ANSWERS_FILE, EVAL_FILE, METRICS_FILE
 from hyperlaunch.run_folder.step_log import Row, StepLog
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class MetricsLog:
         self._answers_every = answers_every
         self._files: dict[str, StepLog] = {}
         if folder is not None:
-            for name in (METRICS_FILE, EVAL_FILE):
+            for name in (METRICS_FILE, EVAL_FILE, ANSWERS_FILE):
                 self._files[name] = StepLog(folder / name, length.steps_done)
 
     def record_step(self, row: Row) -> None:
@@ -56,7 +56,9 @@ class MetricsLog:
             self._show_rollouts(number, "eval_rollouts", held_out=True)
 
     def record_answers(self, step: int, rows: Sequence[dict[str, Any]]) -> None:
-        """Show those to `eval.prompts`. Each row has a `prompt` and a `completion`."""
+        """Those to `eval.prompts`. Each row has a `prompt` and a `completion`."""
+        if ANSWERS_FILE in self._files:
+            self._files[ANSWERS_FILE].extend(rows)
         self._show(of_eval_prompts(step, rows), "answers")
 
     def record_texts(self, step: int, name: str, rows: list[dict[str, str | float]]) -> None:

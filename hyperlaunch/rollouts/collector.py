@@ -14,7 +14,6 @@ from hyperlaunch.data.load import Data
 from hyperlaunch.data.prompts import Prompt, PromptSamples
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
-from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.rollouts.answers import AnswerReader
 from hyperlaunch.rollouts.environment import Environment
@@ -24,6 +23,7 @@ from hyperlaunch.rollouts.rewards import REWARD_MODEL, Reward, rewards_of, weigh
 from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.rollouts.setup import reward_model_folder
 from hyperlaunch.rollouts.worker import Call, Worker
+from hyperlaunch.sampling.outcomes import gather_or_raise
 from hyperlaunch.sampling.sampler import Request, Sampler
 
 if TYPE_CHECKING:
@@ -113,19 +113,8 @@ class Collector:
     def share(self, share: Share) -> list[Rollout]:
         """All ranks' rollouts, by group. If any has failed, all raise. Collective."""
         rows = [vars(rollout) for rollout in share.rollouts]
-        found = self._world.gather([rows, _describe(share.error)])
-        problems = dict(problem for _, problem in reversed(found) if problem)  # of each kind, the first
-        if "stopped" in problems:
-            raise Stopped(problems["stopped"])
-        if "crashed" in problems:
-            if share.error is not None and not isinstance(share.error, HyperlaunchError):
-                raise share.error
-            # The launcher takes this for an echo, and reports the other rank's own error.
-            raise ConnectionError("Another rank failed while it sampled.")
-        if "refused" in problems:
-            status, message = problems["refused"]
-            raise (InputError if status == InputError.exit_status else HyperlaunchError)(message)
-        return sorted((Rollout(**row) for rows, _ in found for row in rows), key=lambda x: x.group)
+        found = gather_or_raise(self._world, rows, share.error)
+        return sorted((Rollout(**row) for row in found), key=lambda x: x.group)
 
     def close(self) -> None:
         if self._worker is not None:
@@ -224,14 +213,6 @@ class Collector:
         conversations = [each.number for each in episodes] if self._conversations else []
         subject = f"{prompt.place}: the reward {reward.target}"
         return Call(subject, "score", (reward.target, given, conversations), _seed(group.seed, reward.name))
-
-
-def _describe(error: Exception | Stopped | None) -> tuple[str, Any] | None:
-    if isinstance(error, Stopped):
-        return "stopped", error.signal
-    if isinstance(error, HyperlaunchError):
-        return "refused", (error.exit_status, str(error))
-    return None if error is None else ("crashed", None)
 
 
 def _next_turn(episode: Episode, max_tokens: int, temperature: float) -> Request:

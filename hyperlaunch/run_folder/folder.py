@@ -30,7 +30,7 @@ from hyperlaunch.run_folder.checkpoint.read import Reader
 from hyperlaunch.run_folder.checkpoint.saver import Saver
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
 from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
-from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE, read_rows, writing
+from hyperlaunch.run_folder.disk import ANSWERS_FILE, EVAL_FILE, METRICS_FILE, read_rows, writing
 from hyperlaunch.run_folder.evaluations import EvalHistory, EvalResult, read_results
 from hyperlaunch.run_folder.health import Health
 from hyperlaunch.run_folder.held_folder import HeldFolder, hold_folder
@@ -98,12 +98,17 @@ class RunFolder:
         rows = read_rows(self.path / EVAL_FILE) if self._world.rank == 0 else ()
         return self._world.gather(next((row for row in rows if row.get("step") == step), None))[0]
 
+    def has_answers(self, step: int) -> bool:
+        """Whether an earlier launch has answered `eval.prompts` at this step."""
+        rows = read_rows(self.path / ANSWERS_FILE) if self._world.rank == 0 else ()
+        return bool(self._world.gather(any(row.get("step") == step for row in rows))[0])
+
     def begin(self) -> None:
         """The launch is accepted. On rank 0 alone, this sets aside what the run goes back over."""
         run, done = self._job.recipe, self.start.progress.step
         if self.start.goes_back:
             with writing(self.store.folder):
-                files = [self.path / name for name in (METRICS_FILE, EVAL_FILE)]
+                files = [self.path / name for name in (METRICS_FILE, EVAL_FILE, ANSWERS_FILE)]
                 kept = self.store.abandon_after(done, filter(Path.exists, files))
             log.info(f"The checkpoints and metrics after step {done} are kept in {kept}.")
         # A later launch from this file must not go back again, nor accept further changes.

@@ -3,7 +3,9 @@
 import json
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from hyperlaunch.run_folder.disk import writing
 
@@ -37,8 +39,15 @@ class StepLog:
 
     def append(self, row: Row) -> None:
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
+        self._write([line])
+
+    def extend(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """The rows of one step, in one write."""
+        self._write([json.dumps(row) for row in rows])
+
+    def _write(self, lines: list[str]) -> None:
         with writing(self.file), self.file.open("ab") as stream:
-            stream.write(line.encode() + b"\n")
+            stream.write("".join(f"{line}\n" for line in lines).encode())
 
     def sync(self) -> None:
         """Before a checkpoint commits: its steps will never be computed again."""

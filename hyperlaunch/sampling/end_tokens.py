@@ -16,6 +16,8 @@ def end_tokens(data: DataConfig, model: BuiltModel) -> list[int]:
     if data.tokenizer is None and model.pretrained_dir is not None:
         config, file = model.hub_config or {}, model.pretrained_dir / "generation_config.json"
         parts = [read_json(file) if file.is_file() else {}, config, config.get("text_config") or {}]
-        own = next((part["eos_token_id"] for part in parts if part.get("eos_token_id") is not None), [])
+        own: int | list[int] = next(
+            (part["eos_token_id"] for part in parts if part.get("eos_token_id") is not None), []
+        )
         tokens = [*tokens, *([own] if isinstance(own, int) else own)]
     return list(dict.fromkeys(tokens))

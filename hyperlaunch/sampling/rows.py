@@ -37,10 +37,13 @@ def takes_padding(model: nn.Module) -> bool:
 class CachedRows:
     """For a model of `transformers`. The prompts are padded on the left, as `generate` has them."""
 
+    logits: Tensor
+
     def __init__(self, model: Any, requests: Sequence[Request], tower: Tower | None) -> None:
         from hyperlaunch.sampling.cache import new_cache
 
-        self._model, self._cache = model, new_cache(model.config)
+        self._model = model
+        self._cache: Any = new_cache(model.config)
         self._accepted = inspect.signature(type(model).forward).parameters
         device = model.get_input_embeddings().weight.device
         lengths = np.array([len(request.prompt_ids) for request in requests])
@@ -79,7 +82,7 @@ class CachedRows:
         output = type(self._model).forward(
             self._model, input_ids=tokens, cache=self._cache, use_cache=True, **arguments, **pictures
         )
-        self.logits: Tensor = output.logits[:, -1]
+        self.logits = output.logits[:, -1]
 
 
 class UncachedRows:

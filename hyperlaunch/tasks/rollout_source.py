@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from hyperlaunch.data.samples import num_evaluated
-from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.stop_poll import StopPoll
 from hyperlaunch.launch.ranks.supervisor import Stopped
 from hyperlaunch.rollouts.collector import Collector, Share
@@ -36,12 +35,12 @@ class RolloutSource:
         with self._supervisor.busy("sampling"):
             if self._ahead is not None:
                 share, self._ahead = self._ahead.result(), None
-                return self._from_all_ranks(share)
+                return self.collector.share(share)
             self._load_weights(number - 1)
             share = self.collector.sample(number, records, number - 1)
             if not self._launch.job.recipe.generation.ahead:
                 self._release()
-            return self._from_all_ranks(share)
+            return self.collector.share(share)
 
     def begin_ahead(self, number: int, records: Sequence[int]) -> None:
         """Sample for step `number` while the step before it trains, with the weights that it starts from."""
@@ -60,7 +59,7 @@ class RolloutSource:
             for first in records[:: self.answers_per_step]:  # No more at once than a step has room for.
                 some = records[first : first + self.answers_per_step]
                 share = self.collector.sample(step, some, step, True, num_answers=1, temperature=temperature)
-                rollouts += [replace(x, group=first + x.group) for x in self._from_all_ranks(share)]
+                rollouts += [replace(x, group=first + x.group) for x in self.collector.share(share)]
                 stop_poll.beat()
                 if stop_poll.signal is not None:
                     raise Stopped(stop_poll.signal)
@@ -94,13 +93,6 @@ class RolloutSource:
     def _release(self) -> None:
         self._sampler.release()
         self._loaded_step = None
-
-    def _from_all_ranks(self, share: Share) -> list[Rollout]:
-        try:
-            return self.collector.share(share)
-        except HyperlaunchError as error:  # A reward or the server has failed, and the steps so far are good.
-            error.is_between_steps = True
-            raise
 
 
 def _in_background(sample: Callable[[], Share]) -> Future[Share]:

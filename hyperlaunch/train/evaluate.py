@@ -12,6 +12,7 @@ from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.loss_scale import WAY_OUT
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.report.answers import of_eval_prompts
 from hyperlaunch.report.display import Display, describe_evaluation
 from hyperlaunch.run_folder.changes import model_changes
 from hyperlaunch.run_folder.checkpoint.find import open_together
@@ -22,6 +23,7 @@ from hyperlaunch.run_folder.provenance import code_changes
 from hyperlaunch.tasks.build import build_task
 from hyperlaunch.tasks.task import Launch
 from hyperlaunch.train.agreement import check_same_setup
+from hyperlaunch.train.eval_prompts import EvalPrompts
 from hyperlaunch.train.preflight import check_eval_data
 from hyperlaunch.train.setup import load_model_and_data, settle_compiling, start_engine
 from hyperlaunch.train.trained_tokens import as_it_starts
@@ -34,7 +36,7 @@ def evaluate_run(job: Job, world: World, supervisor: Supervisor) -> None:
     run, busy = job.recipe, supervisor.busy
     check_eval_data(run.data)
     check_same_setup(job, world)
-    with Display(supervisor.console):
+    with Display(supervisor.console) as display:
         with busy("loading the model and the data"):
             task = build_task(job.task)
             model, data = load_model_and_data(job, task, world, training=False)
@@ -70,6 +72,9 @@ def evaluate_run(job: Job, world: World, supervisor: Supervisor) -> None:
             task.prepare(launch)
             engine.restore_state(saved)
             row = task.evaluate(launch, saved.step)
+            if run.eval.prompts:
+                with closing(EvalPrompts(launch, task)) as prompts:
+                    display.show_answers(of_eval_prompts(saved.step, prompts.answer(saved.step)))
         if engine.dtype == torch.float16 and not math.isfinite(row["eval_loss"]):
             raise InputError(f"The evaluation's loss is {row['eval_loss']}. {WAY_OUT}")
         log.info(describe_evaluation(saved.step, row))

@@ -14,7 +14,10 @@ from hyperlaunch.config.schema.checks import check_training
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.config.stored import CONFIG_FILE, load_run
+from hyperlaunch.data.eval_prompts import encode_eval_prompts
 from hyperlaunch.data.load import Data
+from hyperlaunch.data.tokenizer import load_tokenizer
+from hyperlaunch.data.tokenizer_files import find_tokenizer
 from hyperlaunch.engine.compiling import as_if_short
 from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
@@ -130,6 +133,8 @@ def _prepare(job: Job, world_size: int, training: bool) -> Data:
             refuse_if_too_large(job, model, batch, world_size, run.hardware)
     # A broken record should not wait for a download of many gigabytes.
     data = task.load_data(job.data, folder, vocab_size, show_progress=True, training=training)
+    if run.eval.prompts:
+        encode_eval_prompts(run, load_tokenizer(find_tokenizer(run.data, folder)), data, vocab_size)
     if pretrained is not None:
         weight_files(resolve_pretrained(pretrained, revision=revision))
     task.side_models()

@@ -15,6 +15,7 @@ from hyperlaunch.run_folder.folder import RunFolder
 from hyperlaunch.tasks.build import build_task
 from hyperlaunch.tasks.task import Launch
 from hyperlaunch.train.agreement import check_same_setup
+from hyperlaunch.train.callbacks.answering import are_answers_due
 from hyperlaunch.train.callbacks.evaluation import is_evaluation_due, reason_to_stop
 from hyperlaunch.train.callbacks.standard import StandardCallbacks
 from hyperlaunch.train.loop import fit
@@ -80,6 +81,8 @@ def _is_finished(job: Job, folder: RunFolder, data: Data) -> bool:
     if start.resumed is None or start.goes_back:
         return False
     if data.eval is not None and is_evaluation_due(done, config, start.length, history):
+        return False
+    if are_answers_due(done, config, folder):
         return False
     if not start.length.steps_left:
         log.info(f"The run has reached {start.length.limit}. Raise that key to go on.")

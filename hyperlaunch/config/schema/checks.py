@@ -15,6 +15,8 @@ def check_training(run: Run) -> None:
         "eval.patience": run.eval.patience,
         "checkpoint.keep_best": run.checkpoint.keep_best,
     }
+    if run.eval.prompts:
+        del needs_eval_data["eval.every"], needs_eval_data["eval.per_epoch"]
     for name, value in needs_eval_data.items():
         if value and not run.data.has_eval:
             raise InputError(
@@ -95,6 +97,12 @@ def _check_sampling(run: Run) -> None:
     objective, generation, seq_len = run.objective, run.generation, run.train.seq_len
     if not objective.is_online:
         generation.refuse_unused(("ahead", "max_gap"), "an objective that does not train on its own answers")
+        if objective.has_head:
+            run.eval.refuse_unused(["prompts"], f"objective={objective.kind}, whose model writes no text")
+        if not run.eval.prompts:
+            unused = ("max_tokens", "temperature", "server", "cache_gib")
+            fix = "Remove it, or set eval.prompts or objective=grpo"
+            generation.refuse_unused(unused, "a run that samples nothing", fix)
         return
     given = "objective.on_policy=true" if objective.on_policy else "objective=grpo"
     if generation.max_tokens >= seq_len:

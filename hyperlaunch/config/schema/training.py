@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from hyperlaunch.config.schema.keys import OnResume, Section, key
-from hyperlaunch.config.values import shown
+from hyperlaunch.config.values import SwitchOrAuto, shown
 from hyperlaunch.errors import InputError
 
 _OTHER_KIND = "Remove it, or choose another kind"
@@ -256,6 +256,19 @@ class EvalConfig(Section):
         on_resume=OnResume.MENTION,
     )
     max_samples: int | None = key(None, "Evaluate on the first sequences only. null: all.", minimum=1)
+    prompts: tuple[str, ...] = key(
+        (), "Texts that the model answers at each evaluation, by the keys of generation. They need no data."
+    )
+    as_chat: SwitchOrAuto = key(
+        "auto",
+        "Each of eval.prompts is a user's message, and not a text to continue. auto: if the data has chats.",
+    )
+
+    def check(self) -> None:
+        if not self.prompts:
+            self.refuse_unused(["as_chat"], "eval.prompts=[]")
+        if not all(self.prompts):
+            raise InputError("eval.prompts has an empty text. Remove it.")
 
 
 @dataclass(frozen=True)

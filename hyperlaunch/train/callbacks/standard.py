@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from hyperlaunch.config.schema.hardware import known_hardware
 from hyperlaunch.distributed.device import device_name
@@ -22,6 +23,7 @@ from hyperlaunch.run_folder.folder import RunFolder
 from hyperlaunch.run_folder.health import Diverged
 from hyperlaunch.run_folder.step_log import Row
 from hyperlaunch.tasks.task import BaseTask, Launch
+from hyperlaunch.train.callbacks.answering import Answering
 from hyperlaunch.train.callbacks.checkpointing import Checkpointing
 from hyperlaunch.train.callbacks.custom import CustomCallbacks
 from hyperlaunch.train.callbacks.evaluation import Averaging, EarlyStopping, Evaluation
@@ -45,7 +47,11 @@ class StandardCallbacks:
             launch.supervisor,
             folder.start.length,
         )
-        self._task = task
+        self._task, self._prompts = task, None
+        if self._run.eval.prompts:
+            from hyperlaunch.train.eval_prompts import EvalPrompts
+
+            self._prompts = EvalPrompts(launch, task)
         decay = self._run.train.ema_decay
         self._average = None if decay is None else WeightAverage(launch.engine, decay)
         self._custom = CustomCallbacks(launch, self._length.last_step)
@@ -68,6 +74,9 @@ class StandardCallbacks:
                 yield callbacks
         except Diverged as error:
             raise Diverged(f"{error}{self._folder.health.way_back()}") from None
+        finally:
+            if self._prompts is not None:
+                self._prompts.close()
 
     @contextmanager
     def _open_logs(self) -> Iterator[MetricsLog]:
@@ -116,6 +125,8 @@ class StandardCallbacks:
                 self._custom.after_evaluation,
             )
             callbacks = [EarlyStopping(run.eval, folder.evaluations, first), *callbacks, evaluation]
+        answering = Answering(run.eval, folder, self._answer, metrics, logs)
+        callbacks.append(answering)
 
         with self._ending_safely(checkpointing, profiling):
             with metrics.paused():
@@ -125,6 +136,7 @@ class StandardCallbacks:
                 # The last launch may have ended between a checkpoint and the evaluation of the same step.
                 if evaluation is not None:
                     evaluation.evaluate_if_due(length.steps_done)
+                answering.answer_if_due(length.steps_done)
             yield callbacks
 
     @contextmanager
@@ -166,6 +178,11 @@ class StandardCallbacks:
     def _evaluate(self, number: int) -> Row:
         with self._average.in_place_of_weights() if self._average else nullcontext():
             return self._task.evaluate(self._launch, number)
+
+    def _answer(self, number: int) -> list[dict[str, Any]]:
+        assert self._prompts is not None
+        with self._average.in_place_of_weights() if self._average else nullcontext():
+            return self._prompts.answer(number)
 
     def _record_step(self, logs: MetricsLog, row: Row) -> None:
         number, loss, grad_norm, health = int(row["step"]), row["loss"], row["grad_norm"], self._folder.health
