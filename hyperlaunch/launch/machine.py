@@ -15,6 +15,7 @@ from hyperlaunch.config.schema.launch import LaunchConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.errors import InputError
+from hyperlaunch.launch.cluster.server import ranks_beside_server
 from hyperlaunch.launch.notices import say
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -63,7 +64,8 @@ def ranks_elsewhere(run: Run) -> tuple[str, int]:
     device = launch.device if launch.device != "auto" else hardware.device if hardware else "cuda"
     if device == "cpu":
         return choose_ranks(replace(launch, device="cpu"), run.pass_config)
-    return device, launch.nproc_per_node or (hardware.devices_per_node if hardware else 8)
+    num_gpus = hardware.devices_per_node if hardware else 8
+    return device, launch.nproc_per_node or ranks_beside_server(run, num_gpus)
 
 
 @cache

@@ -5,6 +5,7 @@ The containers see the user's files under the paths that they have outside, so t
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from hyperlaunch.config.schema.launch import DEFAULT_PORT, LaunchConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import run_to_tree
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
+from hyperlaunch.launch.cluster.server import API_KEY, ServerBeside, ranks_beside_server, server_beside
 from hyperlaunch.launch.cluster.service_settings import service_settings
-from hyperlaunch.launch.machine import count_cores, has_gpu_driver
+from hyperlaunch.launch.machine import count_cores, count_gpus, has_gpu_driver
 from hyperlaunch.machine.urls import is_url
 from hyperlaunch.version import __version__
 
@@ -35,6 +37,9 @@ _MANY_HOSTS = (
     "Run one service on each host: `docker compose up node0`, and so on. Every host must see the folders\n"
     "# below, with the run folder shared. The endpoint must be the address of one host."
 )
+_SERVERS = "# Each nodeN has its vLLM server in serverN, which must start with it, and ends with it.\n"
+_NO_SERVER = "# This starts no vLLM server. With generation.server=http://localhost:8000 it starts one.\n"
+_SERVER_DIR = "/cache/server"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -44,15 +49,22 @@ class _Dumper(yaml.SafeDumper):
 
 def compose_file(run: Run, overrides: Sequence[str]) -> str:
     launch, device = run.launch, _device(run.launch, run.hardware)
+    server = server_beside(run, _SERVER_DIR)
+    settled: dict[str, object] = {"launch.device": device, **(server.settled if server else {})}
+    if server and device == "cuda" and launch.nproc_per_node is None:
+        num_gpus = run.hardware.devices_per_node if run.hardware else count_gpus() or 8
+        launch = replace(launch, nproc_per_node=ranks_beside_server(run, num_gpus))
+        settled["launch.nproc_per_node"] = launch.nproc_per_node
     counts = usable_node_counts(run, launch.nproc_per_node) if launch.nproc_per_node else launch.node_counts
     many_hosts = launch.rdzv_endpoint is not None or (device == "cuda" and launch.node_counts[-1] > 1)
-    command = [_literal(word) for word in train_arguments(run.run.dir, overrides, {"launch.device": device})]
+    command = [_literal(word) for word in train_arguments(run.run.dir, overrides, settled)]
     if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
         command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
     # null passes the caller's value on. With the caller's home, `~` in a path means what it does outside.
     places = (run.run.dir, run.checkpoint.init_from or "", *run.data.path, *run.data.eval_path)
     settings = service_settings(host_network=many_hosts, uses_bucket=any(map(is_url, places)))
     environment: dict[str, str | None] = dict.fromkeys([*settings.passed, *environment_variables(overrides)])
+    environment |= {API_KEY: None} if run.generation.server else {}
     environment["HOME"] = _literal(os.path.expanduser("~"))
     environment |= {name: _literal(str(path)) for name, path in settings.mounted.items()}
     if counts[-1] > 1 and not many_hosts:  # Each node would take every core.
@@ -72,12 +84,16 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         "stop_grace_period": "5m",
     }
     if device == "cuda":
-        gpus = {"driver": "nvidia", "count": launch.nproc_per_node or "all", "capabilities": ["gpu"]}
-        node["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
+        node["deploy"] = _with_gpus(count=launch.nproc_per_node or "all")  # They are the first ones.
         node["ulimits"] = {"memlock": -1}
     if many_hosts or (device == "cuda" and "NCCL_SOCKET_IFNAME" in os.environ):
         node["network_mode"] = "host"
     services = {f"node{index}": node for index in range(counts[-1])}
+    if server:
+        num_taken = (launch.nproc_per_node or 0) if device == "cuda" else 0
+        for index in range(counts[-1]):
+            first_gpu = num_taken + (0 if many_hosts else index * server.num_gpus)
+            services[f"server{index}"] = _server_service(server, node, f"service:node{index}", first_gpu)
     header = _HEADER.format(
         kind="GPUs" if device == "cuda" else "CPUs",
         other="cpu" if device == "cuda" else "cuda",
@@ -85,12 +101,42 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         image=image,
         usage=_MANY_HOSTS if many_hosts else _ONE_HOST,
     )
+    if run.generation.server:
+        header += _SERVERS if server else _NO_SERVER
     if settings.left_out:
         header += f"# Not passed on, as the containers lack their paths: {', '.join(settings.left_out)}.\n"
     # One for each user, who could not write into the folders that another has made.
     cache = {"name": f"hyperlaunch-cache-{os.getuid()}"}
     file = {"name": run_name(run.run.dir), "services": services, "volumes": {"cache": cache}}
     return header + yaml.dump(file, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+def _server_service(server: ServerBeside, node: dict[str, Any], name: str, first_gpu: int) -> dict[str, Any]:
+    """It shares the node's loopback, and its processes, which all end when the node's first one does."""
+    of_hub = {key: value for key, value in node["environment"].items() if key.startswith("HF_")}
+    *binds, cache = node["volumes"]
+    binds = [
+        bind | {"read_only": bind["read_only"] or bind["target"] not in of_hub.values()} for bind in binds
+    ]
+    # Its image has neither this user nor a home for one.
+    environment = {"USER": "vllm", "HOME": "/cache/vllm", "HF_HOME": "/cache/huggingface"}
+    return {
+        "image": server.image,
+        "user": node["user"],
+        "entrypoint": [_literal(word) for word in server.command],
+        "environment": environment | of_hub | dict.fromkeys(server.secrets) | server.environment,
+        "volumes": [*binds, cache],
+        "network_mode": node.get("network_mode", name),
+        "pid": name,
+        "restart": "unless-stopped",
+        "shm_size": "16gb",
+        "deploy": _with_gpus(device_ids=[str(first_gpu + count) for count in range(server.num_gpus)]),
+    }
+
+
+def _with_gpus(**which: Any) -> dict[str, Any]:
+    gpus = {"driver": "nvidia", **which, "capabilities": ["gpu"]}
+    return {"resources": {"reservations": {"devices": [gpus]}}}
 
 
 def _device(launch: LaunchConfig, hardware: Hardware | None) -> str:

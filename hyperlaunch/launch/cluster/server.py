@@ -6,9 +6,11 @@ loopback only, and each node has its own.
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.settings import escaped
 from hyperlaunch.data.cache import digest_of
@@ -56,10 +58,9 @@ def weights_folder(run: Run, server_dir: str | None = None) -> Path:
 def server_beside(run: Run, shared_dir: str | None = None) -> ServerBeside | None:
     """None if there is none to start. `shared_dir` is the default for `generation.server_dir`."""
     config = run.generation
-    if config.server is None:
-        return None
-    if not config.address.is_on_each_node or not config.server_gpus:
-        weights_folder(run)
+    if not _is_beside(run):
+        if config.server is not None:
+            weights_folder(run)  # Its refusal should not wait in a queue.
         return None
     address = config.address
     if address.is_secure or address.url.count("/") > 2 or address.port < 1024:
@@ -81,6 +82,28 @@ def server_beside(run: Run, shared_dir: str | None = None) -> ServerBeside | Non
     if not has_published_shape(run):
         command = ["sh", "-c", _WHEN_WRITTEN, f"{command[2]}/config.json", *command]
     return ServerBeside([*command, *config.server_args], serve_environment(run), config.server_gpus, settled)
+
+
+def ranks_beside_server(run: Run, num_gpus: int) -> int:
+    """A node's ranks by default: one for each GPU, or as many as the layout allows on those left over."""
+    if not _is_beside(run):
+        return num_gpus
+    num_left = num_gpus - run.generation.server_gpus
+    if num_left < 1:
+        raise InputError(
+            f"generation.server_gpus={run.generation.server_gpus} leaves none of a node's {num_gpus} GPUs "
+            "for training. Lower it, or set launch.nproc_per_node if a node has more."
+        )
+    for count in range(num_left, 0, -1):
+        with suppress(InputError):
+            usable_node_counts(run, count)
+            return count
+    return num_left
+
+
+def _is_beside(run: Run) -> bool:
+    config = run.generation
+    return config.server is not None and config.address.is_on_each_node and config.server_gpus > 0
 
 
 def has_published_shape(run: Run) -> bool:

@@ -9,6 +9,7 @@ from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.config.schema.launch import DEFAULT_PORT
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
+from hyperlaunch.launch.cluster.server import ServerBeside, server_beside
 from hyperlaunch.launch.machine import ranks_elsewhere
 
 _SCRIPT = """\
@@ -28,7 +29,7 @@ run_dir={run_dir}
 command=(
 {command}
 )
-{endpoint}
+{endpoint}{server}
 checkpoints() {{ printf '%s\\n' "$run_dir"/checkpoints/step-*/manifest.json; }}
 saved_before=$(checkpoints)
 
@@ -37,7 +38,7 @@ received=""
 trap 'received=USR1; kill -USR1 "$step"' USR1
 trap 'received=${{received:-TERM}}; kill -USR1 "$step"' TERM
 
-srun --kill-on-bad-exit=0 --wait=0 --cpu-bind=none "${{command[@]}}" &
+srun {overlap}--kill-on-bad-exit=0 --wait=0 --cpu-bind=none "${{command[@]}}" &
 step=$!
 # A signal ends `wait` early, while the ranks are still saving.
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
@@ -70,6 +71,26 @@ if [[ $(scontrol show node "$address") =~ NodeAddr=([^[:space:]]+) ]]; then addr
 if [[ $address == *:* ]]; then address="[$address]"; fi
 command+=("launch.rdzv_endpoint=$address:{DEFAULT_PORT}")
 """
+# The ranks take a node's first GPUs. Nothing here is stopped by SIGUSR1, so a last step can still sample.
+_SERVER = """
+# Each node's vLLM server, on its last GPUs. It starts again whenever it ends, until the job does.
+command -v vllm >/dev/null || {{
+    echo "There is no vllm on the PATH. Install vLLM in an environment of its own, and add its bin." >&2
+    exit 2
+}}
+# shellcheck disable=SC1003,SC1112,SC2016,SC2088
+server=(
+{command}
+)
+# shellcheck disable=SC2016
+keep_serving='
+    IFS=, read -ra gpus <<<"$CUDA_VISIBLE_DEVICES"
+    CUDA_VISIBLE_DEVICES=$(IFS=,; echo "${{gpus[*]: -{num_gpus}}}")
+    while true; do "$@"; sleep 5; done'
+srun --overlap --kill-on-bad-exit=0 --cpu-bind=none bash -c "$keep_serving" bash "${{server[@]}}" &
+servers=$!
+trap 'kill "$servers"' EXIT
+"""
 
 
 def slurm_script(run: Run, overrides: Sequence[str]) -> str:
@@ -77,17 +98,21 @@ def slurm_script(run: Run, overrides: Sequence[str]) -> str:
     counts: Sequence[int] = launch.node_counts
     if device == "cuda" or launch.nproc_per_node:
         counts = usable_node_counts(run, num_gpus)
+    server = server_beside(run)
+    all_gpus = num_gpus * (device == "cuda") + (server.num_gpus if server else 0)
     options = [
         f"job-name={run_name(run.run.dir)}",
         f"nodes={counts[0]}" + (f"-{counts[-1]}" if len(counts) > 1 else ""),
         "ntasks-per-node=1",
-        *([f"gpus-per-node={num_gpus}"] if device == "cuda" else []),
+        *([f"gpus-per-node={all_gpus}"] if all_gpus else []),
         "exclusive",
         "mem=0",
         "requeue",
         "open-mode=append",
     ]
-    settled = {"launch.device": device} | ({"launch.nproc_per_node": num_gpus} if device == "cuda" else {})
+    settled: dict[str, object] = {"launch.device": device}
+    settled |= {"launch.nproc_per_node": num_gpus} if device == "cuda" else {}
+    settled |= server.settled if server else {}
     words = [sys.executable, "-P", "-m", "hyperlaunch", *train_arguments(run.run.dir, overrides, settled)]
     return _SCRIPT.format(
         options="\n".join(f"#SBATCH --{option}" for option in options),
@@ -95,6 +120,15 @@ def slurm_script(run: Run, overrides: Sequence[str]) -> str:
         run_dir=shlex.quote(run.run.dir),
         command="\n".join(f"    {line}" for line in [shlex.join(words[:5]), *map(_quote, words[5:])]),
         endpoint=_ENDPOINT if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None else "",
+        server=_server_lines(server) if server else "",
+        overlap="--overlap " if server else "",
+    )
+
+
+def _server_lines(server: ServerBeside) -> str:
+    words = ["env", *(f"{name}={value}" for name, value in server.environment.items()), *server.command]
+    return _SERVER.format(
+        command="\n".join(f"    {_quote(word)}" for word in words), num_gpus=server.num_gpus
     )
 
 
