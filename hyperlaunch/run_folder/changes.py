@@ -98,6 +98,7 @@ def is_same_attempt(run: Run, checkpoint: Path) -> bool:
         "train.steps",
         "model.revision",
         "objective.teacher_revision",
+        "objective.reward_model_revision",
         "objective.labels",
     }
     if (run.train.epochs or 0) >= (load_run(checkpoint).train.epochs or math.inf):

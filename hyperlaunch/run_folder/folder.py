@@ -176,6 +176,8 @@ def eval_data_id(job: Job, data: Data, progress: Progress) -> int | None:
     if data.eval is None:
         return None
     text = f"{data.eval_fingerprint} {num_evaluated(data.eval, job.recipe.eval)}"
+    if job.recipe.objective.is_online:
+        text += f" {job.recipe.generation.max_tokens}"
     keys, defaults = written_tree(job.recipe)["objective"], plain(ObjectiveConfig())
     for key, checksum in (progress.pretrained_sha256 or {}).items():
         if (name := key.removeprefix("objective.")) in keys:  # A side model counts by its content.
