@@ -13,6 +13,7 @@ x-node: &node
     OMP_NUM_THREADS: ${THREADS:-1}  # Otherwise each node takes every core.
     # These take the caller's values, if there are any.
     HYPERLAUNCH_SECRET:
+    HYPERLAUNCH_CACHE_GIB:
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:
@@ -20,6 +21,10 @@ x-node: &node
     WANDB_BASE_URL:
     WANDB_ENTITY:
     WANDB_MODE:
+    MLFLOW_TRACKING_URI:
+    MLFLOW_TRACKING_USERNAME:
+    MLFLOW_TRACKING_PASSWORD:
+    MLFLOW_TRACKING_TOKEN:
   volumes:
     - runs:/runs
     - cache:/cache

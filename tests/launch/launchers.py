@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -32,12 +33,12 @@ def train_command(*overrides):
 class Launcher:
     """Use it in a `with`, which kills what is left."""
 
-    def __init__(self, command, **environment):
+    def __init__(self, command, cwd=ROOT, **environment):
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
         self.process = subprocess.Popen(
             command,
-            cwd=ROOT,
+            cwd=cwd,
             env=inherited | environment,
             stdout=self._output,
             stderr=subprocess.STDOUT,
@@ -71,6 +72,11 @@ class Launcher:
             return value
 
         return eventually(met)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def eventually(condition):

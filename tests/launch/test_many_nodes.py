@@ -30,7 +30,7 @@ def hosts():
 
 @pytest.fixture
 def start(hosts, tmp_path):
-    """Starts a node whose endpoint is the second host, which gets the last ranks."""
+    """Starts a node whose endpoint is the second host, which so gets rank 0."""
     with ExitStack() as stack:
 
         def start(index, command, *overrides, **environment):
