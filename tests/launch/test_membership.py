@@ -23,7 +23,7 @@ from hyperlaunch.launch.cluster.round_store import RoundStore
 from hyperlaunch.launch.cluster.secret import VARIABLE, NotAMember, Secret, secret_folder
 from hyperlaunch.launch.network import LOOPBACK, listen
 from hyperlaunch.launch.nodes import serve_store
-from tests.launch.launchers import Launcher, job_command, take_note
+from tests.launch.launchers import Launcher, free_port, job_command, take_note
 
 OURS, THEIRS = Secret(b"12345678", b"ours"), Secret(b"12345678", b"theirs")
 
@@ -36,11 +36,6 @@ class Marker:
 
     def __reduce__(self):
         return os.mkdir, (str(self.folder),)
-
-
-def free_port():
-    with listen(LOOPBACK) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -18,7 +17,7 @@ import pytest
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.launch.cluster.slurm import slurm_script
-from tests.launch.launchers import ROOT, SMALL_TRAINING, eventually, losses
+from tests.launch.launchers import ROOT, SMALL_TRAINING, eventually, free_port, losses
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks]
 
@@ -74,11 +73,6 @@ class Cluster:
             return state not in ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING") and state
 
         return eventually(last_state)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Each process of a torchrun as one rank. Most tests play torchrun's part, and the last ones use the real one."""
+"""Each process of a torchrun as one rank. Most tests play its part, and the last use the real one."""
 
 import json
 import os

@@ -62,14 +62,12 @@ class TorchrunRank:
         watcher.start()
         try:
             place.check_regular()
-            status = command() if place.local_rank == 0 else self._follow(likely_entry)
+            return command() if place.local_rank == 0 else self._follow(likely_entry)
         except BaseException as error:
             if watcher.logs:
                 with suppress(OSError):
                     traceback.print_exc()
             watcher.fail(error)
-        watcher.finish(status)
-        return status
 
     def lead(self, node: NodeLaunch, preflight: Preflight | None, own_folder: bool) -> int:
         watcher = self._watcher
@@ -120,7 +118,9 @@ class TorchrunRank:
             job, world = join_world(
                 assignment, supervisor, console_fd, PrefixStore("ranks", self._attempt.store)
             )
-        return run_entry(entry, job, world, supervisor)
+        status = run_entry(entry, job, world, supervisor)
+        watcher.finish(status)  # Before the return frees the process groups, which may take long.
+        return status
 
     def _open_folder(self, node: NodeLaunch, own_folder: bool) -> None:
         watcher, own = self._watcher, {"The command": node.entry, "launch.device": node.device}

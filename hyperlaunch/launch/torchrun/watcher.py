@@ -65,7 +65,7 @@ class Watcher(threading.Thread):
         self._main_thread, self._activity = MainThread(), ProcessActivity(os.getpid())
         self._signs: tuple[int, ...] = ()
         self._finished = threading.Event()
-        self._ending = threading.Lock()  # Whoever takes it ends the process, and so never frees it.
+        self._ending = threading.RLock()  # Whoever takes it ends the process, and so never frees it.
 
     def run(self) -> None:
         clock, progress, idle_s, without_store_s, has_told = Clock(), -1, 0.0, 0.0, False
