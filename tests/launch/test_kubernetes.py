@@ -164,7 +164,7 @@ def test_the_run_folder_outlives_the_pod(objects, args, claim):
         ("data.path=texts/large.txt", "does not fit into the manifest"),
         ("model.pretrained=./texts", "is a folder.*--volume"),
         ("run.dir=caf\udce9", "is not UTF-8"),
-        ("launch.nproc_per_node=3", "does not divide"),
+        ("launch.nproc_per_node=5", "does not divide"),
     ],
 )
 def test_refusals(project, capsys, args, message):
@@ -189,7 +189,9 @@ def test_the_users_files_travel_byte_for_byte_and_nothing_else_does(objects, pro
 
 @pytest.mark.long
 def test_built_in_files_travel_only_if_named_by_their_path(objects):
-    assert not files_of(objects("+recipe=smollm2_135m"))
+    found = objects("+recipe=smollm2_135m")
+    assert not files_of(found)
+    assert trainer_of(found)["resources"]["limits"] == {"nvidia.com/gpu": "2"}  # all that its batch can use
     chats = ROOT / "examples/chat_eval.jsonl"
     assert str(chats) in files_of(objects("+recipe=smollm2_135m", f"data.path={chats}"))
 

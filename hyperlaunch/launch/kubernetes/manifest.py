@@ -11,6 +11,7 @@ import os
 import re
 import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ def manifest(run: Run, overrides: Sequence[str], options: Options) -> str:
     if run.dir_is_generated and options.claims:
         run = Job(run).in_folder(options.claims[0].path / "runs" / Path(run.run.dir).name).recipe
     name, (device, num_ranks) = _name(run.run.dir), ranks_elsewhere(run)
+    if device == "cuda" and run.launch.nproc_per_node is None:
+        num_ranks = _usable_gpus(run, num_ranks)
     num_nodes = usable_node_counts(run, num_ranks)[-1]
     claims = _with_run_dir(options.claims, run.run.dir, name)
     files = own_files(run, overrides, claims)
@@ -77,6 +80,15 @@ def _name(run_dir: str) -> str:
     words = run_name(run_dir)
     words = words if words[0].isalpha() else f"run-{words}"
     return f"{words[:40].rstrip('-')}-{hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:6]}"
+
+
+def _usable_gpus(run: Run, on_a_node: int) -> int:
+    """A pod need not take a whole node, if the layout or the batch cannot use one."""
+    for count in range(on_a_node, 0, -1):
+        with suppress(InputError):
+            usable_node_counts(run, count)
+            return count
+    return on_a_node
 
 
 def _with_run_dir(claims: Sequence[Claim], run_dir: str, name: str) -> Sequence[Claim]:
@@ -160,6 +172,7 @@ def _header(pod: Pod, num_nodes: int) -> str:
     """Only names that have been checked stand in it, since a comment cannot hold every text."""
     needed = f" It must have {', '.join(pod.needed_secrets)}." if pod.needed_secrets else ""
     lines = [
+        f"For launch.nnodes={num_nodes}, launch.nproc_per_node={pod.num_ranks}, launch.device={pod.device}.",
         "Start with `kubectl apply -f FILE`, on Kubernetes 1.31 or later. The first pod shows the progress:",
         f"  kubectl logs -f -c {TRAINER} -l job-name={pod.name},batch.kubernetes.io/job-completion-index=0",
         "`kubectl delete -f FILE` saves and stops, and another apply resumes.",
