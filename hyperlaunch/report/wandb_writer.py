@@ -56,7 +56,11 @@ class WandbWriter:
             )
             return self._init(new_id)
         try:
-            return self._init(stored_id or new_id)
+            started = self._init(stored_id or new_id)
+            # Its own advice goes to a rank's log, and names a path that ends with this launch.
+            if started.settings.mode == "offline":
+                log.info(f"W&B logs offline. {self._upload}")
+            return started
         except Exception as error:
             reason = describe_error(error)
         # A deleted run's id never works again, and the error is often a mere timeout.

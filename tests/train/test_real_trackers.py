@@ -191,6 +191,8 @@ def wandb_records(file):
 def test_wandb_offline_gets_the_rows_of_a_resume_and_no_secret(tmp_path, caplog):
     import wandb
 
+    caplog.set_level("INFO", "hyperlaunch")
+
     def answer(tracker, step):
         tracker.log_texts(Texts(step, "answers", ANSWERS))
 
@@ -201,7 +203,10 @@ def test_wandb_offline_gets_the_rows_of_a_resume_and_no_secret(tmp_path, caplog)
         launch(range(3, 5), *keys, key="log.wandb_project")
     finally:
         wandb.teardown()
-    assert not [record for record in caplog.records if record.name.startswith("hyperlaunch")]
+    said = {record.message for record in caplog.records if record.name.startswith("hyperlaunch")}
+    assert said == {
+        f"W&B logs offline. `wandb sync` uploads the offline-run folders in {tmp_path}/run/wandb."
+    }
     files = sorted(tmp_path.glob("**/offline-run-*/*.wandb"))
     records = [record for file in files for record in wandb_records(file)]
     assert {each.run.run_id for each in records if each.HasField("run")} == {Path("run/wandb_id").read_text()}
