@@ -106,6 +106,9 @@ class Trial:
         self.wait_for(lambda: not any(rank.is_running() for rank in ranks))
         return "rank", moment
 
+    def abandon(self):
+        self.launcher.kill()
+
     def finish(self):
         """Wait for the end. Returns the exit status and the number of processes left."""
         try:
@@ -118,25 +121,25 @@ class Trial:
         return self.launcher.wait(), len(left)
 
 
-def run_trials(folder, num_kills, kills_per_run, seed, overrides=()):
+def run_trials(folder, num_kills, kills_per_run, seed, overrides=(), kind=Trial):
     """Returns the kills by victim and moment, and a description of each run that went wrong."""
     overrides = [f"train.steps={STEPS_PER_KILL * (kills_per_run + 1)}", *overrides]
     started = time.monotonic()
-    calm = Trial(folder / "undisturbed", overrides)
+    calm = kind(folder / "undisturbed", overrides)
     calm.wait_for(calm.losses)
     start_up_s = time.monotonic() - started
     if calm.finish() != (0, 0):
         raise SystemExit(f"The undisturbed run failed:\n{calm.output.read_text()}")
     rng, kills, failures = random.Random(seed), Counter(), []
     for number in range(1, num_kills + 1):
-        trial, hits = Trial(folder / f"run{number}", overrides), []
+        trial, hits = kind(folder / f"run{number}", overrides), []
         try:
             while len(hits) < min(kills_per_run, num_kills - kills.total()):
                 if not (hit := trial.kill(rng, start_up_s)):
                     break
                 hits.append(hit)
         except BaseException:
-            trial.launcher.kill()
+            trial.abandon()
             raise
         status, num_left = trial.finish()
         same = trial.losses() == calm.losses()
