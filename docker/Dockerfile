@@ -18,7 +18,7 @@ COPY constraints.txt /tmp/constraints.txt
 RUN pip install -c /tmp/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 RUN --mount=target=/source,rw \
     pip install -c /tmp/constraints.txt \
-    "/source[parquet,zstd,pictures,datasets,math,s3,gcs,azure,tensorboard,wandb,mlflow]"
+    "/source[parquet,zstd,pictures,datasets,math,server,s3,gcs,azure,tensorboard,wandb,mlflow]"
 WORKDIR /home/trainer
 CMD ["hyperlaunch", "doctor"]
 
