@@ -75,8 +75,6 @@ def _paths(dataset: AxolotlSection) -> list[str]:
         return [_within(path, name) for name in dataset.get("data_files", tuple[str, ...])]
     elif not path:
         raise dataset.origin("path").error(f"{dataset.prefix}path is missing. Name a file or a hub id.")
-    elif "://" in path:
-        dataset.drop("path", "Only the disk and the hub are read. Download it, and correct data.path.")
     elif path.replace("-", "_").isidentifier() and not is_local(path):
         dataset.drop("path", "It is taken for a folder. For a hub id, add its owner in data.path.")
     return [path]

@@ -80,7 +80,7 @@ def _checked(overrides: list[str]) -> Job:
     from hyperlaunch.data.load import check_sources
     from hyperlaunch.hub.model_files import local_model
 
-    check_sources(run.data)
+    check_sources(run.data, runs_here=False)
     if run.model.pretrained is not None:
         local_model(run.model.pretrained, run.model.revision)
     return Job(run)

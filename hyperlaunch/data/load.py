@@ -19,9 +19,11 @@ from hyperlaunch.data.pictures.gallery import Gallery
 from hyperlaunch.data.samples import Rows, Samples
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.find import find_sources
+from hyperlaunch.data.sources.formats import naming_urls, with_urls
 from hyperlaunch.data.sources.hub import check_disjoint
 from hyperlaunch.data.tokenizer_files import check_tokenizer_keys
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import is_url
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,17 @@ class Data:
     num_shared: int = 0
     """The places that the documents of `train` fill, and how many more they would fill without trees."""
 
+    version: str = ""
+    """`PLACE:DIGEST`. The fingerprint has only the length and the head of a token file, so as to be the same
+    on a disk and at a URL. This digest follows every token, and compares with those of the same place."""
+
+    def is_same_as(self, fingerprint: str, version: str) -> bool:
+        """Whether a checkpoint with these was trained on this data."""
+        place, _, digest = self.version.partition(":")
+        if not version:  # Earlier releases had that digest as the fingerprint.
+            return fingerprint in (self.fingerprint, self.fingerprint_with_values, digest or None)
+        return fingerprint == self.fingerprint and (version == self.version or not version.startswith(place))
+
     def describe_trees(self) -> str | None:
         if not self.num_shared:
             return None
@@ -66,9 +79,10 @@ class Data:
         )
 
 
-def check_sources(data: DataConfig) -> None:
-    """Refuse what can be refused without reading a file."""
-    find_sources(data)
+def check_sources(data: DataConfig, runs_here: bool = True) -> None:
+    """Refuse what can be refused without reading a file. Only a machine that trains need reach a URL."""
+    if runs_here or not any(map(is_url, (*data.path, *data.eval_path))):
+        find_sources(data)
     check_tokenizer_keys(data)
 
 
@@ -78,6 +92,7 @@ def is_packed(spec: DataSpec, training: bool = True) -> bool:
     return _is_packed(spec, [*train, *held_out])
 
 
+@naming_urls()
 def load_data(
     spec: DataSpec,
     pretrained_dir: Path | None,
@@ -96,16 +111,16 @@ def load_data(
     builder = reader(config, seq_len, pretrained_dir, vocab_size, show_progress, spec.sharing)
     packed = builder.is_always_packed or builder.is_always_trees
     packed = packed or _is_packed(spec, [*train_sources, *eval_sources])
-    train_sources = [source.fetched() for source in train_sources]
-    eval_sources = [source.fetched() for source in eval_sources]
+    notes = _notes_on_sources(config, train_sources, eval_sources)
+    train_sources = [source.fetched(show_progress) for source in train_sources]
+    eval_sources = [source.fetched(show_progress) for source in eval_sources]
     for trained, evaluated in product(train_sources, eval_sources):
         if trained.hub and evaluated.hub:
             check_disjoint(trained.hub, evaluated.hub)
 
-    builder.notes += _notes_on_sources(config, train_sources, eval_sources)
+    builder.notes += notes
     train, held_out = _divided(spec, builder, train_sources)
     held_out += [builder.parts(each, _files_are_documents(spec, each))[0] for each in eval_sources]
-    fingerprint = _fingerprint(spec, train)
     parts = list(chain(*train))
     of_text = [part.corpus for part in parts if part.corpus and part.corpus.has_text]
 
@@ -124,8 +139,9 @@ def load_data(
         shares_prefixes=any(part.shares_prefixes for part in parts),
         num_places=sum(part.num_places for part in parts),
         num_shared=sum(part.num_shared for part in parts),
-        notes=list(dict.fromkeys(builder.notes)),
-        fingerprint=fingerprint,
+        notes=list(map(with_urls, dict.fromkeys(builder.notes))),
+        fingerprint=_fingerprint(spec, _identities(train, outlined=True)),
+        version=f"{digest_of([x.url for x in parts if x.url])}:{_fingerprint(spec, _identities(train))}",
         eval_fingerprint=digest_of(_identities(held_out), seq_len),
         tokenizer_name=_tokenizer_name(spec, builder) if of_text else None,
         tokenizer_size=of_text[0].tokenizer_size if of_text else None,
@@ -249,15 +265,15 @@ def _rows(sources: Sequence[Sequence[Part]]) -> list[list[Rows]]:
     return [[part.rows for part in parts] for parts in sources]
 
 
-def _fingerprint(spec: DataSpec, sources: Sequence[Sequence[Part]]) -> str:
+def _fingerprint(spec: DataSpec, identities: list[object]) -> str:
     """Checkpoints store it, so the same tokens in the same order must give the same one in every release."""
     shares = str(shares_of(spec.config.weights or [1]))
-    return digest_of(_identities(sources), spec.seq_len, _shuffle_seed(spec), shares)
+    return digest_of(identities, spec.seq_len, _shuffle_seed(spec), shares)
 
 
-def _identities(sources: Sequence[Sequence[Part]]) -> list[object]:
+def _identities(sources: Sequence[Sequence[Part]], outlined: bool = False) -> list[object]:
     identities: list[object] = []
     for parts in sources:
-        identities += [part.identity for part in parts]
+        identities += [part.outline if outlined and part.outline else part.identity for part in parts]
         identities.append([part.rows.num_rows for part in parts])
     return identities

@@ -16,10 +16,11 @@ from hyperlaunch.data.corpus.prepare import Corpus, Read, prepare
 from hyperlaunch.data.pairs import PairSamples
 from hyperlaunch.data.pictures.processor import ProcessorSpec
 from hyperlaunch.data.records.media import PICTURE_ENDINGS
-from hyperlaunch.data.samples import PackedRows, Rows, Samples, Windows
+from hyperlaunch.data.samples import FetchedWindows, PackedRows, Rows, Samples, Windows
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.formats import RECORDS, TOKENS, format_of
-from hyperlaunch.data.sources.token_files import TokenFile, check_token_file
+from hyperlaunch.data.sources.token_files import TokenFile, beyond_vocabulary, check_token_file
+from hyperlaunch.data.sources.token_objects import TokenObject, check_token_objects
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles, check_reads_bytes, find_tokenizer
 from hyperlaunch.errors import InputError
@@ -34,7 +35,7 @@ class Part:
 
     rows: Rows
     identity: object
-    """What goes into the fingerprint."""
+    """It changes when any of the tokens does."""
     num_documents: int
     num_tokens: int
     corpus: Corpus | None
@@ -43,6 +44,10 @@ class Part:
     """As in `Packing`."""
     shares_prefixes: bool = False
     """Whether its rows follow from `data.share_prefixes`. A pair shares its prompt in any case."""
+    outline: object = None
+    """For a token file, what the fingerprint has in place of `identity`, since it is known without a pass."""
+    url: str | None = None
+    """That of a token file whose `identity` stands for its version there, and not for its tokens."""
 
 
 @dataclass
@@ -85,7 +90,7 @@ class PartBuilder:
         num_notes, kept, held_out = len(self.notes), [], []
         for content, is_stream in self._contents(source, files_are_documents):
             self._check_vocabulary(content)
-            name = str(content.file) if isinstance(content, TokenFile) else source.name
+            name = content.file if isinstance(content, TokenFile) else source.name
             if is_stream or isinstance(content, TokenFile):
                 tokens = range(content.num_tokens)
                 if holdout:
@@ -111,8 +116,12 @@ class PartBuilder:
         self, source: Source, files_are_documents: bool
     ) -> Iterator[tuple[Corpus | TokenFile, bool]]:
         """Each with whether it is one stream of tokens, and not documents to pack."""
-        for file in source.of_format(*TOKENS):
-            yield check_token_file(file, self.show_progress), True
+        if source.objects:
+            objects = [source.objects[file] for file in source.of_format(*TOKENS)]
+            is_held_out = source.key.startswith("data.eval_")
+            yield from ((each, True) for each in check_token_objects(objects, is_held_out, self.vocab_size))
+        else:
+            yield from ((check_token_file(x, self.show_progress), True) for x in source.of_format(*TOKENS))
         if files := source.of_format("text"):
             yield self._corpus(source, files), not files_are_documents
         if files := source.of_format(*RECORDS):
@@ -151,6 +160,8 @@ class PartBuilder:
 
     def _windows(self, name: str, stream: Corpus | TokenFile, tokens: range) -> Part:
         rows = Windows(stream.read, tokens, self.seq_len)
+        if isinstance(stream, TokenObject):
+            rows = FetchedWindows(stream, tokens, self.seq_len)
         unused = len(tokens) - 1 - rows.num_rows * self.seq_len
         if tokens and not rows.num_rows:
             self.notes.append(
@@ -164,7 +175,9 @@ class PartBuilder:
         is_whole = len(tokens) == stream.num_tokens
         identity = stream.digest if is_whole else [stream.digest, tokens.start, tokens.stop]
         if isinstance(stream, TokenFile):
-            return Part(rows, identity, 1, len(tokens), None)
+            outline = stream.outline if is_whole else [stream.outline, tokens.start, tokens.stop]
+            url = stream.file if isinstance(stream, TokenObject) and not stream.is_scanned else None
+            return Part(rows, identity, 1, len(tokens), None, outline=outline, url=url)
         return Part(rows, identity, stream.num_documents, len(tokens), stream)
 
     def _packed(
@@ -237,18 +250,10 @@ class PartBuilder:
         if self.vocab_size is None or stream.largest_token < self.vocab_size:
             return
         if isinstance(stream, TokenFile):
-            where, fix = f"{stream.file}, index {stream.largest_at}", "Tokenize with the model's tokenizer"
+            where, is_text = f"{stream.file}, index {stream.largest_at}", False
         else:
-            where = stream.place(stream.document_at(stream.largest_at))
-            fix = (
-                "Set data.tokenizer to the model's"
-                if stream.has_text
-                else "Tokenize with the model's tokenizer"
-            )
-        raise InputError(
-            f"{where}: token {stream.largest_token} is beyond the model's vocabulary of {self.vocab_size}. "
-            f"{fix}, or use a model with a vocabulary of {stream.largest_token + 1} or more."
-        )
+            where, is_text = stream.place(stream.document_at(stream.largest_at)), stream.has_text
+        raise beyond_vocabulary(where, stream.largest_token, self.vocab_size, is_text)
 
 
 class PairBuilder(PartBuilder):

@@ -13,6 +13,7 @@ from hyperlaunch.data.corpus.prepare import Corpus
 from hyperlaunch.data.corpus.trees import subtree_ends
 from hyperlaunch.data.order import dealt, mixed, shares_of, shuffled
 from hyperlaunch.data.pictures.gallery import NO_PICTURE, PICTURES, Gallery
+from hyperlaunch.data.sources.token_objects import Span, TokenObject, read_spans
 
 IGNORED = -100
 _ROWS_AT_ONCE = 4096
@@ -53,6 +54,17 @@ class Windows:
 
     def sizes(self, index: int) -> np.ndarray:
         return np.zeros(0, np.int64)
+
+
+class FetchedWindows(Windows):
+    """Those of a file at a URL. A batch asks for all of its own at once."""
+
+    def __init__(self, file: TokenObject, span: range, seq_len: int) -> None:
+        super().__init__(file.read, span, seq_len)
+        self._file, self._seq_len = file, seq_len
+
+    def span(self, index: int) -> Span:
+        return Span(self._file, self._start + index * self._seq_len, self._seq_len + 1)
 
 
 class PackedRows:
@@ -184,10 +196,16 @@ class Samples:
         tokens = np.zeros((len(numbers), self._seq_len), np.int64)
         labels = np.full_like(tokens, IGNORED)
         positions = tokens + np.arange(self._seq_len)
+        spans = {}
         for row, number in enumerate(numbers):
-            if number is not None:
-                part, at = self._part_of(number)
+            part, at = (None, 0) if number is None else self._part_of(number)
+            if isinstance(part, FetchedWindows):
+                spans[row] = part.span(at)
+            elif part is not None:
                 part.fill(at, tokens[row], labels[row], positions[row])
+        if spans:
+            windows = np.stack(read_spans(list(spans.values())), dtype=np.int64, casting="unsafe")
+            tokens[list(spans)], labels[list(spans)] = windows[:, :-1], windows[:, 1:]
         arrays = {"tokens": tokens, "labels": labels, "is_sample": np.array([x is not None for x in numbers])}
         if self._gallery is not None:
             arrays[PICTURES] = self._pictures_of(self._gallery, numbers, tokens)

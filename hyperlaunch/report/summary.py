@@ -9,11 +9,13 @@ from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.layout import Mesh
 from hyperlaunch.config.schema.model import LoraConfig, ModelConfig
 from hyperlaunch.config.schema.training import TrainConfig
+from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.data.custom_dataset import DatasetSamples
 from hyperlaunch.data.load import Data
 from hyperlaunch.data.prompts import PromptSamples
 from hyperlaunch.data.run_length import RunLength
+from hyperlaunch.machine.urls import is_url
 from hyperlaunch.models.build import BuiltModel
 
 
@@ -88,7 +90,9 @@ def _tokenizer(data: Data) -> str:
 
 def _paths(config: DataConfig) -> str:
     paths = config.path
-    names = short_path(Path(paths[0])) if paths else "Python's standard library"
+    if not paths:
+        return "Python's standard library"
+    names = shown(paths[0]) if is_url(paths[0]) else short_path(Path(paths[0]))
     return f"{names} and {len(paths) - 1} more" if len(paths) > 1 else names
 
 

@@ -32,10 +32,11 @@ def decide_start(
     job: Job, store: CheckpointStore, data: Data, open_checkpoint: Callable[[int | None], Checkpoint | None]
 ) -> Start:
     """`open_checkpoint` gives that of a step, or for None the newest whole one. Changes are refused here."""
-    run, chosen = job.recipe, step_to_go_back_to(job, store, data.fingerprint)
+    run, chosen = job.recipe, step_to_go_back_to(job, store, data)
     saved = open_checkpoint(chosen)
     if saved is None:
-        return Start(Progress(0, 0, data.fingerprint, {}), RunLength(run.train, len(data.train)))
+        progress = Progress(0, 0, data.fingerprint, {}, data_version=data.version)
+        return Start(progress, RunLength(run.train, len(data.train)))
 
     notes = [f"Resuming after step {saved.step}, from {saved.folder}."]
     if run.checkpoint.resume_from not in (None, saved.step):
@@ -44,8 +45,8 @@ def decide_start(
             f"The run has gone back to checkpoint.resume_from={run.checkpoint.resume_from} with these "
             "settings before, so it goes on from its newest checkpoint.",
         )
-    progress = replace(saved.progress, data_fingerprint=data.fingerprint)
-    if saved.progress.data_fingerprint in (data.fingerprint, data.fingerprint_with_values):
+    progress = replace(saved.progress, data_fingerprint=data.fingerprint, data_version=data.version)
+    if data.is_same_as(saved.progress.data_fingerprint, saved.progress.data_version):
         notes += check_changes(run, saved.folder)
     elif migrations.is_rendered_anew(saved.format, data.has_records) and names_same_data(run, saved.folder):
         notes += [*check_changes(run, saved.folder), migrations.RENDERED_ANEW]
@@ -59,7 +60,7 @@ def decide_start(
     return Start(progress, length, saved, chosen is not None and max(store.steps()) > chosen, notes)
 
 
-def step_to_go_back_to(job: Job, store: CheckpointStore, data_fingerprint: str | None = None) -> int | None:
+def step_to_go_back_to(job: Job, store: CheckpointStore, data: Data | None = None) -> int | None:
     """The step of `checkpoint.resume_from`, or None for the newest checkpoint.
 
     A restart or a requeue repeats the command, and must not go back a second time. It finds a newer
@@ -70,7 +71,7 @@ def step_to_go_back_to(job: Job, store: CheckpointStore, data_fingerprint: str |
         return None
     if (newest := newest_checkpoint(store)) is not None:
         folder, progress = newest.folder, newest.progress
-        is_same_data = data_fingerprint in (None, progress.data_fingerprint)
+        is_same_data = data is None or data.is_same_as(progress.data_fingerprint, progress.data_version)
         is_within_run = job.recipe.train.steps is None or progress.step <= job.recipe.train.steps
         if wanted < progress.step and is_within_run and is_same_data and is_same_attempt(job.recipe, folder):
             return None

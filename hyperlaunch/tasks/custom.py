@@ -14,7 +14,7 @@ from hyperlaunch.data.custom_dataset import CustomDataset
 from hyperlaunch.data.load import Data, data_of_dataset
 from hyperlaunch.data.sources.files import Source
 from hyperlaunch.data.sources.find import find_sources
-from hyperlaunch.data.sources.formats import RECORDS
+from hyperlaunch.data.sources.formats import RECORDS, naming_urls
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.data.tokenizer import Tokenizer, load_tokenizer
 from hyperlaunch.data.tokenizer_files import find_tokenizer
@@ -84,6 +84,7 @@ class CustomTask(CustomLoss):
     def is_packed(self, spec: DataSpec, training: bool = True) -> bool:
         return False
 
+    @naming_urls()
     def load_data(
         self,
         spec: DataSpec,

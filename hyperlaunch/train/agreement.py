@@ -31,6 +31,9 @@ def check_same_data(data: Data, world: World) -> None:
         "The fingerprint of the training data": data.fingerprint,
         "The fingerprint of the evaluation data": data.eval_fingerprint,
     }
+    place, _, digest = data.version.partition(":")
+    if len(set(world.gather(place))) == 1 and digest != data.fingerprint:
+        facts["The version of the training data"] = digest
     _check_same(facts, world, "Give every node the same files and tokenizer.")
 
 

@@ -57,8 +57,9 @@ class DataConfig(Section):
     prefix = "data"
     path: tuple[str, ...] = key(
         (),
-        "Files, folders, globs or data sets of the hub to train on. Empty: Python's standard library.",
+        "Files, folders, globs, URLs or data sets of the hub to train on. Empty: Python's standard library.",
         or_name=looks_like_hub_id,
+        or_url=True,
     )
     target: str | None = key(
         None,
@@ -69,7 +70,7 @@ class DataConfig(Section):
     weights: tuple[float, ...] = key(
         (), "Each path's share of the sequences. Empty: every sequence once in an epoch."
     )
-    eval_path: tuple[str, ...] = key((), "Files, folders or globs to evaluate on.", path=True)
+    eval_path: tuple[str, ...] = key((), "Files, folders, globs or URLs to evaluate on.", or_url=True)
     eval_fraction: float = key(
         0.0, "The share of the records of data.path to hold out for evaluation.", minimum=0, maximum=1
     )

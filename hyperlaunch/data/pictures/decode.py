@@ -17,6 +17,8 @@ import numpy as np
 
 from hyperlaunch.data.records.fields import BadRecord, shown
 from hyperlaunch.data.records.media import BASE64_PICTURE
+from hyperlaunch.data.sources.formats import with_urls
+from hyperlaunch.machine.urls import is_url
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -54,6 +56,11 @@ def source_of(given: Any, folder: Path) -> Source:
         raise BadRecord(f"pictures are not read from {scheme[0]}. Download them, and give their paths.")
     elif BASE64_PICTURE.fullmatch(text) and not os.path.exists(folder / text):
         return _from_base64(text)
+    if is_url(with_urls(f"{folder}/")) and not os.path.isabs(os.path.expanduser(text)):
+        raise BadRecord(
+            f"the picture {shown(text)} is named relative to a file at a URL, and pictures are not read from "
+            "there. Put their bytes into the records, as Parquet files do, or download the folder."
+        )
     file = folder / os.path.expanduser(text)
     if "\\" in text and not os.path.exists(file):  # The data was written on Windows.
         return folder / text.replace("\\", "/")

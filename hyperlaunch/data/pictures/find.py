@@ -13,7 +13,7 @@ from hyperlaunch.data.records.fields import FieldNames
 from hyperlaunch.data.records.media import MEDIA_FIELDS
 from hyperlaunch.data.records.pictures import PLACEHOLDER, holds_picture, picture_fields
 from hyperlaunch.data.sources.files import Source
-from hyperlaunch.data.sources.formats import RECORDS
+from hyperlaunch.data.sources.formats import RECORDS, naming_urls
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.hub.model_files import CONFIG, read_json
 
@@ -27,6 +27,7 @@ def has_tower(pretrained_dir: Path | None) -> bool:
     return bool(read_json(pretrained_dir / CONFIG).get("vision_config"))
 
 
+@naming_urls()
 def has_pictures(config: DataConfig, sources: Iterable[Source], pretrained_dir: Path | None) -> bool:
     """It reads up to the first picture, and keeps the answer for each file.
 

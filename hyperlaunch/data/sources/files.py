@@ -1,18 +1,20 @@
-"""Which files a path, a folder or a glob stands for."""
+"""Which files a path, a folder, a glob or a URL stands for."""
 
 import glob
 import os
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hyperlaunch.config.schema.data import looks_like_hub_id
-from hyperlaunch.data.sources.formats import ENDINGS, RECORDS, format_of
+from hyperlaunch.data.sources.formats import ENDINGS, RECORDS, TOKENS, format_of
 from hyperlaunch.data.sources.hub import HubSplit, download_split
+from hyperlaunch.data.sources.objects import Object, download, find_objects
 from hyperlaunch.data.sources.saved import without_metadata
 from hyperlaunch.data.sources.split_names import TRAIN, by_split
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.machine.urls import is_url
 
 # Beside files of other formats, these are more often an index, a list of labels or weights than data.
 _SIDE_FORMATS = ("csv", "tsv", "arrow", "bin")
@@ -29,6 +31,8 @@ class Source:
     hub: HubSplit | None = None
     held_out: tuple[Path, ...] = ()
     """The entry's files that are not trained on, since they belong to another split or to data.eval_path."""
+    objects: Mapping[Path, Object] = field(default_factory=dict, compare=False)
+    """For an entry that is a URL, what each of its files stands for."""
 
     @property
     def has_records(self) -> bool:
@@ -37,7 +41,12 @@ class Source:
     def of_format(self, *formats: str) -> tuple[Path, ...]:
         return tuple(file for file in self.files if format_of(file) in formats)
 
-    def fetched(self) -> "Source":
+    def fetched(self, show_progress: bool = False) -> "Source":
+        """With its text and its records on this machine. Tokens are read where they lie."""
+        if wanted := [file for file in self.files if file in self.objects and format_of(file) not in TOKENS]:
+            copies = download([self.objects[file] for file in wanted], show_progress)
+            copy_of = dict(zip(wanted, copies, strict=True))
+            return replace(self, files=tuple(copy_of.get(file, file) for file in self.files))
         return replace(self, files=(download_split(self.hub).file,)) if self.hub else self
 
 
@@ -52,8 +61,9 @@ def default_source() -> Source:
 
 def find_source(key: str, entry: str) -> Source:
     """Expand one entry. A name that exists is taken as it stands, whatever characters it has."""
+    objects = find_objects(key, entry) if is_url(entry) else {}
     try:
-        found = sorted({file for match in _matches(key, entry) for file in _walk(match, set())})
+        found = sorted(objects or {file for match in _matches(key, entry) for file in _walk(match, set())})
     except OSError as error:
         raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}. Check the path.") from None
     found = without_metadata(key, found)
@@ -66,10 +76,12 @@ def find_source(key: str, entry: str) -> Source:
         problem = "has an unknown ending" if found == [Path(entry)] else "holds no data file"
         raise InputError(f"{key}: {entry} {problem}. Use files that end in {ENDINGS}.")
     for file in files:
-        if not (file.is_file() and os.access(file, os.R_OK)):
+        if objects and file not in objects:  # A saved data set names its own files.
+            raise InputError(f"{key}: {file} does not exist. Save the data set again.")
+        if not objects and not (file.is_file() and os.access(file, os.R_OK)):
             raise InputError(f"{key}: {file} is not a readable file. Check its link and its permissions.")
     used = {*files, *(file.with_suffix(".idx") for file in files if format_of(file) == "bin")}
-    return Source(key, entry, files, tuple(file for file in found if file not in used))
+    return Source(key, entry, files, tuple(file for file in found if file not in used), objects=objects)
 
 
 def _matches(key: str, entry: str) -> list[Path]:

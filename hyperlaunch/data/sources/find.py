@@ -1,19 +1,20 @@
-"""What the keys of `data` name to train and to evaluate on. It reads no data and needs no network."""
+"""What the keys of `data` name to train and to evaluate on. It lists files and objects, and reads no data."""
 
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from hyperlaunch.config.schema.data import DataConfig, FieldsConfig, looks_like_hub_id
 from hyperlaunch.data.sources.files import Source, default_source, find_source
+from hyperlaunch.data.sources.formats import naming_urls
 from hyperlaunch.data.sources.hub import HubSplit, check_installed
 from hyperlaunch.data.sources.saved import has_splits, split_folder
 from hyperlaunch.data.sources.split_names import ALL, TRAIN, UNNAMED, by_split, split_named
 from hyperlaunch.errors import InputError, did_you_mean
 
 
+@naming_urls()
 def find_sources(config: DataConfig, training: bool = True) -> tuple[list[Source], list[Source]]:
     """The sources of `data.path`, and those that are only evaluated on.
 
@@ -47,7 +48,7 @@ def _local_sources(config: DataConfig, must_exist: bool) -> dict[int, Source]:
     """The entries that are files, plain folders or globs, by their place in `data.path`."""
     hub_ids, sources = _hub_ids(config), {}
     for at, entry in enumerate(config.path):
-        if at not in hub_ids and not has_splits(Path(entry)):
+        if at not in hub_ids and not has_splits(entry):
             with nullcontext() if must_exist else suppress(InputError):
                 sources[at] = find_source("data.path", entry)
     return sources
@@ -62,7 +63,7 @@ def _splits(
     divided = [
         at
         for at, entry in enumerate(config.path)
-        if at in revisions or has_splits(Path(entry)) or (at in local and by_split(local[at].files))
+        if at in revisions or has_splits(entry) or (at in local and by_split(local[at].files))
     ]
     sources = {}
     for at, name in _one_for_each(key, names, divided, "data set with splits").items():
@@ -75,7 +76,7 @@ def _splits(
         elif at in local:
             sources[at] = _named_files(local[at], key, split, config)
         else:
-            sources[at] = find_source(key, str(split_folder(Path(entry), key, split)))
+            sources[at] = find_source(key, split_folder(entry, key, split))
     return sources
 
 

@@ -1,7 +1,13 @@
 """What a file holds, by its ending."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from hyperlaunch.errors import InputError
+from hyperlaunch.machine.folders import cache_folder
 
 RECORDS = ("json", "csv", "tsv", "parquet", "arrow")
 COLUMNAR = ("parquet", "arrow")
@@ -25,4 +31,22 @@ def format_of(file: Path) -> str | None:
 
 def place(file: Path, number: int) -> str:
     """Where a record stands, for a message."""
-    return f"{file}, row {number}" if format_of(file) in COLUMNAR else f"{file}:{number}"
+    return with_urls(f"{file}, row {number}" if format_of(file) in COLUMNAR else f"{file}:{number}")
+
+
+def with_urls(text: str) -> str:
+    """For a message: the URL of each object in place of the path that `objects.py` gives it or its copy."""
+    if ":/" not in text:
+        return text
+    text = re.sub(re.escape(str(cache_folder("data"))) + r"/v\d+/objects/[0-9a-f]{32}/", "", text)
+    text = re.sub(r"(?<![\w/.+-])([a-z][a-z0-9+.-]+):/(?!/)", r"\1://", text)
+    return re.sub(r"\bfile://(?!/)", "file:///", text)
+
+
+@contextmanager
+def naming_urls() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (with_urls(str(error)),)
+        raise

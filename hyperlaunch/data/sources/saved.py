@@ -1,27 +1,32 @@
 """The folders that the `datasets` library writes with `save_to_disk`. They are read without it."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.data.sources.objects import exists, url_of
 from hyperlaunch.errors import InputError, did_you_mean
+from hyperlaunch.machine.urls import Url, is_url
 
 _SPLITS_FILE, _STATE_FILE, _INFO_FILE = "dataset_dict.json", "state.json", "dataset_info.json"
 
 
-def has_splits(folder: Path) -> bool:
+def has_splits(folder: str) -> bool:
     """Whether it is a saved `DatasetDict`, which has a folder for each split."""
-    return (folder / _SPLITS_FILE).is_file()
+    if is_url(folder):
+        return exists("data.path", Url(folder) / _SPLITS_FILE)
+    return Path(folder, _SPLITS_FILE).is_file()
 
 
-def split_folder(folder: Path, key: str, split: str) -> Path:
-    splits = _read_list(folder / _SPLITS_FILE, "splits")
+def split_folder(folder: str, key: str, split: str) -> str:
+    splits = _read_list(Path(folder, _SPLITS_FILE), "splits")
     if split not in splits:
         raise InputError(
             f"{key}: {folder} has no split {split}.{did_you_mean(split, splits)} "
             f"Set {key} to one of {', '.join(splits)}."
         )
-    return folder / split
+    return os.path.join(folder, split)
 
 
 def without_metadata(key: str, files: list[Path]) -> list[Path]:
@@ -48,6 +53,6 @@ def without_metadata(key: str, files: list[Path]) -> list[Path]:
 
 def _read_list(file: Path, name: str) -> list[Any]:
     try:
-        return list(json.loads(file.read_bytes())[name])
+        return list(json.loads(url_of(file).read() if is_url(file) else file.read_bytes())[name])
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{file} is not as save_to_disk writes it. Save the data set again.") from None

@@ -46,6 +46,7 @@ class Progress:
     precision: str = "fp32"  # What precision=auto came to; an export takes it
     loss_scale: dict[str, float] | None = None  # In fp16
     pretrained_sha256: dict[str, str] | None = None  # Of the model's config and of a teacher, by their keys
+    data_version: str = ""  # See `Data.version`
 
 
 @dataclass(frozen=True)
