@@ -41,18 +41,29 @@ def rewards_of(config: ObjectiveConfig) -> list[Reward]:
         )
     short = [target.replace(":", ".").rpartition(".")[2] for target in targets]
     names = [name if short.count(name) == 1 else target for name, target in zip(short, targets, strict=True)]
-    functions = names[: len(config.rewards)]
-    for name, arguments in config.reward_args.items():
-        if name not in functions or not isinstance(arguments, Mapping):
-            raise InputError(
-                f"objective.reward_args.{name} must be the name of a function in objective.rewards, and hold "
-                f"its arguments, as in objective.reward_args.matches_pattern.pattern=TEXT."
-                f"{did_you_mean(name, set(functions) - {name})}"
-            )
+    arguments = _arguments_by_function(config.reward_args, names[: len(config.rewards)])
     return [
-        Reward(name, target, weight, config.reward_args.get(name, {}))
+        Reward(name, target, weight, arguments.get(name, {}))
         for name, target, weight in zip(names, targets, weights, strict=True)
     ]
+
+
+def _arguments_by_function(given: Mapping[str, Any], functions: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """A recipe nests them, and an override names one as `FUNCTION.ARGUMENT`."""
+    found: dict[str, dict[str, Any]] = {name: {} for name in functions}
+    for key, value in sorted(given.items()):  # So an override comes after its function's entry.
+        name, _, argument = key.rpartition(".")
+        if key in found and isinstance(value, Mapping):
+            found[key] |= value
+        elif name in found:
+            found[name][argument] = value
+        else:
+            raise InputError(
+                f"objective.reward_args.{key} names no argument of a function in objective.rewards."
+                f"{did_you_mean(name or key, set(functions) - {key})} Write it as in "
+                "objective.reward_args.matches_pattern.pattern=TEXT."
+            )
+    return found
 
 
 def import_reward(reward: Reward, search_path: Sequence[str]) -> Callable[..., Any]:

@@ -43,7 +43,7 @@ def test_functions_get_what_trl_gives_them_and_are_weighted(tmp_path):
     """
     names = ["seen", "together", "hyperlaunch.rewards.exact_match"]
     job = job_with(
-        tmp_path, source, names, reward_weights=(1, 0.5, 10), reward_args={"together": {"scale": 2}}
+        tmp_path, source, names, reward_weights=(1, 0.5, 10), reward_args={"together.scale": 2, "together": {"scale": 7}}
     )
     with collecting(job, ECHO) as collector:
         rollouts = collector.collect(5, [0, 1], 4)
