@@ -41,11 +41,14 @@ def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]
 
 
 def _accepted(answer: Any) -> list[str]:
-    """An empty cell of a table is no answer. If it were, saying nothing would be right."""
-    texts = [
-        str(each).strip() for each in (answer if isinstance(answer, list) else [answer]) if each is not None
-    ]
-    return [text for text in texts if text]
+    """An empty cell is no answer. pandas writes it as NaN, and a whole number in its column as 7.0."""
+    texts = []
+    for each in answer if isinstance(answer, list) else [answer]:
+        if isinstance(each, float) and each.is_integer():
+            texts.append(str(int(each)))
+        if each is not None and each == each and str(each).strip():
+            texts.append(str(each).strip())
+    return texts
 
 
 def _check_pattern(pattern: Any = "") -> None:

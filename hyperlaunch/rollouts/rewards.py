@@ -4,6 +4,7 @@ A function is called once for each group, so a failure has one record, and no la
 """
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -111,4 +112,4 @@ def check_columns(
 def weighted_sum(values: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
     """None if no function has a verdict."""
     terms = [weights[name] * value for name, value in values.items() if value is not None]
-    return sum(terms) if terms or not values else None
+    return math.fsum(terms) if terms or not values else None

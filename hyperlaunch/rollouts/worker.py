@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -21,9 +22,11 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
+from hyperlaunch.data.printable import printable
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.forking import kill_group_on_close
 from hyperlaunch.launch.ranks.round_result import describe_exit
+from hyperlaunch.machine.urls import without_credentials
 from hyperlaunch.user_code.targets import own_place
 
 _POLL_S = 0.25
@@ -128,7 +131,10 @@ class Worker:
         return None, ""
 
     def _explain_exit(self, subject: str) -> NoReturn:
-        code = self._process.wait()
+        try:
+            code = self._process.wait(5 * _PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            raise HyperlaunchError(f"{subject} has closed files that it did not open. Fix it.") from None
         if -code in (signal.SIGKILL, *_STOP_SIGNALS):  # It came from outside, so a restart may help.
             raise ChildProcessError(f"{subject} was killed by signal {-code}, perhaps for lack of memory.")
         raise HyperlaunchError(f"{subject} ended its process, which {describe_exit(code)}") from None
@@ -220,7 +226,10 @@ def _fail(index: int, error: BaseException) -> NoReturn:
         text = f"failed: {error}"
     else:
         place = own_place(traceback.extract_tb(error.__traceback__))
-        said = ascii(" ".join(str(error).split()).rstrip(".")[:500])[1:-1]  # It may quote the model.
+        said = " ".join(str(error).split()).rstrip(".")[
+            :500
+        ]  # It may quote the model, or a server's address.
+        said = printable(re.sub(r"[\w+]+://\S+", lambda url: without_credentials(url[0]), said))
         text = f"raised {type(error).__name__}{f' at {place}' if place else ''}{f': {said}' if said else ''}."
     _tell("failed", index, text)
     os._exit(1)

@@ -117,6 +117,8 @@ def test_the_fingerprint_follows_the_columns_and_not_the_format(tmp_path):
             r"p.jsonl:1: .*no field prompt or messages; it has question.*data.fields.prompt",
         ),
         ({"prompt": None}, {}, "p.jsonl:1: the field prompt is null"),
+        ({"prompt": '[{"role": "user", "content": "a'}, {}, "p.jsonl:1: .* is text where a list belongs"),
+        ({"messages": "a"}, {}, "p.jsonl:1: .* is text where a list belongs"),
         (["a"], {}, "p.jsonl:1: .* is not a record"),
         ({"prompt": {"a": 1}}, {}, "p.jsonl:1: prompt is .* not text"),
         ({"messages": [{"role": "assistant", "content": "a"}]}, {}, "nothing ahead of its answer"),

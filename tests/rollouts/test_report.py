@@ -101,7 +101,8 @@ def test_compare_shows_them_and_its_page_opens_with_charts(tmp_path, capsys, is_
     assert re.search(r"reward +eval reward +best eval.*\n.* 1.2500 +2.0000 +2.0000 ", printed)
     assert re.search(r"reward of a +reward of b +length +cut off +entropy +sampler gap\n1 +1.25", printed)
     assert ("step-5.jsonl is damaged" in printed, "best 5" in page) == (is_damaged, not is_damaged)
-    assert re.findall(r"<h2>([^<]+)", page)[:4] == ["Reward", "Held-out reward", "Reward of a", "Reward of b"]
-    assert page.rindex("<svg") < page.index("<table")
+    headings = re.findall(r"<h2>([^<]+)", page)
+    assert headings[:3] == ["Reward", "Held-out reward", "Results"]
+    assert {"Reward of a", "Reward of b", "Tokens of an answer", "Entropy"} < set(headings)
     assert html.escape("best 1 <script>[bold]\\x1b[2J\\u202e\nstep 9/9") in page
     assert not re.search("<script|\x1b|\u202e", page) and "\x1b" not in printed

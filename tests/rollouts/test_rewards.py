@@ -43,7 +43,11 @@ def test_functions_get_what_trl_gives_them_and_are_weighted(tmp_path):
     """
     names = ["seen", "together", "hyperlaunch.rewards.exact_match"]
     job = job_with(
-        tmp_path, source, names, reward_weights=(1, 0.5, 10), reward_args={"together.scale": 2, "together": {"scale": 7}}
+        tmp_path,
+        source,
+        names,
+        reward_weights=(1, 0.5, 10),
+        reward_args={"together.scale": 2, "together": {"scale": 7}},
     )
     with collecting(job, ECHO) as collector:
         rollouts = collector.collect(5, [0, 1], 4)
@@ -83,6 +87,7 @@ def fault(body, message, is_async=False, slow=True):
     [
         fault("1 / 0", r"raised ZeroDivisionError at .*own_\w+.py:6: division by zero", slow=False),
         fault("1 / 0", r"raised ZeroDivisionError at .*own_\w+.py:6", is_async=True),
+        fault("int('https://me:key@host/a?key=1\\x1b')", r"raised ValueError .*'https://host/a\.$"),
         fault("sys.exit()", "raised SystemExit"),
         fault("os._exit(3)", "ended its process, which exited with status 3"),
         fault("[0, float('nan')]", "returned NaN as a reward", slow=False),
@@ -147,6 +152,7 @@ def test_what_cannot_work_is_refused_with_the_data(tmp_path, names, objective, m
 def test_exact_match():
     said = [" 7\n", [{"role": "assistant", "content": "<think>8</think>\n7"}], "b", "77", "", ""]
     assert rewards.exact_match(said, [7, "7", ["a", "b"], "7", "", None]) == [1, 1, 1, 0, None, None]
+    assert rewards.exact_match(["7", "nan", "<think>7"], [7.0, float("nan"), 7]) == [1, None, 0]
 
 
 def test_matches_pattern():

@@ -47,7 +47,7 @@ EXAMPLE_CHARS = 1 << 19
 """A chat, or a prompt with its completion, is tokenized whole up to this length."""
 # Tokenizers start a new word at these places, so the parts give the tokens of the whole.
 _CUTS = (re.compile(r"(?<=[^\W_])(?= [^\W\d_])"), re.compile(r"(?<=\S\n)(?=[^\W_])"))
-_LIKE_MESSAGES = re.compile(r"\[\s*\{\s*['\"](role|content|from)['\"]\s*:")
+LIKE_MESSAGES = re.compile(r"\[\s*\{\s*['\"](role|content|from)['\"]\s*:")
 _PROSE = re.compile(r"[^\W\d]\S* [^\W\d]\S* [^\W\d]")
 # Fields that say where a record comes from, and not what to learn from it. All others are used or reported.
 _BOOKKEEPING = re.compile(
@@ -240,7 +240,7 @@ class RecordReader:
             )
         if prompt and not completion and self._tokenizer.closing:
             self._findings.note("a completion is empty, which teaches the model to say nothing.")
-        if _LIKE_MESSAGES.match(prompt):
+        if LIKE_MESSAGES.match(prompt):
             parsed_list(prompt)  # It refuses messages that are broken.
         text = prompt + completion
         return Passage(line, text, [(len(prompt), len(text))], framed=bool(text))

@@ -9,8 +9,16 @@ from typing import Any
 from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.data.chat.conversation import CHAT_FIELDS, Conversation, holds_messages, read_prompt
-from hyperlaunch.data.corpus.passages import FileReader, Passage, in_parts
-from hyperlaunch.data.records.fields import BadRecord, is_empty, joined, shown, shown_name, whole_characters
+from hyperlaunch.data.corpus.passages import LIKE_MESSAGES, FileReader, Passage, in_parts
+from hyperlaunch.data.records.fields import (
+    BadRecord,
+    is_empty,
+    joined,
+    parsed_list,
+    shown,
+    shown_name,
+    whole_characters,
+)
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.media import is_media_field
 from hyperlaunch.data.records.pictures import IN_MESSAGE, listed_pictures, match_pictures, picture_fields
@@ -57,6 +65,9 @@ class _PromptReader:
         if not values:
             self._findings.note("a prompt is dropped, as it is empty.")
             return
+        is_of_messages = names == (self._fields.messages or ("messages",))
+        if isinstance(values[0], str) and (is_of_messages or LIKE_MESSAGES.match(values[0])):
+            parsed_list(values[0])  # It refuses messages that are broken.
         columns = self._columns(record, names)
         if self._is_chat(values[0], record):
             conversation = read_prompt(record, values, self._fields, self._findings)
