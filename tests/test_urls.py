@@ -5,7 +5,8 @@ import pytest
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.machine import urls
-from hyperlaunch.machine.urls import Unreachable, Url
+from hyperlaunch.machine.urls import Url
+from hyperlaunch.machine.outages import PATIENCE_VARIABLE, Unreachable
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_an_outage_is_waited_out_and_reported(bucket, monkeypatch, caplog):
     assert url.read() == b"kept"
     assert f"Cannot reach {url}" in caplog.text
     bucket.is_down = True
-    monkeypatch.setenv(urls.PATIENCE_VARIABLE, "0")
+    monkeypatch.setenv(PATIENCE_VARIABLE, "0")
     for use in (url.read, url.stat, url.parent.files, (url.parent / "*").glob):
         with pytest.raises(Unreachable):
             use()

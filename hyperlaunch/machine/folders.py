@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.machine.urls import is_url, without_credentials
+from hyperlaunch.machine.outages import without_credentials
+from hyperlaunch.machine.urls import is_url
 
 
 def refuse_url(given: str, path: str | os.PathLike[str], or_hub_id: bool = False) -> None:

@@ -5,48 +5,33 @@ FileNotFoundError, as a file does. A `Url` holds only its text, so it may be pic
 """
 
 import errno
-import logging
+import io
 import os
 import re
-import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from hyperlaunch.errors import HyperlaunchError, InputError
-
-log = logging.getLogger(__name__)
+from hyperlaunch.machine.outages import Outage, patience_s, waiting, without_credentials
 
 T = TypeVar("T")
 
-PATIENCE_VARIABLE = "HYPERLAUNCH_BUCKET_PATIENCE_S"
-_PATIENCE_S = 1800.0
 _FIRST_PATIENCE_S = 20.0  # A wrong endpoint looks like an outage.
-_REPORT_EVERY_S = 30.0
 _TIMEOUT_S, _SLOWEST_BYTES_PER_S = 60.0, 1e6
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 _MAY_NAME_A_USER = ("abfs", "abfss", "az", "sftp", "ssh", "hdfs", "webhdfs", "smb")
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 # One slash is enough, since `Path` drops the second. fsspec chains schemes, as in `simplecache::s3://`.
 _URL = re.compile(r"\s*[A-Za-z][\w+.:-]+:/")
-_SECRETS = re.compile(r"(?<=/)[^/@]*:.*@|(?<=/)[^/]*@|\?.*", re.DOTALL)
 
 # By process. Those of a parent stay here after a fork: freeing one would close the parent's connections.
 _filesystems: dict[tuple[int, str], Any] = {}
 
 
-class Unreachable(HyperlaunchError):
-    """The storage has not answered for as long as one may wait."""
-
-
 def is_url(path: object) -> bool:
     return _URL.match(str(path)) is not None
-
-
-def without_credentials(url: str) -> str:
-    """For a message. Whatever could be a secret is left out."""
-    return ascii(_SECRETS.sub("", url.strip()))[1:-1]
 
 
 @dataclass(frozen=True)
@@ -61,6 +46,8 @@ class Url:
     text: str
     patience_s: float | None = field(default=None, compare=False)
     """How long a call waits out an outage. None: as the environment says."""
+    before_write: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    """It may raise, before each attempt to change an object through this URL or one made from it."""
 
     @classmethod
     def parse(cls, text: str, given: str = "") -> "Url":
@@ -85,7 +72,7 @@ class Url:
         return self.text
 
     def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.text}/{name}", self.patience_s)
+        return replace(self, text=f"{self.text}/{name}")
 
     @property
     def scheme(self) -> str:
@@ -98,7 +85,7 @@ class Url:
     @property
     def parent(self) -> "Url":
         above = self.text.rpartition("/")[0]
-        return self if above.endswith("/") else Url(above, self.patience_s)
+        return self if above.endswith("/") else replace(self, text=above)
 
     def check(self, given: str = "") -> None:
         """A command's first request, which fails soon if the extra, the keys or the bucket are missing."""
@@ -107,7 +94,7 @@ class Url:
             fs.ls(path, detail=False, **options)
 
         try:
-            self._call(list_once, given=given, patience_s=min(_FIRST_PATIENCE_S, patience_s()))
+            replace(self, patience_s=min(_FIRST_PATIENCE_S, patience_s()))._call(list_once, given=given)
         except FileNotFoundError:
             return
 
@@ -145,38 +132,94 @@ class Url:
         return self._call(lambda fs, path, **more: fs.cat_file(path, start=start, end=end, **more), size)
 
     def write(self, content: bytes) -> None:
-        self._call(lambda fs, path, **options: fs.pipe_file(path, content, **options), len(content))
+        self._put(lambda fs, path, **options: fs.pipe_file(path, content, **options), len(content), False)
 
     def create(self, content: bytes) -> bool:
         """Write unless the object exists. `content` must be unique: it tells whether a retry has won."""
+        if self._put(lambda fs, path, **options: fs.pipe_file(path, content, **options), len(content), True):
+            return True
         try:
-            self._call(lambda fs, path, **options: fs.pipe_file(path, content, mode="create", **options))
-        except FileExistsError:
-            try:
-                return self.read() == content
-            except FileNotFoundError:
-                return False
-        return True
+            return self.read() == content
+        except FileNotFoundError:
+            return False
 
     def download(self, file: Path, size: int | None = None) -> None:
         """A failure may leave a part in `file`. See `folders.replacing`."""
         size = self.stat().size if size is None else size
         self._call(lambda fs, path, **options: fs.get_file(path, str(file), **options), size)
 
-    def upload(self, file: Path) -> None:
-        self._call(lambda fs, path, **options: fs.put_file(str(file), path, **options), file.stat().st_size)
+    def upload(self, file: Path, if_absent: bool = False) -> bool:
+        """Returns whether it has written."""
+        size = file.stat().st_size
+        return self._put(lambda fs, path, **options: fs.put_file(str(file), path, **options), size, if_absent)
 
     def copy(self, target: "Url", size: int = 0) -> None:
         """Within one bucket."""
-        self._call(lambda fs, path, **options: fs.cp_file(path, target._open()[1], **options), size)
+        source = self._open()[1]
+        target._put(lambda fs, path, **options: fs.cp_file(source, path, **options), size, False)
 
     def remove(self, names: Iterable[str]) -> None:
         """Remove the objects of these names below this one. One that is gone already is no failure."""
         for name in names:
-            try:
-                (self / name)._call(lambda fs, path, **options: fs.rm_file(path, **options))
-            except FileNotFoundError:
-                continue
+            with suppress(FileNotFoundError):
+                (self / name)._call(lambda fs, path, **options: fs.rm_file(path, **options), writes=True)
+
+    def remove_folder(self) -> None:
+        self.remove(self.files())
+        fs, path = self._open()
+        if not fs.async_impl:  # It has real folders.
+            with suppress(OSError):
+                fs.rmdir(path)
+
+    # These read as a `Path` does, so that the readers of a run's files take either.
+
+    def read_bytes(self) -> bytes:
+        return self.read()
+
+    def open(self, mode: str) -> IO[bytes]:
+        assert mode == "rb"
+        return io.BytesIO(self.read())
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def _kind(self) -> str | None:
+        try:
+            return self._call(lambda fs, path, **options: fs.info(path, **options))["type"]
+        except FileNotFoundError:
+            return None
+
+    def _put(self, put: Callable[..., Any], size: int, if_absent: bool) -> bool:
+        """An object appears whole or not at all."""
+
+        def request(fs: Any, path: str, **options: Any) -> None:
+            if fs.async_impl and if_absent:
+                try:
+                    return put(fs, path, mode="create", **options)
+                except OSError as error:
+                    if error.errno != errno.ENOSYS:  # Some servers that speak S3 have no conditional put.
+                        raise
+            if if_absent and self.exists():
+                raise FileExistsError(path)
+            if fs.async_impl:
+                return put(fs, path, **options)
+            # On a file system, as behind sftp://, a reader could find a part of the file.
+            draft = f"{path}.{os.getpid()}.partial"
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            put(fs, draft)
+            fs.mv(draft, path)
+
+        try:
+            self._call(request, size, writes=True)
+        except FileExistsError:
+            return False
+        return True
 
     def _open(self, given: str = "") -> tuple[Any, str]:
         """This process's file system, and the path in it."""
@@ -197,114 +240,53 @@ class Url:
             _filesystems[key] = _connect(self)
         return _filesystems[key], kind._strip_protocol(self.text)
 
-    def _call(
-        self, request: Callable[..., T], size: int = 0, given: str = "", patience_s: float | None = None
-    ) -> T:
-        outage = _Outage(self, given, self.patience_s if patience_s is None else patience_s)
+    def _call(self, request: Callable[..., T], size: int = 0, writes: bool = False, given: str = "") -> T:
+        outage = Outage(self.text, given, patience_s() if self.patience_s is None else self.patience_s)
         timeout_s = _TIMEOUT_S + max(size, 0) / _SLOWEST_BYTES_PER_S
-        while True:
-            try:
-                fs, path = self._open(given)
-                # fsspec can end a call only of a file system that is asynchronous, as all buckets are.
-                result = request(fs, path, **({"timeout": timeout_s} if fs.async_impl else {}))
-            except HyperlaunchError:
-                raise
-            except Exception as error:
-                _raise_if_lasting(error, self, given)
-                outage.wait(error)
-                if isinstance(error, TimeoutError):
-                    timeout_s *= 2
-            else:
-                outage.end()
-                return result
+        with waiting():
+            while True:
+                if writes and self.before_write:
+                    self.before_write()
+                try:
+                    fs, path = self._open(given)
+                    # fsspec can end a call only of a file system that is asynchronous, as all buckets are.
+                    result = request(fs, path, **({"timeout": timeout_s} if fs.async_impl else {}))
+                except HyperlaunchError:
+                    raise
+                except Exception as error:
+                    outage.wait_out(error)
+                    if isinstance(error, TimeoutError):
+                        timeout_s *= 2
+                else:
+                    outage.end()
+                    return result
 
 
-def patience_s() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE) or str(_PATIENCE_S)
-    if not re.fullmatch(r"\d+(\.\d*)?", text):
-        raise InputError(f"{PATIENCE_VARIABLE}={text} is not a number of seconds, such as {_PATIENCE_S:g}.")
-    return float(text)
+Place = Path | Url
 
 
-class _Outage:
-    """The failures of one call."""
-
-    def __init__(self, url: Url, given: str, limit_s: float | None) -> None:
-        self._url, self._given = url, given
-        self._limit_s = patience_s() if limit_s is None else limit_s
-        self._began: float | None = None
-        self._reported: float | None = None
-        self._pause_s = 0.1
-
-    def wait(self, error: Exception) -> None:
-        now = time.monotonic()
-        self._began = now if self._began is None else self._began
-        if now - self._began >= self._limit_s:
-            raise Unreachable(
-                f"{self._given}{self._url} could not be reached for {now - self._began:.0f} s: "
-                f"{_reason(error)}. Check the network and the endpoint, and start the same command again."
-            ) from None
-        if self._reported is None or now - self._reported >= _REPORT_EVERY_S:
-            self._reported = now
-            log.warning(
-                f"Cannot reach {self._url}: {_reason(error)}. "
-                f"Retrying for up to {self._limit_s - (now - self._began):.0f} s."
-            )
-        time.sleep(self._pause_s)
-        self._pause_s = min(2 * self._pause_s, 3.0)
-
-    def end(self) -> None:
-        if self._began is not None:
-            log.info(f"Reached {self._url} again after {time.monotonic() - self._began:.0f} s.")
+def place_of(text: str, given: str = "") -> Place:
+    """A path or a URL, as a user or a stored config writes it."""
+    if not is_url(text):
+        return Path(text)
+    url = Url.parse(text, given)
+    return Path(url.text.removeprefix("file://")) if url.text.startswith("file:///") else url
 
 
 def _connect(url: Url) -> Any:
     import fsspec
 
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
-    if url.scheme in ("file", "local"):
-        options["auto_mkdir"] = True
     if _EXTRAS.get(url.scheme) != "s3":
         return fsspec.url_to_fs(url.text, **options)[0]
     # The client's own retries are silent, so it gets few.
     users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    config = {"retries": {"mode": "standard", "total_max_attempts": 2}, **users}
+    config = {"retries": {"mode": "standard", "total_max_attempts": 2}, "max_pool_connections": 32} | users
     fs = fsspec.filesystem(url.scheme, config_kwargs=config, **options)
     fs.retries = 1
     return fs
 
 
-def _raise_if_lasting(error: Exception, url: Url, given: str) -> None:
-    """The clients share no classes of errors, so whatever is not known to last counts as an outage."""
-    text = f"{type(error).__name__} {error} {error.__cause__}"
-    if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
-        raise InputError(f"{given}{url} is in a bucket that does not exist. Create it, or name another.")
-    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url.text) from None
-    if isinstance(error, FileExistsError) or "PreconditionFailed" in text:
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url.text) from None
-    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        raise error
-    is_refused = re.search(r"(No|Partial|Default)Credentials|ProfileNotFound|Forbidden|Authentication", text)
-    if isinstance(error, PermissionError) or is_refused:
-        raise InputError(
-            f"{given}{url} cannot be used with this machine's credentials: {_reason(error)}. Give it ones "
-            "that may, as the service's own tools take them, such as in AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY."
-        ) from None
-    is_invalid = isinstance(error, OSError) and error.errno in (errno.EINVAL, errno.EPERM, errno.ENOSYS)
-    is_misuse = isinstance(error, ValueError | TypeError | NotImplementedError) or "ParamValidation" in text
-    if (is_invalid and not re.search("RequestTimeout|IncompleteBody|BadDigest", text)) or is_misuse:
-        raise InputError(f"{given}{url} cannot be used: {_reason(error)}. Check the URL.") from None
-
-
-def _reason(error: Exception) -> str:
-    """The first line, without what an endpoint's URL may hold of secrets."""
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    line = re.sub(r"\w+://[^\s\"']+", lambda url: without_credentials(url[0]), str(text).splitlines()[0])
-    return line.rstrip(".:")
-
-
 def _stored(info: dict[str, Any]) -> Stored:
-    marks = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+    marks = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "last_modified", "created")
     return Stored(int(info["size"]), next((str(info[mark]) for mark in marks if info.get(mark)), ""))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config import migrations
 from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.keys import OnResume
@@ -35,7 +36,7 @@ def flat_keys(run: Run) -> dict[str, str]:
     return dict(walk("", written_tree(run) | {VARS: {}}))
 
 
-def check_changes(run: Run, checkpoint: Path, new_data: Sequence[str] | None = None) -> list[str]:
+def check_changes(run: Run, checkpoint: Place, new_data: Sequence[str] | None = None) -> list[str]:
     """Refuse a change of meaning that the user has not allowed. Returns the changes, as sentences.
 
     `new_data` is given if the data is not that of the checkpoint. It may hold clauses that say why.
@@ -72,7 +73,7 @@ def _shapes_training_data(key: str) -> bool:
     return key.startswith("data.") and key not in _HELD_OUT_ONLY
 
 
-def names_same_data(run: Run, checkpoint: Path) -> bool:
+def names_same_data(run: Run, checkpoint: Place) -> bool:
     """Whether the keys of the data are those of a checkpoint of format 1, but for its files' folder."""
     keys = set(filter(_shapes_training_data, _changed_keys(run, checkpoint)))
     keys -= {"data.path", *migrations.KEYS_OF_NEW_RENDERING}
@@ -90,7 +91,7 @@ def _would_remove(new: CheckpointConfig, old: CheckpointConfig) -> list[str]:
     return losses
 
 
-def is_same_attempt(run: Run, checkpoint: Path) -> bool:
+def is_same_attempt(run: Run, checkpoint: Place) -> bool:
     """Whether the checkpoint was written after going back to the same step, with the same settings."""
     run = replace(run, lora=pin_adapter(run.lora, load_run(checkpoint).lora))
     # A longer run is the same attempt, and a launch takes its revision from the checkpoint.
@@ -116,14 +117,14 @@ def check_steps(run: Run, saved_step: int) -> None:
         )
 
 
-def model_changes(run: Run, checkpoint: Path) -> list[str]:
+def model_changes(run: Run, checkpoint: Place) -> list[str]:
     """Settings, such as the base of RoPE, under which the same weights compute something else."""
     changed = _changed_keys(run, checkpoint)
     deciding = ("model.", "lora.", "data.tokenizer", "data.add_tokens", "data.chat_template")
     return [text for key, text in changed.items() if key.startswith(deciding)]
 
 
-def _changed_keys(run: Run, checkpoint: Path) -> dict[str, str]:
+def _changed_keys(run: Run, checkpoint: Place) -> dict[str, str]:
     """Both runs read today's environment, so a variable that has a new value is no change."""
     earlier = load_run(checkpoint)
     old, new = (flat_keys(replace(each, references=())) for each in (earlier, run))

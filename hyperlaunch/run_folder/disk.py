@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.run_folder.checkpoint.manifest import unreadable
 
@@ -18,7 +19,7 @@ EVAL_FILE = "eval.jsonl"
 ANSWERS_FILE = "answers.jsonl"  # to eval.prompts
 
 
-def read_rows(file: Path) -> Iterator[dict[str, Any]]:
+def read_rows(file: Place) -> Iterator[dict[str, Any]]:
     """The whole rows of one of those files. A run that was killed may have left half a line."""
     try:
         with file.open("rb") as lines:
@@ -33,7 +34,7 @@ def read_rows(file: Path) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Place) -> Iterator[None]:
     try:
         yield
     except OSError as error:

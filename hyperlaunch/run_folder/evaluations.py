@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.run_folder.disk import EVAL_FILE, read_rows
 
 
@@ -16,7 +17,7 @@ class EvalResult(NamedTuple):
     """Only losses on the same data can be compared. None: it was not recorded."""
 
 
-def read_results(run_dir: Path, until: int) -> list[EvalResult]:
+def read_results(run_dir: Place, until: int) -> list[EvalResult]:
     results = []
     for row in read_rows(run_dir / EVAL_FILE):
         with suppress(KeyError, TypeError, ValueError):  # A row that someone else has put there.

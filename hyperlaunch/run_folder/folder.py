@@ -7,11 +7,13 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from hyperlaunch.run_folder.working_copy import WorkingCopy
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.keys import plain
@@ -29,8 +31,8 @@ from hyperlaunch.run_folder.checkpoint.manifest import Base, Progress
 from hyperlaunch.run_folder.checkpoint.read import Reader
 from hyperlaunch.run_folder.checkpoint.saver import Saver
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
 from hyperlaunch.run_folder.disk import ANSWERS_FILE, EVAL_FILE, METRICS_FILE, read_rows, writing
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
 from hyperlaunch.run_folder.evaluations import EvalHistory, EvalResult, read_results
 from hyperlaunch.run_folder.health import Health
 from hyperlaunch.run_folder.held_folder import HeldFolder, hold_folder
@@ -49,29 +51,57 @@ class Restorable(Protocol):
 class RunFolder:
     """Its methods are collective. `find_start` comes first, and nothing is written before `begin`."""
 
+    path: Path
+    """Where files are written. For a URL it is a folder of this rank's own, whose files are uploaded."""
+    home: Place
+    """Where the files stay: `path`, or the URL."""
     start: Start
     weights: Reader | None
     """The checkpoint that the launch takes its weights from: the run's own, or that of another run."""
     health: Health
     evaluations: EvalHistory
 
-    def __init__(self, held: HeldFolder, job: Job, world: World) -> None:
+    def __init__(self, held: HeldFolder | WorkingCopy, job: Job, world: World) -> None:
         self.path, self.with_names, self._job, self._world = held.path, held.with_names, job, world
-        self.store, self.provenance = CheckpointStore(held.path), Provenance(job)
+        self._copy = held if isinstance(held, WorkingCopy) else None
+        self.home = self.path if self._copy is None else self._copy.url
+        self.store, self.provenance = store_at(self.home), Provenance(job)
 
     @classmethod
     @contextmanager
     def open(cls, job: Job, world: World) -> Iterator["RunFolder"]:
-        with hold_folder(job.folder) as held:
+        if isinstance(name := job.folder, Url):
+            yield cls(WorkingCopy(name, world), job, world)
+            return
+        with hold_folder(name) as held:
             yield cls(held, job, world)
 
+    def in_use(self) -> AbstractContextManager[None]:
+        """Around all use. It takes a bucket's lease. A folder on a disk is locked before the ranks start."""
+        return nullcontext() if self._copy is None else self._copy.uploading()
+
     def check_access(self) -> None:
+        if self._copy is not None:
+            self._copy.check_writable()
+            return
         check_writable(self.path, self._world, self.with_names)
         check_shared_folder(self.path, self._world, with_names=self.with_names)
+
+    def check_held(self) -> None:
+        """Not collective, and cheap enough for each step."""
+        if self._copy is not None:
+            self._copy.check()
+
+    def sync(self) -> None:
+        """Not collective. What this rank has written is then in the bucket."""
+        if self._copy is not None:
+            self._copy.sync()
 
     def find_start(self, data: Data, pretrained_dir: Path | None, side_models: Mapping[str, Path]) -> Start:
         job, world, self.weights = self._job, self._world, None
         start = decide_start(job, self.store, data, self._open_checkpoint)
+        if self._copy is not None and world.rank == 0:
+            self._copy.fetch(start.progress.step)
         checksums = pretrained_checksums(pretrained_dir, side_models, world)
         if self.weights is None:
             notes = self._start_anew(pretrained_dir)
@@ -92,6 +122,8 @@ class RunFolder:
         if self.start.resumed and self.weights:
             for part in parts:
                 part.restore_state(self.weights)
+        if self.weights:
+            self.weights.files.free_disk()
 
     def evaluation_of(self, step: int) -> dict[str, Any] | None:
         """The row that an earlier launch has written."""
@@ -118,6 +150,11 @@ class RunFolder:
         with writing(self.path):
             self.provenance.keep_in(self.path)
 
+    def keep_log(self, file: Path | None) -> None:
+        """This rank's log, once the launch is accepted. In a folder on a disk, it lies there already."""
+        if self._copy is not None and file is not None:
+            self._copy.add_log(file)
+
     def save_state(self, snapshot: Snapshot) -> None:
         snapshot.files[CONFIG_FILE] = dump_yaml(to_plain(self._job.recipe))
         snapshot.files[PROVENANCE] = self.provenance.to_text()
@@ -125,14 +162,21 @@ class RunFolder:
     def saver(self, base: Base | None, before_commit: Callable[[], None]) -> Saver:
         config = self._job.recipe.checkpoint
 
-        def after_commit(checkpoint: Path) -> None:
+        def sync_logs() -> None:
+            before_commit()
+            if self._copy is not None:
+                self._copy.sync(with_log=False)
+
+        def after_commit(checkpoint: Place) -> None:
             log.info(f"Saved {checkpoint.parent.name}/{checkpoint.name}.")
+            if self._copy is not None:
+                self._copy.free_before(int(checkpoint.name.removeprefix("step-")))
 
         def protected(steps: Sequence[int]) -> set[int]:
             best = self.evaluations.protected(steps) if config.keep_best else set()
             return self.health.protected(steps) | best
 
-        return Saver(self.store, config.keep, self._world, before_commit, after_commit, protected, base)
+        return Saver(self.store, config.keep, self._world, sync_logs, after_commit, protected, base)
 
     def _open_checkpoint(self, step: int | None) -> Reader | None:
         store, world = self.store, self._world
@@ -152,7 +196,7 @@ class RunFolder:
                 "checkpoint.init_from and lora.init_from both say where to start. Remove one. To put an "
                 "adapter on a run's weights, export that run and name the folder in model.pretrained."
             )
-        self.weights = open_together(Path(run.checkpoint.init_from), self._world)
+        self.weights = open_together(place_of(run.checkpoint.init_from), self._world)
         source = self.weights.folder
         check_tokens_of_checkpoint(job, source)
         notes.append(f"Starting from the weights of {source}.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.sources.find import find_sources
@@ -13,7 +14,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.models.pretrained.adapter_config import read_adapter
 
 
-def check_tokens_of_checkpoint(job: Job, checkpoint: Path) -> None:
+def check_tokens_of_checkpoint(job: Job, checkpoint: Place) -> None:
     """Added tokens take their ids in order, so the earlier ones must come first."""
     earlier, source = (
         load_run(checkpoint),

@@ -3,13 +3,16 @@
 import re
 from pathlib import Path
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore, locate, nearest_steps
+from hyperlaunch.run_folder.checkpoint.store import nearest_steps
+from hyperlaunch.run_folder.checkpoint.locate import locate
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
 from hyperlaunch.run_folder.evaluations import EvalHistory, read_results
 
 
-def choose_checkpoint(run_dir: Path, step: str | None) -> Path:
+def choose_checkpoint(run_dir: Place, step: str | None) -> Place:
     """The folder of the checkpoint of `step`: a number, `best` by evaluation loss, or None for the newest."""
     newest = locate(run_dir)
     if step is None:
@@ -18,7 +21,7 @@ def choose_checkpoint(run_dir: Path, step: str | None) -> Path:
         raise InputError(f"--step {shown(step)} is not a step. Use best, or a number such as 500.")
     if newest == run_dir:
         raise InputError(f"{run_dir} is one checkpoint. Name its run folder, or leave out --step.")
-    store = CheckpointStore(run_dir)
+    store = store_at(run_dir)
     checkpoints = store.steps()
     number = _best_step(run_dir, list(checkpoints)) if step == "best" else int(step)
     if number not in checkpoints:
@@ -29,7 +32,7 @@ def choose_checkpoint(run_dir: Path, step: str | None) -> Path:
     return checkpoints[number]
 
 
-def _best_step(run_dir: Path, checkpoints: list[int]) -> int:
+def _best_step(run_dir: Place, checkpoints: list[int]) -> int:
     # Evaluations after the newest checkpoint are of steps that a resume would take again.
     results = read_results(run_dir, until=max(checkpoints))
     history = EvalHistory(results, results[-1].data_id if results else None)

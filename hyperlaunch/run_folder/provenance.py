@@ -16,6 +16,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.job import Job
 from hyperlaunch.version import __version__
 
@@ -73,7 +74,7 @@ class Provenance:
         return f"source/{_sha256(json.dumps(self.checksums()).encode())[:12]}"
 
 
-def code_changes(job: Job, checkpoint: Path, loaded_only: bool = False) -> list[str]:
+def code_changes(job: Job, checkpoint: Place, loaded_only: bool = False) -> list[str]:
     """How the code differs from that of a checkpoint, as sentences. Call it once the model is built.
 
     `loaded_only` leaves out files that this process has not imported, such as passes during an export.

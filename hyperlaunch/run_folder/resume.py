@@ -15,7 +15,7 @@ from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.errors import InputError
 from hyperlaunch.run_folder.changes import check_changes, check_steps, is_same_attempt, names_same_data
 from hyperlaunch.run_folder.checkpoint.manifest import Checkpoint, Damaged, Manifest, Progress
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore, nearest_steps
+from hyperlaunch.run_folder.checkpoint.store import Store, nearest_steps
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Start:
 
 
 def decide_start(
-    job: Job, store: CheckpointStore, data: Data, open_checkpoint: Callable[[int | None], Checkpoint | None]
+    job: Job, store: Store, data: Data, open_checkpoint: Callable[[int | None], Checkpoint | None]
 ) -> Start:
     """`open_checkpoint` gives that of a step, or for None the newest whole one. Changes are refused here."""
     run, chosen = job.recipe, step_to_go_back_to(job, store, data)
@@ -60,7 +60,7 @@ def decide_start(
     return Start(progress, length, saved, chosen is not None and max(store.steps()) > chosen, notes)
 
 
-def step_to_go_back_to(job: Job, store: CheckpointStore, data: Data | None = None) -> int | None:
+def step_to_go_back_to(job: Job, store: Store, data: Data | None = None) -> int | None:
     """The step of `checkpoint.resume_from`, or None for the newest checkpoint.
 
     A restart or a requeue repeats the command, and must not go back a second time. It finds a newer
@@ -89,7 +89,7 @@ def step_to_go_back_to(job: Job, store: CheckpointStore, data: Data | None = Non
     return wanted
 
 
-def newest_checkpoint(store: CheckpointStore, only: int | None = None) -> Checkpoint | None:
+def newest_checkpoint(store: Store, only: int | None = None) -> Checkpoint | None:
     """The newest one, or that of the step `only`, whose small files are whole. The ranks deal with damage."""
     store.check_readable()
     for step, folder in store.steps().items():

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from hyperlaunch.run_folder.checkpoint.files import CheckpointFiles
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.migrations import CHECKPOINT_FORMAT
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.version import __version__
@@ -82,7 +84,7 @@ class Manifest:
         return json.dumps({**content, "sha256": _seal(content)}, indent=1) + "\n"
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Place) -> "Manifest":
         try:
             content = json.loads((folder / MANIFEST).read_bytes())
         except FileNotFoundError:
@@ -105,11 +107,12 @@ class Manifest:
             base = Base(**base | {"tensors": tensors})
         return cls(Progress(**content["progress"]), files, base, content["format"])
 
-    def check_files(self, folder: Path, names: Iterable[str]) -> None:
+    def check_files(self, folder: Place, names: Iterable[str]) -> CheckpointFiles:
+        files = CheckpointFiles(folder)
         for name in names:
             written = self.files[name]
             try:
-                found = Checksum.of(folder / name)
+                found = Checksum.of(files.on_disk(name))
             except FileNotFoundError:
                 raise Damaged(f"{name} is missing") from None
             except OSError as error:
@@ -118,12 +121,13 @@ class Manifest:
                 raise Damaged(f"{name} has {found.size} bytes, not {written.size}")
             if found != written:
                 raise Damaged(f"{name} does not match its checksum")
+        return files
 
 
 class Checkpoint:
     """A folder whose manifest has been read."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Place, manifest: Manifest) -> None:
         self.folder, self.format = folder, manifest.format
         self.progress, self.step = manifest.progress, manifest.progress.step
 
@@ -132,6 +136,6 @@ def _seal(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def unreadable(file: Path, error: OSError) -> HyperlaunchError:
+def unreadable(file: Place, error: OSError) -> HyperlaunchError:
     """Not damage: a checkpoint behind a wrong permission or a lost mount must stay where it is."""
     return HyperlaunchError(f"Cannot read {file}: {error.strerror}. Fix that, and start again.")

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from hyperlaunch.run_folder.checkpoint.files import CheckpointFiles
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.machine.folders import refuse_url
 from hyperlaunch.models.pretrained.tensors import TensorFiles
 from hyperlaunch.nn.slices import overlap, slices
 from hyperlaunch.run_folder.checkpoint.base import NotTheBase, open_base
@@ -30,15 +32,16 @@ from hyperlaunch.run_folder.checkpoint.manifest import (
     Damaged,
     Manifest,
 )
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore, locate
+from hyperlaunch.run_folder.checkpoint.locate import locate
 
 
 class Reader(Checkpoint):
     """A checkpoint whose checksums the caller has checked. It also gives the weights of its base."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        super().__init__(folder, manifest)
-        self._index = json.loads((folder / INDEX).read_bytes())
+    def __init__(self, files: CheckpointFiles, manifest: Manifest) -> None:
+        super().__init__(files.folder, manifest)
+        self.files, self._names = files, manifest.files.keys()
+        self._index = json.loads(files.read(INDEX))
         self.shapes: dict[str, tuple[int, ...]] = {
             name: tuple(entry["shape"])
             for name, entry in self._index.items()
@@ -77,15 +80,13 @@ class Reader(Checkpoint):
         self._gives_average = True
 
     def optimizer_records(self) -> dict[str, Any]:
-        file = self.folder / OPTIMIZERS
-        return json.loads(file.read_bytes()) if file.exists() else {}
+        return json.loads(self.files.read(OPTIMIZERS)) if OPTIMIZERS in self._names else {}
 
     def local(self, part: str, rank: int) -> Any:
         """What a part has kept on this rank, or None. A rank that is new gets the first one's."""
         for each in (rank, 0):
-            file = self.folder / LOCAL_STATE.format(rank=each)
-            if file.exists():
-                return self._load(file.name, 0, file.stat().st_size).get(part)
+            if (file := LOCAL_STATE.format(rank=each)) in self._names:
+                return self._load(file).get(part)
         return None
 
     def whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -114,11 +115,10 @@ class Reader(Checkpoint):
         if num_filled != out.numel():
             raise ValueError(f"{name} has no box of shape {tuple(out.shape)} at {offsets} in {self.folder}")
 
-    def _load(self, file: str, position: int, length: int) -> Any:
+    def _load(self, file: str, position: int = 0, length: int | None = None) -> Any:
         try:
-            with (self.folder / file).open("rb") as stream:
-                stream.seek(position)
-                return torch.load(io.BytesIO(stream.read(length)), map_location="cpu", weights_only=True)
+            content = io.BytesIO(self.files.read(file, position, length))
+            return torch.load(content, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise HyperlaunchError(
                 f"{self.folder / file} holds more than tensors, and is not loaded."
@@ -130,22 +130,21 @@ class Reader(Checkpoint):
             ) from None
 
 
-def open_weights(source: Path | str) -> Reader:
+def open_weights(source: Place | str) -> Reader:
     """Check and open a checkpoint, or the newest one of a run. Needs no process group, and moves nothing."""
-    refuse_url("The checkpoint ", source)
-    folder = locate(Path(source))
+    folder = locate(place_of(str(source)))
     try:
         manifest = Manifest.read(folder)
-        manifest.check_files(folder, manifest.files)
+        files = manifest.check_files(folder, manifest.files)
     except Damaged as damage:
         raise refuse_damaged(folder, str(damage)) from None
-    return Reader(folder, manifest)
+    return Reader(files, manifest)
 
 
-def refuse_damaged(folder: Path, damage: str) -> HyperlaunchError:
+def refuse_damaged(folder: Place, damage: str) -> HyperlaunchError:
     """Outside a resume, an older checkpoint is the user's choice to make."""
     older = [
-        other for other in CheckpointStore(folder.parent.parent).steps().values() if other.name < folder.name
+        other for other in store_at(folder.parent.parent).steps().values() if other.name < folder.name
     ]
     fix = f"Name the one before it, {older[0]}." if older else "Restore it from a copy."
     return HyperlaunchError(f"Checkpoint {folder} is damaged: {damage}. {fix}")

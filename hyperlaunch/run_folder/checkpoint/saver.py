@@ -1,10 +1,12 @@
 """Save checkpoints one at a time, in the background if asked, and commit each only when it is whole."""
 
 import json
+import logging
 import threading
+import time
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.distributed.device import synchronize
 from hyperlaunch.distributed.world import World, gather_json
 from hyperlaunch.errors import HyperlaunchError
@@ -25,8 +28,12 @@ from hyperlaunch.run_folder.checkpoint.manifest import (
     Progress,
 )
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot, TensorSlice, serialized
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
+from hyperlaunch.run_folder.checkpoint.store import Store
 from hyperlaunch.run_folder.health import Diverged
+
+log = logging.getLogger(__name__)
+
+_FIRST_REPORT_S = 5.0
 
 
 class Saver:
@@ -40,11 +47,11 @@ class Saver:
 
     def __init__(
         self,
-        store: CheckpointStore,
+        store: Store,
         keep: int,
         world: World,
         before_commit: Callable[[], None] = lambda: None,
-        after_commit: Callable[[Path], None] = lambda folder: None,
+        after_commit: Callable[[Place], None] = lambda folder: None,
         protected: Callable[[Sequence[int]], Collection[int]] = lambda steps: (),
         base: Base | None = None,
         group: dist.ProcessGroup | None = None,
@@ -53,6 +60,7 @@ class Saver:
         self._before_commit, self._after_commit = before_commit, after_commit
         self._protected, self._base = protected, base
         self._steps_left: list[int] = []  # by the last pruning, newest first
+        self._step = 0  # of the last save
         self._group = group
         self._copies: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
         self._thread: threading.Thread | None = None
@@ -61,7 +69,7 @@ class Saver:
     def snapshot(self, progress: Progress) -> Snapshot:
         return Snapshot(progress, frozenset(self._base.tensors if self._base else ()))
 
-    def save(self, snapshot: Snapshot, background: bool) -> None:
+    def save(self, snapshot: Snapshot, background: bool, waits_for_upload: bool = True) -> None:
         """Once this returns, what the snapshot refers to may change."""
         # DCP takes most of a second to import, and the first step should not wait for that.
         from hyperlaunch.run_folder.checkpoint.write import write_slices
@@ -74,22 +82,25 @@ class Saver:
         # From a GPU, DCP makes a host copy of its own. That must not come on top of the one kept here.
         source = self._stage(tensors) if background or self._copies else tensors
         local = serialized(snapshot.local) if snapshot.local else None
+        self._step = snapshot.progress.step
 
-        def work() -> None:
-            try:
-                folder = self.store.partial(snapshot.progress.step)
-                self._write_and_commit(
-                    partial(write_slices, source, folder, self.world.rank, local), snapshot
-                )
-            except Exception as error:
-                self._failure = error
+        def write() -> dict[str, Any]:
+            part: dict[str, Any] = {"num_updates": snapshot.progress.num_updates}
+            part["records"] = snapshot.optimizer_records
+            with _noting_failure(part):
+                folder = self.store.draft(self._step)
+                part["chunks"], checksums = write_slices(source, folder, self.world.rank, local)
+                part["files"] = {name: astuple(checksum) for name, checksum in checksums.items()}
+            return part
 
         if background:
-            self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
-            self._thread.start()
+            self._start(lambda: self._commit(write(), snapshot))
+        elif self.store.is_remote:
+            self._start(partial(self._commit, write(), snapshot))
+            if waits_for_upload:
+                self.wait()
         else:
-            work()
-            self.check()
+            self._commit(write(), snapshot)
 
     def prune_in_background(self) -> None:
         """Remove checkpoints that are no longer protected, so that the next save finds their room free."""
@@ -100,11 +111,10 @@ class Saver:
             return
 
         def work() -> None:
-            with suppress(OSError):  # The next save tries again, and reports it.
+            with suppress(OSError, HyperlaunchError):  # The next save tries again, and reports it.
                 self._prune()
 
-        self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
-        self._thread.start()
+        self._start(work)
 
     def check(self) -> None:
         """Raise the failure of a save that has ended."""
@@ -113,10 +123,27 @@ class Saver:
             raise failure
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        began = time.monotonic()
+        while self._thread is not None:
+            self._thread.join(max(_FIRST_REPORT_S, min(time.monotonic() - began, 60)))
+            if not self._thread.is_alive():
+                self._thread = None
+            elif self.store.is_remote:
+                log.info(
+                    f"The run has waited {time.monotonic() - began:.0f} s for the checkpoint of step "
+                    f"{self._step} to reach {self.store.folder}."
+                )
         self.check()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        def keep_failure() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = error
+
+        self._thread = threading.Thread(target=keep_failure, name="checkpoint", daemon=True)
+        self._thread.start()
 
     def _stage(self, boxes: Mapping[str, Sequence[TensorSlice]]) -> dict[str, list[TensorSlice]]:
         """The only part of a background save that training waits for. Its host buffers are kept for reuse."""
@@ -132,33 +159,32 @@ class Saver:
             self._copies[key] = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
         return replace(box, values=self._copies[key].copy_(values, non_blocking=True))
 
-    def _write_and_commit(
-        self, write: Callable[[], tuple[Any, dict[str, Checksum]]], snapshot: Snapshot
-    ) -> None:
+    def _commit(self, part: dict[str, Any], snapshot: Snapshot) -> None:
         """Each rank reports its part to the first, which commits. Raises on all ranks or on none."""
-        progress = snapshot.progress
-        part: dict[str, Any] = {"num_updates": progress.num_updates, "records": snapshot.optimizer_records}
-        try:
-            part["chunks"], checksums = write()
-            part["files"] = {name: astuple(checksum) for name, checksum in checksums.items()}
-        except OSError as error:
-            part["failure"] = {"disk": error.strerror}
-        except FloatingPointError as error:
-            part["failure"] = {"not_finite": str(error)}
+        step = snapshot.progress.step
+        if self.store.is_remote:
+            self._send(part, step)
         parts = gather_json(part, self._group, only_on_first=True)
-        failure = next((each["failure"] for each in parts if "failure" in each), None)
-        if self.world.rank == 0 and failure is None:
-            try:
+        outcome = next((each for each in parts if "failure" in each), {})
+        if self.world.rank == 0 and not outcome:
+            with _noting_failure(outcome):
                 self._seal(snapshot, parts)
-            except OSError as error:
-                failure = {"disk": error.strerror}
-        if failure := gather_json(failure, self._group)[0]:
-            raise self._abandon(progress.step, failure)
+        if failure := gather_json(outcome.get("failure"), self._group)[0]:
+            raise self._abandon(step, failure)
+
+    def _send(self, part: dict[str, Any], step: int) -> None:
+        if self.world.rank == 0 and "failure" not in part:
+            with _noting_failure(part):
+                self.store.announce(step)
+        if not any(gather_json("failure" in part, self._group)):
+            with _noting_failure(part):
+                self.store.send(step, part["files"])
 
     def _seal(self, snapshot: Snapshot, parts: list[dict[str, Any]]) -> None:
         from hyperlaunch.run_folder.checkpoint.write import Chunk, write_maps
 
-        progress, folder = snapshot.progress, self.store.partial(snapshot.progress.step)
+        progress, folder = snapshot.progress, self.store.draft(snapshot.progress.step)
+        folder.mkdir(exist_ok=True)
         write_maps([Chunk(*fields) for part in parts for fields in part["chunks"]], folder)
         files = {name: Checksum(*fields) for part in parts for name, fields in part["files"].items()}
         num_updates = dict(ChainMap(*(part["num_updates"] for part in parts)))
@@ -182,6 +208,9 @@ class Saver:
             self._steps_left = list(self.store.steps())
 
     def _abandon(self, step: int, failure: dict[str, str]) -> HyperlaunchError:
+        self.store.drop_drafts()
+        if problem := failure.get("bucket"):  # The next launch clears what is left there.
+            return HyperlaunchError(f"Cannot finish saving the checkpoint of step {step}. {problem}")
         if self.world.rank == 0:
             self.store.clear_partials()
         newest = next(iter(self.store.steps()), None)
@@ -191,7 +220,26 @@ class Saver:
                 f"The checkpoint of step {step} is not saved, because {tensor} is not finite. {left} "
                 "Start again with a lower optimizer.lr."
             )
+        if self.store.is_remote:
+            return HyperlaunchError(
+                f"Cannot write the checkpoint of step {step} to a node's own disk, from where it is "
+                f"uploaded: {failure['disk']}. {left} Free some space under TMPDIR, or set that to a folder "
+                "on a larger disk, and start the same command again."
+            )
         return HyperlaunchError(
             f"Cannot save the checkpoint of step {step} in {self.store.folder}: {failure['disk']}. {left} "
             "Free some space or fix the disk, and start the same command again."
         )
+
+
+@contextmanager
+def _noting_failure(part: dict[str, Any]) -> Iterator[None]:
+    """The other ranks wait for this one's report, and must hear of a failure in it."""
+    try:
+        yield
+    except OSError as error:
+        part["failure"] = {"disk": error.strerror}
+    except FloatingPointError as error:
+        part["failure"] = {"not_finite": str(error)}
+    except HyperlaunchError as error:
+        part["failure"] = {"bucket": str(error)}

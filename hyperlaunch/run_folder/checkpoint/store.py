@@ -5,32 +5,114 @@ step-00000500             whole when it was written
 damaged-step-00000400     set aside; never read, never removed
 abandoned-1               what followed the step that the run went back to; never read, never removed
 
-A mounted bucket may rename files but no folders. There the rename that counts is the manifest's: a step-N
-that lacks it, beside a .step-N.partial, is being written or removed.
+A bucket renames no folders, mounted or not. There the manifest goes last: a step-N that lacks it, beside a
+.step-N.partial, is being written or removed. Disks know that rule too, so a run may be copied either way.
 """
 
 import itertools
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Url
 from hyperlaunch.run_folder.checkpoint.manifest import MANIFEST, unreadable
 
-_WHOLE = re.compile(r"step-(\d+)")
-_PARTIAL = re.compile(r"\.step-(\d+)\.partial")
+WHOLE = re.compile(r"step-(\d+)")
+PARTIAL = re.compile(r"\.step-(\d+)\.partial")
+
+P = TypeVar("P", Path, Url)
 
 
-@dataclass(frozen=True)
-class CheckpointStore:
-    run_dir: Path
+class Store(ABC, Generic[P]):
+    """What a disk and a bucket have in common."""
 
-    @property
-    def folder(self) -> Path:
-        return self.run_dir / "checkpoints"
+    is_remote = False
+
+    def __init__(self, run_dir: P) -> None:
+        self.run_dir: P = run_dir
+        self.folder: P = run_dir / "checkpoints"
+
+    def final(self, step: int) -> P:
+        return self.folder / f"step-{step:08d}"
+
+    def partial(self, step: int) -> P:
+        return self.folder / f".step-{step:08d}.partial"
+
+    def damaged(self) -> list[P]:
+        return [self.folder / name for name in sorted(self._names()) if name.startswith("damaged-step-")]
+
+    def prune(self, keep: int, protected: Collection[int] = ()) -> None:
+        """Remove all but the newest `keep` checkpoints and the `protected` ones. 0 keeps them all."""
+        for step, folder in list(self.steps().items())[keep:] if keep else ():
+            if step not in protected:
+                self._remove(step, folder)
+
+    def set_aside(self, step: int) -> P:
+        """For a damaged checkpoint."""
+        name = f"damaged-{self.steps()[step].name}"
+        target = self._unused(name + (f".{count}" if count else "") for count in itertools.count())
+        self._move(step, target)
+        return target
+
+    def abandon_after(self, step: int, files: Iterable[Path]) -> P:
+        """Move the checkpoints after `step` to a new folder, together with copies of `files`."""
+        target = self._unused(f"abandoned-{count}" for count in itertools.count(1))
+        self._keep_copies(files, target)
+        for later, folder in sorted(self.steps().items()):
+            if later > step:
+                self._move(later, target / folder.name)
+        return target
+
+    def _unused(self, names: Iterable[str]) -> P:
+        used = self._names()
+        return next(self.folder / name for name in names if name not in used)
+
+    def check_readable(self) -> None:
+        """For a store in which what cannot be listed looks empty."""
+
+    @abstractmethod
+    def steps(self) -> dict[int, P]:
+        """The committed checkpoints, newest first."""
+
+    @abstractmethod
+    def draft(self, step: int) -> Path:
+        """Where this rank writes its files of a checkpoint."""
+
+    def announce(self, step: int) -> None:
+        """For a remote store, on the first rank, before any rank sends."""
+
+    def send(self, step: int, names: Iterable[str]) -> None:
+        """For a remote store: these files of the draft are written."""
+
+    def drop_drafts(self) -> None:
+        """For a remote store, after a save has failed."""
+
+    @abstractmethod
+    def commit(self, step: int) -> None:
+        """On the first rank, once its draft has the manifest."""
+
+    @abstractmethod
+    def clear_partials(self) -> None: ...
+
+    @abstractmethod
+    def _names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _keep_copies(self, files: Iterable[Path], target: P) -> None: ...
+
+    @abstractmethod
+    def _move(self, step: int, target: P) -> None: ...
+
+    @abstractmethod
+    def _remove(self, step: int, folder: P) -> None: ...
+
+
+class CheckpointStore(Store[Path]):
+    """On a file system that all ranks share."""
 
     def check_readable(self) -> None:
         """A folder that cannot be listed looks empty, and a run with no checkpoint starts from step 1."""
@@ -43,18 +125,11 @@ class CheckpointStore:
             raise unreadable(self.folder, error) from None
 
     def steps(self) -> dict[int, Path]:
-        """The committed checkpoints, newest first."""
-        found = {int(m[1]): path for path in self.folder.glob("step-*") if (m := _WHOLE.fullmatch(path.name))}
+        found = {int(m[1]): path for path in self.folder.glob("step-*") if (m := WHOLE.fullmatch(path.name))}
         return {step: found[step] for step in sorted(found, reverse=True) if not self._is_unfinished(step)}
 
-    def damaged(self) -> list[Path]:
-        return sorted(self.folder.glob("damaged-step-*"))
-
-    def final(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
-
-    def partial(self, step: int) -> Path:
-        return self.folder / f".step-{step:08d}.partial"
+    def draft(self, step: int) -> Path:
+        return self.partial(step)
 
     def commit(self, step: int) -> None:
         partial, final = self.partial(step), self.final(step)
@@ -71,39 +146,24 @@ class CheckpointStore:
         _sync(self.folder)
         _sync(self.run_dir)
 
-    def prune(self, keep: int, protected: Collection[int] = ()) -> None:
-        """Remove all but the newest `keep` checkpoints and the `protected` ones. 0 keeps them all."""
-        for step, folder in list(self.steps().items())[keep:] if keep else ():
-            if step not in protected:
-                self._remove(step, folder)
-
     def clear_partials(self) -> None:
         for folder in list(self.folder.glob(".step-*.partial")):
-            if match := _PARTIAL.fullmatch(folder.name):
+            if match := PARTIAL.fullmatch(folder.name):
                 self._clear_partial(int(match[1]))
 
-    def set_aside(self, step: int) -> Path:
-        """For a damaged checkpoint."""
-        name = f"damaged-{self.steps()[step].name}"
-        target = self._unused(name + (f".{count}" if count else "") for count in itertools.count())
-        self._move(step, target)
-        return target
-
     def abandon_after(self, step: int, files: Iterable[Path]) -> Path:
-        """Move the checkpoints after `step` to a new folder, together with copies of `files`."""
-        target = self._unused(f"abandoned-{count}" for count in itertools.count(1))
-        target.mkdir()
-        for file in files:
-            _sync(shutil.copyfile(file, target / file.name))
-        for later, folder in sorted(self.steps().items()):
-            if later > step:
-                self._move(later, target / folder.name)
+        target = super().abandon_after(step, files)
         _sync(target)
         _sync(self.folder)
         return target
 
-    def _unused(self, names: Iterable[str]) -> Path:
-        return next(self.folder / name for name in names if not os.path.lexists(self.folder / name))
+    def _names(self) -> list[str]:
+        return os.listdir(self.folder) if self.folder.is_dir() else []
+
+    def _keep_copies(self, files: Iterable[Path], target: Path) -> None:
+        target.mkdir()
+        for file in files:
+            _sync(shutil.copyfile(file, target / file.name))
 
     def _is_unfinished(self, step: int) -> bool:
         return os.path.exists(self.partial(step)) and not os.path.lexists(self.final(step) / MANIFEST)
@@ -127,23 +187,6 @@ class CheckpointStore:
         if self._is_unfinished(step):
             _delete(self.final(step))
         _delete(self.partial(step))
-
-
-def locate(source: Path) -> Path:
-    """`source` if it is a checkpoint, else the newest checkpoint of the run in it."""
-    if (source / MANIFEST).exists() or (source.is_dir() and _WHOLE.fullmatch(source.name)):
-        return source
-    store = CheckpointStore(source)
-    store.check_readable()
-    for folder in store.steps().values():
-        return folder
-    problem = "holds no checkpoint" if source.exists() else "does not exist"
-    raise InputError(f"{source} {problem}. Name a run folder, or a folder in its checkpoints/.")
-
-
-def run_folder_of(checkpoint: Path) -> Path:
-    """The checkpoint itself, if it has been copied out of its run."""
-    return next((above.parent for above in checkpoint.parents[:2] if above.name == "checkpoints"), checkpoint)
 
 
 def nearest_steps(steps: Iterable[int], wanted: int) -> str:

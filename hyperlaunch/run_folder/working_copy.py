@@ -1,0 +1,188 @@
+"""A bucket cannot append to an object. So a rank writes a run's files on its own disk, and uploads them.
+
+Checkpoints take another way: see checkpoint/bucket_store.py.
+"""
+
+import logging
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hyperlaunch.distributed.world import World
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.machine.outages import Housekeeping, waiting
+from hyperlaunch.machine.scratch import new_scratch_folder
+from hyperlaunch.machine.urls import Url
+from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE, writing
+from hyperlaunch.run_folder.lease import LEASE_FOLDER, Lease, LeaseLost
+
+log = logging.getLogger(__name__)
+
+_UPLOAD_EVERY_S = 10.0
+_LOG_EVERY_S = 60.0
+_LEAVING_S = 10.0
+# No launch reads these from its disk.
+_NOT_FETCHED = re.compile(r"\.|(checkpoints|reference|logs|traces|graphs|source|tensorboard|wandb)/")
+_MOST_FETCHED_BYTES = 64 * 2**20  # of a file that the run does not know, such as an export
+_DRAFT = re.compile(r"\.(partial|tmp)$")
+_ROLLOUTS = re.compile(r"rollouts/[a-z]+-([0-9]+)\.jsonl")
+
+
+class WorkingCopy:
+    """`path` begins empty, and `url` is the run's folder in the bucket."""
+
+    def __init__(self, run_dir: Url, world: World) -> None:
+        self._world, self._lease = world, Lease(run_dir)
+        self.path, self.url = new_scratch_folder(), self._lease.fenced
+        self._in_bucket: dict[str, tuple[int, int]] = {}  # each file's size and time, when the two were equal
+        self._log: dict[str, Path] = {}
+        self._syncing, self._ended = threading.Lock(), threading.Event()
+
+    def with_names(self, text: str) -> str:
+        """`text` for the user, who knows the files by their URLs."""
+        return text.replace(str(self.path), str(self.url))
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Hold the lease, and keep the bucket up to date. Collective."""
+        try:
+            self._take_lease()
+            Housekeeping(target=self._sync_often, name="uploads", daemon=True).start()
+            yield
+        except Exception:
+            self._leave(self.sync)  # Other ranks may be dead, and the bucket may be the cause.
+            raise
+        except BaseException:  # A signal has stopped all ranks.
+            self._finish()
+            raise
+        self._finish()
+
+    def check_writable(self) -> None:
+        """Every node tries, since each has its own credentials. The first save may be hours away."""
+
+        def try_writing() -> None:
+            if self._world.local_rank == 0 and self._world.rank > 0:  # The first has written the lease.
+                name = f"trial-{self._world.rank}"
+                (self.url / LEASE_FOLDER / name).write(b"")
+                (self.url / LEASE_FOLDER).remove([name])
+
+        try:
+            self._together(try_writing)
+        except LeaseLost:
+            raise InputError(
+                f"run.dir={self.url} is not the same bucket on every node. Give all of them the same run.dir "
+                "and the same endpoint."
+            ) from None
+
+    def check(self) -> None:
+        """It makes no request."""
+        if self._lease.loss:
+            raise self._lease.loss
+
+    def fetch(self, resumed_step: int) -> None:
+        """Get what earlier launches have written, and this one may read or continue."""
+        for name, stored in self.url.files().items():
+            if rollouts := _ROLLOUTS.fullmatch(name):
+                is_needed = int(rollouts[1]) >= resumed_step
+            else:
+                is_small = stored.size <= _MOST_FETCHED_BYTES or name in (METRICS_FILE, EVAL_FILE)
+                is_needed = is_small and not _NOT_FETCHED.match(name)
+            if is_needed and not {"", ".", ".."} & set(name.split("/")):
+                file = self.path / name
+                with self._syncing, writing(file):
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    (self.url / name).download(file, stored.size)
+                    self._in_bucket[name] = _mark(file)
+
+    def add_log(self, file: Path) -> None:
+        """Its name has the time, since a launch on an empty disk cannot add to an earlier one's log."""
+        self._log = {f"logs/{file.stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.log": file}
+
+    def sync(self, with_log: bool = True) -> None:
+        """Upload the files that have changed, and remove the rollouts that the run has discarded."""
+        with waiting(), self._syncing:
+            files = dict(self._files())
+            # A cleaner of old temporary files must not take the run's records with it.
+            removed = [name for name in self._in_bucket if name not in files and _ROLLOUTS.fullmatch(name)]
+            for name, file in (files | self._log if with_log else files).items():
+                with suppress(FileNotFoundError):
+                    if (mark := _mark(file)) != self._in_bucket.get(name):
+                        (self.url / name).upload(file)
+                        self._in_bucket[name] = mark
+            for name in removed:
+                self.url.remove([name])
+                del self._in_bucket[name]
+
+    def free_before(self, step: int) -> None:
+        """Rollouts would fill the disk. Those that no resume will read stay only in the bucket."""
+        with waiting(), self._syncing:
+            for name in list(self._in_bucket):
+                if (rollouts := _ROLLOUTS.fullmatch(name)) and int(rollouts[1]) < step:
+                    (self.path / name).unlink(missing_ok=True)
+                    del self._in_bucket[name]
+
+    def _files(self) -> Iterator[tuple[str, Path]]:
+        for folder, _, names in os.walk(self.path):
+            for file in (Path(folder, name) for name in sorted(names)):
+                if not file.is_symlink() and file.is_file() and not _DRAFT.search(file.name):
+                    yield file.relative_to(self.path).as_posix(), file
+
+    def _sync_often(self) -> None:
+        pause_s, log_due = _UPLOAD_EVERY_S, 0.0
+        while not self._ended.wait(pause_s):
+            began = time.monotonic()
+            try:
+                self.sync(with_log=began >= log_due)
+            except LeaseLost:
+                return
+            except (HyperlaunchError, OSError) as error:
+                log.warning(f"The run's files in the bucket are out of date. {error}")
+            if began >= log_due:
+                log_due = began + _LOG_EVERY_S
+            # A long metrics.jsonl goes up whole each time.
+            pause_s = min(max(_UPLOAD_EVERY_S, 20 * (time.monotonic() - began)), 600)
+
+    def _take_lease(self) -> None:
+        self._together(self._lease.take if self._world.rank == 0 else lambda: None)
+        self._lease.token = self._world.gather(self._lease.token)[0]
+
+    def _finish(self) -> None:
+        try:
+            self._together(self.sync)
+        finally:
+            self._leave()
+
+    def _together(self, work: Callable[[], None]) -> None:
+        """Fails on all ranks or on none."""
+        failure = None
+        try:
+            work()
+        except HyperlaunchError as error:
+            failure = str(error), type(error).__name__
+        for message, kind in filter(None, self._world.gather(failure)):
+            raise {"InputError": InputError, "LeaseLost": LeaseLost}.get(kind, HyperlaunchError)(message)
+
+    def _leave(self, last_work: Callable[[], None] = lambda: None) -> None:
+        """Waits out no outage: a lease that stays costs the next launch a few seconds."""
+
+        def work() -> None:
+            for part in (last_work, self._lease.release):
+                with suppress(HyperlaunchError, OSError):
+                    part()
+
+        self._ended.set()
+        thread = threading.Thread(target=work, name="leaving", daemon=True)
+        thread.start()
+        thread.join(_LEAVING_S)
+        if self._syncing.acquire(blocking=False):  # For good: a later sync would find all rollouts discarded.
+            shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _mark(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
