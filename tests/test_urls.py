@@ -5,8 +5,8 @@ import pytest
 
 from hyperlaunch.errors import InputError
 from hyperlaunch.machine import urls
-from hyperlaunch.machine.urls import Url
 from hyperlaunch.machine.outages import PATIENCE_VARIABLE, Unreachable
+from hyperlaunch.machine.urls import Url
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.data.records.pictures import IN_MESSAGE, PLACEHOLDER
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place, place_of
 from hyperlaunch.run_folder.named_step import choose_checkpoint
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def main(args: list[str]) -> int:
         if not os.path.isfile(os.path.expanduser(name)):
             parser.error(f"--image {name} is no file")
     run = load_run(given.RUN_DIR)
-    checkpoint = choose_checkpoint(Path(run.run.dir), given.step)
+    checkpoint = choose_checkpoint(place_of(run.run.dir), given.step)
     if find_spec("transformers") is None:
         raise InputError("chat needs transformers. Install it: pip install 'hyperlaunch[transformers]'")
 
@@ -83,7 +84,7 @@ def main(args: list[str]) -> int:
     return 0
 
 
-def _score(run: Run, checkpoint: Path, system: str | None, is_raw: bool) -> int:
+def _score(run: Run, checkpoint: Place, system: str | None, is_raw: bool) -> int:
     from hyperlaunch.export.score import open_scorer
 
     with open_scorer(checkpoint) as scorer:

@@ -12,6 +12,7 @@ from hyperlaunch.config.places import yaml_files
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
 from hyperlaunch.machine.folders import refuse_url
+from hyperlaunch.machine.urls import Url, is_url, place_of
 
 CFG_FLAGS = ("--cfg", "-c")
 CONFIG_DIR_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
@@ -91,8 +92,10 @@ class Parser(argparse.ArgumentParser):
             self.epilog = "OVERRIDES are +recipe=NAME and key=value. `hyperlaunch keys` lists the keys."
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
-        """An argument that the usage calls a file or a folder is a local path."""
-        if names[0] not in CONFIG_DIR_FLAGS and options.get("metavar", names[0]).endswith(_PATH_WORDS):
+        """An argument that the usage calls a file or a folder is a local path. A run may be in a bucket."""
+        if names[0] == "RUN_DIR":
+            options.setdefault("type", _run_dir)
+        elif names[0] not in CONFIG_DIR_FLAGS and options.get("metavar", names[0]).endswith(_PATH_WORDS):
             options.setdefault("type", partial(_local_path, names[0]))
         return super().add_argument(*names, **options)
 
@@ -122,6 +125,14 @@ class Parser(argparse.ArgumentParser):
         if not names_recipe and "RUN_DIR" not in str(self.usage):
             _refuse_unread_config(given.config_dir)
         return given
+
+
+def _run_dir(text: str) -> str:
+    if not is_url(text):
+        return text
+    if isinstance(place := place_of(text, "RUN_DIR "), Url):
+        place.check()
+    return str(place)
 
 
 def _local_path(argument: str, text: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from hyperlaunch.cli.commands import Parser
@@ -10,6 +11,7 @@ from hyperlaunch.config.places import absolute
 from hyperlaunch.config.recipes import CONFIG_FILE
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place, Url, is_url, place_of
 from hyperlaunch.report.comparison import compare
 from hyperlaunch.report.comparison_page import comparison_page
 from hyperlaunch.report.comparison_text import print_comparison
@@ -34,17 +36,23 @@ def main(args: list[str]) -> int:
     return 0
 
 
-def _run_folders(name: str) -> list[Path]:
-    folder = Path(absolute(name, Path.cwd()))
+def _run_folders(name: str) -> list[Place]:
+    folder = place_of(name if is_url(name) else absolute(name, Path.cwd()))
     if _is_run(folder):
         return [folder]
-    if inner := [each for each in sorted(folder.glob("*")) if _is_run(each)]:
+    if inner := [each for each in _inside(folder) if _is_run(each)]:
         return inner
-    problem = f"it has no {CONFIG_FILE}" if os.path.isdir(folder) else "there is no such folder"
+    problem = f"it has no {CONFIG_FILE}" if folder.is_dir() else "there is no such folder"
     raise InputError(
         f"{short_path(folder)} is not a run folder: {problem}. Name the folder that was run.dir in training."
     )
 
 
-def _is_run(folder: Path) -> bool:
+def _inside(folder: Place) -> Sequence[Place]:
+    return folder.children() if isinstance(folder, Url) else sorted(folder.glob("*"))
+
+
+def _is_run(folder: Place) -> bool:
+    if isinstance(folder, Url):
+        return any((folder / name).is_file() for name in (CONFIG_FILE, METRICS_FILE))
     return any(os.path.isfile(folder / name) for name in (CONFIG_FILE, METRICS_FILE))

@@ -7,6 +7,7 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.stored import load_run, run_to_evaluate
 from hyperlaunch.launch.scheduled_keys import with_torchruns_keys
+from hyperlaunch.machine.urls import Place, place_of
 from hyperlaunch.run_folder.named_step import choose_checkpoint
 
 _STEP_HELP = "the checkpoint with the lowest evaluation loss, or that of step N; default: the newest"
@@ -64,5 +65,5 @@ def export(args: list[str]) -> int:
     return 0
 
 
-def _checkpoint(run_dir: str, step: str | None) -> Path:
-    return choose_checkpoint(Path(load_run(run_dir).run.dir), step)
+def _checkpoint(run_dir: str, step: str | None) -> Place:
+    return choose_checkpoint(place_of(load_run(run_dir).run.dir), step)

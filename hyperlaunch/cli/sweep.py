@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from hyperlaunch.cli.status import status_of
 from hyperlaunch.config.compose import compose_sweep
@@ -16,7 +15,8 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.sweeps import MAX_RUNS, sweep_values
 from hyperlaunch.config.values import shown
 from hyperlaunch.config.yaml_file import short_path
-from hyperlaunch.errors import InputError
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.report.results import read_run
 
 SWEEP_FLAGS = ("-m", "--multirun")
@@ -63,7 +63,8 @@ def _runs(overrides: list[str], check: Callable[[Run], None]) -> dict[tuple[str,
             raise InputError(f"With {' '.join(map(shown, swept))}: {error}" if swept else error) from None
         if run.dir_is_generated:
             generated = generated or run.run.dir
-        folder = Path(generated if generated and run.dir_is_generated else run.run.dir) / _folder_name(swept)
+        top = generated if generated and run.dir_is_generated else run.run.dir
+        folder = place_of(top) / _folder_name(swept)
         runs[swept] = replace(run, run=replace(run.run, dir=str(folder)))
     return runs
 
@@ -79,7 +80,7 @@ def _print_results(runs: dict[tuple[str, ...], Run], statuses: dict[tuple[str, .
     names = [override.partition("=")[0] for override in next(iter(runs))]
     rows = [[*names, "status", "steps", "loss", "eval loss", "tokens/s", "folder"]]
     for swept, run in runs.items():
-        status, folder = statuses.get(swept), Path(run.run.dir)
+        status, folder = statuses.get(swept), place_of(run.run.dir)
         state = _STATES.get(status, "stopped" if status and status > 128 else "failed")
         values = [shown(override.partition("=")[2]) for override in swept]
         rows.append([*values, state, *_figures(folder), short_path(folder)])
@@ -89,9 +90,14 @@ def _print_results(runs: dict[tuple[str, ...], Run], statuses: dict[tuple[str, .
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def _figures(folder: Path) -> list[str]:
+def _figures(folder: Place) -> list[str]:
     """The last step, its loss, the last evaluation, and the median speed."""
-    run = read_run(folder)
+    try:
+        if isinstance(folder, Url):
+            folder.check()
+        run = read_run(folder)
+    except HyperlaunchError:  # The run has failed on the same bucket, and has said why.
+        return ["-"] * 4
     figures = [(run.last_step or None, "d"), (run.last("loss"), ".4f"), (run.last("eval_loss"), ".4f")]
     figures.append((run.median_tokens_per_s, ",.0f"))
     return ["-" if value is None else format(value, form) for value, form in figures]

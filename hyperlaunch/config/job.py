@@ -6,7 +6,6 @@ A builder takes its own spec, and so cannot come to depend on the rest of the re
 """
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.from_environment import written_tree
@@ -18,6 +17,7 @@ from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.config.schema.pass_config import PassConfig
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.training import OptimizerConfig
+from hyperlaunch.machine.urls import Place, place_of
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Job:
     sharing: Sharing = Sharing()
 
     @property
-    def folder(self) -> Path:
-        return Path(self.recipe.run.dir)
+    def folder(self) -> Place:
+        return place_of(self.recipe.run.dir)
 
     @property
     def model(self) -> ModelSpec:
@@ -136,5 +136,5 @@ class Job:
     def with_sections(self, **sections: Any) -> "Job":
         return replace(self, recipe=replace(self.recipe, **sections))
 
-    def in_folder(self, folder: str | Path) -> "Job":
+    def in_folder(self, folder: str | Place) -> "Job":
         return self.with_sections(run=replace(self.recipe.run, dir=str(folder)))

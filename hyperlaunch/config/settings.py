@@ -15,7 +15,7 @@ from hyperlaunch.config.schema.table import GROUPS, KEYS, SECTIONS, item_kind
 from hyperlaunch.config.values import coerce, shown, without_none
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
-from hyperlaunch.machine.urls import Url, is_url
+from hyperlaunch.machine.urls import is_url, place_of
 
 REQUIRED = "???"
 VARS = "vars"
@@ -103,7 +103,7 @@ class Setting(_Change):
         except UnicodeError:
             raise InputError(f"{self.key.name}={shown(text)} cannot be the name of a file.") from None
         if is_url(text):
-            return str(Url.parse(text))
+            return str(place_of(text))
         path = absolute(text, self.origin.folder)
         if callable(self.key.or_name):
             # In a folder that exists, `folder/name` is a mistyped path and no hub id.

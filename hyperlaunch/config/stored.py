@@ -1,7 +1,9 @@
 """A `Run` as it is kept in a run folder, and as it travels to the ranks."""
 
 import os
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,8 @@ from hyperlaunch.config.settings import Origin, expand, removal
 from hyperlaunch.config.store import Store
 from hyperlaunch.config.yaml_file import dump_yaml, read_yaml, short_path
 from hyperlaunch.errors import InputError
-from hyperlaunch.machine.folders import refuse_url, replacing
+from hyperlaunch.machine.folders import replacing
+from hyperlaunch.machine.urls import Place, place_of
 
 
 def to_plain(run: Run) -> dict[str, Any]:
@@ -70,14 +73,26 @@ def save_run(run: Run, file: str | Path) -> None:
         draft.write_text(dump_yaml(to_plain(run)), encoding="utf-8")
 
 
-def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collection[str] = ()) -> Run:
+def load_run(run_dir: str | Place, overrides: Sequence[str] = (), forget: Collection[str] = ()) -> Run:
     """The run that a folder holds, wherever the folder has moved to, with overrides on top.
 
     The keys in `forget` take their defaults in place of their stored values. A reference to the environment
     is resolved if its variables are set. Whoever needs its value calls `require_variables`.
     """
-    refuse_url("The run folder ", run_dir)
-    folder = Path(absolute(str(run_dir), Path.cwd()))
+    place = place_of(str(run_dir), "The run folder ")
+    if isinstance(place, Path):
+        folder = Path(absolute(str(place), Path.cwd()))
+        return _load(folder, str(folder), overrides, forget)
+    with tempfile.TemporaryDirectory() as copy:
+        with suppress(FileNotFoundError):
+            Path(copy, CONFIG_FILE).write_bytes((place / CONFIG_FILE).read())
+        try:
+            return _load(Path(copy), str(place), overrides, forget)
+        except InputError as error:
+            raise InputError(str(error).replace(short_path(Path(copy)), str(place))) from None
+
+
+def _load(folder: Path, run_dir: str, overrides: Sequence[str], forget: Collection[str]) -> Run:
     file = folder / CONFIG_FILE
     if not os.path.isfile(file):
         raise InputError(
@@ -90,13 +105,13 @@ def load_run(run_dir: str | Path, overrides: Sequence[str] = (), forget: Collect
     if overrides or forget or SECTION in tree:
         store = Store(config_dirs_of(overrides))
         changes = [change for name in forget for change in removal(name)]
-        changes += expand("run.dir", str(folder), Origin(literal=True))
+        changes += expand("run.dir", run_dir, Origin(literal=True))
         return compose_over(store, [store.add_recipe(file, tree), store.add(changes)], overrides)
     try:
         run = from_plain({str(name): value for name, value in tree.items()})
     except InputError as error:
         raise InputError(f"{short_path(file)}: {error}") from None
-    return replace(run, run=replace(run.run, dir=str(folder)))
+    return replace(run, run=replace(run.run, dir=run_dir))
 
 
 def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:

@@ -16,6 +16,7 @@ import yaml
 
 from hyperlaunch.config.values import NULLS, Bare, guess, shown
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place, Url
 
 MAX_BYTES = 64 * 1024
 MAX_DEPTH = 16
@@ -28,8 +29,10 @@ class Name(str):
     line: int
 
 
-def short_path(file: Path) -> str:
+def short_path(file: Place) -> str:
     """A path for a message: relative if it lies under the working folder."""
+    if isinstance(file, Url):
+        return shown(file)
     return shown(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 

@@ -36,6 +36,7 @@ from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_merged_weights
 from hyperlaunch.hub.model_files import resolve_pretrained
 from hyperlaunch.machine.folders import refuse_url
+from hyperlaunch.machine.urls import Place, place_of
 from hyperlaunch.models.build import build_model
 from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.models.multimodal import is_multimodal
@@ -51,12 +52,12 @@ from hyperlaunch.train.trained_tokens import as_it_starts
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def export(source: str | Path, out_dir: str | Path, *args: Any, **options: Any) -> None:
-    print("\n".join(write_export(Path(source), Path(out_dir), *args, **options)))
+def export(source: str | Place, out_dir: str | Path, *args: Any, **options: Any) -> None:
+    print("\n".join(write_export(place_of(str(source)), Path(out_dir), *args, **options)))
 
 
 def write_export(
-    source: Path,
+    source: Place,
     out: Path,
     dtype: str | None = None,
     adapter: bool = False,

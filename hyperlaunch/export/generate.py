@@ -23,6 +23,7 @@ from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import write_export
 from hyperlaunch.hub.model_files import CONFIG
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.models.rewrites.timm_towers import without_timm_towers
 
 Messages = list[dict[str, Any]]
@@ -123,7 +124,7 @@ class Generator:
 
 
 @contextmanager
-def exported(checkpoint: Path) -> Iterator[Path]:
+def exported(checkpoint: Place) -> Iterator[Path]:
     """The export lies in a temporary folder for as long as the model may read from it."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -145,6 +146,6 @@ def exported(checkpoint: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def open_generator(checkpoint: Path, max_new_tokens: int, temperature: float) -> Iterator[Generator]:
+def open_generator(checkpoint: Place, max_new_tokens: int, temperature: float) -> Iterator[Generator]:
     with exported(checkpoint) as folder:
         yield Generator(folder, load_run(checkpoint).data, max_new_tokens, temperature)

@@ -19,6 +19,7 @@ from hyperlaunch.data.sources.formats import RECORDS
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.generate import exported, on_best_device
+from hyperlaunch.machine.urls import Place
 
 _MOST_SHOWN = 5  # classes
 
@@ -71,6 +72,6 @@ class Scorer:
 
 
 @contextmanager
-def open_scorer(checkpoint: Path) -> Iterator[Scorer]:
+def open_scorer(checkpoint: Place) -> Iterator[Scorer]:
     with exported(checkpoint) as folder:
         yield Scorer(folder, load_run(checkpoint))

@@ -56,7 +56,7 @@ class Reporter(threading.Thread):
             "moves": self._main_thread.num_moves,
             "stop": self.supervisor.stop_signal,
             "beats": self.supervisor.num_beats,
-            "busy": self.supervisor.activity is not None,
+            "busy": self.supervisor.is_busy,
             "waiting": in_collective(stack),
             "where": own_line(stack),
         }

@@ -11,6 +11,7 @@ from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.checks import usable_node_counts
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.cluster.endpoint import Endpoint
+from hyperlaunch.launch.cluster.secret import require_key_for_bucket
 from hyperlaunch.launch.machine import choose_ranks, shared_memory_warning
 from hyperlaunch.launch.notices import restore_terminal, say
 from hyperlaunch.launch.ranks.imports import libraries_of
@@ -39,6 +40,7 @@ def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_fold
     run = job.recipe
     if own_folder:  # An evaluation gives the same result on any share of the nodes.
         refuse_uncounted_nodes(run.launch)
+        require_key_for_bucket(job)
     signals = StopSignals()
     try:
         with signals.installed(), ExitStack() as stack:

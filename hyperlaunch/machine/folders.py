@@ -18,8 +18,8 @@ def refuse_url(given: str, path: str | os.PathLike[str], or_hub_id: bool = False
         return
     hub_id = ", or a hub id such as OWNER/NAME" if or_hub_id else ""
     raise InputError(
-        f"{given}{without_credentials(text)} is a URL, and hyperlaunch reads and writes only local "
-        f"paths. Name a path on a disk or on a mounted bucket{hub_id}."
+        f"{given}{without_credentials(text)} is a URL, and only a local path will do here. "
+        f"Name a path on a disk or on a mounted bucket{hub_id}."
     )
 
 

@@ -117,6 +117,13 @@ class Url:
         except FileNotFoundError:
             return {}
 
+    def children(self) -> list["Url"]:
+        try:
+            paths = self._call(lambda fs, path, **options: set(fs.ls(path, detail=False, **options)) - {path})
+        except FileNotFoundError:
+            return []
+        return sorted(self / path.rstrip("/").rpartition("/")[2] for path in paths)
+
     def glob(self) -> dict["Url", Stored]:
         """The objects that this pattern matches, in the order of their names."""
 
@@ -288,5 +295,14 @@ def _connect(url: Url) -> Any:
 
 
 def _stored(info: dict[str, Any]) -> Stored:
-    marks = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "last_modified", "created")
+    marks = (
+        "ETag",
+        "etag",
+        "generation",
+        "mtime",
+        "LastModified",
+        "Last-Modified",
+        "last_modified",
+        "created",
+    )
     return Stored(int(info["size"]), next((str(info[mark]) for mark in marks if info.get(mark)), ""))

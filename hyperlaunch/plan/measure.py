@@ -64,7 +64,7 @@ def on_each_rank(job: Job, world: World, supervisor: Any) -> None:
     with supervisor.busy("measuring"):
         hardware = measure(world)
     if world.rank == 0:
-        (job.folder / _FIGURES).write_text(json.dumps(plain(hardware)))
+        Path(job.recipe.run.dir, _FIGURES).write_text(json.dumps(plain(hardware)))
 
 
 def measure(world: World) -> Hardware:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.data.printable import printable
+from hyperlaunch.machine.urls import Place, Url
 from hyperlaunch.rollouts.rollout import Rollout
-from hyperlaunch.rollouts.store import RolloutStore
+from hyperlaunch.rollouts.store import RolloutStore, StoredRollouts
 from hyperlaunch.run_folder.disk import ANSWERS_FILE, read_rows
 
 _NUM_PROMPTS = 4  # of a step
@@ -85,9 +85,10 @@ def of_eval_prompts(step: int, rows: Sequence[dict[str, Any]]) -> Answers:
     return Answers("Answers to eval.prompts", step, shown)
 
 
-def read_answers(folder: Path, last_step: int, problems: list[str]) -> list[list[Answers]]:
+def read_answers(folder: Place, last_step: int, problems: list[str]) -> list[list[Answers]]:
     """Of each kind that the run has, the first and the latest."""
-    store, kinds = RolloutStore(folder), [_read_eval_prompts(folder / ANSWERS_FILE)]
+    store = StoredRollouts(folder) if isinstance(folder, Url) else RolloutStore(folder)
+    kinds = [_read_eval_prompts(folder / ANSWERS_FILE)]
     for held_out in (True, False):
         steps = [step for step in store.steps(held_out) if step <= last_step]
         kinds.append([])
@@ -99,7 +100,7 @@ def read_answers(folder: Path, last_step: int, problems: list[str]) -> list[list
     return [kind for kind in kinds if kind]
 
 
-def _read_eval_prompts(file: Path) -> list[Answers]:
+def _read_eval_prompts(file: Place) -> list[Answers]:
     rows = (x for x in read_rows(file) if type(x.get("step")) is int and {"prompt", "completion"} <= x.keys())
     kept: list[Answers] = []
     for step, own in groupby(rows, lambda row: row["step"]):

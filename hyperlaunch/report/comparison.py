@@ -13,6 +13,7 @@ from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.table import KEYS
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.machine.urls import is_url
 from hyperlaunch.report.answers import Answers, read_answers
 from hyperlaunch.report.charts import Chart
 from hyperlaunch.report.results import RunResults
@@ -60,8 +61,9 @@ class Comparison:
 
 def compare(runs: Sequence[RunResults]) -> Comparison:
     numbered = dict(enumerate(runs, start=1))
-    parent = os.path.commonpath([run.folder.parent for run in runs])
-    names = {number: shown(run.folder.relative_to(parent)) for number, run in numbered.items()}
+    paths = {number: "/" + str(run.folder) for number, run in numbered.items()}  # A URL has no root.
+    parent = os.path.commonpath([os.path.dirname(path) for path in paths.values()])
+    names = {n: shown(_name(run, os.path.relpath(paths[n], parent))) for n, run in numbered.items()}
     answers = {number: _answers(run) for number, run in numbered.items()}
     notes = [f"Run {number}: {problem}" for number, run in numbered.items() for problem in run.problems]
     if len({run.eval_data_id for run in runs} - {None}) > 1:
@@ -88,6 +90,11 @@ def compare(runs: Sequence[RunResults]) -> Comparison:
         _charts(numbered, each_reward | _OTHER_CURVES),
         {number: own for number, own in answers.items() if own},
     )
+
+
+def _name(run: RunResults, relative: str) -> str:
+    """A URL that shares no bucket with the others stands whole."""
+    return str(run.folder) if is_url(relative) else relative
 
 
 def _answers(run: RunResults) -> list[list[Answers]]:

@@ -5,14 +5,15 @@ import json
 import math
 import statistics
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.yaml_file import short_path
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place, Url
 from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
+from hyperlaunch.run_folder.lease import seems_leased
 from hyperlaunch.run_folder.lock import LOCK_FILE
 
 Curve = list[tuple[int, float]]
@@ -21,7 +22,7 @@ Curve = list[tuple[int, float]]
 
 @dataclass
 class RunResults:
-    folder: Path
+    folder: Place
     run: Run | None = None
     # By the name of a field of metrics.jsonl or of eval.jsonl.
     curves: dict[str, Curve] = field(default_factory=dict)
@@ -70,7 +71,7 @@ class RunResults:
         return "done" if reached_steps or reached_epochs else "stopped"
 
 
-def read_run(folder: Path) -> RunResults:
+def read_run(folder: Place) -> RunResults:
     """What cannot be read is listed in `problems`."""
     results = RunResults(folder)
     try:
@@ -101,7 +102,7 @@ def _point(row: dict[str, Any], name: str) -> tuple[int, float]:
     return row["step"], float(value) if value is not None and abs(value) < 1e300 else math.nan
 
 
-def _read_rows(file: Path, figure: str, problems: list[str]) -> list[dict[str, Any]]:
+def _read_rows(file: Place, figure: str, problems: list[str]) -> list[dict[str, Any]]:
     """The rows that hold `figure`, in the order of their steps."""
     try:
         lines = file.read_bytes().splitlines(keepends=True)
@@ -132,8 +133,10 @@ def _parse(line: bytes, figure: str) -> dict[str, Any] | None:
     return row if is_whole and 0 <= row["step"] < 2**63 else None
 
 
-def _is_locked(folder: Path) -> bool:
+def _is_locked(folder: Place) -> bool:
     """A launch holds the lock for as long as it lives. The file alone may be that of a killed one."""
+    if isinstance(folder, Url):
+        return seems_leased(folder)
     try:
         with (folder / LOCK_FILE).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from hyperlaunch.machine.urls import without_credentials
+from hyperlaunch.machine.outages import without_credentials
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def open_trackers(
     job: Job, resumed_step: int, folder: Path | None = None, goes_back: bool = False
 ) -> list["Tracker"]:
     """W&B and MLflow get the whole config. `folder` leads to the run folder, if `run.dir` does not."""
-    config, folder, trackers = job.recipe.log, folder or job.folder, []
+    config, folder, trackers = job.recipe.log, folder or Path(job.recipe.run.dir), []
     if config.wandb_project:
         name = f"W&B (log.wandb_project={config.wandb_project})"
         trackers.append(Tracker(name, partial(WandbWriter, job, folder), end_service))

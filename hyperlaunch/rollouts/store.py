@@ -6,9 +6,10 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from hyperlaunch.machine.folders import replacing
+from hyperlaunch.machine.urls import Url
 from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.run_folder.disk import writing
 
@@ -18,26 +19,20 @@ ROLLOUTS_FOLDER = "rollouts"
 _NAME = re.compile(r"(step|eval)-([0-9]+)\.jsonl")
 
 
-class RolloutStore:
-    def __init__(self, run_folder: Path) -> None:
-        self._folder = run_folder / ROLLOUTS_FOLDER
+P = TypeVar("P", Path, Url)
 
-    def file(self, step: int, held_out: bool = False) -> Path:
+
+class StoredRollouts(Generic[P]):
+    def __init__(self, run_folder: P) -> None:
+        self._folder: P = run_folder / ROLLOUTS_FOLDER
+
+    def file(self, step: int, held_out: bool = False) -> P:
         return self._folder / f"{'eval' if held_out else 'step'}-{step}.jsonl"
 
     def steps(self, held_out: bool = False) -> list[int]:
-        matches = (_NAME.fullmatch(file.name) for file in self._folder.glob("*.jsonl"))
+        files = self._folder.children() if isinstance(self._folder, Url) else self._folder.glob("*.jsonl")
+        matches = (_NAME.fullmatch(file.name) for file in files)
         return sorted(int(match[2]) for match in matches if match and (match[1] == "eval") == held_out)
-
-    def write(self, step: int, rollouts: Sequence[Rollout], held_out: bool = False) -> Path:
-        file, rows = self.file(step, held_out), [vars(rollout) for rollout in rollouts]
-        checksum = _checksum(rows)
-        with writing(file):
-            self._folder.mkdir(exist_ok=True)
-            with replacing(file) as draft, draft.open("w", encoding="ascii") as lines:
-                for row in rows:
-                    lines.write(json.dumps(row | {"checksum": checksum}) + "\n")
-        return file
 
     def read(self, step: int, held_out: bool = False) -> list[Rollout] | None:
         """None if the file is missing or damaged."""
@@ -56,6 +51,18 @@ class RolloutStore:
             problem = "a line of it is no rollout"
         log.warning(f"{file} is damaged, and is not used: {problem}.")
         return None
+
+
+class RolloutStore(StoredRollouts[Path]):
+    def write(self, step: int, rollouts: Sequence[Rollout], held_out: bool = False) -> Path:
+        file, rows = self.file(step, held_out), [vars(rollout) for rollout in rollouts]
+        checksum = _checksum(rows)
+        with writing(file):
+            self._folder.mkdir(exist_ok=True)
+            with replacing(file) as draft, draft.open("w", encoding="ascii") as lines:
+                for row in rows:
+                    lines.write(json.dumps(row | {"checksum": checksum}) + "\n")
+        return file
 
     def remove_after(self, step: int) -> None:
         """Also what a launch was writing when it was killed."""

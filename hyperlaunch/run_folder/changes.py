@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config import migrations
 from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.schema.keys import OnResume
@@ -18,6 +17,7 @@ from hyperlaunch.config.settings import VARS
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.models.pretrained.adapter_config import pin_adapter
 
 _HELD_OUT_ONLY = ("data.eval_path", "data.eval_split")

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.run_folder.checkpoint.manifest import unreadable
 
 METRICS_FILE = "metrics.jsonl"

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from hyperlaunch.machine.urls import Place, Url, place_of
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.run_folder.disk import EVAL_FILE, read_rows
 
 

@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from hyperlaunch.run_folder.working_copy import WorkingCopy
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.from_environment import written_tree
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.schema.keys import plain
@@ -24,15 +22,16 @@ from hyperlaunch.data.load import Data
 from hyperlaunch.data.samples import num_evaluated
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.run_folder.access import check_shared_folder, check_writable
 from hyperlaunch.run_folder.changes import model_changes
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
 from hyperlaunch.run_folder.checkpoint.find import open_newest, open_step, open_together
 from hyperlaunch.run_folder.checkpoint.manifest import Base, Progress
 from hyperlaunch.run_folder.checkpoint.read import Reader
 from hyperlaunch.run_folder.checkpoint.saver import Saver
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
 from hyperlaunch.run_folder.disk import ANSWERS_FILE, EVAL_FILE, METRICS_FILE, read_rows, writing
-from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
 from hyperlaunch.run_folder.evaluations import EvalHistory, EvalResult, read_results
 from hyperlaunch.run_folder.health import Health
 from hyperlaunch.run_folder.held_folder import HeldFolder, hold_folder
@@ -40,6 +39,7 @@ from hyperlaunch.run_folder.inherited_tokens import check_tokens_of_adapter, che
 from hyperlaunch.run_folder.pretrained import check_pretrained, pretrained_checksums
 from hyperlaunch.run_folder.provenance import PROVENANCE, Provenance, code_changes
 from hyperlaunch.run_folder.resume import Start, decide_start
+from hyperlaunch.run_folder.working_copy import WorkingCopy
 
 log = logging.getLogger(__name__)
 

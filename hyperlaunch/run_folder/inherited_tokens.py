@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.sources.find import find_sources
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles, find_tokenizer
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.models.pretrained.adapter_config import read_adapter
 
 

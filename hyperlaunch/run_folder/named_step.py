@@ -1,14 +1,13 @@
 """The checkpoint that `--step best` or `--step N` names. No torch."""
 
 import re
-from pathlib import Path
 
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.values import shown
 from hyperlaunch.errors import InputError
-from hyperlaunch.run_folder.checkpoint.store import nearest_steps
-from hyperlaunch.run_folder.checkpoint.locate import locate
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
+from hyperlaunch.run_folder.checkpoint.locate import locate
+from hyperlaunch.run_folder.checkpoint.store import nearest_steps
 from hyperlaunch.run_folder.evaluations import EvalHistory, read_results
 
 

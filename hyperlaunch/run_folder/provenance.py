@@ -16,8 +16,8 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.job import Job
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.version import __version__
 
 FORMAT = 1

@@ -18,7 +18,7 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.machine.outages import Housekeeping, waiting
 from hyperlaunch.machine.scratch import new_scratch_folder
 from hyperlaunch.machine.urls import Url
-from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE, writing
+from hyperlaunch.run_folder.disk import ANSWERS_FILE, EVAL_FILE, METRICS_FILE, writing
 from hyperlaunch.run_folder.lease import LEASE_FOLDER, Lease, LeaseLost
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ _NOT_FETCHED = re.compile(r"\.|(checkpoints|reference|logs|traces|graphs|source|
 _MOST_FETCHED_BYTES = 64 * 2**20  # of a file that the run does not know, such as an export
 _DRAFT = re.compile(r"\.(partial|tmp)$")
 _ROLLOUTS = re.compile(r"rollouts/[a-z]+-([0-9]+)\.jsonl")
+_SET_ASIDE = re.compile(r"rollouts/set-aside-[0-9]+/")
 
 
 class WorkingCopy:
@@ -87,10 +88,17 @@ class WorkingCopy:
     def fetch(self, resumed_step: int) -> None:
         """Get what earlier launches have written, and this one may read or continue."""
         for name, stored in self.url.files().items():
+            if set_aside := _SET_ASIDE.match(name):
+                (self.path / set_aside[0]).mkdir(parents=True, exist_ok=True)  # That name is taken.
+                continue
             if rollouts := _ROLLOUTS.fullmatch(name):
                 is_needed = int(rollouts[1]) >= resumed_step
             else:
-                is_small = stored.size <= _MOST_FETCHED_BYTES or name in (METRICS_FILE, EVAL_FILE)
+                is_small = stored.size <= _MOST_FETCHED_BYTES or name in (
+                    METRICS_FILE,
+                    EVAL_FILE,
+                    ANSWERS_FILE,
+                )
                 is_needed = is_small and not _NOT_FETCHED.match(name)
             if is_needed and not {"", ".", ".."} & set(name.split("/")):
                 file = self.path / name
@@ -106,17 +114,25 @@ class WorkingCopy:
     def sync(self, with_log: bool = True) -> None:
         """Upload the files that have changed, and remove the rollouts that the run has discarded."""
         with waiting(), self._syncing:
-            files = dict(self._files())
-            # A cleaner of old temporary files must not take the run's records with it.
-            removed = [name for name in self._in_bucket if name not in files and _ROLLOUTS.fullmatch(name)]
-            for name, file in (files | self._log if with_log else files).items():
+            files, marks = dict(self._files()) | (self._log if with_log else {}), {}
+            for name, file in files.items():
                 with suppress(FileNotFoundError):
-                    if (mark := _mark(file)) != self._in_bucket.get(name):
-                        (self.url / name).upload(file)
-                        self._in_bucket[name] = mark
-            for name in removed:
-                self.url.remove([name])
-                del self._in_bucket[name]
+                    marks[name] = _mark(file)
+            changed = [name for name, mark in marks.items() if mark != self._in_bucket.get(name)]
+            # In the order in which the run does it, so that after a kill replay.json fits the rollouts.
+            self._upload({name: files[name] for name in changed if _SET_ASIDE.match(name)})
+            for name in list(self._in_bucket):
+                if _ROLLOUTS.fullmatch(name) and self._in_bucket[name] != marks.get(name):
+                    self.url.remove([name])
+                    del self._in_bucket[name]
+            self._upload({name: files[name] for name in changed if not _SET_ASIDE.match(name)})
+
+    def _upload(self, files: dict[str, Path]) -> None:
+        for name, file in files.items():
+            with suppress(FileNotFoundError):
+                mark = _mark(file)
+                (self.url / name).upload(file)
+                self._in_bucket[name] = mark
 
     def free_before(self, step: int) -> None:
         """Rollouts would fill the disk. Those that no resume will read stay only in the bucket."""

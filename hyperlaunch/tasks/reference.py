@@ -27,6 +27,7 @@ from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.stop_poll import StopPoll
 from hyperlaunch.launch.ranks.supervisor import Stopped
 from hyperlaunch.machine.folders import replacing
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
 from hyperlaunch.run_folder.disk import writing
 from hyperlaunch.tasks.starting_weights import StartingWeights
@@ -42,7 +43,7 @@ class ReferenceLogprobs:
     """Its methods are collective."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self._engine, self._folder = launch, launch.engine, launch.folder / "reference"
+        self._launch, self._engine = launch, launch.engine
         self._world, self._is_training = launch.engine.world, launch.samples is not None
         self._start = StartingWeights(launch)
 
@@ -61,8 +62,9 @@ class ReferenceLogprobs:
     def _supply(self, samples: Samples, fingerprint: str, indices: range) -> None:
         assert isinstance(samples, PairSamples)
         key = digest_of(FORMAT, *self._start.identity, fingerprint)
-        file = self._folder / f"{key}.npz"
-        table = samples.reference = self._read(file, len(samples))
+        name = f"reference/{key}.npz"
+        file = self._launch.folder / name
+        table = samples.reference = self._read(self._launch.home / name, len(samples))
         if not np.isnan(table).any():
             return
         is_missing = np.zeros(len(table), bool)
@@ -100,13 +102,13 @@ class ReferenceLogprobs:
                 saved_at = time.monotonic()
         save()
 
-    def _read(self, file: Path, num_rows: int) -> np.ndarray:
+    def _read(self, file: Place, num_rows: int) -> np.ndarray:
         """The first rank reads, so that all agree on what is missing."""
         table = np.zeros((num_rows, max_pairs(self._launch.job.recipe.train.seq_len), 2))
         if self._world.rank == 0:
             table[:] = np.nan
             try:
-                with np.load(file) as stored:
+                with file.open("rb") as stream, np.load(stream) as stored:
                     table[:] = stored["logprobs"]
             except FileNotFoundError:
                 pass

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,11 +21,13 @@ from hyperlaunch.data.cache import digest_of
 from hyperlaunch.engine.engine import Engine
 from hyperlaunch.engine.shards import LocalShard, WeightSource
 from hyperlaunch.errors import InputError
+from hyperlaunch.machine.urls import Place, place_of
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
 from hyperlaunch.run_folder.checkpoint.find import open_together
 from hyperlaunch.run_folder.checkpoint.manifest import Progress
 from hyperlaunch.run_folder.checkpoint.saver import Saver
 from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore
+from hyperlaunch.run_folder.checkpoint.store import Store
 from hyperlaunch.tasks.task import Launch
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class StartingWeights:
     """Its methods are collective."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self._engine, self._folder = launch, launch.engine, launch.folder / "reference"
+        self._launch, self._engine, self._folder = launch, launch.engine, launch.home / "reference"
         self._world, self._is_training = launch.engine.world, launch.samples is not None
         self._is_at_start = False
         run, resumed = launch.job.recipe, launch.resumed
@@ -48,11 +49,11 @@ class StartingWeights:
             if self._record["format"] > FORMAT:
                 raise InputError(f"A later hyperlaunch wrote {resumed / _RECORD}. Upgrade to go on from it.")
             return
-        source: Path | str | None
+        source: Place | str | None
         if resumed is None:
             source, self._is_at_start = launch.weights.checkpoint, True
         elif self._is_training:  # The run has had another objective until now.
-            source, self._is_at_start = CheckpointStore(launch.job.folder).folder / resumed.name, True
+            source, self._is_at_start = store_at(launch.job.folder).folder / resumed.name, True
             log.info(f"The reference of objective={run.objective.kind} is the model of {resumed.name}.")
         else:
             source = run.checkpoint.init_from
@@ -92,7 +93,7 @@ class StartingWeights:
         source, run = self._record["init_from"], self._launch.job.recipe
         needs = f"The reference of objective={run.objective.kind} is the model that this run started from"
         try:
-            fill = self._launch.weights.read_anew(source and open_together(Path(source), self._world))
+            fill = self._launch.weights.read_anew(source and open_together(place_of(source), self._world))
             self._engine.load_weights(fill)
         except InputError as error:
             raise InputError(f"{needs}, which cannot be read: {error}") from None
@@ -104,11 +105,11 @@ class StartingWeights:
         return fill
 
     @property
-    def _copy(self) -> CheckpointStore:
-        return CheckpointStore(self._folder / f"start-{self._record['weights']}")
+    def _copy(self) -> Store:
+        return store_at(self._folder / f"start-{self._record['weights']}")
 
     def _has_copy(self) -> bool:
-        return self._world.gather(bool(self._copy.steps()))[0]
+        return self._world.gather(self._world.rank == 0 and bool(self._copy.steps()))[0]
 
     def _keep_starting_weights(self) -> None:
         """The engine must have them. A run prunes its checkpoints, and an adapter is soon replaced."""

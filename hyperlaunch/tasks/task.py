@@ -14,6 +14,7 @@ from hyperlaunch.data.run_length import RunLength
 from hyperlaunch.data.samples import Arrays
 from hyperlaunch.engine.trimming import Longest, Trimmer, TypicalSteps
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.machine.urls import Place
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +39,10 @@ class Launch:
     data: Data
     weights: "InitialWeights"
     folder: Path
-    resumed: Path | None
+    """Where files are written."""
+    home: Place
+    """Where earlier launches' files are read: `folder`, or the run's URL."""
+    resumed: Place | None
     """The run's own checkpoint, if the engine has its weights."""
     samples: range | None
     """Those that this launch will train on. None in an evaluation, which writes nothing."""

@@ -3,6 +3,7 @@
 import logging
 import math
 from contextlib import closing
+from pathlib import Path
 
 import torch
 
@@ -12,11 +13,12 @@ from hyperlaunch.distributed.world import World
 from hyperlaunch.engine.loss_scale import WAY_OUT
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.ranks.supervisor import Supervisor
+from hyperlaunch.machine.scratch import new_scratch_folder
 from hyperlaunch.report.answers import of_eval_prompts
 from hyperlaunch.report.display import Display, describe_evaluation
 from hyperlaunch.run_folder.changes import model_changes
 from hyperlaunch.run_folder.checkpoint.find import open_together
-from hyperlaunch.run_folder.checkpoint.store import run_folder_of
+from hyperlaunch.run_folder.checkpoint.locate import run_folder_of
 from hyperlaunch.run_folder.initial_weights import InitialWeights
 from hyperlaunch.run_folder.pretrained import check_pretrained, pretrained_checksums
 from hyperlaunch.run_folder.provenance import code_changes
@@ -65,9 +67,9 @@ def evaluate_run(job: Job, world: World, supervisor: Supervisor) -> None:
             num_steps = num_batches // 3  # There is no backward.
             job = settle_compiling(job, task, weights.model, data, num_steps, world)
             engine = start_engine(job, task, weights.model, data, world, training=False)
-        launch = Launch(
-            job, engine, data, weights, run_folder_of(saved.folder), saved.folder, None, supervisor
-        )
+        home = run_folder_of(saved.folder)
+        folder = home if isinstance(home, Path) else new_scratch_folder()
+        launch = Launch(job, engine, data, weights, folder, home, saved.folder, None, supervisor)
         with closing(task):
             task.prepare(launch)
             engine.restore_state(saved)

@@ -4,7 +4,6 @@ Only a model that may not fit, the user's own, or one that grows by added tokens
 """
 
 from functools import partial
-from pathlib import Path
 
 import psutil
 
@@ -23,12 +22,14 @@ from hyperlaunch.engine.toolchain import check_toolchain
 from hyperlaunch.errors import InputError
 from hyperlaunch.hub.model_files import resolve_pretrained, weight_files
 from hyperlaunch.launch.machine import choose_ranks
+from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.models.pretrained.config import builtin_shape
 from hyperlaunch.optim.schedule import build_schedule
 from hyperlaunch.report.trackers import check_installed
 from hyperlaunch.run_folder.changes import check_changes, check_steps
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
+from hyperlaunch.run_folder.checkpoint.locate import locate
 from hyperlaunch.run_folder.checkpoint.manifest import MANIFEST, Damaged, Manifest
-from hyperlaunch.run_folder.checkpoint.store import CheckpointStore, locate
 from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
 from hyperlaunch.run_folder.provenance import PROVENANCE
 from hyperlaunch.run_folder.resume import decide_start, newest_checkpoint, step_to_go_back_to
@@ -43,7 +44,7 @@ def preflight(job: Job, world_size: int) -> Job:
     check_installed(job.recipe.log)
     check_training(job.recipe)
     _check_folder(job.folder)
-    store = CheckpointStore(job.folder)
+    store = store_at(job.folder)
     saved = newest_checkpoint(store, step_to_go_back_to(job, store))
     if saved is None:
         job = resolve(job, _initial_checkpoint(job.recipe.checkpoint.init_from))
@@ -67,16 +68,18 @@ def preflight_eval(job: Job, world_size: int) -> Job:
     return job
 
 
-def _initial_checkpoint(init_from: str | None) -> Path | None:
+def _initial_checkpoint(init_from: str | None) -> Place | None:
     if init_from is None:
         return None
     try:
-        return _with_whole_config(locate(Path(init_from)))
+        if isinstance(source := place_of(init_from), Url):
+            source.check()
+        return _with_whole_config(locate(source))
     except InputError as error:
         raise InputError(f"checkpoint.init_from: {error}") from None
 
 
-def _with_whole_config(checkpoint: Path) -> Path | None:
+def _with_whole_config(checkpoint: Place) -> Place | None:
     """None if it is damaged, which the ranks will report."""
     try:
         Manifest.read(checkpoint).check_files(checkpoint, [CONFIG_FILE])
@@ -90,14 +93,14 @@ def check_eval_data(config: DataConfig) -> None:
         raise InputError("There is nothing to evaluate on. Add data.eval_path=FILE.")
 
 
-def _check_folder(folder: Path) -> None:
+def _check_folder(folder: Place) -> None:
     """A run overwrites its config and metrics, so these must not be someone else's."""
     if (folder / MANIFEST).exists() and (folder / ".metadata").exists():
         raise InputError(
             f"run.dir={folder} is a checkpoint. Name its run folder to resume, or start a new run from it "
             "with checkpoint.init_from."
         )
-    if CheckpointStore(folder).steps() and not (folder / CONFIG_FILE).exists():
+    if store_at(folder).steps() and not (folder / CONFIG_FILE).exists():
         return  # Only the checkpoints were copied here.
     for name in (CONFIG_FILE, METRICS_FILE, EVAL_FILE, PROVENANCE):
         if (folder / name).exists():

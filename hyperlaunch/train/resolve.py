@@ -6,7 +6,6 @@ Only a model that is not built in, or a loss that is not standard, makes this im
 import logging
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from hyperlaunch.config.job import Job, Sharing
@@ -20,6 +19,7 @@ from hyperlaunch.data.tokenizer_files import local_tokenizer
 from hyperlaunch.errors import CannotCapture, InputError
 from hyperlaunch.hub.model_files import local_model, resolve_pretrained
 from hyperlaunch.hub.pins import pin, pin_model
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.models.pretrained.adapter_config import pin_adapter
 from hyperlaunch.models.pretrained.config import builtin_shape
 from hyperlaunch.tasks.build import build_task, model_of
@@ -32,7 +32,7 @@ _EAGER = "The eager engine runs each sample by itself."
 
 
 def resolve(
-    job: Job, earlier: Path | None = None, resumes: bool = False, training: bool = True, weights: bool = True
+    job: Job, earlier: Place | None = None, resumes: bool = False, training: bool = True, weights: bool = True
 ) -> Job:
     """Pin hub commits and an adapter's settings, look for pictures, choose the engine, and settle packing.
 
@@ -47,7 +47,7 @@ def resolve(
     return after_trial(job.with_sections(lora=lora), training, weights, kept)
 
 
-def pin_revisions(job: Job, checkpoint: Path | None) -> Job:
+def pin_revisions(job: Job, checkpoint: Place | None) -> Job:
     """The job with a commit in each revision. It keeps those of `checkpoint` for the same repositories."""
     run = job.recipe
     earlier, model, data = run if checkpoint is None else load_run(checkpoint), run.model, run.data

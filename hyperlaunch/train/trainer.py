@@ -29,6 +29,7 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
     with (
         RunFolder.open(job, world) as folder,
         Display(supervisor.console, run.log.every, folder.with_names) as display,
+        folder.in_use(),
     ):
         with busy("comparing the nodes"):
             check_same_setup(job, world)
@@ -54,7 +55,9 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
             )
             trimmer = engine.trimmer(task.typical_steps(job, data), start.length.last_step)
         resumed, length = start.resumed.folder if start.resumed else None, start.length
-        launch = Launch(job, engine, data, weights, folder.path, resumed, length.samples_left, supervisor)
+        launch = Launch(
+            job, engine, data, weights, folder.path, folder.home, resumed, length.samples_left, supervisor
+        )
         with closing(task):
             task.prepare(launch)
             batches = task.batches(launch, folder, trimmer)
@@ -64,8 +67,10 @@ def train(job: Job, world: World, supervisor: Supervisor) -> None:
             with busy("loading a checkpoint"):
                 folder.restore(engine, optimizer, callbacks)
             # Only now is the launch accepted. One that was refused has left the folder as it was.
+            folder.keep_log(supervisor.log)
             with callbacks.running() as running:
                 fit(engine, optimizer, batches, schedule, running)
+        folder.sync()
         _say_goodbye(job, folder)
 
 

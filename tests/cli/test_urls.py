@@ -13,7 +13,7 @@ from hyperlaunch.machine.folders import cache_folder
 from hyperlaunch.train.custom_loop import Step
 
 URL = "s3://bucket/x"
-PATH_KEYS = [name for name, key in KEYS.items() if key.path]
+PATH_KEYS = [name for name, key in KEYS.items() if key.path and not key.or_url]
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def nothing_is_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("key", [*PATH_KEYS, "hydra.run.dir", "+recipe", "hardware"])
+@pytest.mark.parametrize("key", [*PATH_KEYS, "+recipe", "hardware"])
 def test_in_a_key(key):
     with pytest.raises(InputError, match=f"{key.lstrip('+')}.{URL} is a URL"):
         compose([f"{key}={URL}"])
@@ -33,8 +33,8 @@ def test_in_a_key(key):
     "url", ["gs://b", "S3://b", "https://host/x", "file:///x", "simplecache::s3://b", "s3:/b", "${vars.at}/x"]
 )
 def test_with_any_scheme(url):
-    with pytest.raises(InputError, match=r"run\.dir=.* is a URL"):
-        compose([f"run.dir={url}", "+vars.at=az://b"])
+    with pytest.raises(InputError, match=r"lora\.init_from=.* is a URL"):
+        compose([f"lora.init_from={url}", "+vars.at=az://b"])
 
 
 @pytest.mark.parametrize("path", ["./s3:/bucket/x", "runs/12:30/x", "a:b"])
@@ -50,11 +50,10 @@ def test_the_message_leaves_out_credentials():
 @pytest.mark.parametrize(
     "command",
     [
-        *("export run URL", "export URL out", "export run out --base URL", "eval URL", "chat URL"),
-        *("compare URL", "compare run --html URL", "plan --html URL", "plan --dump URL"),
+        *("export run URL", "export run out --base URL"),
+        *("compare run --html URL", "plan --html URL", "plan --dump URL"),
         *("init tiny URL", "init --from URL", "init --from a.yaml URL", "doctor --measure URL"),
-        *("train --config-dir URL", "train --config-name URL", "train -m run.seed=1,2 run.dir=URL"),
-        *("slurm run.dir=URL", "compose run.dir=URL"),
+        *("train --config-dir URL", "train --config-name URL"),
     ],
 )
 def test_in_a_command(command, capsys):
@@ -69,10 +68,9 @@ def test_in_python(method, kind):
         method(None, kind(URL))
 
 
-@pytest.mark.parametrize("paths", [(URL, "out"), ("run", URL)])
-def test_in_an_export_from_python(paths):
+def test_in_an_export_from_python():
     with pytest.raises(InputError, match="is a URL"):
-        export(*paths)
+        export("run", URL)
 
 
 def test_as_the_cache(monkeypatch):

@@ -31,9 +31,9 @@ class RunConfig(Section):
     prefix = "run"
     dir: str = key(
         "",
-        "The folder for metrics, logs and checkpoints. One that holds a run resumes it. "
-        "null: a new folder under ./runs.",
-        path=True,
+        "The folder for metrics, logs and checkpoints, or a URL such as s3://bucket/key. One that holds a "
+        "run resumes it. null: a new folder under ./runs.",
+        or_url=True,
     )
     seed: int = key(
         0,

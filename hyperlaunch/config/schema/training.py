@@ -231,7 +231,7 @@ class CheckpointConfig(Section):
     )
     background: bool = key(True, "Write while training goes on, from a copy in host memory.", name="async")
     init_from: str | None = key(
-        None, "A run folder or checkpoint whose weights a new run starts from.", path=True
+        None, "A run folder or checkpoint, or its URL, whose weights a new run starts from.", or_url=True
     )
     allow_changes: bool = key(
         False, "Resume although the model's settings, the data, the batch, the seed or the optimizer changed."

@@ -163,8 +163,8 @@ def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -
         shipped("recipes")
     }
     inputs = {path for given in inputs for path in (given, given.resolve()) if path != path.parent}
-    output = _existing_part(Path(run.run.dir))
-    mounts = {output: False} | {path: False for path in of_settings if path.is_dir()}
+    outputs = [] if is_url(run.run.dir) else [_existing_part(Path(run.run.dir))]
+    mounts = dict.fromkeys(outputs, False) | {path: False for path in of_settings if path.is_dir()}
     for path in sorted(inputs):
         if not any(path.is_relative_to(mounted) for mounted in mounts):
             mounts[path] = True

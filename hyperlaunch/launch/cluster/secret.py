@@ -15,6 +15,7 @@ from pathlib import Path
 from hyperlaunch.config.job import Job
 from hyperlaunch.errors import InputError
 from hyperlaunch.machine.folders import cache_folder
+from hyperlaunch.machine.urls import is_url
 
 VARIABLE = "HYPERLAUNCH_SECRET"
 ID_BYTES, SIGNATURE_BYTES = 8, 32
@@ -48,11 +49,20 @@ def given_key() -> bytes | None:
     return os.fsencode(text) or None
 
 
+def require_key_for_bucket(job: Job) -> None:
+    """Left in a bucket, the secret would let all who may read there run code on the nodes."""
+    if is_url(job.recipe.run.dir) and job.recipe.launch.node_counts[-1] > 1 and given_key() is None:
+        raise InputError(
+            f"The nodes know each other by a secret, which is not stored in run.dir={job.folder}. Give every "
+            f"node the same {VARIABLE}, such as one that `openssl rand -hex 16` prints."
+        )
+
+
 def secret_folder(job: Job, has_run_folder: bool) -> Path:
     """A folder that a node can name before it has heard from the others."""
     if not has_run_folder:
         return cache_folder("launches")
-    return Path.cwd() / "runs" if job.recipe.dir_is_generated else job.folder
+    return Path.cwd() / "runs" if job.recipe.dir_is_generated else Path(job.recipe.run.dir)
 
 
 @contextmanager

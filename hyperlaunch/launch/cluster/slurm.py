@@ -11,6 +11,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
 from hyperlaunch.launch.cluster.server import ServerBeside, server_beside
 from hyperlaunch.launch.machine import ranks_elsewhere
+from hyperlaunch.machine.urls import is_url
 
 _SCRIPT = """\
 #!/bin/bash
@@ -30,7 +31,7 @@ command=(
 {command}
 )
 {endpoint}{server}
-checkpoints() {{ printf '%s\\n' "$run_dir"/checkpoints/step-*/manifest.json; }}
+checkpoints() {{ {list_checkpoints}; }}
 saved_before=$(checkpoints)
 
 # srun passes SIGUSR1 on to the launchers. It would answer SIGTERM by killing them.
@@ -63,6 +64,8 @@ if ((status > 128)); then
 fi
 exit "$status"
 """
+_LIST_ON_DISK = """printf '%s\\n' "$run_dir"/checkpoints/step-*/manifest.json"""
+_LIST_IN_BUCKET = """"${command[0]}" -P -m hyperlaunch.run_folder.checkpoint "$run_dir" 2>/dev/null"""
 _ENDPOINT = f"""\
 # A node's name in Slurm need not be a host name. Its NodeAddr is what Slurm itself connects to.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -118,6 +121,7 @@ def slurm_script(run: Run, overrides: Sequence[str]) -> str:
         options="\n".join(f"#SBATCH --{option}" for option in options),
         folder=shlex.quote(str(Path.cwd())),
         run_dir=shlex.quote(run.run.dir),
+        list_checkpoints=_LIST_IN_BUCKET if is_url(run.run.dir) else _LIST_ON_DISK,
         command="\n".join(f"    {line}" for line in [shlex.join(words[:5]), *map(_quote, words[5:])]),
         endpoint=_ENDPOINT if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None else "",
         server=_server_lines(server) if server else "",

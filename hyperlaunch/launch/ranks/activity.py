@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from hyperlaunch.machine.outages import is_waiting
+
 # Below these, it is a loop that polls, an idle worker or a progress bar.
 _LEAST_THREAD_S = 0.002
 _LEAST_CHILDREN_S = 0.05
@@ -19,7 +21,10 @@ _LEAST_BYTES = 64 << 10
 
 
 class MainThread:
-    """Inside a rank: counts how often its main thread has computed its way to another line."""
+    """Inside a rank: counts how often its main thread has computed its way to another line.
+
+    A request to a bucket counts too. It has a limit of its own, and says what it waits for.
+    """
 
     def __init__(self) -> None:
         self.num_moves = 0
@@ -29,7 +34,8 @@ class MainThread:
 
     def look(self, stack: Hashable) -> None:
         cpu_s = time.clock_gettime(self._clock)
-        self.num_moves += stack != self._stack and cpu_s - self._cpu_s >= _LEAST_THREAD_S
+        has_computed = stack != self._stack and cpu_s - self._cpu_s >= _LEAST_THREAD_S
+        self.num_moves += has_computed or is_waiting()
         self._stack, self._cpu_s = stack, cpu_s
 
 

@@ -33,7 +33,8 @@ class NodeLaunch:
     node_counts: Sequence[int]
     """The numbers of nodes, within `launch.nnodes`, on which the layout works."""
     scratch: Path | None = None
-    """The folder for the logs of a job that saves nothing and owns no run folder."""
+    """The folder for the logs of a job that has no run folder on a disk."""
+    saves: bool = True
     lock: int | None = None
     """The descriptor that holds the run folder's lock. The ranks keep it open too."""
 
@@ -43,7 +44,7 @@ class NodeLaunch:
 
     @property
     def logs(self) -> Path:
-        return self.scratch or self.job.folder / "logs"
+        return self.scratch or Path(self.job.recipe.run.dir, "logs")
 
 
 class Clock:
@@ -99,7 +100,7 @@ class RankProcesses:
         for rank, process in enumerate(self.processes, first_rank):
             own = {**environment, "RANK": str(rank)}
             assignment = {"environment": own, "device": node.device, **to_ranks(node.job)}
-            process.assign(rank, node.logs / f"rank{rank}.log", node.scratch is None, assignment)
+            process.assign(rank, node.logs / f"rank{rank}.log", node.saves, assignment)
         self._clock.lap()
 
     def watch(self) -> list[RankState]:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TextIO
+
+from hyperlaunch.machine.outages import is_waiting
 
 
 class Stopped(BaseException):
@@ -19,10 +22,15 @@ class Supervisor:
     def __init__(self, console: TextIO | None = None) -> None:
         self.console = console
         """The user's terminal, on rank 0 only. Standard output and error go to the rank's log."""
+        self.log: Path | None = None
         self.stop_signal: int | None = None
         """This rank's view. Ranks agree on it, save, and raise `Stopped`."""
         self.num_beats = 0
         self.activity: str | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.activity is not None or is_waiting()
 
     def beat(self) -> None:
         """A step, or a batch of an evaluation, is done. Before the first, a stop has nothing to save."""

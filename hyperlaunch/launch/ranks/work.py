@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,7 @@ def join_world(
     if os.environ["RANK"] == "0":
         terminal = io.BufferedWriter(_Terminal(console_fd, "w"))
         supervisor.console = io.TextIOWrapper(terminal, sys.stdout.encoding, "replace", line_buffering=True)
+    supervisor.log = Path(assignment["log"])
     job = from_launcher(assignment)
     timeout_s = max(_LEAST_COLLECTIVE_TIMEOUT_S, 3 * job.recipe.launch.timeout_s)
     return job, World.join(assignment["device"], timeout_s, store)

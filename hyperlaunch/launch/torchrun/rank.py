@@ -108,7 +108,8 @@ class TorchrunRank:
         watcher.timeout_s, watcher.saves = assignment["timeout_s"], assignment["saves"]
         log, console_fd = Path(assignment["logs"], f"rank{rank}.log"), os.dup(1)
         open_log(log, rank, os.getpid()).close()
-        take_assignment(assignment | {"log": str(log)})
+        assignment = assignment | {"log": str(log)}
+        take_assignment(assignment)
         watcher.logs = log.parent
         with supervisor.busy("starting"):
             import_shared(assignment["entry"])
@@ -126,7 +127,7 @@ class TorchrunRank:
         watcher, own = self._watcher, {"The command": node.entry, "launch.device": node.device}
         if not own_folder:
             watcher.held.enter_context(scratch_folder(node))
-            watcher.held.callback(lambda: remove_scratch(node, watcher.result.message))
+        watcher.held.callback(lambda: remove_scratch(node, watcher.result.message))
         if self._place.node == 0:
             if own_folder:
                 self._keep_generated_folder(node)

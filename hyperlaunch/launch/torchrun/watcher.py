@@ -158,7 +158,7 @@ class Watcher(threading.Thread):
     def _has_worked(self) -> bool:
         """Since the last call, by the signs that a launcher goes by."""
         self._main_thread.look(main_stack())
-        is_busy = self._supervisor.activity is not None
+        is_busy = self._supervisor.is_busy
         before = self._signs
         self._signs = (self._supervisor.num_beats, is_busy, self._main_thread.num_moves if is_busy else 0)
         if self.is_preparing or self._signs != before:

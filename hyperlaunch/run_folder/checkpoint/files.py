@@ -15,7 +15,7 @@ _OF_A_RANK = re.compile(r"__(\d+)_\d+\.distcp|state-(\d+)\.pt")
 
 
 class CheckpointFiles:
-    """From a bucket, a file that is checked here stays on this disk. Of any other, only ranges are fetched."""
+    """From a bucket, a file that is checked here stays on this disk. Of others, ranges are fetched."""
 
     def __init__(self, folder: Place) -> None:
         self.folder = folder

@@ -1,13 +1,12 @@
 """Find a whole checkpoint. Every rank calls these, and checks its share of the files."""
 
 import logging
-from pathlib import Path
 
-from hyperlaunch.run_folder.checkpoint.files import share_of
-from hyperlaunch.run_folder.checkpoint.locate import locate
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.machine.urls import Place
+from hyperlaunch.run_folder.checkpoint.files import share_of
+from hyperlaunch.run_folder.checkpoint.locate import locate
 from hyperlaunch.run_folder.checkpoint.manifest import MANIFEST, Damaged, Manifest
 from hyperlaunch.run_folder.checkpoint.read import Reader, refuse_damaged
 from hyperlaunch.run_folder.checkpoint.store import Store

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hyperlaunch.run_folder.checkpoint.files import CheckpointFiles
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.config.migrations import CHECKPOINT_FORMAT
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.machine.urls import Place
+from hyperlaunch.run_folder.checkpoint.files import CheckpointFiles
 from hyperlaunch.version import __version__
 
 MANIFEST = "manifest.json"

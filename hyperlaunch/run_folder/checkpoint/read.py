@@ -8,19 +8,19 @@ import io
 import json
 import pickle
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from hyperlaunch.run_folder.checkpoint.files import CheckpointFiles
-from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.machine.urls import Place, place_of
 from hyperlaunch.models.pretrained.tensors import TensorFiles
 from hyperlaunch.nn.slices import overlap, slices
 from hyperlaunch.run_folder.checkpoint.base import NotTheBase, open_base
+from hyperlaunch.run_folder.checkpoint.bucket_store import store_at
+from hyperlaunch.run_folder.checkpoint.files import CheckpointFiles
+from hyperlaunch.run_folder.checkpoint.locate import locate
 from hyperlaunch.run_folder.checkpoint.manifest import (
     AVERAGE,
     INDEX,
@@ -32,7 +32,6 @@ from hyperlaunch.run_folder.checkpoint.manifest import (
     Damaged,
     Manifest,
 )
-from hyperlaunch.run_folder.checkpoint.locate import locate
 
 
 class Reader(Checkpoint):
@@ -143,8 +142,6 @@ def open_weights(source: Place | str) -> Reader:
 
 def refuse_damaged(folder: Place, damage: str) -> HyperlaunchError:
     """Outside a resume, an older checkpoint is the user's choice to make."""
-    older = [
-        other for other in store_at(folder.parent.parent).steps().values() if other.name < folder.name
-    ]
+    older = [other for other in store_at(folder.parent.parent).steps().values() if other.name < folder.name]
     fix = f"Name the one before it, {older[0]}." if older else "Restore it from a copy."
     return HyperlaunchError(f"Checkpoint {folder} is damaged: {damage}. {fix}")

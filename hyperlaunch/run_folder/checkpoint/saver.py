@@ -9,16 +9,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hyperlaunch.machine.urls import Place, Url, place_of
 from hyperlaunch.distributed.device import synchronize
 from hyperlaunch.distributed.world import World, gather_json
 from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.machine.urls import Place
 from hyperlaunch.run_folder.checkpoint.manifest import (
     MANIFEST,
     OPTIMIZERS,
@@ -165,7 +164,7 @@ class Saver:
         if self.store.is_remote:
             self._send(part, step)
         parts = gather_json(part, self._group, only_on_first=True)
-        outcome = next((each for each in parts if "failure" in each), {})
+        outcome: dict[str, Any] = next((each for each in parts if "failure" in each), {})
         if self.world.rank == 0 and not outcome:
             with _noting_failure(outcome):
                 self._seal(snapshot, parts)

@@ -25,22 +25,23 @@ class Checkpointing(Callback):
     ) -> None:
         self.config, self.parts, self.saver = config, parts, saver
         self.start, self.length, self.health = folder.start.progress, folder.start.length, folder.health
-        self.metrics, self.supervisor = metrics, supervisor
+        self.folder, self.metrics, self.supervisor = folder, metrics, supervisor
         self.current_step = self.start.step
         self.saved_step = self.start.step if folder.start.resumed else None
 
     def after_step(self, number: int, result: StepResult, lr: float) -> None:
         self.current_step = number
         self.saver.check()
+        self.folder.check_held()
         if self.length.is_due(number, self.config.every, self.config.per_epoch):
             # Nothing follows the last step that would be worth a second copy of the state.
-            self.save(background=self.config.background and number < self.length.last_step)
+            self.save(self.config.background and number < self.length.last_step, waits_for_upload=False)
         else:
             self.saver.prune_in_background()
 
     def on_best_evaluation(self) -> None:
         if self.config.keep_best and self.saved_step != self.current_step:
-            self.save(background=self.config.background)
+            self.save(self.config.background, waits_for_upload=False)
 
     def finish(self) -> None:
         """Save where the run has ended. Its last evaluation may have freed an earlier best checkpoint."""
@@ -49,7 +50,7 @@ class Checkpointing(Callback):
             self.saver.prune_in_background()
             self.saver.wait()
 
-    def save(self, background: bool) -> None:
+    def save(self, background: bool, waits_for_upload: bool = True) -> None:
         """Save the current step, unless that has been done."""
         with self.metrics.paused(), self.supervisor.busy("saving"):
             if self.saved_step != self.current_step:
@@ -60,8 +61,8 @@ class Checkpointing(Callback):
                 snapshot = self.saver.snapshot(progress)
                 for part in self.parts:
                     part.save_state(snapshot)
-                self.saver.save(snapshot, background)
+                self.saver.save(snapshot, background, waits_for_upload)
                 self.saved_step = self.current_step
                 self.health.add_checkpoint(self.current_step)
-            if not background:
+            if not background and waits_for_upload:
                 self.saver.wait()
