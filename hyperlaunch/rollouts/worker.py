@@ -26,7 +26,7 @@ from hyperlaunch.data.printable import printable
 from hyperlaunch.errors import HyperlaunchError
 from hyperlaunch.launch.ranks.forking import kill_group_on_close
 from hyperlaunch.launch.ranks.round_result import describe_exit
-from hyperlaunch.machine.urls import without_credentials
+from hyperlaunch.machine.outages import without_credentials
 from hyperlaunch.user_code.targets import own_place
 
 _POLL_S = 0.25

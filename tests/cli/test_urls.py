@@ -43,7 +43,7 @@ def test_a_path_may_hold_a_colon(path):
 
 
 def test_the_message_leaves_out_credentials():
-    with pytest.raises(InputError, match=r"data\.path=https://host/a\.txt is a URL"):
+    with pytest.raises(InputError, match=r"data\.path=https://host/a\.txt was given with credentials"):
         compose(["data.path=[a.txt,'https://me:password@host/a.txt?signature=1']"])
 
 

@@ -14,7 +14,7 @@ from hyperlaunch.data.pictures.decode import source_of
 from hyperlaunch.data.records.fields import BadRecord
 from hyperlaunch.data.sources.files import find_source
 from hyperlaunch.errors import InputError
-from hyperlaunch.machine.urls import PATIENCE_VARIABLE, Unreachable
+from hyperlaunch.machine.outages import PATIENCE_VARIABLE, Unreachable
 from hyperlaunch.train.trainer import train
 from tests.data.making import load
 from tests.train.runs import column, rows, run_here, small_overrides, small_run

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 from hyperlaunch.data.cache import cached
 from hyperlaunch.data.progress import progress
 from hyperlaunch.errors import InputError
-from hyperlaunch.machine.urls import Stored, Unreachable, Url, patience_s
+from hyperlaunch.machine.outages import Unreachable, patience_s
+from hyperlaunch.machine.urls import Stored, Url
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
