@@ -1,4 +1,4 @@
-"""What a run that trains on its own answers needs beside its step."""
+"""What a run that samples needs beside its step."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class SamplingPlan:
 
 
 def plan_sampling(job: Job, model: BuiltModel, target: CompileSpec, machine: Machine) -> SamplingPlan | None:
-    if not job.recipe.objective.is_online:
+    if not job.recipe.objective.is_online and not job.recipe.eval.prompts:
         return None
     from hyperlaunch.sampling.memory import sampler_bytes
 

@@ -70,8 +70,10 @@ def sampling_text(plan: Plan) -> str:
     )
     if plan.job.recipe.generation.server:
         memory = "The server samples, with memory of its own."
+    if not plan.target.batch.varies:
+        return f"Sampling: {memory}"
     return (
-        "Sampling: a step runs as many sequences as its answers fill, and the times are for one update on "
+        "Sampling: A step runs as many sequences as its answers fill, and the times are for one update on "
         f"those above, without sampling. {memory}"
     )
 

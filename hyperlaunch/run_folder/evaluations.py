@@ -27,10 +27,12 @@ def read_results(run_dir: Place, until: int) -> list[EvalResult]:
 
 
 class EvalHistory:
-    """`data_id` stands for the data that the run evaluates on now."""
+    """`data_id` stands for the data that the run evaluates on now. A loss may be a negated reward."""
 
-    def __init__(self, results: Iterable[EvalResult], data_id: int | None) -> None:
-        self.data_id = data_id
+    def __init__(
+        self, results: Iterable[EvalResult], data_id: int | None, is_of_rewards: bool = False
+    ) -> None:
+        self.data_id, self.is_of_rewards = data_id, is_of_rewards
         self._by_step = {result.step: result for result in results}
 
     def __contains__(self, step: int) -> bool:

@@ -114,7 +114,8 @@ class RunFolder:
         self.start = replace(start, progress=progress, goes_back=world.gather(start.goes_back)[0])
         self.health = self._read_health(progress.step)
         results = world.gather(read_results(self.path, progress.step) if world.rank == 0 else [])[0]
-        self.evaluations = EvalHistory([EvalResult(*x) for x in results], eval_data_id(job, data, progress))
+        data_id, is_of_rewards = eval_data_id(job, data, progress), job.recipe.objective.kind == "grpo"
+        self.evaluations = EvalHistory([EvalResult(*x) for x in results], data_id, is_of_rewards)
         return self.start
 
     def restore(self, *parts: Restorable) -> None:

@@ -100,7 +100,7 @@ def _is_finished(job: Job, folder: RunFolder, data: Data) -> bool:
 def _say_goodbye(job: Job, folder: RunFolder) -> None:
     if best := folder.evaluations.best():
         figure = f"lowest evaluation loss is {best.loss:.6f}"
-        if job.recipe.objective.kind == "grpo":
+        if folder.evaluations.is_of_rewards:
             figure = f"highest held-out reward is {0.0 - best.loss:.4f}"
         log.info(f"The {figure}, at step {best.step}.")
         if not job.recipe.checkpoint.keep_best and best.step not in folder.store.steps():

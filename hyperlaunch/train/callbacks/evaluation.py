@@ -72,4 +72,5 @@ def reason_to_stop(config: EvalConfig, history: EvalHistory) -> str | None:
     if config.patience is None or count < config.patience:
         return None
     evaluations = f"{count} evaluation{'s' * (count != 1)}"
-    return f"the loss has not fallen in {evaluations}, and eval.patience={config.patience}"
+    stall = "the reward has not risen" if history.is_of_rewards else "the loss has not fallen"
+    return f"{stall} in {evaluations}, and eval.patience={config.patience}"
