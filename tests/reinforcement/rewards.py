@@ -17,3 +17,7 @@ def fails_in_step_three(completion_ids, is_flat, trainer_state, **_):
     if trainer_state.global_step == 2:
         raise ValueError("no verdict")
     return share_of_even(completion_ids, is_flat)
+
+
+def length(completion_ids):
+    return [len(ids) for ids in completion_ids]

@@ -17,6 +17,7 @@ from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.trainer import train
 from tests.ranks import on_ranks
 from tests.reinforcement.making import REWARDS, assert_follows_the_formula, job_of, overrides_of, stored
+from tests.sampling.vllm_server import serving
 from tests.train.runs import column, rows, run_here
 from tests.train.test_layouts import in_turn
 
@@ -42,7 +43,7 @@ def on_sampling(monkeypatch):
 
 def as_if_killed(folder, name):
     """A copy of the run `whole` that has lost its last checkpoint."""
-    shutil.copytree(folder / "whole", folder / name)
+    shutil.copytree(folder / "whole", folder / name, symlinks=True)
     shutil.rmtree(CheckpointStore(folder / name).steps()[4])
     return folder / name
 
@@ -133,6 +134,22 @@ def test_a_sampler_with_old_weights_stops_the_run_before_the_update(folder, go, 
             go("run", "lora.rank=2 precision=bf16 optimizer=adamw optimizer.lr=0.3 checkpoint.every=1")
     assert saved_steps(folder / "run") == [1] and len(rows(folder / "run")) == 1
     go("run", "lora.rank=2 precision=bf16 optimizer=adamw optimizer.lr=0.3 checkpoint.every=1")
+
+
+@pytest.mark.slow
+def test_a_server_samples_a_step_ahead_and_each_token_is_corrected(folder, go):
+    keys = "generation.ahead=true generation.max_correction=1.2 train.steps=4 checkpoint.every=2"
+    keys += " data.eval_fraction=0.2 eval.every=1"
+    with serving(folder / "base") as server:
+        keys += f" generation.server={server.url}"
+        go("whole", keys)
+        as_if_killed(folder, "again").joinpath("rollouts/step-4.jsonl").unlink()
+        go("again", keys)
+    for name in ("whole", "again"):
+        assert [stored(folder / name, n)[0]["weights_of_step"] for n in (1, 2, 3, 4)] == [0, 0, 1, 2]
+        assert_follows_the_formula(job_of(folder, name, keys))
+    first, *later = column(folder / "whole", "sampler_gap")
+    assert first < 1e-4 and min(later) > 1e-2
 
 
 @pytest.mark.slow
