@@ -65,9 +65,7 @@ def test_the_recipe_runs_in_the_memory_of_its_plan(tmp_path):
     mib = math.floor(plan.machine.memory_bytes / 2**20)
     call(train_on_long_answers, *overrides, "hardware=h100", variables=place, mib=mib, trace=tmp_path)
     trace, planned = Trace(tmp_path / "rank0.tsv"), plan.ranks[0]
-    print(
-        f"\n{trace.memory.reserved_bytes / 2**30:.1f} GiB reserved; planned: {planned.reserved_bytes / 2**30:.1f}"
-    )
+    print(f"\n{trace.memory}; the plan has {planned.needs}")
     # The host waits for each sampled token and for the gap, and the sampler's memory comes and goes.
     assert [fault for fault in trace.faults() if "waits" not in fault and "allocates" not in fault] == []
     assert trace.memory.reserved_bytes <= planned.reserved_bytes + planned.sampling_bytes
