@@ -35,9 +35,9 @@ class DistillOnPolicy(OnlineTask, Distill):
         from hyperlaunch.objectives.distill import distill_on_policy
 
         model = super().attach(without_dropout(model), spec, weights)
-        function = partial(
-            distill_on_policy, self.config, self.generation.temperature, model.objective.teacher
-        )
+        teacher = model.objective.teacher
+        assert teacher is not None
+        function = partial(distill_on_policy, self.config, self.generation.temperature, teacher)
         declared = {SAMPLED: (torch.float32, "seq_len")}
         return replace(model, objective=replace(model.objective, function=function, declared=declared))
 

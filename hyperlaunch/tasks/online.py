@@ -130,7 +130,7 @@ class OnlineTask(BaseTask):
         return OnlineBatches(self, launch, folder, trimmer)
 
     def sampler(self) -> "Sampler | None":
-        return self.source and self.source.idle_sampler()
+        return None if self.source is None else self.source.idle_sampler()
 
     def close(self) -> None:
         if self.source is not None:

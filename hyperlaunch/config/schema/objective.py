@@ -6,11 +6,11 @@ from typing import Any
 from hyperlaunch.config.schema.keys import OnResume, Section, key, keys_of
 from hyperlaunch.errors import InputError
 
-_OF_SAMPLING = ("prompts_per_step", "group_size", "environment", "environment_args", "max_turns")
-_OF_SAMPLING += ("reward_timeout_s",)
+_OF_ENVIRONMENT = ("environment", "environment_args", "max_turns", "reward_timeout_s")
+_OF_SAMPLING = ("prompts_per_step", "group_size", *_OF_ENVIRONMENT)
 _OF_REWARDS = ("rewards", "reward_weights", "reward_args", "reward_model", "reward_model_revision")
-_OF_POLICY_LOSS = ("scale_rewards", "normalize", "cut_off", "overlong_tokens", "kl_weight")
-_OF_POLICY_LOSS += ("updates_per_step", "clip_low", "clip_high")
+_OF_UPDATES = ("updates_per_step", "clip_low", "clip_high")
+_OF_POLICY_LOSS = ("scale_rewards", "normalize", "cut_off", "overlong_tokens", "kl_weight", *_OF_UPDATES)
 REWARD = ("reward",)  # what a reward model's one output is called
 _KEYS_OF_KIND = {
     "next_token": ("z_loss", "label_smoothing"),
@@ -82,12 +82,12 @@ class ObjectiveConfig(Section):
     )
     prompts_per_step: int | None = key(
         None,
-        "grpo: the prompts that a step answers. It replaces train.global_batch_size. null: that many.",
+        "grpo, on_policy: the prompts of a step. It replaces train.global_batch_size. null: that many.",
         minimum=1,
         maximum=2**16,
         on_resume=OnResume.REFUSE,
     )
-    group_size: int = key(8, "grpo: the answers to each prompt.", minimum=1, maximum=1024)
+    group_size: int = key(8, "grpo, on_policy: the answers to each prompt.", minimum=1, maximum=1024)
     rewards: tuple[str, ...] = key((), "grpo: the reward functions, each as module.name.")
     reward_weights: tuple[float, ...] = key(
         (), "grpo: a weight for each function, and then one for reward_model. Empty: 1 for all."
