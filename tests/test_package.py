@@ -117,12 +117,12 @@ def with_pictures(installed, request):
 
 def with_mistral(installed, request):
     """Only `mistral-common` has a template for a tokenizer that comes without one."""
-    from tests.data.test_tekken import CHAT, write_tekken
-
-    write_tekken(installed.work)
-    (installed.work / "a.jsonl").write_text(json.dumps({"messages": CHAT}))
-    keys = ["+recipe=tiny", "model.vocab_size=266", "data.tokenizer=./tekken.json", "data.path=a.jsonl"]
-    assert "[INST]ab[/INST]" in installed.hyperlaunch("data", "show", *keys)
+    published = "import mistral_common; print(mistral_common.__path__[0] + '/data/tekken_240911.json')"
+    shutil.copy(installed.run(installed.python, "-c", published).strip(), installed.work / "tekken.json")
+    chat = [{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}]
+    (installed.work / "a.jsonl").write_text(json.dumps({"messages": chat}))
+    keys = ["+recipe=tiny", "model.vocab_size=131072", "data.tokenizer=./tekken.json", "data.path=a.jsonl"]
+    assert "[INST]Tide?[/INST]" in installed.hyperlaunch("data", "show", *keys)
 
 
 def with_math(installed, request):

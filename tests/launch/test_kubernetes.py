@@ -271,3 +271,26 @@ def test_two_pods_on_empty_disks_are_preempted_and_resume_from_the_bucket(object
     assert {row["step"]: row["loss"] for row in rows} == pytest.approx(
         dict(losses(tmp_path / "one")), rel=1e-5
     )
+
+
+@pytest.mark.ranks
+@pytest.mark.slow
+def test_the_run_command_of_the_skypilot_example(project, tmp_path, bucket):
+    page = (ROOT / "docs/kubernetes.md").read_text()
+    task = yaml.safe_load(re.search(r"```yaml\n(num_nodes.*?)```", page, re.S)[1])
+    recipe = {"defaults": ["tiny"], **dict(key.split("=") for key in SMALL_TRAINING[1:])}
+    write({"my.yaml": yaml.safe_dump(recipe | {"train.steps": 3, "launch.nproc_per_node": 1})})
+    variables = {"RUN_DIR": f"{bucket.url}/run", "HYPERLAUNCH_SECRET": "sixteen or more characters"}
+    assert set(variables) == {*task["envs"], *task["secrets"]}
+    variables |= {"SKYPILOT_NUM_NODES": str(task["num_nodes"]), "PYTHONPATH": str(ROOT)}
+    variables["SKYPILOT_NODE_IPS"] = f"127.0.0.1:{free_port()}\n127.0.0.2"
+    with ExitStack() as stack:
+        nodes = []
+        for index in range(task["num_nodes"]):
+            (home := tmp_path / f"home{index}").mkdir()
+            (home / "venv").symlink_to(sys.prefix)
+            own = variables | {"HOME": str(home), "SKYPILOT_NODE_RANK": str(index), "OMP_NUM_THREADS": "1"}
+            nodes.append(stack.enter_context(Launcher(["bash", "-ec", task["run"]], project, **own)))
+        assert [node.wait() for node in nodes] == [0, 0]
+        assert "2 x cpu" in nodes[0].output + nodes[1].output
+    assert len(bucket.get("run/metrics.jsonl").splitlines()) == 3

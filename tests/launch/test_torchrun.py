@@ -148,6 +148,20 @@ def test_the_folder_is_locked_and_a_signal_to_one_node_saves_all(start, tmp_path
 
 @pytest.mark.ranks
 @slow
+def test_a_run_in_a_bucket_resumes_after_a_rank_is_killed(start, bucket, unbroken):
+    command = [*LONG, f"run.dir={bucket.url}/run"]
+    ranks = start(command, 2, 1)
+    ranks[0].until(lambda: "Saved" in ranks[0].output)
+    ranks[1].process.kill()
+    assert ranks[0].wait() == 1 and "Traceback" not in output(ranks)
+    ranks = start(command, 2, 1, num_restarts=1)
+    assert statuses(ranks) == [0, 0] and "step 1/" not in output(ranks)
+    rows = map(json.loads, bucket.get("run/metrics.jsonl").splitlines())
+    assert [row["loss"] for row in rows] == pytest.approx([loss for _, loss in unbroken], rel=1e-5)
+
+
+@pytest.mark.ranks
+@slow
 def test_a_signal_during_the_preparation_ends_it_at_once(start, tmp_path):
     ranks = start(job_command("count", f"run.dir={tmp_path}/run"), PREPARE_S="600")
     ranks[0].until((tmp_path / "run/.lock").exists)
