@@ -26,6 +26,8 @@ from hyperlaunch.sampling.twin import build_twin, has_cache
 from hyperlaunch.sampling.twin_weights import TwinWeights
 
 _FINISHED_SHARE = 1 / 8  # Dropping rows copies the cache, so it waits for so many.
+# A call of the model takes about as long as computing so many more tokens in it. That bounds the padding.
+_TOKENS_A_CALL_COSTS = {"cpu": 16, "cuda": 1024}
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -86,9 +88,7 @@ class EmbeddedSampler(Sampler):
         batch: _Batch = []
         waiting = [group for group in groups if group and group[0].request.max_tokens > 0]
         for group in sorted(waiting, key=lambda x: (x[0].request.temperature, len(x[0].request.prompt_ids))):
-            if batch and not (
-                self._may_join(batch[-1][0].request, group[0].request) and self._fit([*batch, group])
-            ):
+            if batch and not self._go_together([*batch, group]):
                 yield batch
                 batch = []
             size = next((size for size in range(len(group), 1, -1) if self._fit([group[:size]])), 1)
@@ -98,11 +98,15 @@ class EmbeddedSampler(Sampler):
         if batch:
             yield batch
 
-    def _may_join(self, one: Request, other: Request) -> bool:
-        if (one.pictures or other.pictures) and self._tower and self._tower.family is None:
+    def _go_together(self, batch: _Batch) -> bool:
+        """Its last prompt is the longest."""
+        requests = [group[0].request for group in batch]
+        if self._tower and self._tower.family is None and any(request.pictures for request in requests):
             return False  # Its processor may treat a picture otherwise beside others.
-        is_as_long = len(one.prompt_ids) == len(other.prompt_ids)
-        return one.temperature == other.temperature and (is_as_long or self._takes_padding)
+        padding = sum(len(requests[-1].prompt_ids) - len(request.prompt_ids) for request in requests)
+        saved = _TOKENS_A_CALL_COSTS[self._device.type] * requests[-1].max_tokens
+        is_worth_it = padding <= (saved if self._takes_padding else 0)
+        return requests[0].temperature == requests[-1].temperature and is_worth_it and self._fit(batch)
 
     def _fit(self, batch: _Batch) -> bool:
         requests = [group[0].request for group in batch]

@@ -35,13 +35,17 @@ def sampler_bytes(
     job: Job, model: BuiltModel, dtype: torch.dtype, world_size: int, gpu_bytes: int | None
 ) -> SamplerBytes:
     """For `plan`. `gpu_bytes` is the whole memory of a card, and None on CPUs."""
-    run, cost = job.recipe, BatchCost.of(model, dtype)
+    run = job.recipe
     if run.generation.server is not None:
         return SamplerBytes(0, 0)
-    num_answers, num_prompts = run.objective.group_size, math.ceil(run.train.global_batch_size / world_size)
-    prompt = max(run.train.seq_len - run.generation.max_tokens, 1)
+    cost, num_prompts, num_answers = BatchCost.of(model, dtype), len(run.eval.prompts), 1
+    if run.objective.is_online:
+        num_prompts, num_answers = run.train.global_batch_size, run.objective.group_size
+    num_prompts = math.ceil(num_prompts / world_size)
+    max_tokens = min(run.generation.max_tokens, run.train.seq_len - 1)
+    prompt = run.train.seq_len - max_tokens
     every, one = (
-        cost.num_bytes(prompts, answers, prompt, run.generation.max_tokens)
+        cost.num_bytes(prompts, answers, prompt, max_tokens)
         for prompts, answers in ((num_prompts, num_prompts * num_answers), (1, 1))
     )
     cache = max(min(every, cache_budget(run.generation, gpu_bytes)), one)

@@ -16,6 +16,8 @@ from hyperlaunch.models.built import BuiltModel
 from hyperlaunch.sampling.draw import draw
 from hyperlaunch.sampling.embedded import EmbeddedSampler
 from hyperlaunch.sampling.end_tokens import end_tokens
+from hyperlaunch.sampling.memory import BatchCost
+from hyperlaunch.sampling.rows import CachedRows
 from hyperlaunch.sampling.sampler import Request
 from tests.pictures.families import FAMILIES, ID, save_processor
 from tests.sampling.standing import Standing, assert_are_answers_of, ids_of, some_requests
@@ -72,6 +74,29 @@ def test_a_prompt_is_computed_once_and_finished_rows_leave(standing):
     shapes = calls_of(sampler)
     sampler.sample(some_requests(lengths=(6, 4), max_tokens=(2, 4)))
     assert shapes == [(2, 6), (6, 1), (3, 1), (3, 1)]
+
+
+def test_a_short_prompt_is_not_padded_to_a_far_longer_one(standing):
+    sampler = standing.sampler()
+    shapes = calls_of(sampler)
+    sampler.sample(some_requests(lengths=(60, 2, 3), max_tokens=(1, 1, 1)))
+    assert shapes == [(2, 3), (1, 60)]
+
+
+@pytest.mark.parametrize("cache_gib", [None, 2e-4])
+def test_the_cache_stays_within_its_estimate(standing, monkeypatch, cache_gib):
+    sizes, append = [], CachedRows.append
+
+    def noting(rows, tokens):
+        append(rows, tokens)
+        held = (x for layer in rows._cache.layers for x in (layer.keys, layer.values))
+        sizes.append(sum(x.untyped_storage().nbytes() for x in held))
+
+    monkeypatch.setattr(CachedRows, "append", noting)
+    standing.sampler(cache_gib=cache_gib).sample(some_requests(lengths=[8] * 4, max_tokens=[70] * 4))
+    whole = BatchCost.of(standing.model, torch.float32).num_bytes(4, 12, 8, 70)
+    bound = cache_gib * 2**30 if cache_gib else whole
+    assert bound / 3 < max(sizes) <= bound <= whole
 
 
 def test_an_answer_ends_with_its_end_token(standing):
