@@ -8,6 +8,7 @@ from tests.gpu.inputs import write_pretrained
 from tests.gpu.layouts import CHATS, EAGER, GRAPHS, ON_EACH_AXIS, ON_ONE_RANK, Layout
 from tests.gpu.running import plan_of, python, reads_on_host
 from tests.gpu.trace import Trace
+from tests.launch.launchers import losses
 
 pytestmark = pytest.mark.rehearsal
 LAYOUTS = {
@@ -37,8 +38,24 @@ def test_the_eager_engine_trains_saves_and_resumes(name, tmp_path):
     command += [f"launch.nproc_per_node={layout.num_ranks}", "launch.max_restarts=0", f"run.dir={tmp_path}"]
     python(*command, "train.steps=2", values=True)
     assert "Resuming after step 2" in python(*command, "train.steps=4", values=True)
-    losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert len(losses) == 4 and losses[-1] < losses[0]
+    found = dict(losses(tmp_path))
+    assert len(found) == 4 and found[4] < found[1]
+
+
+def test_the_ranks_of_a_torchrun_give_the_launchers_losses(tmp_path):
+    """There the first rank does the launcher's checks, before it claims its GPU."""
+    command = ["-m", "hyperlaunch", "+recipe=tiny", "inductor.mode=none", "train.steps=3"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=gpu",
+    ]
+    python(*command, f"run.dir={tmp_path}/launcher", values=True, gpus=2)
+    said = python(*torchrun, *command, f"run.dir={tmp_path}/torchrun", values=True, gpus=2)
+    assert "on 2 x " in said and "2 x cpu" not in said
+    assert len(found := losses(tmp_path / "torchrun")) == 3 and found == losses(tmp_path / "launcher")
 
 
 def test_a_student_and_its_teacher_step_without_a_fault(tmp_path):

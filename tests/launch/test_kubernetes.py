@@ -35,6 +35,7 @@ def objects(project, capsys):
     """The objects of a manifest by their kinds, once the schemas have accepted them."""
 
     def objects(*args, versions=(OLDEST,)):
+        capsys.readouterr()
         assert main(["kubernetes", *map(str, args)]) == 0, capsys.readouterr().err
         objects.text = capsys.readouterr().out
         found = {each["kind"]: each for each in yaml.safe_load_all(objects.text)}
@@ -216,6 +217,7 @@ def test_text_stays_text_and_secrets_are_references(objects, monkeypatch):
 @pytest.mark.long
 def test_the_server_runs_beside_the_trainer_and_shares_its_weights(objects):
     keys = ["+recipe=tiny", "objective=grpo", "objective.rewards=[hyperlaunch.rewards.exact_match]"]
+    keys += ["generation.max_tokens=8"]
     found = objects(
         *keys, "data.path=s3://b/p.jsonl", "generation.server=http://localhost:8000", "run.dir=s3://b/r"
     )
