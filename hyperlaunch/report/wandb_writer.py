@@ -39,7 +39,8 @@ class WandbWriter:
     def log_texts(self, texts: Texts) -> None:
         import wandb
 
-        self._run.log({"step": texts.step, texts.name: wandb.Table(columns=texts.columns, data=texts.cells)})
+        table = wandb.Table(columns=[*texts.columns], data=texts.cells)
+        self._run.log({"step": texts.step, texts.name: table})
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

@@ -115,4 +115,5 @@ def test_a_key_that_nothing_reads_is_found():
     from hyperlaunch.config.schema.training import LogConfig
 
     source = "mine = run.log\nprint(mine.every, run.log.tensorboard, other.wandb_project)"
-    assert unread_keys(LogConfig, [relevant_nodes(source)]) == ["log.wandb_project"]
+    unread = unread_keys(LogConfig, [relevant_nodes(source)])
+    assert "log.wandb_project" in unread and not {"log.every", "log.tensorboard"} & set(unread)

@@ -120,6 +120,18 @@ def test_the_data_is_that_of_the_same_files_on_a_disk(bucket, tmp_path, entries,
 
 
 @slow
+def test_another_scheme_of_fsspec(tmp_path):
+    import fsspec
+
+    root, names = f"memory://{tmp_path.name}", ["records/a.jsonl", "megatron/web.bin", "megatron/web.idx"]
+    for name in names:
+        for place in (root, tmp_path):
+            with fsspec.open(f"{place}/{name}", "wb") as file:
+                file.write(FILES[name])
+    assert_same(*(load(f"{place}/records", f"{place}/*/*.bin", shuffle=True) for place in (root, tmp_path)))
+
+
+@slow
 def test_a_saved_data_set_has_its_splits(bucket, tmp_path):
     import datasets
 

@@ -85,8 +85,8 @@ def indexes_of(objects: Sequence[Object]) -> list[Object | None]:
     found = _one(_index_of(bins[0])) if len(bins) == 1 else {}
     for folder in {url.parent for url in bins} if len(bins) > 1 else ():
         found |= Url(f"{glob.escape(folder.text)}/*.idx").glob()
-    index_of = {url: index for url in bins if (index := _index_of(url)) in found}
-    return [Object(index, found[index]) if (index := index_of.get(each.url)) else None for each in objects]
+    indexes = {url: Object(index, found[index]) for url in bins if (index := _index_of(url)) in found}
+    return [indexes.get(each.url) for each in objects]
 
 
 def exists(key: str, url: Url) -> bool:

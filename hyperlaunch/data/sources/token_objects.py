@@ -49,13 +49,14 @@ def check_token_objects(
     whole = is_held_out and sum(each.stored.size for each in objects) <= _MOST_SCANNED_BYTES
 
     def look(pair: tuple[Object, Object | None], seconds: float | None) -> dict[str, Any]:
-        content, index = _content(pair[0], seconds), pair[1] and _content(pair[1], seconds)
-        layout = read_layout(content, index)
+        tokens, index = pair
+        content = _content(tokens, seconds)
+        layout = read_layout(content, _content(index, seconds) if index else None)
         is_scanned = whole or layout.num_tokens <= HEAD_TOKENS
         facts = scan_tokens(content, layout if is_scanned else layout._replace(num_tokens=HEAD_TOKENS))
         facts["outline"] = outline_of(content, layout)
         if not is_scanned:
-            facts["digest"] = digest_of(pair[0].key, layout)
+            facts["digest"] = digest_of(tokens.key, layout)
         return facts | layout._asdict() | {"is_scanned": is_scanned}
 
     def build(_folder: Path) -> dict[str, Any]:
