@@ -71,10 +71,6 @@ class Collector:
         self._has_loaded = False
         self.last_step = job.recipe.train.steps or 0
 
-    def collect(self, *arguments: Any, **options: Any) -> list[Rollout]:
-        """Takes what `sample` takes. Collective."""
-        return self.share(self.sample(*arguments, **options))
-
     def sample(
         self,
         step: int,

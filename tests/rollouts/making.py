@@ -38,6 +38,11 @@ class Scripted(Sampler):
         return Answer(kept, [-0.5] * len(kept), len(kept) < len(ids))
 
 
+class Collecting(Collector):
+    def collect(self, *arguments, **options):
+        return self.share(self.sample(*arguments, **options))
+
+
 def write_module(folder, source):
     """Returns its name, which no other test has imported."""
     name = f"own_{secrets.token_hex(4)}"
@@ -62,5 +67,5 @@ def load(job, pretrained_dir=None):
 
 @contextmanager
 def collecting(job, sampler, world=ALONE):
-    with closing(Collector(job, load(job), None, sampler, world, Supervisor())) as collector:
+    with closing(Collecting(job, load(job), None, sampler, world, Supervisor())) as collector:
         yield collector
