@@ -23,6 +23,7 @@ import runpy
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -214,6 +215,7 @@ def _become(request, files):
     python_path = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     sys.path[:] = [*([] if "-P" in request.options else [request.folder]), *python_path, *_LIBRARY_PATH]
     importlib.invalidate_caches()
+    tempfile.tempdir = None
     unbuffered = "-u" in request.options or bool(os.environ.get("PYTHONUNBUFFERED"))
     sys.stdout = sys.__stdout__ = _text_stream(1, sys.stdout, unbuffered)
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
