@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.moto_server.werkzeug_app import create_backend_app
 from moto.s3.models import s3_backends
+from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
@@ -93,7 +94,10 @@ class Bucket:
 
     def _answer(self, environ, start_response):
         request = Request(environ)
-        body = request.get_data()  # A request that was cut off ends here, and changes nothing.
+        try:
+            body = request.get_data()
+        except ClientDisconnected as cut_off:
+            return cut_off(environ, start_response)
         served = Served(request.method, unquote(request.path).lstrip("/").partition("/")[2])
         self.requests.append(served)
         time.sleep(self.delay_s)

@@ -91,6 +91,14 @@ def test_an_outage_is_waited_out_and_reported(bucket, monkeypatch, caplog):
             use()
 
 
+@pytest.mark.slow
+def test_a_slow_bucket_gets_more_time_at_each_attempt(bucket, monkeypatch, caplog):
+    monkeypatch.setattr(urls, "_TIMEOUT_S", 0.2)
+    bucket.delay_s = 0.5
+    assert Url(bucket.put("x", b"kept")).read(0, 4) == b"kept"
+    assert "no answer in time" in caplog.text
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_has_connections_of_its_own(bucket):

@@ -73,7 +73,8 @@ class Outage:
         """Returns when it is time to try again."""
         self._raise_if_lasting(error)
         now = time.monotonic()
-        self._failed = now if self._failed is None else self._failed
+        if self._failed is None:  # A long transfer may have gone well until shortly before.
+            self._failed = max(self._began, now - 60)
         left_s = self._limit_s - (now - self._failed)
         if left_s <= 0:
             raise Unreachable(
@@ -118,6 +119,7 @@ class Outage:
 
 def _reason(error: Exception) -> str:
     """The first line, without what an endpoint's URL may hold of secrets."""
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    unnamed = "no answer in time" if isinstance(error, TimeoutError) else type(error).__name__
+    text = getattr(error, "strerror", None) or str(error) or unnamed
     line = re.sub(r"\w+://[^\s\"']+", lambda url: without_credentials(url[0]), str(text).splitlines()[0])
     return line.rstrip(".:")

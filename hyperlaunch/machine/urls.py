@@ -9,6 +9,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +21,8 @@ from hyperlaunch.machine.outages import Outage, patience_s, waiting, without_cre
 T = TypeVar("T")
 
 _FIRST_PATIENCE_S = 20.0  # A wrong endpoint looks like an outage.
-_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 60.0, 1e6
+_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 30.0, 1e6  # at the first attempt. One that takes longer doubles the limit
+_MOST_REQUESTS = 32
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 _MAY_NAME_A_USER = ("abfs", "abfss", "az", "sftp", "ssh", "hdfs", "webhdfs", "smb")
 # One slash is enough, since `Path` drops the second. fsspec chains schemes, as in `simplecache::s3://`.
@@ -167,9 +169,14 @@ class Url:
 
     def remove(self, names: Iterable[str]) -> None:
         """Remove the objects of these names below this one. One that is gone already is no failure."""
-        for name in names:
+
+        def remove_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 (self / name)._call(lambda fs, path, **options: fs.rm_file(path, **options), writes=True)
+
+        names = list(names)
+        with ThreadPoolExecutor(_MOST_REQUESTS // 2) as pool:
+            list((pool.map if len(names) > 1 else map)(remove_one, names))
 
     def remove_folder(self) -> None:
         self.remove(self.files())
@@ -286,9 +293,10 @@ def _connect(url: Url) -> Any:
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
     if _EXTRAS.get(url.scheme) != "s3":
         return fsspec.url_to_fs(url.text, **options)[0]
-    # The client's own retries are silent, so it gets few.
-    users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    config = {"retries": {"mode": "standard", "total_max_attempts": 2}, "max_pool_connections": 32} | users
+    # The client's own retries are silent, so it gets few. Its own limit would never let a slow bucket answer.
+    config = {"retries": {"mode": "standard", "total_max_attempts": 2}, "read_timeout": 300}
+    config["max_pool_connections"] = _MOST_REQUESTS
+    config |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     fs = fsspec.filesystem(url.scheme, config_kwargs=config, **options)
     fs.retries = 1
     return fs

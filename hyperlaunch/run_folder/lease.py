@@ -30,6 +30,7 @@ LEASE_FOLDER = ".lease"
 _RENEW_S = 3.0
 _ABANDONED_S = 20.0
 _LOOK_EVERY_S = 0.25
+_MOST_BYTES = 4096  # A range takes one request, and a whole object two.
 
 
 class LeaseLost(HyperlaunchError):
@@ -96,7 +97,7 @@ class Lease:
                     self._folder.remove([str(number)])  # Others have gone past that number meanwhile.
         self._renewing = Housekeeping(target=self._renew, args=(number, own), name="lease", daemon=True)
         self._renewing.start()
-        self._folder.remove(str(earlier) for earlier in _numbers(self._folder) if earlier < number)
+        self._folder.remove(str(earlier) for earlier in _sizes(self._folder) if earlier < number)
 
     def release(self) -> None:
         if self._renewing is not None:
@@ -143,15 +144,17 @@ def seems_leased(run_dir: Url) -> bool:
     return is_recent and holder is not None and not holder.has_died_here()
 
 
-def _numbers(folder: Url) -> list[int]:
-    return [int(name) for name in folder.files() if name.isascii() and name.isdigit()]
+def _sizes(folder: Url) -> dict[int, int]:
+    return {int(name): x.size for name, x in folder.files().items() if name.isascii() and name.isdigit()}
 
 
 def _read(folder: Url) -> tuple[int, _Holder | None]:
-    if not (number := max(_numbers(folder), default=0)):
+    sizes = _sizes(folder)
+    if not (number := max(sizes, default=0)):
         return 0, None
     try:
-        return number, _Holder(**json.loads((folder / str(number)).read()))
+        content = (folder / str(number)).read(0, _MOST_BYTES) if sizes[number] else b""
+        return number, _Holder(**json.loads(content))
     except FileNotFoundError:
         return number, None
     except (ValueError, TypeError):  # Half written, or of a later release.

@@ -55,7 +55,7 @@ class WorkingCopy:
             self._take_lease()
             Housekeeping(target=self._sync_often, name="uploads", daemon=True).start()
             yield
-        except Exception:
+        except (Exception, SystemExit, KeyboardInterrupt):
             self._leave(self.sync)  # Other ranks may be dead, and the bucket may be the cause.
             raise
         except BaseException:  # A signal has stopped all ranks.

@@ -21,8 +21,11 @@ from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.bucket_server import SECRET_KEY
-from tests.run_folder.saving import SHARD
+from tests.launch.launchers import ROOT, SMALL_TRAINING
+from tests.run_folder.saving import SHARD, alone
 from tests.train.runs import column, run_here, small_overrides, token_file
+
+EXAMPLES = ROOT / "examples"
 
 pytestmark = [pytest.mark.usefixtures("eager"), pytest.mark.long]
 
@@ -121,6 +124,24 @@ def test_the_commands_take_the_url(bucket, in_bucket, go, tmp_path, capsys):
     assert writes() == before
 
 
+@pytest.mark.slow
+def test_dpo_keeps_its_reference_in_the_bucket(bucket, tmp_path):
+    def dpo(folder, *overrides):
+        pairs = f"data.path={EXAMPLES}/pairs.jsonl", f"data.eval_path={EXAMPLES}/pairs.jsonl"
+        own = "objective=dpo", *pairs, "eval.max_samples=4", f"checkpoint.init_from={bucket.url}/first"
+        return run_here(train, compose([*tiny, *own, f"run.dir={folder}", *overrides]))
+
+    tiny = *SMALL_TRAINING, "launch.nproc_per_node=1", "train.seq_len=512"
+    run_here(train, compose([*tiny, "train.steps=1", f"run.dir={bucket.url}/first"]))
+    dpo(tmp_path, "train.steps=4")
+    dpo(f"{bucket.url}/run", "train.steps=2")
+    bucket.remove(*bucket.keys("first/"))
+    dpo(f"{bucket.url}/run", "train.steps=4")
+    assert losses(bucket) == column(tmp_path)
+    shown = run_here(evaluate_run, run_to_evaluate(f"{bucket.url}/run", []))
+    assert "eval loss" in shown and "Computing the starting model's" not in shown
+
+
 def test_what_is_no_run_is_refused(bucket, in_bucket, capsys):
     for command in (["eval"], ["compare"], ["chat"], ["export", "out"]):
         assert main([command[0], f"{bucket.url}/none", *command[1:]]) == 2
@@ -167,8 +188,6 @@ def test_a_checkpoint_that_does_not_arrive_is_not_reported(bucket, in_bucket, mo
 
 
 def test_rollouts_leave_the_disk_and_only_later_ones_come_back(bucket, in_bucket):
-    from tests.run_folder.saving import alone
-
     url = Job(in_bucket("run")).folder
     with (first := WorkingCopy(url, alone())).uploading():
         (first.path / "rollouts").mkdir()
