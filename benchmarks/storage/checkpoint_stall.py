@@ -116,7 +116,8 @@ def report(seconds):
         for name, values in ((name, values) for (own, name), values in seconds.items() if own == place):
             base, of = ("blocking: stall", "blocking") if place == "disk" else (name, "the disk's")
             median, spread = medians[place, name], f"({min(values):.3f} to {max(values):.3f})"
-            yield f"{place:<8}{name:<24}{median:7.3f} s {spread}  {median / medians['disk', base]:.2f} of {of}"
+            share = median / medians["disk", base]
+            yield f"{place:<8}{name:<24}{median:7.3f} s {spread}  {share:.2f} of {of}"
 
 
 @contextmanager
