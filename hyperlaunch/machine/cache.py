@@ -95,8 +95,8 @@ def trim() -> None:
             _held_entries()
         if (usage.is_old or usage.sizes.total() > bound) and (freed := _remove_oldest(bound)):
             log.info(
-                f"Removed {freed / 2**30:.3g} GiB of unused entries from {_root()}, which keeps "
-                f"{bound / 2**30:.3g} GiB ({BOUND_VARIABLE})."
+                f"Removed {freed / 2**30:,.2f} GiB of unused entries from {_root()}, which keeps "
+                f"{bound / 2**30:,.2f} GiB ({BOUND_VARIABLE})."
             )
 
 

@@ -44,10 +44,11 @@ class Object:
         return replace(self, url=replace(self.url, patience_s=seconds))
 
     def is_unchanged(self) -> bool:
-        try:
-            return self.url.stat() == self.stored
-        except FileNotFoundError:
-            return False
+        now = _one(self.url).get(self.url)
+        if now is not None and now != self.stored and now.size == self.stored.size:
+            # Some file systems spell a version in one way for an object, and in another in a listing.
+            now = replace(self.url, text=f"{glob.escape(self.url.text)}*").glob().get(self.url)
+        return now == self.stored
 
 
 def path_of(url: Url | str) -> Path:
