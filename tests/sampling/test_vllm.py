@@ -55,7 +55,7 @@ def standing_on(base, folder, *overrides):
 
 
 @torch.no_grad()
-def train(standing):
+def move_weights(standing):
     """Move the weights far from where they were."""
     for name, spec in standing.engine.layout.state.items():
         if spec.trainable:
@@ -125,7 +125,7 @@ def test_each_version_reaches_the_server(
     with serving(base, PROCESSED, whole=num_reloads > 0, adapters=num_adapters > 0) as server:
         sampler = standing.sampler(server=server.url, merge_adapter=merge)
         before = assert_is_policy(standing, sampler)
-        train(standing)
+        move_weights(standing)
         sampler.load_weights(0)  # as for the average of the same step
         assert assert_is_policy(standing, sampler) != before
     assert (server.calls.count(RELOAD), server.calls.count("/v1/load_lora_adapter")) == (
@@ -145,7 +145,7 @@ def test_the_prefix_cache_does_not_outlive_its_weights_even_if_it_is_not_cleared
         server.routes.table["POST /pause"] = lambda **_: None
         sampler = standing.sampler(server=server.url)
         assert_is_policy(standing, sampler)
-        train(standing)
+        move_weights(standing)
         sampler.load_weights(1)
         assert_is_policy(standing, sampler)
 
@@ -153,7 +153,7 @@ def test_the_prefix_cache_does_not_outlive_its_weights_even_if_it_is_not_cleared
 @pytest.mark.parametrize("overrides", [[], [LORA], [LORA, "model.quantize=int8"]])
 def test_a_restart_before_any_call_leaves_the_answers_as_they_were(base, tmp_path, overrides):
     standing = standing_on(base, tmp_path, *overrides)
-    train(standing)
+    move_weights(standing)
     with serving(base) as server:
         expected = standing.sampler(server=server.url).sample(AT_ONE)
         calls = [path for path in server.calls if path != "/health"]
@@ -170,13 +170,19 @@ def test_a_restart_before_any_call_leaves_the_answers_as_they_were(base, tmp_pat
 @pytest.mark.parametrize("path", [RELOAD, COMPLETIONS])
 def test_only_what_has_failed_is_asked_again(base, tmp_path, path, error):
     standing = standing_on(base, tmp_path)
-    train(standing)
+    move_weights(standing)
     with serving(base) as server:
         once(server, path, lambda: fail(error))
         sampler = standing.sampler(server=server.url)
         groups = sampler.sample(AT_ONE)
         assert server.calls.count(COMPLETIONS) == 2 + (path == COMPLETIONS)
         assert assert_is_policy(standing, sampler, AT_ONE) == groups
+
+
+def test_a_healthy_server_that_always_hangs_up_is_not_asked_for_ever(base, tmp_path):
+    with serving(base) as server, pytest.raises(HyperlaunchError, match=r"it hung up.*4 times in a row"):
+        server.before = lambda path: fail(HangUp()) if path == COMPLETIONS else None
+        standing_on(base, tmp_path).sampler(server=server.url).sample(AT_ONE)
 
 
 def test_an_aborted_answer_is_not_taken_for_a_whole_one(base, tmp_path):
@@ -197,7 +203,7 @@ def test_a_new_launch_clears_up_after_a_killed_one(base, tmp_path):
         standing.sampler(server=server.url).sample(AT_ONE)
         server.routes.pause()
         server.routes.adapters["of-someone-else"] = {}
-        train(standing)
+        move_weights(standing)
         assert_is_policy(standing, standing.sampler(server=server.url), AT_ONE)
     assert len(server.routes.adapters) == 2 and "of-someone-else" in server.routes.adapters
     assert len(list((tmp_path / "run" / "server").glob("*-rank0"))) == 2

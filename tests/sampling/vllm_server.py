@@ -225,6 +225,8 @@ class Handler(BaseHTTPRequestHandler):
             status, answer = failure.status, {"error": {"message": str(failure), "code": failure.status}}
         except HangUp:
             return
+        except Exception as error:
+            status, answer = 500, {"error": {"message": repr(error), "code": 500}}
         content = answer.encode() if isinstance(answer, str) else json.dumps(answer).encode()
         with suppress(ConnectionError):
             self.send_response(status)

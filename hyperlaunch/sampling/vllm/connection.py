@@ -27,16 +27,20 @@ T = TypeVar("T")
 FIRST_WAIT_S, LATER_WAIT_S = 60.0, 600.0
 _TICK_S, _PAUSE_S = 0.1, 0.5
 _HEALTH_EVERY_S, _HEALTH_TIMEOUT_S = 2.0, 30.0
-_MAX_FAULTS = 3
+_MAX_FAILURES = 4
 _BUSY = (408, 429, 502, 503, 504)
 
 
 class Unavailable(Exception):
-    """It may pass. The text completes "The server ..."."""
+    """It may pass, but not if it keeps coming from a healthy server. The text completes "The server ..."."""
+
+
+class NotReady(Unavailable):
+    """The server is away or busy, for as long as a deadline allows."""
 
 
 class Fault(Unavailable):
-    """An internal error. If the server stays healthy and it comes again, it will not pass."""
+    """An error inside the server."""
 
 
 class Refused(HyperlaunchError):
@@ -57,7 +61,7 @@ class Connection:
         self._healthy_at = 0.0
         self._working_s = 0.0  # since the last progress, and without the time in which it was away
         self._trouble: str | None = None
-        self._num_faults = 0
+        self._num_failures = 0
         self._session: aiohttp.ClientSession
 
     def run(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -65,7 +69,7 @@ class Connection:
         return asyncio.run(self._run(attempt))
 
     def note_progress(self) -> None:
-        self._working_s, self._num_faults = 0.0, 0
+        self._working_s, self._num_failures = 0.0, 0
 
     def error(self, what: str) -> HyperlaunchError:
         """For a server that is set up otherwise than the run needs."""
@@ -96,7 +100,7 @@ class Connection:
             raise InputError(f"generation.server={self.url} {state}. Set {API_KEY} to the server's key.")
         what = f"answers {path.partition('?')[0]} with status {status}{self._reason(answer)}"
         if status in _BUSY or status >= 500:
-            raise Unavailable(what) if status in _BUSY else Fault(what)
+            raise NotReady(what) if status in _BUSY else Fault(what)
         raise Refused(str(self.error(f"{what}.")), status)
 
     async def _run(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -116,9 +120,11 @@ class Connection:
                 await self._check_health()
                 result = await _watched(attempt(), self._watch_health())
             except Unavailable as trouble:
-                self._num_faults = self._num_faults + 1 if isinstance(trouble, Fault) else 0
-                if self._num_faults >= _MAX_FAULTS:
-                    raise self.error(f"{trouble}. Its log has the cause.") from None
+                self._num_failures = 0 if isinstance(trouble, NotReady) else self._num_failures + 1
+                if self._num_failures >= _MAX_FAILURES:
+                    raise self.error(
+                        f"{trouble}. That came {_MAX_FAILURES} times in a row. See its log."
+                    ) from None
                 if self._trouble is None:
                     log.warning(f"The server at {self.url} {trouble}. The run waits, and tries again.")
                 self._trouble = str(trouble)
@@ -135,7 +141,7 @@ class Connection:
                 await asyncio.wait_for(self.call("/health"), _HEALTH_TIMEOUT_S)
         except (TimeoutError, Unavailable) as error:
             self._is_healthy = False
-            raise Unavailable(str(error) or "does not answer") from None
+            raise NotReady(str(error) or "does not answer") from None
         self._healthy_at, self._is_healthy, self._has_answered = time.monotonic(), True, True
 
     async def _watch_health(self) -> NoReturn:
