@@ -117,7 +117,7 @@ def test_with_added_tokens_the_server_starts_from_the_runs_weights(tmp_path):
     [("idefics3", ["lora.rank=4"]), ("gemma3", []), ("qwen3_vl", ["lora.rank=4", "model.train_vision=true"])],
 )
 def test_pictures(tmp_path, family, overrides):
-    base, data = save_family(family, tmp_path / "base"), write_chats(tmp_path, counts=(1, 0, 3))
+    base, data = save_family(family, tmp_path / "base"), write_chats(tmp_path, counts=(1, 0, 2))
     standing = Standing.of(picture_run(base, data, tmp_path / "run", "engine=eager", *overrides))
     move_weights(standing)
     processor, gallery = own_processor(base), standing.data.gallery

@@ -73,9 +73,7 @@ def server_beside(run: Run, shared_dir: str | None = None) -> ServerBeside | Non
         settled["generation.server_dir"] = escaped(shared_dir)
     if config.server_wait_s is None:
         settled["generation.server_wait_s"] = _START_S
-    host = "127.0.0.1" if address.host in ("localhost", "0.0.0.0") else address.host
-    command = serve_command(run, weights_folder(run, shared_dir))
-    command += [f"--host={host}", f"--port={address.port}", "--disable-uvicorn-access-log"]
+    command = [*serve_command(run, weights_folder(run, shared_dir)), "--disable-uvicorn-access-log"]
     if config.server_gpus > 1 and not any(_is_parallel_size(word) for word in config.server_args):
         # Several API processes would each have their own list of adapters.
         command += [f"--data-parallel-size={config.server_gpus}", "--api-server-count=1"]
@@ -113,12 +111,14 @@ def has_published_shape(run: Run) -> bool:
 
 def serve_command(run: Run, folder: Path) -> list[str]:
     """What any server for this run needs."""
-    model, lora = run.model, run.lora
+    model, lora, address = run.model, run.lora, run.generation.address
     if has_published_shape(run):
         command = ["vllm", "serve", str(model.pretrained)]
         command += [f"--revision={model.revision}"] if model.revision else []
     else:
         command = ["vllm", "serve", str(folder / LATEST), "--skip-tokenizer-init"]
+    host = "127.0.0.1" if address.host in ("localhost", "0.0.0.0") else address.host
+    command += [f"--host={host}", f"--port={address.port}"]  # Its default is every interface.
     command += [f"--max-model-len={run.train.seq_len}", "--logprobs-mode=processed_logprobs"]
     command += ["--generation-config=vllm"]
     if run.pass_config.precision in ("bf16", "fp8", "fp16"):
@@ -132,9 +132,10 @@ def serve_command(run: Run, folder: Path) -> list[str]:
     return command
 
 
-def serve_environment(run: Run) -> dict[str, str]:
-    of_adapters = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if may_send_adapters(run) else {}
-    return {"VLLM_SERVER_DEV_MODE": "1", **of_adapters}
+def serve_environment(run: Run, only_adapters: bool = False) -> dict[str, str]:
+    """Whole weights and pictures need its development mode. Only the built model shows that neither comes."""
+    environment = {} if only_adapters else {"VLLM_SERVER_DEV_MODE": "1"}
+    return environment | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if may_send_adapters(run) else {})
 
 
 def may_send_adapters(run: Run) -> bool:

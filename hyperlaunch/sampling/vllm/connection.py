@@ -126,7 +126,8 @@ class Connection:
                         f"{trouble}. That came {_MAX_FAILURES} times in a row. See its log."
                     ) from None
                 if self._trouble is None:
-                    log.warning(f"The server at {self.url} {trouble}. The run waits, and tries again.")
+                    hint = "" if self._has_answered else f" {self._how_to_start}"
+                    log.warning(f"The server at {self.url} {trouble}. The run waits, and tries again.{hint}")
                 self._trouble = str(trouble)
                 await asyncio.sleep(_PAUSE_S)
             else:

@@ -62,10 +62,12 @@ class ServerSampler(Sampler):
         self._version = Version(None, None)
         self._write_error: HyperlaunchError | None = None
 
-        variables = [f"{name}={value}" for name, value in command.serve_environment(run).items()]
+        environment = command.serve_environment(run, not self._sends_whole and self._processor is None)
+        variables = [f"{name}={value}" for name, value in environment.items()]
         line = shlex.join([*variables, *command.serve_command(run, self._folder.path)])
         self._server = Connection(run.generation, supervisor, f"This starts a server for the run: {line}")
         is_prequantized = bool(model.pretrained and model.pretrained.files.quantized)
+        self._may_start_server = is_prequantized or not command.has_published_shape(run)
         self._served = Served(self._server, self._folder, command.run_label(run), is_prequantized)
 
     def load_weights(self, step: int) -> None:
@@ -92,8 +94,9 @@ class ServerSampler(Sampler):
 
     def close(self) -> None:
         self._server.is_closed = True
-        if self._samples:
-            self._folder.remove()
+        if self._samples:  # Weights stay if the user has yet to start a server from them.
+            is_wanted = self._may_start_server and self._served.loaded is None
+            self._folder.remove(but=self._version.whole if is_wanted else None)
 
     def _write(self, write: Callable[..., None], *arguments: Any) -> None:
         """An error waits for `sample`, from where it reaches all ranks."""

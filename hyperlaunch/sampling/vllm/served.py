@@ -24,16 +24,16 @@ class Served:
     ) -> None:
         self._server, self._folder, self._run_label = server, folder, run_label
         self._is_prequantized = is_prequantized
-        self._loaded: str | None = None  # the whole weights whose loading was seen to its end
+        self.loaded: str | None = None  # the whole weights whose loading was seen to its end
 
     async def hold(self, version: Version) -> str:
         """Make the server hold the version. Returns the name of the model to ask for."""
         names = await self._models()
         if version.whole is not None:
             label = (await self._develop("/weight_info"))["weight_version"]
-            if self._loaded is not None:
+            if self.loaded is not None:
                 self._refuse_other_run(label)
-            if label != version.whole or self._loaded != version.whole:
+            if label != version.whole or self.loaded != version.whole:
                 await self._load_whole(version.whole)
         if version.adapter is not None and version.adapter not in names:
             for old in (name for name in names if name.startswith(self._run_label)):
@@ -82,7 +82,7 @@ class Served:
         except Fault as fault:
             raise Fault(f"{fault}. It must have the run's model, and {self._must_see}") from None
         await self._develop("/resume", {})
-        self._loaded = name
+        self.loaded = name
 
     async def _load_adapter(self, name: str) -> None:
         body = {"lora_name": name, "lora_path": str(self._folder.of(name))}
@@ -105,7 +105,7 @@ class Served:
         if kind := info["vllm_config"]["model_config"]["quantization"]:
             raise self._server.error(
                 f"holds the model as {kind}, and the run sends whole weights that are not. Start it "
-                f"while the run waits for it, with {self._folder.path / LATEST} as its model and with "
+                f"with {self._folder.path / LATEST} as its model and with "
                 "--skip-tokenizer-init, and else as follows."
             )
 
