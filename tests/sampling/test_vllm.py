@@ -150,7 +150,9 @@ def test_the_prefix_cache_does_not_outlive_its_weights_even_if_it_is_not_cleared
         assert_is_policy(standing, sampler)
 
 
-@pytest.mark.parametrize("overrides", [[], [LORA], [LORA, "model.quantize=int8"]])
+@pytest.mark.parametrize(
+    "overrides", [[], [LORA], pytest.param([LORA, "model.quantize=int8"], marks=pytest.mark.slow)]
+)
 def test_a_restart_before_any_call_leaves_the_answers_as_they_were(base, tmp_path, overrides):
     standing = standing_on(base, tmp_path, *overrides)
     move_weights(standing)
@@ -166,6 +168,7 @@ def test_a_restart_before_any_call_leaves_the_answers_as_they_were(base, tmp_pat
             assert server.routes is not old
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [HangUp(), Failure(503, "Busy"), Failure(500, "Once")])
 @pytest.mark.parametrize("path", [RELOAD, COMPLETIONS])
 def test_only_what_has_failed_is_asked_again(base, tmp_path, path, error):
@@ -209,6 +212,7 @@ def test_a_new_launch_clears_up_after_a_killed_one(base, tmp_path):
     assert len(list((tmp_path / "run" / "server").glob("*-rank0"))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "flags", "gates", "message"),
     [
@@ -260,6 +264,7 @@ def test_two_runs_on_one_server_never_get_each_others_answers(base, tmp_path):
             standing_on(base, tmp_path / "c", LORA).sampler(server=server.url).sample(AT_ONE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -369,6 +374,16 @@ def test_bad_keys_are_refused(overrides, message):
     with pytest.raises(InputError, match=message) as refusal:
         compose([f"{key}={value}" for key, value in keys.items()])
     assert "secret" not in str(refusal.value).replace("store a secret", "")
+
+
+def test_plain_weights_are_not_sent_into_the_places_of_packed_ones(base, tmp_path):
+    standing = standing_on(base, tmp_path)
+    with serving(base, "--quantization=fp8") as server:
+        sampler = standing.sampler(server=server.url)
+        sampler._served._is_prequantized = True
+        with pytest.raises(HyperlaunchError, match=r"holds the model as fp8.*/server/latest"):
+            sampler.sample(AT_ONE)
+    assert RELOAD not in server.calls
 
 
 def test_a_model_that_vllm_cannot_load_is_refused(base, tmp_path):

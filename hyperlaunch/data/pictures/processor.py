@@ -170,6 +170,10 @@ class Processor:
         start = features[0] - first.index(self.feature_id)
         end = features[sum(x.num_features for x in expansions) - 1] + 1 + last[::-1].index(self.feature_id)
         # By way of the text, since the newlines around a picture may share a token with those beside them.
+        while start and tokenizer.decode(ids[start - 1 : start + 1]).isspace():
+            start -= 1
+        while end < len(ids) and tokenizer.decode(ids[end - 1 : end + 1]).isspace():
+            end += 1
         rest = tokenizer.decode(ids[start:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
         text = ""
         for expansion in expansions:
