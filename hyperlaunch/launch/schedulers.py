@@ -30,6 +30,18 @@ def refuse_uncounted_nodes(launch: LaunchConfig) -> None:
         )
 
 
+def refuse_lone_torchrun(launch: LaunchConfig) -> None:
+    """For a rank of a torchrun, whose own variables count its ranks."""
+    own = ("PET_", "GROUP_", *_RANK_COUNTS, *_RANK_NUMBERS)
+    names = [name for name in _variables_that_count_more_than(1) if not name.startswith(own)]
+    if names and launch.node_counts[-1] == 1 and _number("PET_NNODES") <= 1:
+        raise InputError(
+            f"With {_with_values(names)}, this is one of several copies of the command, and its torchrun has "
+            "one node, so they would not train together. Give each torchrun --nnodes and the same "
+            f"--rdzv-endpoint. If this is a run of its own, unset {' and '.join(names)}."
+        )
+
+
 def refuse_lone_process() -> None:
     """For a process that has no process group, and whose environment describes none."""
     if _number("WORLD_SIZE") == 0 and (names := _variables_that_count_more_than(1)):

@@ -19,7 +19,7 @@ from hyperlaunch.launch.ranks.processes import NodeLaunch, Preflight, RankProces
 from hyperlaunch.launch.ranks.round_result import RoundResult, stopped_by
 from hyperlaunch.launch.ranks.supervisor import Stopped
 from hyperlaunch.launch.run_dir import join_folder, remove_scratch, scratch_folder, take_folder
-from hyperlaunch.launch.schedulers import refuse_uncounted_nodes
+from hyperlaunch.launch.schedulers import refuse_lone_torchrun, refuse_uncounted_nodes
 from hyperlaunch.launch.signals import StopSignals
 from hyperlaunch.launch.torchrun.place import under_torchrun
 from hyperlaunch.run_folder.held_folder import HeldFolder
@@ -36,6 +36,8 @@ def launch(job: Job, entry: str, *, preflight: Preflight | None = None, own_fold
     if under_torchrun():
         from hyperlaunch.launch.torchrun.rank import this_rank
 
+        if own_folder:
+            refuse_lone_torchrun(job.recipe.launch)
         return this_rank().lead(_node_launch(job, entry), preflight, own_folder)
     run = job.recipe
     if own_folder:  # An evaluation gives the same result on any share of the nodes.

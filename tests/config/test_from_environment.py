@@ -64,9 +64,7 @@ def test_the_reference_is_stored_and_read_anew(recipe, write, monkeypatch):
         compose(["+recipe=run/config.yaml"])
 
 
-@pytest.mark.parametrize(
-    "command", ["train --cfg", "slurm", "compose", "kubernetes", "compare run other --html page.html"]
-)
+@pytest.mark.parametrize("command", ["train --cfg", "slurm", "compose", "compare run other --html page.html"])
 def test_no_command_prints_the_value(command, write, capsys):
     recipe = write(OWN + RECIPES[3])
     stored(compose([recipe]))

@@ -184,7 +184,7 @@ def test_the_users_files_travel_byte_for_byte_and_nothing_else_does(objects, pro
         "layers/block.py": b"\tindented = '$(HOME)'",
         "texts/a.txt": " one\x85two\u2028three\n".encode(),
     }
-    write(files | {".env": "KEY=1", "unused.py": ""})
+    write(files | {".env": "KEY=1", "unused.py": "", "json/private.py": ""})
     assert files_of(objects("+recipe=my.yaml")) == {str(project / name): x for name, x in files.items()}
 
 

@@ -105,6 +105,13 @@ def test_bad_input_gets_one_message(start, tmp_path, override, message):
 
 @pytest.mark.ranks
 @slow
+def test_a_torchrun_of_one_node_among_several_does_not_train_alone(start, tmp_path):
+    ranks = start(job_command("faults", f"run.dir={tmp_path}"), SKYPILOT_NUM_NODES="2")
+    assert statuses(ranks) == [2, 2] and output(ranks).startswith("With SKYPILOT_NUM_NODES=2, this")
+
+
+@pytest.mark.ranks
+@slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

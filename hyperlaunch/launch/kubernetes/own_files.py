@@ -7,6 +7,7 @@ change, and neither does a relative path in a recipe.
 import os
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from hyperlaunch.config.compose import config_files
@@ -80,6 +81,9 @@ def _code_files(run: Run) -> list[Path]:
 
 
 def _module_files(stem: Path) -> list[Path]:
-    if not (stem / "__init__.py").is_file() and stem.with_suffix(".py").is_file():
-        return [stem.with_suffix(".py")]
+    if not (stem / "__init__.py").is_file():
+        if stem.with_suffix(".py").is_file():
+            return [stem.with_suffix(".py")]
+        if (installed := PathFinder.find_spec(stem.name)) and installed.origin:  # as beside a folder ./wandb
+            return []
     return sorted(filter(Path.is_file, stem.rglob("*.py"))) if stem.is_dir() else []

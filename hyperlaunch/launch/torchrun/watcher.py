@@ -58,7 +58,8 @@ class Watcher(threading.Thread):
         """What the rank gives back when it ends, in whichever thread that is."""
         self.result = RoundResult(0)
         self._place, self._supervisor = place, supervisor
-        self._store = store.clone()  # The main thread's connection is blocked while gloo waits on it.
+        # The main thread's connection is blocked while gloo waits on it.
+        self._store: Store = store.clone()  # type: ignore[attr-defined]
         self._store.set(f"state/{place.rank}", "{}")
         self._terminal = open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace")  # noqa: SIM115
         self._parent = os.getppid()
