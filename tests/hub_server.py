@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face hub on loopback, which the real client downloads from."""
+"""A stand-in for the Hugging Face hub on loopback, which the real client downloads from and uploads to."""
 
+import base64
 import hashlib
 import json
 import re
@@ -11,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants, file_download
 
-NAME = "owner/model"
+NAME, TOKEN = "owner/model", "hf_made_up"
 _INFO = re.compile(
     r"/api/(models|datasets)/(?P<name>[^/]+/[^/]+)"
     r"(/(?P<kind>revision|tree|paths-info)/(?P<revision>[^/]+)(/(?P<folder>.+))?)?/?"
@@ -23,7 +24,8 @@ class Hub(ThreadingHTTPServer):
     """It has one repository, NAME, which serves as a model or as a data set.
 
     The files in `withheld` fail to download, and with `is_down` all does. `is_gated` refuses all files but
-    the README, as the hub does to someone who has not accepted the terms.
+    the README, as the hub does to someone who has not accepted the terms. `is_private` is None until
+    the repository is created or pushed to. Writing needs TOKEN.
     """
 
     def __init__(self):
@@ -31,9 +33,18 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches, self.requests = {}, {}, []
         self.withheld, self.is_down, self.is_gated = set(), False, False
+        self.is_private = None
+
+    def log_in(self, monkeypatch):
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
 
     def push(self, folder: Path, branch="main") -> str:
         files = {str(f.relative_to(folder)): f.read_bytes() for f in sorted(folder.rglob("*")) if f.is_file()}
+        return self.commit(files, branch)
+
+    def commit(self, files: dict[str, bytes], branch="main") -> str:
+        self.is_private = bool(self.is_private)
         commit = _digest(repr(files).encode())
         self.commits[commit], self.branches[branch] = files, commit
         return commit
@@ -46,7 +57,9 @@ class _Handler(BaseHTTPRequestHandler):
         asked = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if hub.is_down:
             return self.answer(403)
-        if not asked or asked["name"] != NAME:
+        if self.command == "POST" and not asked:
+            return self.write(path, self.rfile.read(int(self.headers["Content-Length"])))
+        if not asked or asked["name"] != NAME or hub.is_private is None:
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         commit = hub.branches.get(asked["revision"] or "main", asked["revision"])
         if commit not in hub.commits:
@@ -64,9 +77,36 @@ class _Handler(BaseHTTPRequestHandler):
             content = [entry for entry in _listing(files, None, True) if entry["path"] in wanted]
         else:
             content = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            content["private"] = hub.is_private
         return self.answer(200, body=json.dumps(content).encode())
 
     do_HEAD = do_POST = do_GET
+
+    def write(self, path, body):
+        hub, content = self.server, {}
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.answer(401)
+        if path == "/api/repos/create":
+            asked, content = json.loads(body), {"url": f"{hub.url}/{NAME}"}
+            if hub.is_private is not None:
+                return self.answer(409, body=json.dumps(content).encode())
+            hub.is_private = bool(asked.get("private")) or asked.get("visibility") == "private"
+            hub.commit({"README.md": b""})
+        elif path == f"/api/models/{NAME}/preupload/main":
+            plainly = {"uploadMode": "regular", "shouldIgnore": False}
+            content = {"files": [{"path": file["path"], **plainly} for file in json.loads(body)["files"]]}
+        elif path == f"/api/models/{NAME}/commit/main":
+            files = dict(hub.commits[hub.branches["main"]])
+            for change in map(json.loads, body.splitlines()):
+                if change["key"] == "file":
+                    files[change["value"]["path"]] = base64.b64decode(change["value"]["content"])
+                elif change["key"] == "deletedFile":
+                    del files[change["value"]["path"]]
+            commit = hub.commit(files)
+            content = {"commitOid": commit, "commitUrl": f"{hub.url}/{NAME}/commit/{commit}"}
+        elif path != "/api/validate-yaml":
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        return self.answer(200, body=json.dumps(content).encode())
 
     def send_file(self, name, files, commit):
         if self.server.is_gated and name != "README.md":
@@ -117,6 +157,7 @@ def serving_hub(folder: Path, monkeypatch):
             "HF_HUB_OFFLINE": 0,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
             "HF_HUB_DISABLE_TELEMETRY": 1,
+            "HF_HUB_DISABLE_XET": 1,  # That protocol has servers of its own.
             "HF_UPDATE_DOWNLOAD_COUNTS": 0,  # `datasets` would report to another host.
             "HYPERLAUNCH_CACHE": folder / "hyperlaunch",
         }
@@ -131,6 +172,9 @@ def serving_hub(folder: Path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True, raising=False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(folder / "token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
         try:
             yield hub
         finally:

@@ -6,8 +6,8 @@ from hyperlaunch.config.values import shown
 
 _LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
 _OTHER_OBJECTIVES = {
-    "reward_model": "Training a reward model needs an objective of your own, in objective._target_.",
-    "process_reward_model": "Training a reward model needs an objective of your own, in objective._target_.",
+    "reward_model": "Add objective=reward to the recipe, with your pairs in data.path.",
+    "process_reward_model": "Scoring each step needs an objective of your own, in objective._target_.",
     "diffusion": "Training by diffusion needs an objective of your own, in objective._target_.",
     "kd_trainer": "objective=distill runs the model in objective.teacher, and reads no stored probabilities.",
 }

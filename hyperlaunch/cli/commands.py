@@ -43,7 +43,7 @@ COMMANDS = {
     "export": Command(
         "results:export",
         "RUN_DIR OUT_DIR [--adapter] [--step best|N] [--dtype fp32|bf16|fp16] [--base FOLDER] "
-        "[--original-base] [--no-check] [--no-average]",
+        "[--original-base] [--no-check] [--no-average] [--push OWNER/NAME] [--public]",
         "Write a checkpoint as a Hugging Face model or a PEFT adapter.",
     ),
     "compare": Command(

@@ -6,6 +6,7 @@ from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.stored import load_run, run_to_evaluate
+from hyperlaunch.hub.push import check_repository, push
 from hyperlaunch.launch.scheduled_keys import with_torchruns_keys
 from hyperlaunch.machine.urls import Place, place_of
 from hyperlaunch.run_folder.named_step import choose_checkpoint
@@ -46,15 +47,22 @@ def export(args: list[str]) -> int:
     parser.add_argument(
         "--no-average", action="store_true", help="with train.ema_decay: take the last weights"
     )
+    parser.add_argument("--push", metavar="OWNER/NAME", help="upload it to a private repository of the hub")
+    parser.add_argument("--public", action="store_true", help="with --push: the repository may be public")
     given = parser.parse(args)
+    if given.public and given.push is None:
+        parser.error("--public has no effect without --push")
     checkpoint = _checkpoint(given.RUN_DIR, given.step)
     base = None if given.base is None else Path(absolute(given.base, Path.cwd()))
+    out = Path(absolute(given.OUT_DIR, Path.cwd()))
+    if given.push is not None:
+        check_repository(given.push, given.public)
 
     from hyperlaunch.export.command import export
 
     export(
         checkpoint,
-        Path(absolute(given.OUT_DIR, Path.cwd())),
+        out,
         given.dtype,
         given.adapter,
         base,
@@ -62,6 +70,8 @@ def export(args: list[str]) -> int:
         not given.no_check,
         not given.no_average,
     )
+    if given.push is not None:
+        print(push(out, given.push, given.public))
     return 0
 
 

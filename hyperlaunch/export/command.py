@@ -20,6 +20,7 @@ from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.adapter import AdapterWriter, refuse_changed_config
 from hyperlaunch.export.auto_tokenizer import settle_tokenizer
+from hyperlaunch.export.card import Card
 from hyperlaunch.export.checks import (
     check_adapter,
     check_failed,
@@ -30,6 +31,7 @@ from hyperlaunch.export.checks import (
 )
 from hyperlaunch.export.configs import GENERATION_CONFIG, write_configs, write_generation_config
 from hyperlaunch.export.folder import refuse_occupied, staged
+from hyperlaunch.export.private import clean_configs
 from hyperlaunch.export.processor import check_processor, write_processor
 from hyperlaunch.export.tokenizer import trained_tokenizer, write_padding, write_tokenizer
 from hyperlaunch.export.trained import TrainedWeights
@@ -98,6 +100,8 @@ def write_export(
     with staged(out) as folder:
         writer = _Writer(job.model, weights, DTYPES[dtype], folder, check)
         lines = writer.adapter() if adapter else writer.model()
+        clean_configs(folder)
+        Card(stored, writer.built, saved, dtype, is_as_evaluated=average and not original_base).write(folder)
     return [
         f"Exported {'the adapter of ' if adapter else ''}step {saved.step} to {out} in {dtype}.",
         *notes,
@@ -122,6 +126,11 @@ class _Writer:
             self._set_padding(self._tokenizer)
         self._sample = sample_tokens(self._built, self._tokenizer, spec.seq_len)
         self._has_library = find_spec("transformers") is not None
+
+    @property
+    def built(self) -> BuiltModel:
+        """With the config that the export has."""
+        return self._built
 
     def _set_padding(self, tokenizer: Tokenizer) -> None:
         """A model with a head finds the end of a text by the pad token, and generates nothing."""

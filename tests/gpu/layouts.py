@@ -74,6 +74,7 @@ ON_EACH_AXIS = {
     "fsdp_eager": Layout(2, f"{EAGER} fsdp.reshard_after_forward=true"),
     "fsdp_offload": Layout(2, f"{OFFLOADS} model.quantize=int8 lora.rank=16"),
     "dpo": Layout(2, f"{PAIRS} tp.size=2 model.vocab_size=50257 loss.chunk_mb=16"),
+    "reward": Layout(2, "objective=reward data.path=examples/pairs.jsonl tp.size=2 lora.rank=16"),
     "gpipe": Layout(2, "pp.stages=2 pp.schedule=gpipe"),
     "1f1b": Layout(2, f"pp.stages=2 pp.schedule=1f1b model.tie_embeddings=true {CHATS}"),
     "interleaved": Layout(2, "pp.stages=2 pp.schedule=interleaved pp.chunks=2 recompute.policy=full"),

@@ -39,7 +39,8 @@ def assert_verified(folder, keys, layouts, entry=verify):
     ],
 )
 def test_it_passes_verify_on_every_axis(tmp_path, kind, family, fields):
-    assert_verified(tmp_path, prepare(tmp_path, kind, family, **fields), AXES)
+    """A mean over the tokens matters only to the axes that divide them."""
+    assert_verified(tmp_path, prepare(tmp_path, kind, family, **fields), AXES[2:] if fields else AXES)
 
 
 def test_an_encoder_with_dropout_passes_verify(tmp_path):
@@ -62,7 +63,7 @@ def test_a_new_head_is_the_same_on_every_layout_and_resumes_on_another(tmp_path,
     keys = f"{prepare(tmp_path, kind, family)} data.eval_fraction=0.2 optimizer.lr=0.001"
 
     def job(name, *more):
-        return train, run_of(tmp_path, name, keys, *more)
+        return train, resolve(Job(run_of(tmp_path, name, keys, *more)))
 
     jobs = [job("whole", "train.steps=4"), job("parts", AXES[axis]), job("parts", "train.steps=4", AXES[3])]
     on_ranks(2, in_turn, jobs)

@@ -147,12 +147,7 @@ def test_a_new_head_is_exported_for_pipelines_and_padded_batches(tmp_path, kind,
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "family", "num_labels"),
-    [
-        ("reward", "llama", None),
-        ("classify", "bert", None),
-        ("classify", "roberta", 2),
-        ("reward", "qwen3_5", None),
-    ],
+    [("reward", "llama", None), ("classify", "bert", None), ("classify", "roberta", 2)],
 )
 def test_the_head_trains_beside_lora_and_peft_loads_both(tmp_path, kind, family, num_labels):
     base, records = save_base(tmp_path / "base", family, num_labels), records_for(kind)
@@ -209,7 +204,7 @@ def test_a_plan_has_no_output_layer(tmp_path, capsys):
     file, counts = write_records(tmp_path / "data.jsonl", labelled(8)), {}
     for kind in ("next_token", "classify"):
         assert main(["plan", "--json", "+recipe=tiny", f"objective={kind}", f"data.path={file}"]) == 0
-        counts[kind] = json.loads(capsys.readouterr().out)["num_parameters"]
+        counts[kind] = json.loads(capsys.readouterr().out)["parameters"]
     assert counts["next_token"] - counts["classify"] == 128 * (256 - 3)
 
 

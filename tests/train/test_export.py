@@ -63,7 +63,7 @@ def test_import_then_export_gives_the_same_tensors(tmp_path, family):
     model = load(out)
     assert torch.equal(model(tokens()).logits, reference(tokens()).logits)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == reference.config.tie_word_embeddings
-    assert {file.name for file in out.iterdir()} == {file.name for file in source.iterdir()}
+    assert {file.name for file in out.iterdir()} == {"README.md", *(file.name for file in source.iterdir())}
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
 
 

@@ -1,0 +1,67 @@
+"""Upload an export to the Hugging Face hub. No torch."""
+
+import re
+import shlex
+from pathlib import Path
+
+from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.hub.downloads import TIMEOUT_S, first_line
+from hyperlaunch.machine.outages import without_credentials
+
+# Loaders prefer some of these to others, so one that an earlier export left would win over this one's.
+_OF_A_MODEL = (
+    *("model*.safetensors*", "adapter_model.safetensors", "config.json", "*_config.json", "tokenizer*"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
+
+
+def check_repository(name: str, is_public: bool) -> bool:
+    """Refuse one that cannot be pushed to as asked. Returns whether the upload will be private."""
+    from huggingface_hub import HfApi, errors
+
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
+        raise InputError(f"--push {without_credentials(name)} is no name of a repository. Use OWNER/NAME.")
+    try:
+        is_private = HfApi().model_info(name, timeout=TIMEOUT_S).private
+    except errors.HFValidationError as error:
+        raise InputError(f"--push {name}: {first_line(error)}.") from None
+    except Exception as error:  # The client's HTTP library, and so its errors, differ between its versions.
+        if type(error) is errors.RepositoryNotFoundError:
+            return not is_public
+        raise InputError(
+            f"--push {name}: the hub did not answer: {_reason(error)}. Check the network. {_LOG_IN}"
+        ) from None
+    if not is_private and not is_public:
+        raise InputError(
+            f"--push {name}: that repository exists and is public, so anyone could download the model. Name "
+            "another, make it private on the hub, or add --public."
+        )
+    return bool(is_private)
+
+
+def push(folder: Path, name: str, is_public: bool) -> str:
+    """As one commit. A repository that exists stays as private as it is. Returns a line for the user."""
+    from huggingface_hub import HfApi
+
+    is_private, api = check_repository(name, is_public), HfApi()  # The export may have taken a while.
+    try:
+        api.create_repo(name, private=is_private, exist_ok=True)
+        api.upload_folder(
+            repo_id=name,
+            folder_path=folder,
+            delete_patterns=list(_OF_A_MODEL),
+            commit_message="Upload an export of hyperlaunch",
+        )
+    except Exception as error:
+        again = shlex.join(["hf", "upload", name, str(folder), *["--private"] * is_private])
+        raise HyperlaunchError(
+            f"The upload to {name} failed: {_reason(error)}. {_LOG_IN} The export is whole, and this uploads "
+            f"it: {again}"
+        ) from None
+    return f"Pushed it to {name}, which is {'private' if is_private else 'public'}."
+
+
+def _reason(error: Exception) -> str:
+    return re.sub(r"://\S*@", "://", first_line(error))
