@@ -90,7 +90,7 @@ class Card:
         objective = run.objective.target or run.objective.kind
         text = (
             f"hyperlaunch trained it from {', by way of '.join(starts) or 'random weights'}, with the "
-            f"objective {_code(objective)}. These are the weights of step {self.saved.step:,}, in {self.dtype}."
+            f"objective {_code(objective)}. The weights are of step {self.saved.step:,}, in {self.dtype}."
         )
         if run.objective.kind == "classify":
             text += f" Its classes, by their numbers from 0, are {', '.join(map(_code, self.built.labels))}."

@@ -14,6 +14,7 @@ from hyperlaunch.config.stored import load_run
 from hyperlaunch.data.chat.conversation import holds_messages
 from hyperlaunch.data.records.fields import FieldNames
 from hyperlaunch.data.scored.backbone import Backbone
+from hyperlaunch.data.scored.labels import listed
 from hyperlaunch.data.sources.find import find_sources
 from hyperlaunch.data.sources.formats import RECORDS
 from hyperlaunch.data.sources.records import read_records
@@ -50,16 +51,18 @@ class Scorer:
         inputs = self._tokenizer(
             *texts,
             add_special_tokens=self._backbone.is_encoder or not is_chat,
-            truncation=True,
-            max_length=min(self._run.train.seq_len, self._backbone.most_tokens or self._run.train.seq_len),
+            truncation=self._backbone.is_encoder,
+            max_length=self._backbone.most_tokens,
             return_tensors="pt",
         )
+        if not inputs.input_ids.numel():
+            raise InputError("This line gives no token, so it has no score. Remove it.")
         with torch.no_grad():
             scores = self._model(**inputs.to(self._model.device)).logits[0].float()
         if is_reward:
             return f"{scores.item():.4f}"
         shares, numbers = scores.softmax(0).topk(min(len(scores), _MOST_SHOWN))
-        names = [self._model.config.id2label[number] for number in numbers.tolist()]
+        names = [listed([self._model.config.id2label[number]]) for number in numbers.tolist()]
         return "  ".join(f"{name} {share:.3f}" for name, share in zip(names, shares.tolist(), strict=True))
 
     def _rendered(self, texts: list[str], system: str | None) -> str:

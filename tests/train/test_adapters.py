@@ -105,7 +105,7 @@ def test_an_adapter_for_another_base_is_refused(tmp_path):
             start("wider")
         with pytest.raises(InputError, match=r"does not fit this model: it has nothing for model\.layers\.2"):
             start("deeper")
-        with pytest.raises(InputError, match=f"was made for {tmp_path / 'base'}, and this run has"):
+        with pytest.raises(InputError, match="was made for ./base, and this run has"):
             start("twin")
         assert "was made for" in start("twin", "checkpoint.allow_changes=true")
 

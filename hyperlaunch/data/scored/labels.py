@@ -10,7 +10,14 @@ from typing import Any
 from hyperlaunch.config.schema.data import FieldsConfig
 from hyperlaunch.config.schema.keys import plain
 from hyperlaunch.data.cache import cached, stamp
-from hyperlaunch.data.records.fields import BadRecord, FieldNames, parsed_or_literal, shown, shown_name
+from hyperlaunch.data.records.fields import (
+    BadRecord,
+    FieldNames,
+    parsed_or_literal,
+    shown,
+    shown_name,
+    whole_characters,
+)
 from hyperlaunch.data.records.findings import Findings
 from hyperlaunch.data.records.table_rows import TableRows
 from hyperlaunch.data.sources.columnar import class_names
@@ -21,6 +28,7 @@ from hyperlaunch.errors import InputError, did_you_mean
 MOST_FOUND = 10_000
 """A column with more values than this hardly holds classes. `objective.labels` may name more."""
 
+_MOST_CHARS = 200
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0+)?")  # pandas writes 1.0 once a column has had a gap
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(e-?[0-9]+)?")
 _BOOLEANS = ("false", "true")
@@ -52,7 +60,7 @@ def label_of(record: Any, fields: FieldsConfig) -> str:
         raise BadRecord(
             f"{shown_name(name)} is {shown(value)}, and a record has one class. Give it one name or number."
         )
-    return _spelled(str(value))
+    return _spelled(whole_characters(str(value)))
 
 
 def _spelled(text: str) -> str:
@@ -116,7 +124,9 @@ def find_labels(files: Sequence[Path], fields: FieldsConfig, of_model: Sequence[
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    """For a terminal, which a name must not drive."""
+    first = [name if name.isprintable() else ascii(name) for name in names[:8]]
+    return ", ".join(first) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
 def _folded(names: Iterable[str]) -> set[str]:
@@ -153,6 +163,8 @@ def _in_order(places: dict[str, str]) -> list[str]:
     names = sorted(label for label in places if not _WHOLE.fullmatch(label))
     if fraction := next(filter(_FRACTION.fullmatch, names), None):
         raise refusal(fraction, "is no whole number, and objective=classify does no regression. Round it")
+    if len(longest := max(names, key=len)) > _MOST_CHARS:
+        raise refusal(longest, "is more like a text than a name. Check data.fields.label")
     if numbers:
         raise refusal(names[0], f"is a name, and {places[str(numbers[0])]} has a number. Use one kind")
     spellings: dict[str, str] = {}
