@@ -6,7 +6,6 @@ from hyperlaunch.cli.commands import Parser
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.stored import load_run, run_to_evaluate
-from hyperlaunch.hub.push import check_repository, push
 from hyperlaunch.launch.scheduled_keys import with_torchruns_keys
 from hyperlaunch.machine.urls import Place, place_of
 from hyperlaunch.run_folder.named_step import choose_checkpoint
@@ -55,7 +54,10 @@ def export(args: list[str]) -> int:
     checkpoint = _checkpoint(given.RUN_DIR, given.step)
     base = None if given.base is None else Path(absolute(given.base, Path.cwd()))
     out = Path(absolute(given.OUT_DIR, Path.cwd()))
-    if given.push is not None:
+
+    from hyperlaunch.export.push import check_repository, push
+
+    if given.push is not None:  # ahead of the slow imports
         check_repository(given.push, given.public)
 
     from hyperlaunch.export.command import export

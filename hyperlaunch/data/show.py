@@ -58,8 +58,8 @@ def show(
         say(f"Trees {trees}. A branch goes on from the position before its first.")
     if isinstance(data.train, ScoredSamples):
         for index in range(count):
-            for line, style in _scored_lines(data.train, index, pieces, name_document):
-                say(line, style)
+            for text, style in _scored_lines(data.train, index, pieces, name_document):
+                say(text, style)
         return
     say(f"The loss counts the tokens between {marks[0]} and {marks[1]}.")
     for index in range(count):

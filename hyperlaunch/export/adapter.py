@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from hyperlaunch.config.schema.model import ModelConfig
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.folder import write_json
-from hyperlaunch.export.private import hub_id, public_name
 from hyperlaunch.export.trained import TrainedWeights
 from hyperlaunch.export.weights import write_tensors
 from hyperlaunch.hub.downloads import commit_of
@@ -108,11 +107,6 @@ class AdapterWriter:
             notes.append(
                 "The adapter names no base, because the run's frozen weights are not those of a pretrained "
                 "model. Load it onto the weights that the run started from, or export without --adapter."
-            )
-        elif self.base[0] and not hub_id(self.base[0]):
-            notes.append(
-                f"It names its base as {public_name(self.base[0])}, since an export holds no local path. So "
-                "load the base yourself, and not with an AutoPeftModel."
             )
         if any(map(self._grown_rows, self._built.token_tensors)):
             resize = f"resize_token_embeddings({self._built.vocab_size})"

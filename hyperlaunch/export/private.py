@@ -13,6 +13,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import KEYS, item_kind, run_to_tree
 from hyperlaunch.export.folder import write_json
 from hyperlaunch.hub.model_files import is_hub_id, read_json
+from hyperlaunch.models.pretrained.adapter_config import ADAPTER_CONFIG
 
 WITHHELD = "(withheld)"
 # These say where a run took place and what it showed there, and not what it learned.
@@ -96,10 +97,13 @@ def _numbers_alone(value: Any) -> Any:
 
 
 def clean_configs(folder: Path) -> None:
-    """Rewrite those of an export that name a place or hold an access token. The others keep their bytes."""
+    """Rewrite those of an export that name a place or hold an access token. The others keep their bytes.
+
+    PEFT finds an adapter's base by the folder that its config names, so only a push shortens that.
+    """
     for file in (*folder.glob("*config.json"), *folder.glob("special_tokens_map.json")):
         content = read_json(file)
-        if (cleaned := _cleaned(content)) != content:
+        if file.name != ADAPTER_CONFIG and (cleaned := _cleaned(content)) != content:
             write_json(file, cleaned)
 
 
@@ -108,8 +112,6 @@ def _cleaned(content: dict[str, Any]) -> dict[str, Any]:
     for name, value in content.items():
         if isinstance(value, dict):
             cleaned[name] = _cleaned(value) if name != "label2id" else value
-        elif isinstance(value, str) and name == "base_model_name_or_path":
-            cleaned[name] = public_name(value)
         elif not (isinstance(value, str) and _is_private(name, value)):
             cleaned[name] = value
     return cleaned

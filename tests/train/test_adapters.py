@@ -43,7 +43,7 @@ def test_peft_loads_the_adapter_and_a_new_run_goes_on_from_it(tmp_path, family, 
     assert (merged(tokens()).logits - base(tokens()).logits).abs().max() > 0.1
     config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert config["modules_to_save"] == (whole and whole.split())
-    assert config["base_model_name_or_path"] == "./base"
+    assert config["base_model_name_or_path"] == str(tmp_path / "base")
 
     tune(tmp_path, "again", f"lora.init_from={tmp_path / 'adapter'}", "train.steps=0")
     export(tmp_path / "again", tmp_path / "same", adapter=True)
@@ -105,7 +105,7 @@ def test_an_adapter_for_another_base_is_refused(tmp_path):
             start("wider")
         with pytest.raises(InputError, match=r"does not fit this model: it has nothing for model\.layers\.2"):
             start("deeper")
-        with pytest.raises(InputError, match="was made for ./base, and this run has"):
+        with pytest.raises(InputError, match=f"was made for {tmp_path / 'base'}, and this run has"):
             start("twin")
         assert "was made for" in start("twin", "checkpoint.allow_changes=true")
 
@@ -178,4 +178,4 @@ def test_an_adapter_names_its_base_only_if_the_frozen_weights_are_its(tmp_path, 
     # As in format 1, this checkpoint holds the frozen weights too, rounded for compute.
     run = tuning_run(tmp_path, "whole", "lora.rank=2")
     save_checkpoint(tmp_path / "whole", run, materialize(run).bfloat16())
-    assert base_of("whole") == ("./base", None)
+    assert base_of("whole") == (str(tmp_path / "base"), None)

@@ -1,6 +1,5 @@
 """`data.add_tokens`, from the model's side."""
 
-import contextlib
 import json
 
 import peft
@@ -66,8 +65,7 @@ def test_under_lora_they_train_and_reach_peft(tmp_path, capsys, also_train):
     export(tmp_path / "run", tmp_path / "merged")
     export(tmp_path / "run", tmp_path / "adapter", adapter=True)
     assert f"resize_token_embeddings({size + 2})" in capsys.readouterr().out
-    with contextlib.chdir(tmp_path):  # The adapter names its base as ./base.
-        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert_same_logits(adapted, load_model(tmp_path / "merged"), torch.arange(size - 6, size + 2)[None])
 
 

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from hyperlaunch.cli.main import main
 from hyperlaunch.export.command import export
 from hyperlaunch.export.private import public_name
+from hyperlaunch.export.push import push
 from tests.data.making import write_records
 from tests.heads.bases import labelled, save_base
 from tests.heads.bases import tune as tune_head
@@ -50,7 +51,7 @@ def test_the_card_has_the_base_the_data_the_recipe_and_the_results_of_its_step(t
 
 
 @pytest.mark.parametrize("adapter", [False, True])
-def test_no_file_holds_a_secret_or_a_local_path(tmp_path, monkeypatch, adapter):
+def test_no_upload_holds_a_secret_or_a_local_path(tmp_path, hub, monkeypatch, adapter):
     monkeypatch.setenv("PASSWORD", "hush-1")
     base = save_base(tmp_path / "base", "llama")
     edit_config(base, _name_or_path=str(tmp_path / "earlier"))
@@ -68,8 +69,14 @@ def test_no_file_holds_a_secret_or_a_local_path(tmp_path, monkeypatch, adapter):
         "+lr_schedule.args.other=${oc.env:PASSWORD}",
     )
     export(tmp_path / "run", tmp_path / "out", adapter=adapter)
-    for file in (tmp_path / "out").iterdir():
-        assert not re.search(f"{tmp_path.name}|hush|9753186".encode(), file.read_bytes()), file
+    hub.log_in(monkeypatch)
+    push(tmp_path / "out", NAME, is_public=False)
+    on_disk = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    uploaded = hub.commits[hub.branches["main"]]
+    assert uploaded.keys() == on_disk.keys()
+    assert {name for name in on_disk if on_disk[name] != uploaded[name]} <= {"adapter_config.json"}
+    for name, content in uploaded.items():
+        assert not re.search(f"{tmp_path.name}|hush|9753186".encode(), content), name
     assert "from `./base`" in (tmp_path / "out/README.md").read_text()
 
 
@@ -109,7 +116,7 @@ def test_the_cards_code_loads_an_adapter_with_its_classes_which_stay_text(tmp_pa
 def test_a_push_is_private_replaces_an_earlier_one_and_spares_a_public_repository(
     tmp_path, hub, monkeypatch, capsys
 ):
-    def push(out, *flags, name=NAME):
+    def pushing(out, *flags, name=NAME):
         status = main(
             ["export", str(tmp_path / "run"), str(tmp_path / out), "--no-check", "--push", name, *flags]
         )
@@ -120,20 +127,20 @@ def test_a_push_is_private_replaces_an_earlier_one_and_spares_a_public_repositor
 
     save_random(tmp_path / "base")
     tune(tmp_path, "run", "lora.rank=2", "train.steps=1")
-    status, said = push("unused", name="https://me:hush@example.org/model")
+    status, said = pushing("unused", name="https://me:hush@example.org/model")
     assert status and "OWNER/NAME" in said and "hush" not in said and not hub.requests
-    status, said = push("kept")
+    status, said = pushing("kept")
     assert status and "hf auth login" in said and "config.json" in files("kept") and hub.is_private is None
 
     hub.log_in(monkeypatch)
-    status, said = push("adapter", "--adapter")
+    status, said = pushing("adapter", "--adapter")
     assert not status and "which is private" in said and TOKEN not in said
-    assert hub.is_private and hub.commits[hub.branches["main"]] == files("adapter")
+    assert hub.is_private and hub.commits[hub.branches["main"]].keys() == files("adapter").keys()
     hub.commits[hub.branches["main"]]["LICENSE"] = b"mine"
-    assert not push("merged", "--public")[0] and hub.is_private
+    assert not pushing("merged", "--public")[0] and hub.is_private
     assert hub.commits[hub.branches["main"]] == files("merged") | {"LICENSE": b"mine"}
 
     hub.is_private, before = False, dict(hub.branches)
-    status, said = push("refused", "--adapter")
+    status, said = pushing("refused", "--adapter")
     assert status and "is public" in said and hub.branches == before and not (tmp_path / "refused").exists()
-    assert "which is public" in push("public", "--adapter", "--public")[1] and hub.branches != before
+    assert "which is public" in pushing("public", "--adapter", "--public")[1] and hub.branches != before

@@ -1,6 +1,5 @@
 """Rows of single tokens that train in tables which are otherwise frozen."""
 
-import contextlib
 import json
 
 import peft
@@ -51,8 +50,7 @@ def test_only_the_added_rows_train_and_both_exports_have_them(tmp_path, family, 
     config, batch = peft_config(tmp_path / "adapter"), torch.arange(size - 6, size + 2)[None]
     assert config["modules_to_save"] is None
     assert len(config["trainable_token_indices"]) == (1 if base.config.tie_word_embeddings else 2)
-    with contextlib.chdir(tmp_path):  # The adapter names its base as ./base.
-        assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), merged, batch)
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), merged, batch)
 
     more = "data.add_tokens=['<think>','</think>','<new>']"
     for name, source in (("lora", "adapter"), ("checkpoint", "run")):
@@ -153,8 +151,7 @@ def test_every_table_that_tokens_index_grows(tmp_path, capsys, family, more):
     merged = load_model(tmp_path / "merged")
     for table in (module for module in merged.modules() if isinstance(module, torch.nn.Embedding)):
         assert len(table.weight) == size + 2 and not torch.equal(*table.weight[size:])
-    with contextlib.chdir(tmp_path):  # The adapter names its base as ./base.
-        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert_same_logits(adapted, merged, torch.arange(size - 6, size + 2)[None])
 
 

@@ -1,5 +1,6 @@
 """The classes of labelled records: which there are, and which one a record names."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -26,9 +27,9 @@ from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.errors import InputError, did_you_mean
 
 MOST_FOUND = 10_000
-"""A column with more values than this hardly holds classes. `objective.labels` may name more."""
+"""A column with more values than this hardly holds classes, and the run's config could not hold them."""
 
-_MOST_CHARS = 200
+_MOST_CHARS, _MOST_BYTES = 200, 512 * 1024  # of one name, and of all
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0+)?")  # pandas writes 1.0 once a column has had a gap
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(e-?[0-9]+)?")
 _BOOLEANS = ("false", "true")
@@ -114,6 +115,11 @@ def find_labels(files: Sequence[Path], fields: FieldsConfig, of_model: Sequence[
             lines = cached("labels", key, partial(_first_lines, file, fields))[1]
             places = {label: place(file, line) for label, line in lines.items()} | places
         names = _in_order(places)
+    if len(names) > MOST_FOUND or len(json.dumps(names)) > _MOST_BYTES:
+        raise InputError(
+            f"data.path has {len(names):,} classes, whose names are too much for the run's config. Check "
+            f"data.fields.label. There may be {MOST_FOUND:,}, with names of {_MOST_BYTES // 1024} KiB in all."
+        )
     are_its_numbers = names == [str(number) for number in range(len(of_model))]
     if of_model and (are_its_numbers or _folded(names) <= _folded(of_model)):
         return tuple(of_model)
@@ -144,9 +150,7 @@ def _first_lines(file: Path, fields: FieldsConfig, _folder: Path) -> dict[str, i
         except BadRecord as error:
             raise InputError(f"{place(file, line)}: {error}") from None
         if len(lines) > MOST_FOUND:
-            raise InputError(
-                f"{file} has over {MOST_FOUND:,} different labels. Check data.fields.label, or {_NAME_THEM}."
-            )
+            raise InputError(f"{file} has over {MOST_FOUND:,} different labels. Check data.fields.label.")
     return lines
 
 

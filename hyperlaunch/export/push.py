@@ -1,12 +1,20 @@
 """Upload an export to the Hugging Face hub. No torch."""
 
+import os
 import re
-import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.export.folder import write_json
+from hyperlaunch.export.private import public_name
 from hyperlaunch.hub.downloads import TIMEOUT_S, first_line
+from hyperlaunch.hub.model_files import read_json
 from hyperlaunch.machine.outages import without_credentials
+from hyperlaunch.models.pretrained.adapter_config import ADAPTER_CONFIG
 
 # Loaders prefer some of these to others, so one that an earlier export left would win over this one's.
 _OF_A_MODEL = (
@@ -42,25 +50,40 @@ def check_repository(name: str, is_public: bool) -> bool:
 
 
 def push(folder: Path, name: str, is_public: bool) -> str:
-    """As one commit. A repository that exists stays as private as it is. Returns a line for the user."""
+    """`folder` is absolute. A repository that exists stays as private as it is. Returns a line to print."""
     from huggingface_hub import HfApi
 
     is_private, api = check_repository(name, is_public), HfApi()  # The export may have taken a while.
     try:
         api.create_repo(name, private=is_private, exist_ok=True)
-        api.upload_folder(
-            repo_id=name,
-            folder_path=folder,
-            delete_patterns=list(_OF_A_MODEL),
-            commit_message="Upload an export of hyperlaunch",
-        )
+        with _as_uploaded(folder) as files:
+            api.upload_folder(
+                repo_id=name,
+                folder_path=files,
+                delete_patterns=list(_OF_A_MODEL),
+                commit_message="Upload an export of hyperlaunch",
+            )
     except Exception as error:
-        again = shlex.join(["hf", "upload", name, str(folder), *["--private"] * is_private])
         raise HyperlaunchError(
-            f"The upload to {name} failed: {_reason(error)}. {_LOG_IN} The export is whole, and this uploads "
-            f"it: {again}"
+            f"The upload to {name} failed: {_reason(error)}. {_LOG_IN} The export in {folder} is whole. To "
+            "push again, export into another folder."
         ) from None
     return f"Pushed it to {name}, which is {'private' if is_private else 'public'}."
+
+
+@contextmanager
+def _as_uploaded(folder: Path) -> Iterator[Path]:
+    """The same files, but an adapter does not say where on this machine its base lies."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        yield folder
+        return
+    config = read_json(folder / ADAPTER_CONFIG)
+    base = config["base_model_name_or_path"]
+    with tempfile.TemporaryDirectory() as name:
+        copy = Path(shutil.copytree(folder, Path(name, "export"), copy_function=os.symlink))
+        (copy / ADAPTER_CONFIG).unlink()
+        write_json(copy / ADAPTER_CONFIG, config | {"base_model_name_or_path": base and public_name(base)})
+        yield copy
 
 
 def _reason(error: Exception) -> str:
