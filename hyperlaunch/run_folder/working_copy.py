@@ -11,13 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.machine.outages import Housekeeping, waiting
 from hyperlaunch.machine.scratch import new_scratch_folder
-from hyperlaunch.machine.urls import Url
+from hyperlaunch.machine.urls import Stored, Url
 from hyperlaunch.run_folder.disk import ANSWERS_FILE, EVAL_FILE, METRICS_FILE, writing
 from hyperlaunch.run_folder.lease import LEASE_FOLDER, Lease, LeaseLost
 
@@ -26,9 +26,10 @@ log = logging.getLogger(__name__)
 _UPLOAD_EVERY_S = 10.0
 _LOG_EVERY_S = 60.0
 _LEAVING_S = 10.0
-# No launch reads these from its disk.
-_NOT_FETCHED = re.compile(r"\.|(checkpoints|reference|logs|traces|graphs|source|tensorboard|wandb)/")
-_MOST_FETCHED_BYTES = 64 * 2**20  # of a file that the run does not know, such as an export
+_STEP_LOGS = (METRICS_FILE, EVAL_FILE, ANSWERS_FILE)
+_FOLDERS = "checkpoints|graphs|logs|reference|rollouts|source|tensorboard|traces|wandb"
+_OF_THE_RUN = re.compile(rf"\.lease/|({_FOLDERS})/|({'|'.join(_STEP_LOGS)})$")
+_MOST_OTHER_FILES, _MOST_OTHER_BYTES = 256, 64 * 2**20
 _DRAFT = re.compile(r"\.(partial|tmp)$")
 _ROLLOUTS = re.compile(r"rollouts/[a-z]+-([0-9]+)\.jsonl")
 _SET_ASIDE = re.compile(r"rollouts/set-aside-[0-9]+/")
@@ -87,29 +88,19 @@ class WorkingCopy:
 
     def fetch(self, resumed_step: int) -> None:
         """Get what earlier launches have written, and this one may read or continue."""
-        for name, stored in self.url.files().items():
-            if set_aside := _SET_ASIDE.match(name):
-                (self.path / set_aside[0]).mkdir(parents=True, exist_ok=True)  # That name is taken.
-                continue
-            if rollouts := _ROLLOUTS.fullmatch(name):
-                is_needed = int(rollouts[1]) >= resumed_step
-            else:
-                is_small = stored.size <= _MOST_FETCHED_BYTES or name in (
-                    METRICS_FILE,
-                    EVAL_FILE,
-                    ANSWERS_FILE,
-                )
-                is_needed = is_small and not _NOT_FETCHED.match(name)
-            if is_needed and not {"", ".", ".."} & set(name.split("/")):
-                file = self.path / name
-                with self._syncing, writing(file):
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    (self.url / name).download(file, stored.size)
-                    self._in_bucket[name] = _mark(file)
+        stored = self.url.files()
+        for folder in {match[0] for name in stored if (match := _SET_ASIDE.match(name))}:
+            (self.path / folder).mkdir(parents=True)  # The run must see that this name is taken.
+        for name in _to_fetch(stored, resumed_step):
+            file = self.path / name
+            with self._syncing, writing(file):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                (self.url / name).download(file, stored[name].size)
+                self._in_bucket[name] = _mark(file)
 
     def add_log(self, file: Path) -> None:
         """Its name has the time, since a launch on an empty disk cannot add to an earlier one's log."""
-        self._log = {f"logs/{file.stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.log": file}
+        self._log = {f"logs/{file.stem}-{_now()}.log": file}
 
     def sync(self, with_log: bool = True) -> None:
         """Upload the files that have changed, and remove the rollouts that the run has discarded."""
@@ -130,8 +121,11 @@ class WorkingCopy:
     def _upload(self, files: dict[str, Path]) -> None:
         for name, file in files.items():
             with suppress(FileNotFoundError):
-                mark = _mark(file)
-                (self.url / name).upload(file)
+                mark, target = _mark(file), self.url / name
+                if name not in self._in_bucket and not _OF_THE_RUN.match(name) and target.is_file():
+                    # It was not fetched, so a callback that appends to it has begun anew.
+                    target.copy(self.url / f"{name}.before-{_now()}", target.stat().size)
+                target.upload(file)
                 self._in_bucket[name] = mark
 
     def free_before(self, step: int) -> None:
@@ -197,6 +191,26 @@ class WorkingCopy:
         thread.join(_LEAVING_S)
         if self._syncing.acquire(blocking=False):  # For good: a later sync would find all rollouts discarded.
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _to_fetch(stored: dict[str, Stored], resumed_step: int) -> Iterator[str]:
+    """The key may also hold an export or a data set, so other files come only within a bound."""
+    for name in stored:
+        rollouts = _ROLLOUTS.fullmatch(name)
+        if name in _STEP_LOGS or (rollouts and int(rollouts[1]) >= resumed_step):
+            yield name
+    folders = {str(folder) for name in stored for folder in PurePosixPath(name).parents}
+    others = [name for name in stored if not _OF_THE_RUN.match(name) and name not in folders]
+    others.sort(key=lambda name: (name.count("/"), stored[name].size))
+    room = _MOST_OTHER_BYTES
+    for name in others[:_MOST_OTHER_FILES]:
+        if stored[name].size <= room and not {"", ".", ".."} & set(name.split("/")):
+            room -= stored[name].size
+            yield name
+
+
+def _now() -> str:
+    return time.strftime("%Y%m%d-%H%M%S", time.gmtime())
 
 
 def _mark(file: Path) -> tuple[int, int]:

@@ -205,3 +205,16 @@ def test_rollouts_leave_the_disk_and_only_later_ones_come_back(bucket, in_bucket
         (second.path / "rollouts/step-3.jsonl").rename(second.path / "rollouts/set-aside-1/step-3.jsonl")
     names = ["set-aside-1/step-3.jsonl", "step-1.jsonl", "step-2.jsonl"]
     assert bucket.keys("run/rollouts") == [f"run/rollouts/{name}" for name in names]
+
+
+def test_other_files_come_back_within_a_bound_and_are_never_lost(bucket, in_bucket, monkeypatch):
+    monkeypatch.setattr("hyperlaunch.run_folder.working_copy._MOST_OTHER_BYTES", 10)
+    for name, size in {"notes": 0, "notes/small": 6, "notes/large": 7, "data/deep/shard": 100}.items():
+        bucket.put(f"run/{name}", b"x" * size)
+    with (copy := WorkingCopy(Job(in_bucket("run")).folder, alone())).uploading():
+        copy.fetch(resumed_step=2)
+        assert sorted(copy.path.rglob("*")) == [copy.path / "notes", copy.path / "notes/small"]
+        for name in ("small", "large"):
+            with (copy.path / "notes" / name).open("ab") as file:
+                file.write(b"y")
+    assert [bucket.get(key) for key in bucket.keys("run/notes/")] == [b"y", b"x" * 7, b"xxxxxxy"]
