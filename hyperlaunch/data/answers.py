@@ -94,6 +94,7 @@ class Packer:
     seq_len: int
     packed: bool = True  # Otherwise each answer has a row.
     has_trees: bool = True
+    counts_branches: bool = False  # as documents, since a recurrent layer keeps a state for each
 
     def rows(self, extents: Sequence[Extent]) -> list[list[Piece]]:
         # A row tells pictures apart by their numbers, so a picture's second tree lies apart from its first.
@@ -105,7 +106,10 @@ class Packer:
             if picture != NO_PICTURE:
                 num_uses[picture] += 1
         most = max(max_documents(self.seq_len) - 1, 1) if self.packed else 1  # The padding is one too.
-        rows = [row for trees in by_repeat.values() for row in fit(trees, self.seq_len, most)]
+        rows = []
+        for trees in by_repeat.values():
+            counts = [len(tree) for tree, _ in trees] if self.counts_branches else None
+            rows += fit(trees, self.seq_len, most, counts)
         return [[piece for tree in row for piece in tree] for row in rows]
 
     def _trees(self, extents: Sequence[Extent]) -> Iterator[list[Piece]]:

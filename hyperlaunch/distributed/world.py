@@ -19,6 +19,7 @@ from hyperlaunch.distributed.transport.nccl import NcclTransport
 # Ranks meet on the control group after compiling and saving, which may take any time.
 # Telling a slow rank from a silent one is the launcher's job.
 _PATIENCE = timedelta(hours=24)
+_MOST_PADDED_BYTES = 2**20
 
 
 class World:
@@ -95,6 +96,8 @@ def gather_json(value: Any, group: dist.ProcessGroup | None, only_on_first: bool
         return [json.loads(text)]
     longest = torch.tensor([len(text)])
     dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+    if longest > _MOST_PADDED_BYTES and not only_on_first:
+        return _in_turn(text, group)
     padded = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8)
     receives = group.rank() == 0 or not only_on_first
     parts = [torch.empty_like(padded) for _ in range(group.size() if receives else 0)]
@@ -103,3 +106,13 @@ def gather_json(value: Any, group: dist.ProcessGroup | None, only_on_first: bool
     else:
         dist.all_gather(parts, padded, group)
     return [json.loads(part.numpy().tobytes()) for part in parts]
+
+
+def _in_turn(text: bytes, group: dist.ProcessGroup) -> list[Any]:
+    """Padded to one length, the rollouts that one rank has would take their memory once for each rank."""
+    values = []
+    for rank, size in enumerate(gather_json(len(text), group)):
+        received = bytearray(text if rank == group.rank() else size)
+        dist.broadcast(torch.frombuffer(received, dtype=torch.uint8), rank, group)
+        values.append(json.loads(received))
+    return values

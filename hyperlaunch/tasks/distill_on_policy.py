@@ -15,7 +15,7 @@ from hyperlaunch.rollouts.metrics import rollout_metrics
 from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.tasks.advantages import num_own_tokens, token_weights
 from hyperlaunch.tasks.distill import Distill
-from hyperlaunch.tasks.online import OnlineTask, packer_for, without_dropout
+from hyperlaunch.tasks.online import OnlineTask
 from hyperlaunch.tasks.task import Launch
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class DistillOnPolicy(OnlineTask, Distill):
 
         from hyperlaunch.objectives.distill import distill_on_policy
 
-        model = super().attach(without_dropout(model), spec, weights)
+        model = super().attach(model, spec, weights)
         teacher = model.objective.teacher
         assert teacher is not None
         function = partial(distill_on_policy, self.config, self.generation.temperature, teacher)
@@ -56,7 +56,7 @@ class DistillOnPolicy(OnlineTask, Distill):
             trimmer, parts = engine.trimmer(training=False), []
             for some in (rollouts[first : first + size] for first in range(0, len(rollouts), size)):
                 answers = answers_of(some, *self.weigh(some), launch.data)
-                rows = AnswerRows(answers, packer_for(launch.job, launch.data))
+                rows = AnswerRows(answers, self.packer(launch.job, launch.data))
                 parts.append(engine.measure(answer_batch(rows, engine.inputs, trimmer, step)))
         totals = sum(parts[1:], parts[0])
         figures = {"loss": totals.loss().item(), "kl": totals.means()["kl"].item()}

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hyperlaunch.config.job import ModelSpec
 from hyperlaunch.config.schema.generation import GenerationConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.data.answers import OLD, PLACES_IN_ROW, REFERENCE, SAMPLED, AnswerRows
@@ -16,13 +15,12 @@ from hyperlaunch.rollouts.metrics import rollout_metrics
 from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.rollouts.setup import pin_reward_model, reward_model_folder
 from hyperlaunch.tasks.advantages import advantages_of, token_weights, with_overlong_penalty
-from hyperlaunch.tasks.online import OnlineTask, without_dropout
+from hyperlaunch.tasks.online import OnlineTask
 from hyperlaunch.tasks.task import Launch
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from hyperlaunch.models.built import BuiltModel
     from hyperlaunch.objectives.terms import Batch, Objective
     from hyperlaunch.run_folder.checkpoint.snapshot import Snapshot
     from hyperlaunch.run_folder.step_log import Row
@@ -45,9 +43,6 @@ class Grpo(OnlineTask):
 
         function = partial(grpo, self.config, self.generation, seq_len)
         return Objective(function, answer_tensors(self.config), reads=self.config.aux_losses)
-
-    def attach(self, model: "BuiltModel", spec: ModelSpec, weights: bool = True) -> "BuiltModel":
-        return super().attach(without_dropout(model), spec, weights)
 
     def pinned(self, config: ObjectiveConfig, earlier: ObjectiveConfig) -> ObjectiveConfig:
         return pin_reward_model(config, earlier)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hyperlaunch.config.job import DataSpec, Job
+from hyperlaunch.config.job import DataSpec, Job, ModelSpec
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.config.schema.generation import GenerationConfig
 from hyperlaunch.config.schema.objective import ObjectiveConfig
@@ -35,6 +35,7 @@ _VERIFIED_GROUPS, _VERIFIED_ANSWERS = 4, 4
 
 class OnlineTask(BaseTask):
     source: "RolloutSource | None" = None
+    _may_be_recurrent = True
 
     def __init__(self, config: ObjectiveConfig, generation: GenerationConfig) -> None:
         self.config, self.generation = config, generation
@@ -49,6 +50,18 @@ class OnlineTask(BaseTask):
 
     def measure(self, rows: AnswerRows, step: int) -> None:
         """Add what the loss needs to know of the rows before their first update. Collective."""
+
+    def attach(self, model: "BuiltModel", spec: ModelSpec, weights: bool = True) -> "BuiltModel":
+        """Dropout is off: the model that trains must be the one that has sampled, or ratios are noise."""
+        model.module.eval()
+        if model.tower:
+            model.tower.eval()
+        model = super().attach(model, spec, weights)
+        self._may_be_recurrent = model.shape is None or model.objective.teacher is not None
+        return model
+
+    def packer(self, job: Job, data: Data) -> Packer:
+        return Packer(job.recipe.train.seq_len, data.packed, data.has_trees, self._may_be_recurrent)
 
     def check_model(self, job: Job, model: "BuiltModel") -> None:
         from hyperlaunch.sampling.build import check_sampler
@@ -95,7 +108,7 @@ class OnlineTask(BaseTask):
     def typical_steps(self, job: Job, data: Data) -> TypicalSteps:
         if not len(data.train):
             return []
-        packer, steps = packer_for(job, data), []
+        packer, steps = self.packer(job, data), []
         prompts = _first_prompts(data, job.recipe.train.global_batch_size)
         for length_share, group_share in product(_LENGTH_SHARES, _GROUP_SHARES):
             ids = [0] * max(round(length_share * self.generation.max_tokens), 1)
@@ -116,7 +129,7 @@ class OnlineTask(BaseTask):
                 # Advantages that do not cancel leave a loss, by which rounding can be judged.
                 weighing = random.normal(1.0, 1.0), random.uniform(0.5, 1.5)
                 answers.append(Answer(group, prompt.ids, ids, logprobs, prompt.picture_numbers, *weighing))
-        rows = AnswerRows(answers, packer_for(job, data))
+        rows = AnswerRows(answers, self.packer(job, data))
         return rows.arrays(range(len(rows.lengths))), rows.lengths
 
     def prepare(self, launch: Launch) -> None:
@@ -135,18 +148,6 @@ class OnlineTask(BaseTask):
     def close(self) -> None:
         if self.source is not None:
             self.source.close()
-
-
-def packer_for(job: Job, data: Data) -> Packer:
-    return Packer(job.recipe.train.seq_len, data.packed, data.has_trees)
-
-
-def without_dropout(model: "BuiltModel") -> "BuiltModel":
-    """The model that trains must be the one that has sampled, or each ratio would be noise."""
-    model.module.eval()
-    if model.tower:
-        model.tower.eval()
-    return model
 
 
 def _first_prompts(data: Data, count: int) -> list[Prompt]:

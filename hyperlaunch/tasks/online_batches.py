@@ -20,7 +20,7 @@ from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.run_folder.folder import RunFolder
 from hyperlaunch.tasks.advantages import num_own_tokens
 from hyperlaunch.tasks.batches import Batches
-from hyperlaunch.tasks.online import OnlineTask, packer_for
+from hyperlaunch.tasks.online import OnlineTask
 from hyperlaunch.tasks.sampler_gap import AnotherModel, check_gap
 from hyperlaunch.tasks.task import Launch
 
@@ -45,12 +45,13 @@ class OnlineBatches(Batches):
         advantages, weights = self._task.weigh(self._rollouts)
         self._note_idle_step(is_idle=not weights.any())
         answers = answers_of(self._rollouts, advantages, weights, launch.data)
-        rows = AnswerRows(answers, packer_for(launch.job, launch.data))
+        rows = AnswerRows(answers, self._task.packer(launch.job, launch.data))
         self._task.measure(rows, number)
         batch = answer_batch(rows, launch.engine.inputs, self._trimmer, number)
         for count in range(1, self._task.config.updates_per_step + 1):
             self._num_updates = count
             yield batch
+            launch.supervisor.beat()
 
     def checked(self, result: StepResult) -> StepResult:
         """Only before the first update should the trainer agree with the sampler."""

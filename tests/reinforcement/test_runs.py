@@ -103,6 +103,7 @@ def test_a_resume_on_another_layout_keeps_its_answers_and_its_reference(folder, 
         )
 
 
+@pytest.mark.slow
 def test_a_signal_while_sampling_saves_the_finished_steps(folder, go, on_sampling):
     supervisor = Supervisor(io.StringIO())
 
@@ -117,6 +118,7 @@ def test_a_signal_while_sampling_saves_the_finished_steps(folder, go, on_samplin
     assert saved_steps(folder / "run") == [1]
 
 
+@pytest.mark.slow
 def test_a_reward_that_fails_costs_no_finished_step(folder, go):
     with pytest.raises(
         HyperlaunchError, match=r"prompts.jsonl:\d+: the reward .*fails_in_step_three.*no verdict"

@@ -6,7 +6,6 @@ import transformers
 
 from hyperlaunch.train.trainer import train
 from hyperlaunch.verify.compare import verify
-from tests.pairwise import slow
 from tests.ranks import on_ranks
 from tests.recurrent.hybrids import save_hybrid
 from tests.reinforcement.making import (
@@ -105,6 +104,19 @@ def test_a_models_own_dropout_is_off(folder):
 
 
 @pytest.mark.slow
+def test_experts_that_are_balanced_and_a_model_that_cannot_be_packed(folder):
+    write_model(folder / "base", "qwen3_moe", **EXPERTS)
+    job = job_of(folder, "balanced", "moe.aux_loss_weight=0.01 engine=eager")
+    assert "Each answer is trained with a copy of its prompt" in run_here(train, job)
+    assert min(column(job.folder, "moe_aux_loss")) > 0.5
+    config = transformers.MambaConfig(hidden_size=16, num_hidden_layers=1, **VOCABULARY)
+    transformers.MambaForCausalLM(config).save_pretrained(folder / "base")
+    (folder / "base/generation_config.json").unlink()
+    assert not job_of(folder, "run").recipe.data.pack
+    check_here(folder, "train.steps=1")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
 def test_hybrids(folder, family):
     save_hybrid(family, folder / "base", **VOCABULARY)
@@ -113,7 +125,8 @@ def test_hybrids(folder, family):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("axis", ["tp", *map(slow, sorted(AXES.keys() - {"tp"}))])
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", AXES)
 def test_each_axis(folder, axis):
     unchunked = "loss.chunk_mb=null" * (axis == "eager")
     check_on_two_ranks(folder, f"{EVERYTHING} {AXES[axis]} {unchunked}")
