@@ -10,6 +10,7 @@ had been reported as saved.
 """
 
 import argparse
+import glob
 import json
 import os
 import random
@@ -76,16 +77,19 @@ class Nodes(ExitStack):
     def num_steps(self):
         return len(re.findall(r"^step \d+/", self.output, re.MULTILINE))
 
+    def logs(self):
+        files = (file for disk in self.disks for file in glob.glob(f"{disk}/hyperlaunch-logs-*/rank*.log"))
+        return "".join(Path(file).read_text() for file in files)
+
     def ranks(self):
-        headings = (log.read_text() for disk in self.disks for log in Path(disk).glob("*/rank*.log"))
-        return [int(pid) for text in headings for pid in re.findall(r"--- rank \d+, process (\d+)", text)]
+        return [int(pid) for pid in re.findall(r"--- rank \d+, process (\d+)", self.logs())]
 
     def until(self, condition):
         deadline = time.monotonic() + 180
         while not condition():
             if any(x.process.poll() is not None for x in self.launchers) or time.monotonic() > deadline:
                 raise SystemExit(f"The run has ended or hangs:\n{self.output}")
-            time.sleep(0.005)
+            time.sleep(0.02)
 
     def finish(self):
         if [launcher.wait() for launcher in self.launchers] != [0, 0]:
@@ -108,7 +112,7 @@ def strike(nodes, bucket, server, victim, rng):
 
     if victim == "server":
         server.kill()
-        nodes.until(lambda: "Cannot reach" in nodes.output or _in_logs(nodes, "Cannot reach"))
+        nodes.until(lambda: "Cannot reach" in nodes.output + nodes.logs())
         if rng.random() < 0.5:  # The nodes are lost during the outage.
             for launcher in nodes.launchers:
                 launcher.process.kill()
@@ -124,10 +128,6 @@ def strike(nodes, bucket, server, victim, rng):
     if moment != "start-up":  # Before that, the other node would wait for this one to come back.
         eventually(lambda: all(launcher.process.poll() is not None for launcher in nodes.launchers))
     return moment
-
-
-def _in_logs(nodes, text):
-    return any(text in log.read_text() for disk in nodes.disks for log in Path(disk).glob("*/rank*.log"))
 
 
 def newest_checkpoint(bucket):
