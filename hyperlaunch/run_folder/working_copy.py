@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from hyperlaunch.distributed.world import World
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.machine.folders import replacing
 from hyperlaunch.machine.outages import Housekeeping, waiting
 from hyperlaunch.machine.scratch import new_scratch_folder
 from hyperlaunch.machine.urls import Stored, Url
@@ -24,6 +25,7 @@ from hyperlaunch.run_folder.lease import LEASE_FOLDER, Lease, LeaseLost
 log = logging.getLogger(__name__)
 
 _UPLOAD_EVERY_S = 10.0
+_METRICS_BYTES_PER_S = 200e3
 _LOG_EVERY_S = 60.0
 _LEAVING_S = 10.0
 _STEP_LOGS = (METRICS_FILE, EVAL_FILE, ANSWERS_FILE)
@@ -95,7 +97,8 @@ class WorkingCopy:
             file = self.path / name
             with self._syncing, writing(file):
                 file.parent.mkdir(parents=True, exist_ok=True)
-                (self.url / name).download(file, stored[name].size)
+                with replacing(file) as draft:  # A part of the file would be uploaded over the whole.
+                    (self.url / name).download(draft, stored[name].size)
                 self._in_bucket[name] = _mark(file)
 
     def add_log(self, file: Path) -> None:
@@ -154,8 +157,8 @@ class WorkingCopy:
                 log.warning(f"The run's files in the bucket are out of date. {error}")
             if began >= log_due:
                 log_due = began + _LOG_EVERY_S
-            # A long metrics.jsonl goes up whole each time.
-            pause_s = min(max(_UPLOAD_EVERY_S, 20 * (time.monotonic() - began)), 600)
+            size, _ = self._in_bucket.get(METRICS_FILE, (0, 0))  # It goes up whole each time.
+            pause_s = max(_UPLOAD_EVERY_S, size / _METRICS_BYTES_PER_S)
 
     def _take_lease(self) -> None:
         self._together(self._lease.take if self._world.rank == 0 else lambda: None)
@@ -188,7 +191,8 @@ class WorkingCopy:
         self._ended.set()
         thread = threading.Thread(target=work, name="leaving", daemon=True)
         thread.start()
-        thread.join(_LEAVING_S)
+        with waiting():
+            thread.join(_LEAVING_S)
         if self._syncing.acquire(blocking=False):  # For good: a later sync would find all rollouts discarded.
             shutil.rmtree(self.path, ignore_errors=True)
 

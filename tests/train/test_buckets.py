@@ -16,6 +16,7 @@ from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.ranks.supervisor import Stopped, Supervisor
 from hyperlaunch.machine.outages import PATIENCE_VARIABLE
 from hyperlaunch.machine.scratch import new_scratch_folder
+from hyperlaunch.machine.urls import Url
 from hyperlaunch.run_folder.working_copy import WorkingCopy
 from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.preflight import preflight
@@ -218,3 +219,16 @@ def test_other_files_come_back_within_a_bound_and_are_never_lost(bucket, in_buck
             with (copy.path / "notes" / name).open("ab") as file:
                 file.write(b"y")
     assert [bucket.get(key) for key in bucket.keys("run/notes/")] == [b"y", b"x" * 7, b"xxxxxxy"]
+
+
+def test_a_download_that_breaks_off_does_not_replace_the_object(bucket, monkeypatch):
+    def break_off(url, file, size):
+        file.write_bytes(b"wh")
+        raise HyperlaunchError("cut off")
+
+    bucket.put("metrics.jsonl", b"whole")
+    monkeypatch.setattr(Url, "download", break_off)
+    copy = WorkingCopy(Url(bucket.url), alone())
+    with pytest.raises(HyperlaunchError, match="cut off"), copy.uploading():
+        copy.fetch(resumed_step=2)
+    assert bucket.get("metrics.jsonl") == b"whole"
