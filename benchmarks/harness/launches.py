@@ -48,7 +48,8 @@ def recording() -> Iterator[list[Launch]]:
             num_products = 7 if "arg_DO" in kernel.fn.arg_names else 2
             recorder.launches.append(Launch("flex", kernel.fn.__name__, num_products, whole))
         else:
-            num_bytes = min(1e9 * kernel.inductor_meta["kernel_num_gb"], whole)
+            # Inductor has no count for a kernel that copies several tensors.
+            num_bytes = min(1e9 * kernel.inductor_meta.get("kernel_num_gb", whole), whole)
             recorder.launches.append(Launch("other", kernel.fn.__name__, 0, num_bytes))
         return run_compiled(kernel, *args, **kwargs)
 

@@ -51,9 +51,16 @@ def visible_blocks(
         some, every = some & (counts > 0), every & (counts == BLOCK**2)
     lists = []
     for blocks in (some & ~every, every, (some & ~every).mT, every.mT):
-        order = blocks.int().argsort(dim=-1, descending=True, stable=True)
-        lists += [blocks.sum(-1).int().contiguous(), order.int().contiguous()]
+        lists += [blocks.sum(-1).int().contiguous(), _true_first(blocks).int().contiguous()]
     return lists
+
+
+def _true_first(flags: Tensor) -> Tensor:
+    """The indices along the last dim, as a stable sort gives them. Triton takes minutes to compile a sort."""
+    indices = torch.arange(flags.shape[-1], device=flags.device).expand(flags.shape)
+    num_so_far = flags.cumsum(-1)
+    places = torch.where(flags, num_so_far - 1, flags.sum(-1, keepdim=True) + indices - num_so_far)
+    return torch.zeros_like(places).scatter(-1, places, indices)
 
 
 def forward(
