@@ -7,7 +7,7 @@ my.yaml       train.epochs: 3        three epochs, however many steps that takes
 import logging
 
 from hyperlaunch.config.schema.training import BUILT_IN_SCHEDULE_KEYS
-from hyperlaunch.config.settings import Setting, expand
+from hyperlaunch.config.settings import Origin, Setting, expand
 
 log = logging.getLogger(__name__)
 
@@ -42,4 +42,15 @@ def without_replaced_keys(settings: list[Setting]) -> list[Setting]:
     epochs = by_name.get("train.epochs")
     if epochs is not None and epochs.value and "train.steps" not in by_name:  # It replaces the default too.
         kept += [each for each in expand("train.steps", None, epochs.origin) if isinstance(each, Setting)]
-    return kept
+    return kept + _rate_for_a_policy(by_name)
+
+
+def _rate_for_a_policy(by_name: dict[str, Setting]) -> list[Setting]:
+    """The default rate is for training from scratch. It would wreck a trained policy."""
+    values = {name: setting.value for name, setting in by_name.items()}
+    is_online = values.get("objective.kind") == "grpo" or values.get("objective.on_policy")
+    is_trained = values.get("model.pretrained") or values.get("checkpoint.init_from")
+    if "optimizer.lr" in values or not (is_online and is_trained):
+        return []
+    rate = 1e-5 if values.get("lora.rank") or values.get("lora.init_from") else 1e-6
+    return [each for each in expand("optimizer.lr", rate, Origin()) if isinstance(each, Setting)]

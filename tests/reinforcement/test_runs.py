@@ -196,3 +196,16 @@ def test_the_held_out_reward_rises_and_ranks_the_checkpoints(folder, go):
 def test_keys_that_cannot_work_are_refused(tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         check_shape(compose(overrides_of(tmp_path, "run", keys)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        ("objective=grpo model.pretrained=a/b", 1e-6),
+        ("objective=grpo model.pretrained=a/b lora.rank=4", 1e-5),
+        ("objective=grpo model.pretrained=a/b optimizer.lr=3e-4", 3e-4),
+        ("objective=grpo", 3e-4),
+    ],
+)
+def test_a_trained_policy_has_a_lower_default_rate(keys, rate):
+    assert compose(keys.split()).optimizer.lr == rate

@@ -118,7 +118,12 @@ class OptimizerConfig(Section):
     state_dtype: str = key(
         "fp32", "How the moments are stored between steps.", choices=("fp32", "bf16", "int8")
     )
-    lr: float = key(3e-4, "The peak learning rate.", minimum=0)
+    lr: float = key(
+        3e-4,
+        "The peak learning rate. For a trained model on its own answers, the default is 1e-6, "
+        "or 1e-5 with LoRA.",
+        minimum=0,
+    )
     betas: tuple[float, ...] = key((0.9, 0.95), "The decay of AdamW's two moments.")
     eps: float = key(1e-8, "Added to AdamW's denominator.", above=0)
     weight_decay: float = key(0.0, "For all trainable parameters, unless a group sets another.", minimum=0)
