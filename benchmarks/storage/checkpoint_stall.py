@@ -1,10 +1,10 @@
 """How long a checkpoint holds training up, in the background and blocking, and for a bucket beside a disk.
 
-    python -m benchmarks checkpoint_stall [--bucket [URL]] [OVERRIDES]
+    python -m benchmarks checkpoint_stall [--bucket] [--url URL] [OVERRIDES]
 
 The default is a Llama of 100M parameters with AdamW on 2 ranks. It writes to run.dir if one is given,
 else to a temporary folder: measure on the disk that real runs use. With --bucket, saves to a disk and to a
-bucket take turns, with a Llama of 25M. Without a URL, the bucket is moto on loopback.
+bucket take turns, with a Llama of 25M. Without --url, the bucket is moto on loopback.
 
 `stall` is the time in which no step can start. `lost` adds how much longer the steps take while the save
 goes on, which matters where the writer has no core of its own. `blocking` is checkpoint.async=false.
@@ -122,7 +122,7 @@ def report(seconds):
 
 @contextmanager
 def bucket_for_ranks(url):
-    """A new key in the bucket, which is emptied at the end. An empty `url` starts a server."""
+    """A new key in the bucket, which is emptied at the end. Without `url`, it starts a server."""
     with ExitStack() as stack:
         if not url:
             from tests.bucket_server import Bucket
@@ -139,14 +139,15 @@ def bucket_for_ranks(url):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--bucket", nargs="?", const="", metavar="URL")
+    parser.add_argument("--bucket", action="store_true")
+    parser.add_argument("--url")
     parser.add_argument("overrides", nargs="*")
     given = parser.parse_args()
-    has_bucket = given.bucket is not None
+    has_bucket = given.bucket or given.url is not None
     run = compose([*DEFAULTS, *(SMALLER if has_bucket else ()), *given.overrides])
     with (
         tempfile.TemporaryDirectory(dir=None if run.dir_is_generated else run.run.dir) as folder,
-        bucket_for_ranks(given.bucket) if has_bucket else nullcontext(),
+        bucket_for_ranks(given.url) if has_bucket else nullcontext(),
     ):
         return launch(Job(run).in_folder(folder), "benchmarks.storage.checkpoint_stall:measure")
 
