@@ -23,8 +23,9 @@ def write_split(folder: Path, name: str, count: int) -> None:
     with (folder / f"{name}.jsonl").open("w") as file:
         for _ in range(count):
             ages = dict(zip(pick.sample(NAMES, 3), pick.sample(range(10, 100), 3), strict=True))
-            facts, asked = " ".join(f"{who} is {age}." for who, age in ages.items()), pick.choice(list(ages))
-            prompt = [{"role": "user", "content": f"{facts} How old is {asked}?"}]
+            facts = " ".join(f"{who} is {age}." for who, age in ages.items())
+            asked = pick.choice(list(ages)[1:])  # Were it ever the first, repeating the facts would pay.
+            prompt = [{"role": "user", "content": f"How old is {asked}? {facts}"}]
             print(json.dumps({"prompt": prompt, "answer": ages[asked]}), file=file)
 
 
