@@ -53,11 +53,8 @@ class EmbeddedSampler(Sampler):
         self._device, self._dtype, self._end_tokens = engine.world.device, engine.dtype, frozenset(end_tokens)
         is_gpu = self._device.type == "cuda"
         gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if is_gpu else None
-        self._model, self._tower, self._has_cache = (
-            build_twin(job.model, model),
-            model.tower,
-            has_cache(model),
-        )
+        self._model, self._has_cache = build_twin(job.model, model), has_cache(model)
+        self._tower = model.tower
         self._weights = TwinWeights(self._model, model, engine, keeps_packed(model, engine.dtype, gpu_bytes))
         self._cost = BatchCost.of(model, engine.dtype)
         self._budget = cache_budget(job.recipe.generation, gpu_bytes)
