@@ -18,7 +18,9 @@ from typing import Any
 
 from hyperlaunch.config.job import Job
 from hyperlaunch.config.stored import to_plain
+from hyperlaunch.data.cache import digest_of
 from hyperlaunch.report.texts import Texts, describe_error
+from hyperlaunch.run_folder.changes import deciding_keys
 from hyperlaunch.run_folder.disk import EVAL_FILE, METRICS_FILE
 from hyperlaunch.run_folder.step_log import Row
 
@@ -28,13 +30,14 @@ _SEND_EVERY_S = 2.0
 _RETRY_EVERY_S = 30.0
 _MAX_METRICS = 1000  # in a request
 _MAX_NAME, _MAX_VALUE = 200, 5000
-_ID_TAG = "hyperlaunch.id"
+_ID_TAG, _SETTINGS_TAG = "hyperlaunch.id", "hyperlaunch.settings"
 
 
 class MlflowWriter:
     """Continues the MLflow run that has this run's id as a tag, or starts it.
 
-    A run that `goes_back` over steps gets a new id, since the old MLflow run keeps the values of those steps.
+    A run that `goes_back` over steps, or takes them again with other settings, gets a new id, since the old
+    MLflow run keeps the values of those steps.
     """
 
     def __init__(self, job: Job, folder: Path, resumed_step: int, goes_back: bool) -> None:
@@ -47,12 +50,11 @@ class MlflowWriter:
         self._mlflow: Any = mlflow
         self._experiment, self._name = job.recipe.log.mlflow_experiment, job.folder.name
         self._parameters = dict(_flattened(to_plain(job.recipe)))
-        self._folder = folder
-        id_file = folder / "mlflow_id"
-        self._id = id_file.read_text().strip() if id_file.exists() else ""
+        self._settings = digest_of(deciding_keys(job.recipe), job.recipe.data.path)
+        self._folder, self._id_file, self._resumed_step = folder, folder / "mlflow_id", resumed_step
+        self._id = self._id_file.read_text().strip() if self._id_file.exists() else ""
         if goes_back or not self._id.isalnum():
-            self._id = secrets.token_hex(8)
-            id_file.write_text(self._id)
+            self._draw_id()
 
         self._client: Any = None  # None until connected, and after a failure
         self._run_id = ""
@@ -128,14 +130,28 @@ class MlflowWriter:
         experiment = client.get_experiment_by_name(self._experiment)
         experiment_id = experiment.experiment_id if experiment else self._create_experiment(client)
         found = client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{self._id}'", max_results=1)
+        if found and self._has_other_values(found[0]):
+            log.info("MLflow keeps the next steps as other settings computed them, so it gets a new run.")
+            self._draw_id()
+            found = []
         if found:
             run = found[0]
             client.update_run(run.info.run_id, status="RUNNING")
         else:
             run = client.create_run(experiment_id, tags={_ID_TAG: self._id}, run_name=self._name)
         self._send_parameters(client, run)
-        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        client.set_tag(run.info.run_id, _SETTINGS_TAG, self._settings)
+        self._last_steps = _last_steps(run)
         self._client, self._run_id, self._waiting = client, run.info.run_id, []
+
+    def _draw_id(self) -> None:
+        self._id = secrets.token_hex(8)
+        self._id_file.write_text(self._id)
+
+    def _has_other_values(self, run: Any) -> bool:
+        """For steps that this launch will take, as after a divergence and a lower learning rate."""
+        is_ahead = any(step > self._resumed_step for step in _last_steps(run).values())
+        return is_ahead and run.data.tags.get(_SETTINGS_TAG) != self._settings
 
     def _create_experiment(self, client: Any) -> str:
         try:
@@ -156,6 +172,10 @@ class MlflowWriter:
                 changed.append(entities.RunTag(f"now.{name}", value))
         if new or changed:
             client.log_batch(run.info.run_id, params=new, tags=changed, synchronous=True)
+
+
+def _last_steps(run: Any) -> dict[str, int]:
+    return {metric.key: metric.step for metric in run.data.to_proto().metrics}
 
 
 def _flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -14,14 +14,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hyperlaunch.config.job import Job
-from hyperlaunch.config.schema.keys import OnResume
-from hyperlaunch.config.schema.table import on_resume
 from hyperlaunch.data.cache import digest_of
 from hyperlaunch.distributed.world import World
 from hyperlaunch.machine.folders import replacing
 from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.rollouts.store import ROLLOUTS_FOLDER, RolloutStore
-from hyperlaunch.run_folder.changes import flat_keys
+from hyperlaunch.run_folder.changes import deciding_keys
 from hyperlaunch.run_folder.disk import writing
 from hyperlaunch.run_folder.folder import RunFolder
 
@@ -86,9 +84,7 @@ class Replay:
 
 
 def _digest(job: Job, folder: RunFolder) -> str:
-    """Of all that decides a step's prompts, rewards and update. The layout does not."""
-    deciding = (OnResume.REPORT, OnResume.REFUSE)
-    keys = {name: value for name, value in flat_keys(job.recipe).items() if on_resume(name) in deciding}
+    """Of all that decides a step's prompts, rewards and update."""
     progress, sources = folder.start.progress, folder.provenance.checksums()
     start = job.recipe.checkpoint.init_from, progress.pretrained_sha256
-    return digest_of(sorted(keys.items()), progress.data_fingerprint, start, sources)
+    return digest_of(deciding_keys(job.recipe), progress.data_fingerprint, start, sources)

@@ -36,6 +36,12 @@ def flat_keys(run: Run) -> dict[str, str]:
     return dict(walk("", written_tree(run) | {VARS: {}}))
 
 
+def deciding_keys(run: Run) -> list[tuple[str, str]]:
+    """Those that decide what a step computes from its data. The layout does not."""
+    deciding = (OnResume.REPORT, OnResume.REFUSE)
+    return sorted((name, value) for name, value in flat_keys(run).items() if on_resume(name) in deciding)
+
+
 def check_changes(run: Run, checkpoint: Place, new_data: Sequence[str] | None = None) -> list[str]:
     """Refuse a change of meaning that the user has not allowed. Returns the changes, as sentences.
 

@@ -105,6 +105,15 @@ def test_steps_that_are_computed_again_are_sent_once(client):
     assert history(client, run) == losses(8)
 
 
+def test_steps_that_are_computed_with_other_settings_go_to_a_new_run(client):
+    launch(range(1, 4))
+    launch(range(4, 6), "optimizer.lr=0.5", row={"loss": 9.0})
+    assert len(runs(client)) == 1
+    launch(range(4, 7), "optimizer.lr=0.1")
+    diverged = [*losses(3), (4, 9.0), (5, 9.0)]
+    assert sorted(history(client, run) for run in runs(client)) == [losses(6), diverged]
+
+
 def test_a_run_that_goes_back_or_was_deleted_gets_a_new_one_with_its_history(client):
     launch(range(1, 6))
     launch(range(3, 4), goes_back=True)
