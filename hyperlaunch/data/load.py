@@ -64,10 +64,14 @@ class Data:
 
     def is_same_as(self, fingerprint: str, version: str) -> bool:
         """Whether a checkpoint with these was trained on this data."""
-        place, _, digest = self.version.partition(":")
         if not version:  # Earlier releases had that digest as the fingerprint.
+            digest = self.version.partition(":")[2]
             return fingerprint in (self.fingerprint, self.fingerprint_with_values, digest or None)
-        return fingerprint == self.fingerprint and (version == self.version or not version.startswith(place))
+        return fingerprint == self.fingerprint and (version == self.version or self.has_moved_from(version))
+
+    def has_moved_from(self, version: str) -> bool:
+        """Whether token files have gone to a URL or come from one, so that their digests do not compare."""
+        return bool(version) and not version.startswith(self.version.partition(":")[0])
 
     def describe_trees(self) -> str | None:
         if not self.num_shared:

@@ -48,6 +48,8 @@ def decide_start(
     progress = replace(saved.progress, data_fingerprint=data.fingerprint, data_version=data.version)
     if data.is_same_as(saved.progress.data_fingerprint, saved.progress.data_version):
         notes += check_changes(run, saved.folder)
+        if data.has_moved_from(saved.progress.data_version):
+            notes.append("The token files have moved, and only their lengths and first tokens were compared.")
     elif migrations.is_rendered_anew(saved.format, data.has_records) and names_same_data(run, saved.folder):
         notes += [*check_changes(run, saved.folder), migrations.RENDERED_ANEW]
     else:

@@ -246,11 +246,11 @@ def test_a_run_moves_from_a_disk_to_a_bucket_and_notices_a_change_in_either(buck
 
     def go(name, root, steps):
         keys = f"data.path={root}/a.npy", f"data.eval_path={root}/held.npy", "eval.every=2"
-        run_here(train, small_run(tmp_path, name, *keys, f"train.steps={steps}", "engine=eager"))
+        return run_here(train, small_run(tmp_path, name, *keys, f"train.steps={steps}", "engine=eager"))
 
     go("unbroken", tmp_path, 4)
     go("moved", tmp_path, 2)
-    go("moved", bucket.url, 4)
+    assert "only their lengths and first tokens were compared" in go("moved", bucket.url, 4)
     assert column(tmp_path / "moved") == column(tmp_path / "unbroken")
     assert rows(tmp_path / "moved", "eval") == rows(tmp_path / "unbroken", "eval")
     values[5000] = 0
