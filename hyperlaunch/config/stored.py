@@ -15,6 +15,7 @@ from hyperlaunch.config.migrations import CONFIG_FORMAT
 from hyperlaunch.config.overrides import config_dirs_of
 from hyperlaunch.config.places import absolute
 from hyperlaunch.config.recipes import CONFIG_FILE, pop_stored_keys
+from hyperlaunch.config.schema.generation import SERVER_KEYS
 from hyperlaunch.config.schema.model import SHAPE_KEYS
 from hyperlaunch.config.schema.run import Reference, Run
 from hyperlaunch.config.schema.table import run_from_tree, run_to_tree
@@ -117,13 +118,15 @@ def _load(folder: Path, run_dir: str, overrides: Sequence[str], forget: Collecti
 def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:
     """The stored run on this machine alone, unless the overrides name other nodes.
 
-    The nodes that trained it may be gone, or still be meeting at its endpoint.
+    The nodes that trained it may be gone, or still be meeting at its endpoint. So may its server be gone,
+    or still be sampling for it.
     """
     # An override may name another model or tokenizer. The same one gets its commit back from the checkpoint.
     revisions = ("model.revision", "data.tokenizer_revision") if overrides else ()
+    of_server = [f"generation.{name}" for name in ("server", "max_correction", *SERVER_KEYS)]
 
     def load(*forget: str) -> Run:
-        return load_run(run_dir, overrides, (*revisions, *forget))
+        return _with_own_server_dir(load_run(run_dir, overrides, (*revisions, *of_server, *forget)))
 
     stored = load_run(run_dir).launch
     if stored.rdzv_endpoint is None and stored.node_counts[-1] == 1:
@@ -136,3 +139,16 @@ def run_to_evaluate(run_dir: str, overrides: list[str]) -> Run:
     if (run.launch.nproc_per_node or 0) % run.pass_config.min_world_size:  # Its axes spanned nodes.
         return load(*forget, "launch.nproc_per_node")
     return run
+
+
+def _with_own_server_dir(run: Run) -> Run:
+    """A launch clears its folder of weights, and the run that trains may be using its own."""
+    generation = run.generation
+    if generation.server is None:
+        return run
+    if generation.server_dir is None:
+        raise InputError(
+            "An evaluation writes nothing into the run folder, so generation.server needs "
+            "generation.server_dir. Name a folder that the server sees too."
+        )
+    return replace(run, generation=replace(generation, server_dir=f"{generation.server_dir}/eval"))

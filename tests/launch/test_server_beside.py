@@ -85,6 +85,14 @@ def test_a_server_of_the_users_own_is_not_started(override):
     assert "vllm" not in slurm_script(run, keys)
 
 
+def test_compose_reaches_a_server_on_its_host_and_may_write_its_folder(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("weights"))
+    text = compose_file(*grpo(MODEL, "generation.server_gpus=0", f"generation.server_dir={folder}"))
+    node = yaml.safe_load(text)["services"]["node0"]
+    assert node["network_mode"] == "host"
+    assert {"type": "bind", "source": folder, "target": folder, "read_only": False} in node["volumes"]
+
+
 def test_slurm_starts_the_server_on_the_last_gpus_and_ends_it(tmp_path):
     run, keys = grpo(
         MODEL,

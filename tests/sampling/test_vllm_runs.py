@@ -11,9 +11,11 @@ import transformers
 from PIL import Image
 
 from hyperlaunch.config.compose import compose
-from hyperlaunch.errors import HyperlaunchError
+from hyperlaunch.config.stored import run_to_evaluate
+from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.launch.cluster.server import server_beside
 from hyperlaunch.sampling.sampler import Request
+from hyperlaunch.train.evaluate import evaluate_run
 from hyperlaunch.train.trainer import train
 from tests.launch.kills import run_trials
 from tests.launch.launchers import Launcher, losses, train_command
@@ -73,6 +75,32 @@ def test_ahead_the_server_is_exactly_one_update_behind(tmp_path):
     assert first < 1e-4 < 1e-2 < min(later)
     steps = [rows(tmp_path / "run" / "rollouts", f"step-{step}")[0]["weights_of_step"] for step in (1, 2, 3)]
     assert steps == [0, 0, 1]
+
+
+@pytest.mark.slow
+def test_an_evaluation_leaves_the_runs_server_alone(tmp_path):
+    keys, folder = ["data.eval_fraction=0.1", "train.steps=1", "generation.ahead=true"], str(tmp_path / "run")
+    with serving(write_inputs(tmp_path)[1]) as server:
+        run_here(train, compose(overrides_of(tmp_path, server.url, *keys)))
+        server.calls.clear()
+        assert "reward" in run_here(evaluate_run, run_to_evaluate(folder, [])) and not server.calls
+        with pytest.raises(InputError, match=r"needs generation\.server_dir"):
+            run_to_evaluate(folder, [named := f"generation.server={server.url}"])
+        run_here(evaluate_run, run_to_evaluate(folder, [named, f"generation.server_dir={tmp_path}"]))
+        assert "/v1/completions" in server.calls
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_a_run_in_a_bucket_sends_its_weights_through_a_local_folder(tmp_path, bucket):
+    with serving(write_inputs(tmp_path)[1]) as server:
+        keys = overrides_of(tmp_path, server.url, f"run.dir={bucket.url}/run")
+        with Launcher(train_command(*keys)) as launcher:
+            assert launcher.wait() == 2 and "generation.server_dir" in launcher.output
+        with Launcher(train_command(*keys, f"generation.server_dir={tmp_path}")) as launcher:
+            assert launcher.wait() == 0
+    assert server.calls.count("/collective_rpc") == 3
+    assert "run/metrics.jsonl" in bucket.keys("run") and not bucket.keys("run/server")
 
 
 @pytest.mark.slow

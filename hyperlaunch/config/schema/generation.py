@@ -12,7 +12,7 @@ _SERVER = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|0\.0\.0\.0|::1")
-_SERVER_KEYS = (
+SERVER_KEYS = (
     *("ahead", "merge_adapter", "server_dir", "server_wait_s", "server_timeout_s"),
     *("server_gpus", "server_args"),
 )
@@ -104,7 +104,7 @@ class GenerationConfig(Section):
 
     def check(self) -> None:
         if self.server is None:
-            self.refuse_unused(_SERVER_KEYS, "generation.server=null", "Remove it, or name a server")
+            self.refuse_unused(SERVER_KEYS, "generation.server=null", "Remove it, or name a server")
         else:
             self._check_server()
             self.refuse_unused(["cache_gib"], "generation.server")

@@ -86,7 +86,8 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
     if device == "cuda":
         node["deploy"] = _with_gpus(count=launch.nproc_per_node or "all")  # They are the first ones.
         node["ulimits"] = {"memlock": -1}
-    if many_hosts or (device == "cuda" and "NCCL_SOCKET_IFNAME" in os.environ):
+    calls_host = run.generation.server and run.generation.address.is_on_each_node and not server
+    if many_hosts or calls_host or (device == "cuda" and "NCCL_SOCKET_IFNAME" in os.environ):
         node["network_mode"] = "host"
     services = {f"node{index}": node for index in range(counts[-1])}
     if server:
@@ -163,7 +164,8 @@ def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -
         shipped("recipes")
     }
     inputs = {path for given in inputs for path in (given, given.resolve()) if path != path.parent}
-    outputs = [] if is_url(run.run.dir) else [_existing_part(Path(run.run.dir))]
+    written = (run.run.dir, run.generation.server_dir)
+    outputs = [_existing_part(Path(folder)) for folder in written if folder and not is_url(folder)]
     mounts = dict.fromkeys(outputs, False) | {path: False for path in of_settings if path.is_dir()}
     for path in sorted(inputs):
         if not any(path.is_relative_to(mounted) for mounted in mounts):
