@@ -56,7 +56,9 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
         launch = replace(launch, nproc_per_node=ranks_beside_server(run, num_gpus))
         settled["launch.nproc_per_node"] = launch.nproc_per_node
     counts = usable_node_counts(run, launch.nproc_per_node) if launch.nproc_per_node else launch.node_counts
-    many_hosts = launch.rdzv_endpoint is not None or (device == "cuda" and launch.node_counts[-1] > 1)
+    calls_host = bool(run.generation.server) and run.generation.address.is_on_each_node and not server
+    needs_own_host = device == "cuda" or calls_host
+    many_hosts = launch.rdzv_endpoint is not None or (needs_own_host and launch.node_counts[-1] > 1)
     command = [_literal(word) for word in train_arguments(run.run.dir, overrides, settled)]
     if launch.node_counts[-1] > 1 and launch.rdzv_endpoint is None:
         command.append(f"launch.rdzv_endpoint=${{HYPERLAUNCH_ENDPOINT:-node0:{DEFAULT_PORT}}}")
@@ -86,7 +88,6 @@ def compose_file(run: Run, overrides: Sequence[str]) -> str:
     if device == "cuda":
         node["deploy"] = _with_gpus(count=launch.nproc_per_node or "all")  # They are the first ones.
         node["ulimits"] = {"memlock": -1}
-    calls_host = run.generation.server and run.generation.address.is_on_each_node and not server
     if many_hosts or calls_host or (device == "cuda" and "NCCL_SOCKET_IFNAME" in os.environ):
         node["network_mode"] = "host"
     services = {f"node{index}": node for index in range(counts[-1])}
