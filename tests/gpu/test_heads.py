@@ -13,7 +13,8 @@ pytestmark = pytest.mark.rehearsal
 def classifying(folder, keys, **fields):
     base = save_base(folder / "base", "bert", **fields)
     file = write_records(folder / "data.jsonl", labelled(60))
-    keys += " objective=classify train.seq_len=64 train.global_batch_size=2 train.micro_batch_size=1"
+    keys += " objective=classify objective.labels=[0,1,2]"  # Nothing here resolves the job.
+    keys += " train.seq_len=64 train.global_batch_size=2 train.micro_batch_size=1"
     return [*keys.split(), f"model.pretrained={base}", f"data.path={file}", "launch.max_restarts=0"]
 
 
