@@ -160,19 +160,25 @@ def test_the_run_folder_outlives_the_pod(objects, args, claim):
         ("--volume=a:/", "would hide"),
         ("--volume=a:/a --volume=b:/a", "twice"),
         ("--image=a#b", "names no image"),
-        ("data.path=./missing.txt", "is no file of this machine"),
-        ("data.path=./texts", "is a folder, .* or name a URL"),
-        ("data.path=texts/large.txt", "does not fit into the manifest"),
-        ("model.pretrained=./texts", "is a folder.*--volume"),
+        ("data._target_=large.Data", "large.py does not fit into the manifest"),
         ("run.dir=caf\udce9", "is not UTF-8"),
         ("launch.nproc_per_node=5", "does not divide"),
     ],
 )
 def test_refusals(project, capsys, args, message):
-    write({"texts/large.txt": "text " * 40_000})
+    write({"large.py": "#" * 200_000})
     assert main(["kubernetes", "+recipe=tiny", *args.split()]) == 2
     printed = capsys.readouterr()
     assert re.search(message, printed.err) and not printed.out
+
+
+@pytest.mark.parametrize("given", ["data.path=missing.txt", "data.path=texts", "data.path=texts/large.txt"])
+def test_an_input_that_cannot_travel_is_named_and_left_to_the_image(project, capsys, given):
+    write({"texts/large.txt": "text " * 40_000})
+    assert main(["kubernetes", "+recipe=tiny", given]) == 0
+    printed, need = capsys.readouterr(), f"does not hold '{given.replace('=', f'={project}/')}'"
+    assert need in printed.err and f"# The manifest {need}" in printed.out
+    assert [each["kind"] for each in yaml.safe_load_all(printed.out)] == ["Job"]
 
 
 @pytest.mark.long

@@ -31,6 +31,7 @@ from hyperlaunch.launch.kubernetes.own_files import own_files
 from hyperlaunch.launch.kubernetes.pod import TRAINER, Pod, callers_places
 from hyperlaunch.launch.kubernetes.text import dump
 from hyperlaunch.launch.machine import ranks_elsewhere
+from hyperlaunch.launch.notices import say
 from hyperlaunch.machine.urls import is_url
 from hyperlaunch.version import __version__
 
@@ -45,7 +46,8 @@ def manifest(run: Run, overrides: Sequence[str], options: Options) -> str:
         num_ranks = _usable_gpus(run, num_ranks)
     num_nodes = usable_node_counts(run, num_ranks)[-1]
     claims = _with_run_dir(options.claims, run.run.dir, name)
-    files = own_files(run, overrides, claims)
+    own = own_files(run, overrides, claims)
+    files = own.carried
     if all(Path(path) in files for path in (*run.data.path, *run.data.eval_path)):
         check_sources(run.data)
 
@@ -72,7 +74,15 @@ def manifest(run: Run, overrides: Sequence[str], options: Options) -> str:
     )
     objects = [_config_map(pod)] if files else []
     objects += [_service(name)] if run.launch.node_counts[-1] > 1 else []
-    return _header(pod, num_nodes) + dump([*objects, _job(pod, run, num_nodes)])
+    text = dump([*objects, _job(pod, run, num_nodes)])
+    needs = [
+        f"The manifest does not hold {given!a}. Unless your image has it, put it on a volume and add "
+        "--volume CLAIM:PATH."
+        for given in own.left_out
+    ]
+    for line in needs:
+        say(line)
+    return _header(pod, num_nodes, needs) + text
 
 
 def _name(run_dir: str) -> str:
@@ -168,8 +178,8 @@ def _job(pod: Pod, run: Run, num_nodes: int) -> dict[str, Any]:
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": _metadata(pod.name), "spec": spec}
 
 
-def _header(pod: Pod, num_nodes: int) -> str:
-    """Only names that have been checked stand in it, since a comment cannot hold every text."""
+def _header(pod: Pod, num_nodes: int, needs: Sequence[str]) -> str:
+    """Only names that have been checked or escaped stand in it, since a comment cannot hold every text."""
     needed = f" It must have {', '.join(pod.needed_secrets)}." if pod.needed_secrets else ""
     lines = [
         f"For launch.nnodes={num_nodes}, launch.nproc_per_node={pod.num_ranks}, launch.device={pod.device}.",
@@ -184,4 +194,4 @@ def _header(pod: Pod, num_nodes: int) -> str:
     if pod.options.image is None:
         lines.append("Build the image in a checkout of hyperlaunch, push it, and name it with --image:")
         lines.append(f"  docker build -f docker/Dockerfile --target {pod.device} -t {pod.image} .")
-    return "".join(f"# {line}\n" for line in lines)
+    return "".join(f"# {line}\n" for line in (*lines, *needs))

@@ -6,6 +6,7 @@ change, and neither does a relative path in a recipe.
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -23,10 +24,23 @@ from hyperlaunch.run_folder.provenance import imported_names
 MAX_BYTES = 160 * 1024
 """`kubectl apply` keeps a copy of each object as JSON in an annotation, which may hold 256 KiB."""
 _OUTPUTS = ("run.dir", "generation.server_dir")
-_ELSEWHERE = "Put it on a volume, and add --volume CLAIM:PATH"
 
 
-def own_files(run: Run, overrides: Sequence[str], claims: Sequence[Claim]) -> dict[Path, bytes]:
+@dataclass
+class OwnFiles:
+    carried: dict[Path, bytes]
+    left_out: list[str]
+    """As `KEY=PATH`: folders, large files, and those that only the pods may have, as in the user's image."""
+
+    def take(self, file: Path) -> bool:
+        """Returns whether it is carried."""
+        room = MAX_BYTES - sum(map(len, self.carried.values()))
+        if file not in self.carried and os.path.isfile(file) and file.stat().st_size <= room:
+            self.carried[file] = file.read_bytes()
+        return file in self.carried
+
+
+def own_files(run: Run, overrides: Sequence[str], claims: Sequence[Claim]) -> OwnFiles:
     configs, built_in = config_files(overrides), [shipped("recipes"), shipped("configs")]
     own = [file for file in configs if not any(map(file.is_relative_to, built_in))]
     own_text = " ".join([*overrides, *(file.read_text("utf-8", "replace") for file in own)])
@@ -36,24 +50,17 @@ def own_files(run: Run, overrides: Sequence[str], claims: Sequence[Claim]) -> di
         folders = [*built_in, shipped("recipes").parent / "examples"]
         return any(map(file.is_relative_to, folders)) and file.name not in own_text
 
-    needed = [(shown(str(file)), file) for file in configs if not is_in_image(file)]
-    needed += [(shown(str(file)), file) for file in _code_files(run)]
-    needed += [(f"{key}={shown(str(path))}", path) for key, path in _inputs(run) if not is_in_image(path)]
-    files: dict[Path, bytes] = {}
-    for label, path in needed:
-        if path in files or is_on(claims, path):
-            continue
-        url = ", or name a URL" * label.startswith(("data.path", "data.eval_path", "checkpoint.init_from"))
-        if not os.path.isfile(path):
-            what = "is a folder" if os.path.isdir(path) else "is no file of this machine"
-            raise InputError(f"{label} {what}, and the pods would not have it. {_ELSEWHERE}{url}.")
-        if path.stat().st_size + sum(map(len, files.values())) > MAX_BYTES:
+    found = OwnFiles({}, [])
+    for file in (*(file for file in configs if not is_in_image(file)), *_code_files(run)):
+        if not is_on(claims, file) and not found.take(file):
             raise InputError(
-                f"{label} does not fit into the manifest, which holds {MAX_BYTES // 1024} KiB of files. "
-                f"{_ELSEWHERE}{url}."
+                f"{shown(str(file))} does not fit into the manifest, which holds {MAX_BYTES // 1024} KiB of "
+                "files. Put it on a volume, and add --volume CLAIM:PATH."
             )
-        files[path] = path.read_bytes()
-    return files
+    for key, path in _inputs(run):
+        if not is_in_image(path) and not is_on(claims, path) and not found.take(path):
+            found.left_out.append(f"{key}={path}")
+    return found
 
 
 def _inputs(run: Run) -> Iterator[tuple[str, Path]]:
