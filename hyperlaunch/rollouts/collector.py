@@ -189,6 +189,7 @@ class Collector:
                     rewards=rewards,
                     place=group.prompt.place,
                     num_turns=episode.num_turns,
+                    num_tool_errors=episode.num_tool_errors,
                     logged={name: values[index] for name, values in logged.items()},
                     metrics=metrics,
                 )

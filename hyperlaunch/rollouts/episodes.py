@@ -6,7 +6,7 @@
 Only the template's text is tokenized. What the model sampled stays the ids that it was.
 """
 
-import json
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,8 +18,11 @@ from hyperlaunch.data.tokenizer import Tokenizer
 from hyperlaunch.errors import InputError
 from hyperlaunch.rollouts.answers import AnswerReader
 from hyperlaunch.rollouts.environment import Environment
+from hyperlaunch.rollouts.hosted import ToolResult
 from hyperlaunch.rollouts.worker import Call
 from hyperlaunch.sampling.sampler import Answer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Episode:
     logprobs: list[float | None] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)  # after those of the prompt, if that is a chat
     num_turns: int = 0
+    num_tool_errors: int = 0
     is_cut_off: bool = False
 
     def add_turn(self, answer: Answer, reader: AnswerReader) -> None:
@@ -52,6 +56,7 @@ class Conversations:
     arguments: dict[str, Any]
     tokenizer: Tokenizer
     run: Callable[[Sequence[Call]], list[Any]]
+    _tools_that_raised: set[str] = field(default_factory=set)
 
     def begin(self, episodes: Sequence[Episode], column_names: Sequence[str]) -> None:
         calls = [Call(f"The environment {self.environment.target}", "end_conversations")]
@@ -93,13 +98,13 @@ class Conversations:
         """Those of the last turn that the environment's tools answer."""
         return episode.messages[-1].get("tool_calls", []) if self.environment.tools else []
 
-    def _replies_to(self, episode: Episode) -> list[Call | str]:
-        """A text stands for the result of a call that the model got wrong."""
-        replies: list[Call | str] = []
+    def _replies_to(self, episode: Episode) -> list[Call | ToolResult]:
+        """A call that the model got wrong has its result at once."""
+        replies: list[Call | ToolResult] = []
         for call in self._tool_calls(episode):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             if mistake := self.environment.mistake_in(name, arguments):
-                replies.append(json.dumps({"error": mistake}))
+                replies.append(ToolResult.error(mistake))
             else:
                 replies.append(self._call(episode, "use_tool", name, arguments))
         if not replies and self.environment.replies:
@@ -109,10 +114,20 @@ class Conversations:
     def _as_messages(self, episode: Episode, results: list[Any]) -> list[Message]:
         if not (calls := self._tool_calls(episode)):
             return results[0] if results else []
-        return [
-            {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
-            for call, text in zip(calls, results, strict=True)
-        ]
+        messages: list[Message] = []
+        for call, result in zip(calls, results, strict=True):
+            name = call["function"]["name"]
+            messages.append(
+                {"role": "tool", "name": name, "tool_call_id": call["id"], "content": result.text}
+            )
+            episode.num_tool_errors += result.is_error
+            if result.raised and name not in self._tools_that_raised:
+                self._tools_that_raised.add(name)
+                log.warning(
+                    f"{episode.prompt.place}: the tool {name} {result.raised} The model gets such an error "
+                    "as the call's result, and tool_errors in metrics.jsonl counts them."
+                )
+        return messages
 
     def _tokens_between(self, episode: Episode, replies: list[Message]) -> list[int]:
         tokenizer, variables = self.tokenizer, episode.prompt.variables

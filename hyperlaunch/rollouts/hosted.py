@@ -4,13 +4,13 @@ import inspect
 import json
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from hyperlaunch.rollouts.worker import BadResult
+from hyperlaunch.rollouts.worker import BadResult, message_of, what_it_raised
 from hyperlaunch.user_code.targets import import_target
 
 _LARGEST_REWARD = 1e30  # Its square, in a deviation, and fp32 must hold what follows from it.
@@ -23,6 +23,16 @@ class Scores(NamedTuple):
     values: list[float | None]
     logged: dict[str, list[Any]]
     metrics: dict[str, float]
+
+
+class ToolResult(NamedTuple):
+    text: str  # for the model
+    is_error: bool = False
+    raised: str = ""  # what the tool raised and where, for the user
+
+    @classmethod
+    def error(cls, message: str, raised: str = "") -> "ToolResult":
+        return cls(json.dumps({"error": message}), True, raised)
 
 
 @dataclass
@@ -59,7 +69,12 @@ class Hosted:
         return None
 
     def use_tool(self, number: int, name: str, arguments: dict[str, Any]) -> Any:
-        return _then(getattr(self.environments[number], name)(**arguments), _as_text)
+        """The model chooses the arguments, so what a tool raises is the model's to hear."""
+        try:
+            result = getattr(self.environments[number], name)(**arguments)
+        except Exception as error:
+            return _failed_call(error)
+        return _awaited_call(result) if inspect.isawaitable(result) else ToolResult(_as_text(result))
 
     def reply(self, number: int, messages: list[dict[str, Any]]) -> Any:
         return _then(self.environments[number].reply(_copied(messages)), _checked_replies)
@@ -141,6 +156,19 @@ def _check_nothing(result: Any) -> None:
             f"returned {_brief(result)} from reset. The answers of a group share their prompt, so put that "
             "into the record, and return None."
         )
+
+
+async def _awaited_call(result: Awaitable[Any]) -> ToolResult:
+    try:
+        value = await result
+    except Exception as error:
+        return _failed_call(error)
+    return ToolResult(_as_text(value))
+
+
+def _failed_call(error: Exception) -> ToolResult:
+    message = ": ".join(filter(None, [type(error).__name__, message_of(error)]))
+    return ToolResult.error(message, what_it_raised(error))
 
 
 def _as_text(result: Any) -> str:

@@ -24,8 +24,9 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
             values[f"logged/{name}"].append(value)
         values["answer_tokens"].append(sum(logprob is not None for logprob in rollout.logprobs))
         values["cut_off"].append(rollout.is_cut_off)
-    if any(rollout.num_turns > 1 for rollout in rollouts):
+    if any(rollout.num_turns > 1 or rollout.num_tool_errors for rollout in rollouts):
         values["turns"] = [rollout.num_turns for rollout in rollouts]
+        values["tool_errors"] = [rollout.num_tool_errors for rollout in rollouts]
     for rewards in groups.values():
         if len(rewards) > 1:
             values["reward_std"].append(stdev(rewards))

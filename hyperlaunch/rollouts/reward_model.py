@@ -1,11 +1,13 @@
 """A trained reward model as a reward function. It lives in the worker, beside the user's functions."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import logging
 
+from hyperlaunch.data.scored.backbone import Backbone
 from hyperlaunch.rollouts.worker import BadResult, still_working
 
 
@@ -20,7 +22,9 @@ class RewardModel:
         if missing := report["missing_keys"]:
             raise BadResult(f"has no weights for {min(missing)}. Name a model that was trained as one.")
         self._model = model.to(device).eval()
-        self._longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._backbone = Backbone.in_folder(Path(folder))
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._longest = self._backbone.most_tokens or positions
 
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         """One answer at a time: nothing is padded, and no score depends on the answers beside it."""
@@ -31,7 +35,9 @@ class RewardModel:
         if not isinstance(prompt, str):
             if not tokenizer.chat_template:
                 raise BadResult("has no chat template, and the prompt is a chat. Name one that has.")
-            return tokenizer.apply_chat_template([*prompt, *completion], return_dict=False)
+            text = tokenizer.apply_chat_template([*prompt, *completion], tokenize=False)
+            # An encoder's score is read at the token that its tokenizer puts in front.
+            return tokenizer(text, add_special_tokens=self._backbone.is_encoder)["input_ids"]
         return tokenizer(prompt + completion)["input_ids"]
 
     @torch.inference_mode()

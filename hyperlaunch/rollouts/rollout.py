@@ -22,5 +22,6 @@ class Rollout:
     rewards: Mapping[str, float | None] = field(default_factory=dict)  # by function
     place: str = ""  # the prompt's file and line
     num_turns: int = 1
+    num_tool_errors: int = 0  # the calls that got an error as their result
     logged: Mapping[str, Any] = field(default_factory=dict)  # by the functions, through `log_extra`
     metrics: Mapping[str, float] = field(default_factory=dict)  # for its group, through `log_metric`

@@ -219,17 +219,24 @@ def _seed(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
+def message_of(error: BaseException) -> str:
+    """On one line, and fit to be shown and stored. It may quote the model, or a server's address."""
+    said = " ".join(str(error).split()).rstrip(".")
+    return printable(re.sub(r"[\w+]+://\S+", lambda url: without_credentials(url[0]), said[:500]))
+
+
+def what_it_raised(error: BaseException) -> str:
+    """The end of a sentence about the user's code."""
+    place, said = own_place(traceback.extract_tb(error.__traceback__)), message_of(error)
+    return f"raised {type(error).__name__}{f' at {place}' if place else ''}{f': {said}' if said else ''}."
+
+
 def _fail(index: int, error: BaseException) -> NoReturn:
     if isinstance(error, BadResult):
         text = str(error)
     elif isinstance(error, HyperlaunchError):
         text = f"failed: {error}"
     else:
-        place = own_place(traceback.extract_tb(error.__traceback__))
-        said = " ".join(str(error).split()).rstrip(".")[
-            :500
-        ]  # It may quote the model, or a server's address.
-        said = printable(re.sub(r"[\w+]+://\S+", lambda url: without_credentials(url[0]), said))
-        text = f"raised {type(error).__name__}{f' at {place}' if place else ''}{f': {said}' if said else ''}."
+        text = what_it_raised(error)
     _tell("failed", index, text)
     os._exit(1)

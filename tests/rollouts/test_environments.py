@@ -1,6 +1,7 @@
 """A conversation's tokens are those that `transformers` writes for its messages."""
 
 import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from hyperlaunch.data.tokenizer import load_tokenizer
 from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import HyperlaunchError, InputError
+from hyperlaunch.rollouts.metrics import rollout_metrics
 from tests.data.making import CHATML, library_ids, write_records, write_tokenizer
 from tests.data.templates import CALLS, NO_END_OF_TURN, chatml, only
 from tests.rollouts.making import Scripted, collecting, load, make_job, write_module
@@ -129,11 +131,27 @@ def test_tools_answer_calls_and_the_model_hears_of_its_mistakes(tmp_path):
         '{"error": "divide has no argument c."}',
     ]
     assert last == {"role": "assistant", "content": turns[1]}
+    assert rollout.num_tool_errors == 3
 
-    with pytest.raises(
-        HyperlaunchError, match=r"p.jsonl:1: the environment .*Game raised ZeroDivisionError at"
-    ):
-        play(job, library_ids(folder, call(a=1, b=0) + "<end>"))
+
+@pytest.mark.long
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+def test_the_model_hears_what_a_tool_raises_and_the_user_is_told_once(tmp_path, caplog, keyword):
+    folder = write_tokenizer(tmp_path / "tokenizer", template=WITH_TOOLS)
+    source = CALCULATOR.replace("def divide", f"{keyword} divide")
+    source = source.replace("return a / b", "return a / b if a else __import__('sys').exit('No server')")
+    job = game(tmp_path, source, folder, 2000)
+    turns = [call(a=1, b=0) + call(a=2, b=0) + call(a=6, b=4), "So."]
+    rollout, _ = play(job, *(library_ids(folder, f"{text}<end>") for text in turns))
+    error = '{"error": "ZeroDivisionError: division by zero"}'
+    assert [each["content"] for each in rollout.logged["messages"][1:]] == [error, error, "1.5", "So."]
+    assert rollout_metrics([rollout])["tool_errors"] == 2
+    assert (
+        len(re.findall(r"p.jsonl:1: the tool divide raised ZeroDivisionError at .*py:10", caplog.text)) == 1
+    )
+
+    with pytest.raises(HyperlaunchError, match=r"p.jsonl:1: the environment .*Game raised .*: No server"):
+        play(job, library_ids(folder, call(a=0, b=1) + "<end>"))
 
 
 @pytest.mark.parametrize(
@@ -207,7 +225,35 @@ def test_smollm2(tmp_path, smollm):
     )
 
 
+def with_habits_of(name):
+    """Results share one turn of the user, reasoning stands apart, and the newest form calls in tags."""
+    reasoning = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+    written, opened = "{{ c.function | tojson }}", ""
+    if name == "qwen3_5_think":
+        opened = "<think>\n"
+        written = (
+            "<function={{ c.function.name }}>\n{% for key, value in c.function.arguments.items() %}"
+            "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>"
+        )
+    return (
+        "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+        "{% for m in messages %}{% if m.role == 'tool' %}"
+        "{{ '<|im_start|>user' if loop.previtem.role != 'tool' }}\n({{ m.content }})"
+        "{% if loop.last or loop.nextitem.role != 'tool' %}<|im_end|>\n{% endif %}"
+        "{% else %}<|im_start|>{{ m.role }}\n{% if m.reasoning_content %}" + reasoning + "{% endif %}"
+        "{{ m.content }}{% for c in m.tool_calls %}{{ '\\n' if not loop.first }}"
+        "<tool_call>\n" + written + "\n</tool_call>{% endfor %}<|im_end|>\n{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n" + opened + "{% endif %}"
+    )
+
+
+def as_published(name):
+    trl = find_spec("trl") or pytest.skip("TRL, which ships the templates, is not installed.")
+    return (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text()
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("template", [with_habits_of, as_published])
 @pytest.mark.parametrize(
     ("name", "called"),
     [
@@ -221,13 +267,12 @@ def test_smollm2(tmp_path, smollm):
     ],
     ids=["qwen2_5", "qwen3", "qwen3_5"],
 )
-def test_the_templates_of_qwen(tmp_path, smollm, name, called):
-    """TRL ships them, and SmolLM2's tokenizer has the same tokens around a turn."""
+def test_the_templates_of_qwen(tmp_path, smollm, template, name, called):
+    """SmolLM2's tokenizer has the same tokens around a turn."""
     from transformers import AutoTokenizer
 
-    trl = find_spec("trl") or pytest.skip("TRL is not installed.")
     library = AutoTokenizer.from_pretrained(smollm)
-    library.chat_template = (Path(trl.origin).parent / f"chat_templates/{name}.jinja").read_text()
+    library.chat_template = template(name)
     library.save_pretrained(tmp_path / "tokenizer")
     last = {"qwen2_5": "", "qwen3": "<think>\nSo.\n</think>\n\n", "qwen3_5_think": "So.\n</think>\n\n"}[
         name

@@ -8,6 +8,7 @@ from hyperlaunch import rewards
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.rollouts.metrics import rollout_metrics
 from hyperlaunch.rollouts.setup import reward_model_folder
+from hyperlaunch.rollouts.worker import BadResult
 from tests.data.making import chat, library_ids, write_records, write_tokenizer
 from tests.rollouts.making import Scripted, collecting, load, make_job, write_module
 
@@ -214,3 +215,34 @@ def test_a_reward_model_scores_as_transformers_does(tmp_path):
     config.save_pretrained(folder)
     with pytest.raises(InputError, match=re.escape("is no model for sequence classification with one label")):
         reward_model_folder(job.recipe.objective)
+
+
+@pytest.mark.slow
+def test_an_encoder_as_a_reward_model_reads_a_chat_as_it_was_trained_to(tmp_path):
+    """Its score is read at the token that opens a text, and RoBERTa's first positions belong to no token."""
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, processors
+
+    from hyperlaunch.rollouts.reward_model import RewardModel
+
+    folder = write_tokenizer(tmp_path / "model", config={"eos_token": "<end>"})
+    text = "<start>user\ncat?<end>\n<start>assistant\n sat<end>\n"
+    ids = [0, *library_ids(folder, text), 0]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing("<end> $A <end>", special_tokens=[("<end>", 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"vocab_size": 300, "max_position_embeddings": len(ids) + 3}
+    torch.manual_seed(0)
+    config = transformers.RobertaConfig(num_labels=1, pad_token_id=2, initializer_range=0.5, **sizes)
+    model = transformers.RobertaForSequenceClassification(config).eval()
+    model.save_pretrained(folder)
+
+    def score(answer):
+        prompt, completion = {"role": "user", "content": "cat?"}, {"role": "assistant", "content": answer}
+        return RewardModel(str(folder), "cpu")([[prompt]], [[completion]])
+
+    assert score(" sat") == pytest.approx([model(torch.tensor([ids])).logits.item()], rel=1e-5)
+    with pytest.raises(BadResult, match=f"takes {len(ids)} tokens"):
+        score(" sat!")
