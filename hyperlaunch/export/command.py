@@ -181,7 +181,8 @@ class _Writer:
         if built.labels:
             lines.append(
                 "Load its base with AutoModelForSequenceClassification.from_pretrained(BASE, "
-                f"num_labels={len(built.labels)}, pad_token_id={head_fields(built)['pad_token_id']})."
+                f"num_labels={len(built.labels)}, pad_token_id={head_fields(built)['pad_token_id']}), or as "
+                "its README.md does."
             )
         elif built.hub_config and write_generation_config(built, self._token_ids, self._stops, folder):
             lines.append(

@@ -11,6 +11,8 @@ import transformers
 from rich.console import Console
 
 from hyperlaunch.config.job import Job
+from hyperlaunch.config.stored import load_run, save_run
+from hyperlaunch.data.scored.labels import MOST_FOUND
 from hyperlaunch.data.show import show
 from hyperlaunch.errors import InputError
 from hyperlaunch.tasks.build import build_task
@@ -58,7 +60,7 @@ def write_labels(folder, labels):
         ([1, 0, 3], "", "0 1 2 3", "1 0 3"),
         ([5, 1, 10], "", "1 5 10", "5 1 10"),
         ([1, -1], "", "-1 1", "1 -1"),
-        ([1.0, 0.0, "1"], "", "0 1", "1 0 1"),
+        ([1.0, 0.0, "1", "1.00E+00"], "", "0 1", "1 0 1 1"),
         ([True, False, "TRUE"], "", "false true", "true false true"),
         (["spam", " ham "], "", "ham spam", "spam ham"),
         ([1, 0, "Good", True], "objective.labels=[bad,good]", "bad good", "good bad good good"),
@@ -81,6 +83,7 @@ def test_labels_are_numbers_names_or_booleans(tmp_path, ending, labels, keys, na
         ([0, [0, 1]], "", "data.jsonl:2: label is .* a record has one class"),
         ([0, "good"], "", r'data.jsonl:2: the label "good" is a name, and \S+:1 has a number'),
         (["Good", "bad", "good"], "", 'data.jsonl:3: .* differs only in case from "Good"'),
+        (["good", "bad", "#N/A"], "", "data.jsonl:3: .* stand for a missing one"),
         (["good", "good"], "", 'only the label "good"'),
         (["bad", "godo"], "objective.labels=[bad,good]", "data.jsonl:2: .* Did you mean good?"),
         ([1, 0], "objective.labels=[1,2]", 'data.jsonl:2: the label "0" is none of the classes 1, 2'),
@@ -92,6 +95,17 @@ def test_a_bad_label_is_refused_with_its_line(tmp_path, labels, keys, message):
     write_labels(tmp_path, labels)
     with pytest.raises(InputError, match=message):
         settled(tmp_path, keys)
+
+
+@pytest.mark.long
+def test_a_stored_run_opens_with_the_most_classes_and_more_are_refused(tmp_path):
+    records = [{"text": "a", "label": f"class {number}"} for number in range(MOST_FOUND + 1)]
+    write_records(tmp_path / "data.jsonl", records[1:])
+    save_run(settled(tmp_path)[0].recipe, tmp_path / "config.yaml")
+    assert len(load_run(tmp_path, ["eval.max_samples=1"]).objective.labels) == MOST_FOUND
+    write_records(tmp_path / "data.jsonl", records)
+    with pytest.raises(InputError, match="the most classes that a run takes"):
+        settled(tmp_path)
 
 
 @pytest.mark.parametrize("place", ["parquet", "saved", pytest.param("hub", marks=pytest.mark.slow)])

@@ -26,12 +26,13 @@ from hyperlaunch.data.sources.formats import COLUMNAR, format_of, place
 from hyperlaunch.data.sources.records import read_records
 from hyperlaunch.errors import InputError, did_you_mean
 
-MOST_FOUND = 10_000
-"""A column with more values than this hardly holds classes, and the run's config could not hold them."""
+MOST_FOUND = 1_500
+"""The run's config holds the classes, and a config has at most 2,000 values."""
 
 _MOST_CHARS, _MOST_BYTES = 200, 512 * 1024  # of one name, and of all
-_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0+)?")  # pandas writes 1.0 once a column has had a gap
-_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(e-?[0-9]+)?")
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+([eE][-+]?[0-9]{1,2})?")
+_GAP = re.compile(r"nan|null|n/a|#n/a|#[\w/]+[!?]", re.IGNORECASE)  # as tables and spreadsheets fill one
 _BOOLEANS = ("false", "true")
 _NO_CLASS = -1  # in a ClassLabel
 _NAME_THEM = "name the classes in objective.labels"
@@ -68,7 +69,9 @@ def _spelled(text: str) -> str:
     text = text.strip()
     if text.lower() in _BOOLEANS:
         return text.lower()
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    # pandas writes 1.0 once a column has had a gap, and NumPy writes 1.0e+00.
+    is_whole = _FRACTION.fullmatch(text) and "," not in text and float(text).is_integer()
+    return str(int(float(text))) if is_whole else text
 
 
 def names_in_file(file: Path, fields: FieldsConfig) -> list[str]:
@@ -150,7 +153,10 @@ def _first_lines(file: Path, fields: FieldsConfig, _folder: Path) -> dict[str, i
         except BadRecord as error:
             raise InputError(f"{place(file, line)}: {error}") from None
         if len(lines) > MOST_FOUND:
-            raise InputError(f"{file} has over {MOST_FOUND:,} different labels. Check data.fields.label.")
+            raise InputError(
+                f"{file} has over {MOST_FOUND:,} labels, the most classes that a run takes. Check "
+                "data.fields.label."
+            )
     return lines
 
 
@@ -167,6 +173,8 @@ def _in_order(places: dict[str, str]) -> list[str]:
     names = sorted(label for label in places if not _WHOLE.fullmatch(label))
     if fraction := next(filter(_FRACTION.fullmatch, names), None):
         raise refusal(fraction, "is no whole number, and objective=classify does no regression. Round it")
+    if gap := next(filter(_GAP.fullmatch, names), None):
+        raise refusal(gap, "seems to stand for a missing one. Fill it in, remove the record")
     if len(longest := max(names, key=len)) > _MOST_CHARS:
         raise refusal(longest, "is more like a text than a name. Check data.fields.label")
     if numbers:
