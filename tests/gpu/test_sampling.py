@@ -36,7 +36,7 @@ def sample_on_one_gpu(folder, keys, stays_packed):
     ("case", "stays_packed"), [("whole", False), ("qlora", False), ("qlora", True), ("experts", True)]
 )
 def test_one_gpu_copies_what_the_plan_says_and_gives_it_back(tmp_path, case, stays_packed):
-    from tests.sampling.test_weights import trained
+    from tests.sampling.trained import trained
 
     call(sample_on_one_gpu, str(tmp_path), trained(tmp_path, case), stays_packed, values=True, gpus=1)
 

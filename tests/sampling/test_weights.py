@@ -7,24 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hyperlaunch.export.command import write_export
 from hyperlaunch.sampling.weights import PolicyWeights
-from tests.data.making import write_tokenizer
 from tests.ranks import on_ranks
 from tests.sampling.standing import Standing, assert_are_answers_of, ids_of, some_requests
+from tests.sampling.trained import TRAINED, trained
 from tests.tiny_families import save_tiny
-from tests.train.tuning import assert_same_logits, load_model, tune, tuning_run
+from tests.train.tuning import assert_same_logits, load_model, tuning_run
 
-LORA, QLORA = ["lora.rank=4"], ["lora.rank=4", "model.quantize=nf4"]
-TRAINED = {
-    "whole": ("llama", []),
-    "qlora": ("llama", QLORA),
-    "frozen": ("qwen3", ["model.freeze=[model.layers.0]"]),
-    "conv1d": ("gpt2", LORA),
-    "experts": ("qwen3_moe", QLORA),
-    "fused": ("phi3", []),
-    "added tokens": ("llama", [*LORA, "data.add_tokens=['<think>','</think>']"]),
-}
 LAYOUTS = {
     (2, "whole"): [[], ["fsdp.enabled=false"], ["pp.stages=2"], ["cp.size=2"], ["engine=eager"]],
     (2, "qlora"): [["tp.size=2"], ["engine=eager"], ["offload.weights=true", "offload.optimizer=true"]],
@@ -34,24 +23,6 @@ LAYOUTS = {
     (3, "frozen"): [["train.global_batch_size=3"]],
     (4, "whole"): [["tp.size=2"], ["pp.stages=2", "tp.size=2"], ["pp.stages=2"]],
 }
-
-
-def trained(folder, case):
-    """Train and export. Returns the keys of the run."""
-    family, keys = TRAINED[case]
-    save_tiny(family, folder / "base")
-    if case == "added tokens":
-        write_tokenizer(folder / "base")
-        size = len(json.loads((folder / "base/tokenizer.json").read_text())["model"]["vocab"])
-        base = load_model(folder / "base")
-        base.resize_token_embeddings(size, mean_resizing=False)
-        base.save_pretrained(folder / "base")
-        (folder / "text.txt").write_text("<think> the cat sat </think> yes " * 40)
-        keys = [*keys, f"data.path={folder / 'text.txt'}"]
-    keys = [*keys, "train.seq_len=24", "train.micro_batch_size=1"]
-    tune(folder, "run", *keys, "engine=eager")
-    write_export(folder / "run", folder / "export", "fp32", check=False)
-    return keys
 
 
 def sample_and_stream(world, runs, checkpoint):

@@ -1,6 +1,5 @@
 """Small fine-tuning runs on a random pretrained model, in this process."""
 
-import peft
 import torch
 import transformers
 
@@ -37,6 +36,8 @@ def load_model(folder):
 
 def save_peft_adapter(base, folder, **settings):
     """An adapter that PEFT wrote, moved away from its start as if it had trained."""
+    import peft  # The rehearsal uses this file, and does not install it.
+
     torch.manual_seed(1)
     model = peft.get_peft_model(load_model(base), peft.LoraConfig(task_type="CAUSAL_LM", **settings))
     with torch.no_grad():
