@@ -25,10 +25,18 @@ def distill(config: ObjectiveConfig, teacher: nn.Module, model: nn.Module, batch
 
 
 def distill_on_policy(
-    config: ObjectiveConfig, sampled_at: float, teacher: nn.Module, model: nn.Module, batch: Batch
+    config: ObjectiveConfig,
+    sampled_at: float,
+    teacher: nn.Module,
+    teacher_size: int | None,
+    model: nn.Module,
+    batch: Batch,
 ) -> dict[str, Term]:
-    """On the student's own answers (Agarwal et al., 2023, arXiv:2306.13649), drawn at that temperature."""
-    logits, target, output = _run_both(teacher, model, batch)
+    """On the student's own answers (Agarwal et al., 2023, arXiv:2306.13649), drawn at that temperature.
+
+    `teacher_size` is given if the student has more spare rows, since it may draw one that the teacher lacks.
+    """
+    logits, target, output = _run_both(teacher, model, batch, teacher_size)
     # One pass over the logits then gives both the divergence and the sampler's log-probabilities.
     logits, target = tempered(logits, sampled_at), tempered(target, sampled_at)
     divergence, logprob = _scores(config, logits, target, batch["labels"], config.temperature / sampled_at)
@@ -39,13 +47,18 @@ def distill_on_policy(
     }
 
 
-def _run_both(teacher: nn.Module, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Any]:
+def _run_both(
+    teacher: nn.Module, model: nn.Module, batch: Batch, teacher_size: int | None = None
+) -> tuple[Tensor, Tensor, Any]:
     """The student's logits, the teacher's, and all that the student returns."""
     # Packing restarts the positions for models that count their own, which is all of them or none.
     if not (positions_keyword(teacher) and positions_keyword(model)):
         batch = {name: x for name, x in batch.items() if name != "positions"}
+    for_teacher = {name: x for name, x in batch.items() if name != "targets"}
+    if teacher_size is not None:
+        for_teacher["tokens"] = batch["tokens"].clamp(max=teacher_size - 1)
     with observed_by(None):  # a teacher's experts are not balanced
-        target, _ = run_model(teacher, {name: x for name, x in batch.items() if name != "targets"})
+        target, _ = run_model(teacher, for_teacher)
     logits, output = run_model(model, batch)
     return logits, target, output
 

@@ -23,6 +23,7 @@ _KEY = "objective.teacher"
 
 class Distill(BaseTask):
     is_standard = False
+    _teacher_size: int | None = None  # of its vocabulary, once it is attached
 
     def __init__(self, config: ObjectiveConfig) -> None:
         assert config.teacher is not None
@@ -40,6 +41,7 @@ class Distill(BaseTask):
             named = ModelConfig(pretrained=self._teacher, revision=config.teacher_revision)
             teacher = build_model(ModelSpec(named, spec.seq_len, spec.seed), weights)
         teacher = matched_teacher(self._teacher, spec.data, model, teacher)
+        self._teacher_size = teacher.vocab_size
         frozen = teacher.module.requires_grad_(False).eval()
         objective = Objective(partial(distill, config, frozen), reads=config.aux_losses, teacher=frozen)
         sources = model.sources | {f"{TEACHER}.{name}": source for name, source in teacher.sources.items()}

@@ -37,7 +37,8 @@ class DistillOnPolicy(OnlineTask, Distill):
         model = super().attach(model, spec, weights)
         teacher = model.objective.teacher
         assert teacher is not None
-        function = partial(distill_on_policy, self.config, self.generation.temperature, teacher)
+        smaller = None if self._teacher_size == model.vocab_size else self._teacher_size
+        function = partial(distill_on_policy, self.config, self.generation.temperature, teacher, smaller)
         declared = {SAMPLED: (torch.float32, "seq_len")}
         return replace(model, objective=replace(model.objective, function=function, declared=declared))
 

@@ -96,6 +96,7 @@ class Formula:
             name: state[prefix + name] for name, _ in (*module.named_parameters(), *module.named_buffers())
         }
         tokens = torch.tensor([row["prompt_ids"] + row["completion_ids"]])
+        tokens = tokens.clamp(max=END) if of_teacher else tokens  # It has no spare rows.
         logits = logits_in(module, torch.func.functional_call(module, own, (tokens,)), tokens.shape)
         return logits[0, len(row["prompt_ids"]) - 1 : -1][[x is not None for x in row["logprobs"]]]
 
@@ -117,7 +118,7 @@ class Formula:
         keys, generation = self.run.objective, self.run.generation
         if keys.on_policy:
             logits = self.logits(row, self.state), self.logits(row, self.state, of_teacher=True)
-            own, target = ((x / keys.temperature).log_softmax(-1) for x in logits)
+            own, target = ((x[:, : END + 1] / keys.temperature).log_softmax(-1) for x in logits)
             first, second = (own, target) if keys.divergence == "reverse" else (target, own)
             return (first.exp() * (first - second)).sum(-1) * keys.temperature**2
         logprobs, advantage = self.logprobs(row, self.state), self.advantage(row, rows)

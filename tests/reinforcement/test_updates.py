@@ -56,6 +56,7 @@ def check_on_two_ranks(folder, *cases):
     assert all(said.endswith(PASSED) for said in shown[1::2])
     for job in jobs:
         assert_follows_the_formula(job)
+        assert max(column(job.folder, "sampler_gap")) < 1e-4
 
 
 def test_the_default_loss_runs_trees_and_leaves_out_equal_groups(folder):
@@ -145,6 +146,16 @@ def test_distillation(folder):
     check_here(folder, DISTILL, "engine=eager data.eval_fraction=0.3")
     (evaluated,) = rows(folder / "run", "eval")
     assert evaluated["eval_loss"] == pytest.approx(4 * evaluated["eval_kl"]) and evaluated["eval_kl"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_a_student_may_draw_a_spare_row_that_its_teacher_lacks(folder):
+    write_model(folder / "base", vocab_size=16)
+    write_model(folder / "teacher", "qwen3")
+    check_here(folder, DISTILL, "engine=eager")
+    assert any(max(row["completion_ids"][:-1], default=0) > 10 for row in stored(folder / "run", 1))
+    check_on_two_ranks(folder, f"{DISTILL} cp.size=2")
 
 
 @pytest.mark.slow
