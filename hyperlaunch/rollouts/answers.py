@@ -26,6 +26,7 @@ _CALL_AS_TAGS: dict[str, Any] = {
 }
 _REASONING = {"open": "<think>", "close": "</think>", "content": "text"}
 _ANCHOR = "\0"  # stands for the prompt
+_LAST_TOKENS = 16  # enough for the opening of the reasoning, even in bytes
 
 
 class AnswerReader:
@@ -35,16 +36,24 @@ class AnswerReader:
 
     def message(self, context: Sequence[int], ids: Sequence[int], tools: list[Any] | None) -> Message:
         """A turn that follows the tokens of `context`. What cannot be parsed is a plain text."""
-        tokenizer = self._tokenizer
+        tokenizer, opened = self._tokenizer, self._opened_reasoning(context)
         template = self._own_template or (self._call_template if tools else None)
         if template:
-            prefix = tokenizer.decode(context, skip_special=False)
-            if not self._own_template:  # Of the prompt it matters only whether it has opened the reasoning.
-                prefix = _ANCHOR + _REASONING["open"] * prefix.rstrip().endswith(_REASONING["open"])
+            prefix = tokenizer.decode(context, skip_special=False) if self._own_template else _ANCHOR + opened
             if message := _parsed(tokenizer.decode(ids, skip_special=False), template, prefix, tools):
                 return message
         text = tokenizer.decode(ids)
+        # Without its opening tag, reasoning that was cut off would pass for the answer.
+        # A special token is left out, as the one that closes it is.
+        if opened and _REASONING["open"] in tokenizer.decode(context[-_LAST_TOKENS:]):
+            text = opened + text
         return {"role": "assistant", "content": text.removeprefix(" ") if tokenizer.adds_space else text}
+
+    def _opened_reasoning(self, context: Sequence[int]) -> str:
+        """The tag and the spaces after it, if the generation prompt ends with them."""
+        end = self._tokenizer.decode(context[-_LAST_TOKENS:], skip_special=False)
+        _, tag, rest = end.rpartition(_REASONING["open"])
+        return "" if not tag or rest.strip() else tag + rest
 
     def check_reads_calls(self) -> None:
         if not self._own_template and not self._call_template:
@@ -90,7 +99,11 @@ def _parsed(text: str, template: dict[str, Any], prefix: str, tools: list[Any] |
     message = {"role": "assistant", "content": ""} | message
     if calls:
         message["tool_calls"] = [
-            {"id": f"call{number:05}", "type": "function", "function": {"arguments": {}} | call}
+            {
+                "id": f"call{number:05}",
+                "type": "function",
+                "function": call | {"arguments": call.get("arguments", {})},
+            }
             for number, call in enumerate(calls)
         ]
     return message

@@ -12,7 +12,7 @@ from hyperlaunch.data.tokenizer_files import TokenizerFiles
 from hyperlaunch.errors import HyperlaunchError, InputError
 from hyperlaunch.rollouts.metrics import rollout_metrics
 from tests.data.making import CHATML, library_ids, write_records, write_tokenizer
-from tests.data.templates import CALLS, NO_END_OF_TURN, chatml, only
+from tests.data.templates import CALLS, CUTS_REASONING, NO_END_OF_TURN, chatml, only, said
 from tests.rollouts.making import Scripted, collecting, load, make_job, write_module
 
 pytestmark = pytest.mark.ranks
@@ -190,6 +190,15 @@ def test_an_environment_that_cannot_work_is_refused_with_the_data(tmp_path, sour
     folder = template and write_tokenizer(tmp_path / "tokenizer", template=template)
     with pytest.raises(InputError, match=message):
         load(game(tmp_path, source, folder))
+
+
+def test_reasoning_that_the_template_has_opened_is_no_answer(tmp_path):
+    folder = write_tokenizer(tmp_path / "tokenizer", template=CUTS_REASONING)
+    file = write_records(tmp_path / "p.jsonl", [{"prompt": [said("user", "cat?")], "answer": "7"}])
+    job = make_job(file, 64, {"rewards": ("hyperlaunch.rewards.exact_match",)}, tokenizer=folder, seq_len=256)
+    turns = [library_ids(folder, text) for text in ("7", "8</think>7<end>")]
+    with collecting(job, Scripted(lambda _, number: turns[number])) as collector:
+        assert [rollout.reward for rollout in collector.collect(1, [0], 0)] == [0, 1]
 
 
 def test_a_turn_that_ends_by_opening_the_next_is_not_opened_twice(tmp_path):
