@@ -4,6 +4,7 @@ import json
 import secrets
 import signal
 import sys
+import threading
 import time
 from contextlib import ExitStack
 
@@ -72,6 +73,23 @@ def test_a_slow_bucket_is_no_hang(bucket, start):
     run = start("train.steps=2", "launch.nproc_per_node=2", "launch.timeout_s=8", "launch.max_restarts=0")
     assert run.wait() == 0
     assert run.output.index("for the checkpoint of step 2 to reach") < run.output.index("Saved checkpoints")
+
+
+def test_a_signal_does_not_wait_for_a_download(bucket, start):
+    def hold_back(method, key):
+        if method == "GET" and key == "a.txt":
+            asked.set()
+            ended.wait(60)
+
+    asked, ended, bucket.before = threading.Event(), threading.Event(), hold_back
+    run = start("launch.nproc_per_node=1", f"data.path={bucket.put('a.txt', b'a text')}")
+    run.until(asked.is_set)
+    run.process.send_signal(signal.SIGTERM)
+    try:
+        assert run.process.wait(15) == 143
+    finally:
+        ended.set()
+    assert "Traceback" not in run.output
 
 
 def test_under_torchrun(bucket, start):

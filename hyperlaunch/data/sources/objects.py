@@ -8,8 +8,10 @@ An object goes by a path, so that the rules for endings, splits and order are th
 
 import glob
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +27,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _NUM_REQUESTS = 32  # at once
+_NUM_DOWNLOADS = 8  # They share the line, and one that gets too little of it times out.
 _FIRST_PATIENCE_S = 20.0
 
 
@@ -127,24 +130,38 @@ def download(objects: Sequence[Object], show_progress: bool) -> list[Path]:
         return file
 
     with progress("Downloading", sum(each.stored.size for each in objects), show_progress) as advance:
-        return concurrently(copy, objects)
+        return concurrently(copy, objects, _NUM_DOWNLOADS)
 
 
-def concurrently(request: Callable[[Item, float | None], Result], items: Sequence[Item]) -> list[Result]:
+def concurrently(
+    request: Callable[[Item, float | None], Result], items: Sequence[Item], at_once: int = _NUM_REQUESTS
+) -> list[Result]:
     """`request` is told how long to wait out an outage. Only this thread waits, so that is reported once."""
+    attempts = [(item, Future[Result]()) for item in items]
+    pending = deque(attempts)
 
-    def results() -> Iterator[Result]:
-        for item, attempt in [(item, pool.submit(request, item, 0.0)) for item in items]:
-            try:
-                yield attempt.result()
-            except Unreachable:
-                yield request(item, None)
+    def work() -> None:
+        with suppress(IndexError):  # None is left.
+            while True:
+                item, attempt = pending.popleft()
+                try:
+                    attempt.set_result(request(item, 0.0))
+                except BaseException as error:
+                    attempt.set_exception(error)
 
-    pool = ThreadPoolExecutor(_NUM_REQUESTS, "objects")
+    def result(item: Item, attempt: Future[Result]) -> Result:
+        try:
+            return attempt.result()
+        except Unreachable:
+            return request(item, None)
+
     try:
-        return list(results())
+        # Python would wait for an executor's threads at its exit, so a signal would wait for the downloads.
+        for _ in items[:at_once]:
+            threading.Thread(target=work, name="objects", daemon=True).start()
+        return [result(*each) for each in attempts]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pending.clear()
 
 
 def _one(url: Url) -> dict[Url, Stored]:
