@@ -127,7 +127,8 @@ class EmbeddedSampler(Sampler):
             if not unfinished:
                 return
             # A row at its limit goes at once, since the model may have no further position for it.
-            is_any_full = any(len(draft.ids) == draft.request.max_tokens for draft in drafts)
+            num_drawn = len(drafts[unfinished[0]].ids)  # also by the rows that have ended, and are still here
+            is_any_full = any(draft.request.max_tokens == num_drawn for draft in drafts)
             if is_any_full or len(unfinished) <= (1 - _FINISHED_SHARE) * len(drafts):
                 rows.select(kept := self._indices(unfinished))
                 drafts, tokens = [drafts[row] for row in unfinished], tokens[kept]

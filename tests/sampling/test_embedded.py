@@ -111,6 +111,16 @@ def test_an_answer_ends_with_its_end_token(standing):
     assert {answer.is_cut_off for answer in answers} == {False, True}
 
 
+def test_a_row_that_has_ended_does_not_run_past_its_limit(standing, monkeypatch):
+    """A model with a table of positions may have none beyond it."""
+    sampler = standing.sampler()
+    requests = [Request([1, 2, 3], 1, 3, 1.0, 0), Request([1, 2], 15, 5, 1.0, 1)]
+    monkeypatch.setattr(sampler, "_has_ended", lambda draft: draft.request is requests[0])
+    shapes = calls_of(sampler)
+    sampler.sample(requests)
+    assert shapes[1:] == [(16, 1), (16, 1), (15, 1), (15, 1)]
+
+
 def test_one_process_shares_its_weights(standing):
     own = {shard.tensor.data_ptr() for shard in standing.engine.shards.values()}
     assert {x.data_ptr() for x in standing.sampler()._model.parameters()} <= own
