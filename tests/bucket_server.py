@@ -92,6 +92,11 @@ class Bucket:
             for key in keys:
                 self._backend.delete_object(self.name, key)
 
+    def forget_uploads(self):
+        """Those in parts that have begun."""
+        with self._lock:
+            self._backend.get_bucket(self.name).multiparts.clear()
+
     def _answer(self, environ, start_response):
         request = Request(environ)
         try:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from hyperlaunch.errors import InputError
-from hyperlaunch.machine import urls
+from hyperlaunch.machine import scratch, urls
 from hyperlaunch.machine.outages import PATIENCE_VARIABLE, Unreachable
 from hyperlaunch.machine.urls import Url
 
@@ -22,6 +22,14 @@ def test_credentials_are_refused_and_not_shown(text):
 @pytest.mark.parametrize("text", ["s3://", "s3:/b/x", "simplecache::s3://b/x", "s3://b/../x", "s3://b//x"])
 def test_a_malformed_url_is_refused(text):
     with pytest.raises(InputError, match=r"is not a URL|in full"):
+        Url.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"), [("s3:///runs/a", "s3://BUCKET/KEY"), ("file://a/b", "file:///PATH")]
+)
+def test_the_first_part_of_a_path_is_not_taken_for_a_bucket(text, fix):
+    with pytest.raises(InputError, match=fix):
         Url.parse(text)
 
 
@@ -68,6 +76,9 @@ def test_objects_are_written_listed_read_and_removed(bucket, tmp_path, scheme):
 def test_a_missing_bucket_and_wrong_keys_are_named(bucket, monkeypatch):
     with pytest.raises(InputError, match=r"run\.dir=s3://absent/x is in a bucket that does not exist"):
         Url("s3://absent/x").check("run.dir=")
+    bucket.before = lambda method, key: 404 if method == "PUT" else None
+    with pytest.raises(InputError, match="is in a bucket that does not exist"):
+        Url(f"{bucket.url}/x").create(b"x")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "ANOTHER")
     with pytest.raises(InputError, match="this machine's credentials"):
         Url(f"{bucket.url}/x").check()
@@ -92,6 +103,19 @@ def test_an_outage_is_waited_out_and_reported(bucket, monkeypatch, caplog):
 
 
 @pytest.mark.slow
+def test_an_upload_whose_parts_the_server_has_lost_begins_again(bucket, tmp_path, monkeypatch, caplog):
+    def lose_parts(method, key):
+        if [x.method for x in bucket.requests] == ["POST", "PUT"]:
+            bucket.forget_uploads()
+
+    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda size, chunksize: 5 * 2**20)
+    (tmp_path / "file").write_bytes(content := os.urandom(11 * 2**20))
+    bucket.before = lose_parts
+    assert Url(f"{bucket.url}/x").upload(tmp_path / "file", if_absent=True)
+    assert bucket.get("x") == content and "has lost the upload" in caplog.text
+
+
+@pytest.mark.slow
 def test_a_slow_bucket_gets_more_time_at_each_attempt(bucket, monkeypatch, caplog):
     monkeypatch.setattr(urls, "_TIMEOUT_S", 0.2)
     bucket.delay_s = 0.5
@@ -111,3 +135,17 @@ def test_a_forked_process_has_connections_of_its_own(bucket):
             os._exit(0)
     os.waitpid(child, 0)
     assert (url.parent / "y").read() == b"kept"
+
+
+def test_a_node_clears_only_its_own_scratch_folders_in_a_shared_tmpdir(tmp_path, monkeypatch):
+    def start_on(host):
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        monkeypatch.setattr(scratch, "_folders", {})
+        return scratch.new_scratch_folder()
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("fcntl.flock", lambda descriptor, how: None)  # as a dead process, or another node
+    first, other = start_on("a"), start_on("b")
+    assert first.exists()
+    start_on("a")
+    assert other.exists() and not first.exists()

@@ -59,6 +59,10 @@ def without_credentials(url: str) -> str:
     return ascii(_SECRETS.sub("", url.strip()))[1:-1]
 
 
+def no_bucket(opening: str) -> InputError:
+    return InputError(f"{opening} is in a bucket that does not exist. Create it, or name another.")
+
+
 class Outage:
     """The failures of one request to `url`. `given` opens the message of one that lasts."""
 
@@ -97,7 +101,7 @@ class Outage:
         text = re.sub(r"\w+://\S+", "", f"{type(error).__name__} {error} {error.__cause__}")
         number = error.errno if isinstance(error, OSError) else None
         if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
-            raise InputError(f"{opening} is in a bucket that does not exist. Create it, or name another.")
+            raise no_bucket(opening)
         if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
         if isinstance(error, FileExistsError) or "PreconditionFailed" in text:
@@ -113,7 +117,8 @@ class Outage:
             ) from None
         is_invalid = number in (errno.EINVAL, errno.EPERM, errno.ENOSYS) or "ParamValidation" in text
         is_misuse = isinstance(error, ValueError | TypeError | NotImplementedError)
-        if (is_invalid or is_misuse) and not re.search("RequestTimeout|IncompleteBody|BadDigest", text):
+        of_one_transfer = r"RequestTimeout|IncompleteBody|BadDigest|InvalidPart\b"
+        if (is_invalid or is_misuse) and not re.search(of_one_transfer, text):
             raise InputError(f"{opening} cannot be used: {_reason(error)}. Check the URL.") from None
 
 

@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
 import threading
 from contextlib import suppress
@@ -19,7 +20,8 @@ def new_scratch_folder() -> Path:
     """Empty, and within this process's folder."""
     with _making:
         if os.getpid() not in _folders:
-            _folders[os.getpid()] = _claim(local_cache_folder("scratch"))
+            # Nodes may share TMPDIR, and NFS shows the lock of a folder only to the node that holds it.
+            _folders[os.getpid()] = _claim(local_cache_folder(f"scratch-{socket.gethostname()}"))
     return Path(tempfile.mkdtemp(dir=_folders[os.getpid()]))
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from hyperlaunch.errors import HyperlaunchError, InputError
-from hyperlaunch.machine.outages import Outage, patience_s, waiting, without_credentials
+from hyperlaunch.machine.outages import Outage, no_bucket, patience_s, waiting, without_credentials
 
 T = TypeVar("T")
 
@@ -66,6 +66,10 @@ class Url:
                 "them out, and give credentials as the service's own tools take them, such as in "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
+        if not host and scheme in _EXTRAS:  # as from s3://$UNSET/key. The client would take key for one
+            raise InputError(f"{shown} names no bucket. Write it as {scheme}://BUCKET/KEY.")
+        if host and scheme == "file":
+            raise InputError(f"{shown} needs a whole path, as in file:///PATH. Or leave out file://.")
         if {".", ".."} & set(rest.split("/")) or "//" in rest.rstrip("/"):
             raise InputError(f"{shown} has an empty part, or . or .. as one. Write the key in full.")
         return cls(f"{scheme}://{rest.rstrip('/')}")
@@ -141,11 +145,11 @@ class Url:
         return self._call(lambda fs, path, **more: fs.cat_file(path, start=start, end=end, **more), size)
 
     def write(self, content: bytes) -> None:
-        self._put(lambda fs, path, **options: fs.pipe_file(path, content, **options), len(content), False)
+        self._put_bytes(content, if_absent=False)
 
     def create(self, content: bytes) -> bool:
         """Write unless the object exists. `content` must be unique: it tells whether a retry has won."""
-        if self._put(lambda fs, path, **options: fs.pipe_file(path, content, **options), len(content), True):
+        if self._put_bytes(content, if_absent=True):
             return True
         try:
             return self.read() == content
@@ -159,8 +163,17 @@ class Url:
 
     def upload(self, file: Path, if_absent: bool = False) -> bool:
         """Returns whether it has written."""
-        size = file.stat().st_size
-        return self._put(lambda fs, path, **options: fs.put_file(str(file), path, **options), size, if_absent)
+
+        def put(fs: Any, path: str, **options: Any) -> None:
+            try:
+                fs.put_file(str(file), path, **options)
+            except FileNotFoundError as error:
+                if not file.exists():
+                    raise
+                # A large file goes up in parts, which a server may forget in an outage.
+                raise ConnectionError("the server has lost the upload") from error
+
+        return self._put(put, file.stat().st_size, if_absent)
 
     def copy(self, target: "Url", size: int = 0) -> None:
         """Within one bucket."""
@@ -208,6 +221,14 @@ class Url:
             return self._call(lambda fs, path, **options: fs.info(path, **options))["type"]
         except FileNotFoundError:
             return None
+
+    def _put_bytes(self, content: bytes, if_absent: bool) -> bool:
+        try:
+            return self._put(
+                lambda fs, at, **more: fs.pipe_file(at, content, **more), len(content), if_absent
+            )
+        except FileNotFoundError:  # For some clients this is the first sign, since a listing is just empty.
+            raise no_bucket(self.text) from None
 
     def _put(self, put: Callable[..., Any], size: int, if_absent: bool) -> bool:
         """An object appears whole or not at all."""
