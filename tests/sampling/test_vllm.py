@@ -182,6 +182,18 @@ def test_only_what_has_failed_is_asked_again(base, tmp_path, path, error):
         assert assert_is_policy(standing, sampler, AT_ONE) == groups
 
 
+def test_weights_whose_loading_fails_after_a_restart_are_sent_again(base, tmp_path):
+    """The server has their label by then, and still its first weights."""
+    standing = standing_on(base, tmp_path)
+    move_weights(standing)
+    with serving(base) as server:
+        sampler = standing.sampler(server=server.url, server_timeout_s=3)
+        expected = sampler.sample(AT_ONE)
+        server.restart()
+        once(server, RELOAD, lambda: fail(HangUp()))
+        assert sampler.sample(AT_ONE) == expected
+
+
 def test_a_healthy_server_that_always_hangs_up_is_not_asked_for_ever(base, tmp_path):
     with serving(base) as server, pytest.raises(HyperlaunchError, match=r"it hung up.*4 times in a row"):
         server.before = lambda path: fail(HangUp()) if path == COMPLETIONS else None

@@ -25,6 +25,7 @@ class Served:
         self._server, self._folder, self._run_label = server, folder, run_label
         self._is_prequantized = is_prequantized
         self.loaded: str | None = None  # the whole weights whose loading was seen to its end
+        self._is_loading = False  # The label is then ahead of the weights, and the server is paused.
 
     async def hold(self, version: Version) -> str:
         """Make the server hold the version. Returns the name of the model to ask for."""
@@ -33,7 +34,7 @@ class Served:
             label = (await self._develop("/weight_info"))["weight_version"]
             if self.loaded is not None:
                 self._refuse_other_run(label)
-            if label != version.whole or self.loaded != version.whole:
+            if self._is_loading or label != version.whole or self.loaded != version.whole:
                 await self._load_whole(version.whole)
         if version.adapter is not None and version.adapter not in names:
             for old in (name for name in names if name.startswith(self._run_label)):
@@ -73,6 +74,7 @@ class Served:
     async def _load_whole(self, name: str) -> None:
         if self._is_prequantized:
             await self._refuse_quantized()
+        self._is_loading = True
         await self._develop("/pause?mode=abort&clear_cache=true", {})
         # The label goes first. Else a restart between the two would leave it on the server's first weights.
         await self._develop("/update_weight_version", {"new_version": name})
@@ -82,7 +84,7 @@ class Served:
         except Fault as fault:
             raise Fault(f"{fault}. It must have the run's model, and {self._must_see}") from None
         await self._develop("/resume", {})
-        self.loaded = name
+        self.loaded, self._is_loading = name, False
 
     async def _load_adapter(self, name: str) -> None:
         body = {"lora_name": name, "lora_path": str(self._folder.of(name))}
