@@ -165,8 +165,7 @@ class RunFolder:
 
         def sync_logs() -> None:
             before_commit()
-            if self._copy is not None:
-                self._copy.sync(with_log=False)
+            self.sync()
 
         def after_commit(checkpoint: Place) -> None:
             log.info(f"Saved {checkpoint.parent.name}/{checkpoint.name}.")

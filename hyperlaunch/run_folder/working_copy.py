@@ -25,12 +25,14 @@ from hyperlaunch.run_folder.lease import LEASE_FOLDER, Lease, LeaseLost
 log = logging.getLogger(__name__)
 
 _UPLOAD_EVERY_S = 10.0
-_METRICS_BYTES_PER_S = 200e3
+_GROWING_BYTES_PER_S = 200e3  # Such a file goes up whole each time.
 _LOG_EVERY_S = 60.0
 _LEAVING_S = 10.0
 _STEP_LOGS = (METRICS_FILE, EVAL_FILE, ANSWERS_FILE)
-_FOLDERS = "checkpoints|graphs|logs|reference|rollouts|source|tensorboard|traces|wandb"
-_OF_THE_RUN = re.compile(rf"\.lease/|({_FOLDERS})/|({'|'.join(_STEP_LOGS)})$")
+_GROWING = re.compile(rf"logs/rank[0-9]|tensorboard/|wandb/|({'|'.join(_STEP_LOGS)})$")
+_OF_THE_RUN = re.compile(
+    rf"(\.lease|checkpoints|graphs|reference|rollouts|source|traces)/|{_GROWING.pattern}"
+)
 _MOST_OTHER_FILES, _MOST_OTHER_BYTES = 256, 64 * 2**20
 _DRAFT = re.compile(r"\.(partial|tmp)$")
 _ROLLOUTS = re.compile(r"rollouts/[a-z]+-([0-9]+)\.jsonl")
@@ -44,6 +46,7 @@ class WorkingCopy:
         self._world, self._lease = world, Lease(run_dir)
         self.path, self.url = new_scratch_folder(), self._lease.fenced
         self._in_bucket: dict[str, tuple[int, int]] = {}  # each file's size and time, when the two were equal
+        self._due_at: dict[str, float] = {}  # when a file that grows may next go up in the background
         self._log: dict[str, Path] = {}
         self._syncing, self._ended = threading.Lock(), threading.Event()
 
@@ -67,10 +70,10 @@ class WorkingCopy:
         self._finish()
 
     def check_writable(self) -> None:
-        """Every node tries, since each has its own credentials. The first save may be hours away."""
+        """Every node writes and deletes, since each has its own rights. The first save may be hours away."""
 
         def try_writing() -> None:
-            if self._world.local_rank == 0 and self._world.rank > 0:  # The first has written the lease.
+            if self._world.local_rank == 0:
                 name = f"trial-{self._world.rank}"
                 (self.url / LEASE_FOLDER / name).write(b"")
                 (self.url / LEASE_FOLDER).remove([name])
@@ -105,14 +108,16 @@ class WorkingCopy:
         """Its name has the time, since a launch on an empty disk cannot add to an earlier one's log."""
         self._log = {f"logs/{file.stem}-{_now()}.log": file}
 
-    def sync(self, with_log: bool = True) -> None:
+    def sync(self, paced: bool = False) -> None:
         """Upload the files that have changed, and remove the rollouts that the run has discarded."""
         with waiting(), self._syncing:
-            files, marks = dict(self._files()) | (self._log if with_log else {}), {}
+            files, marks = dict(self._files()) | self._log, {}
             for name, file in files.items():
                 with suppress(FileNotFoundError):
                     marks[name] = _mark(file)
             changed = [name for name, mark in marks.items() if mark != self._in_bucket.get(name)]
+            if paced:
+                changed = [name for name in changed if self._due_at.get(name, 0) <= time.monotonic()]
             # In the order in which the run does it, so that after a kill replay.json fits the rollouts.
             self._upload({name: files[name] for name in changed if _SET_ASIDE.match(name)})
             for name in list(self._in_bucket):
@@ -130,6 +135,9 @@ class WorkingCopy:
                     target.copy(self.url / f"{name}.before-{_now()}", target.stat().size)
                 target.upload(file)
                 self._in_bucket[name] = mark
+                if _GROWING.match(name):
+                    least_s = _LOG_EVERY_S if name in self._log else 0
+                    self._due_at[name] = time.monotonic() + max(least_s, mark[0] / _GROWING_BYTES_PER_S)
 
     def free_before(self, step: int) -> None:
         """Rollouts would fill the disk. Those that no resume will read stay only in the bucket."""
@@ -146,19 +154,13 @@ class WorkingCopy:
                     yield file.relative_to(self.path).as_posix(), file
 
     def _sync_often(self) -> None:
-        pause_s, log_due = _UPLOAD_EVERY_S, 0.0
-        while not self._ended.wait(pause_s):
-            began = time.monotonic()
+        while not self._ended.wait(_UPLOAD_EVERY_S):
             try:
-                self.sync(with_log=began >= log_due)
+                self.sync(paced=True)
             except LeaseLost:
                 return
             except (HyperlaunchError, OSError) as error:
                 log.warning(f"The run's files in the bucket are out of date. {error}")
-            if began >= log_due:
-                log_due = began + _LOG_EVERY_S
-            size, _ = self._in_bucket.get(METRICS_FILE, (0, 0))  # It goes up whole each time.
-            pause_s = max(_UPLOAD_EVERY_S, size / _METRICS_BYTES_PER_S)
 
     def _take_lease(self) -> None:
         self._together(self._lease.take if self._world.rank == 0 else lambda: None)

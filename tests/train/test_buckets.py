@@ -232,3 +232,34 @@ def test_a_download_that_breaks_off_does_not_replace_the_object(bucket, monkeypa
     with pytest.raises(HyperlaunchError, match="cut off"), copy.uploading():
         copy.fetch(resumed_step=2)
     assert bucket.get("metrics.jsonl") == b"whole"
+
+
+def test_a_run_that_may_not_delete_is_refused_before_its_first_save(bucket):
+    bucket.before = lambda method, key: 403 if method == "DELETE" else None
+    copy = WorkingCopy(Url(bucket.url), alone())
+    with pytest.raises(InputError, match="this machine's credentials"), copy.uploading():
+        copy.check_writable()
+
+
+def test_a_callback_may_append_to_a_file_beside_the_ranks_logs(bucket):
+    bucket.put("logs/own.txt", b"a")
+    bucket.put("logs/rank0-20270101-000000.log", b"")
+    with (copy := WorkingCopy(Url(bucket.url), alone())).uploading():
+        copy.fetch(resumed_step=2)
+        assert [file.name for file in (copy.path / "logs").iterdir()] == ["own.txt"]
+        with (copy.path / "logs/own.txt").open("ab") as file:
+            file.write(b"b")
+    assert bucket.get("logs/own.txt") == b"ab"
+
+
+def test_a_large_file_that_grows_goes_up_less_often_and_holds_back_no_other(bucket, monkeypatch):
+    monkeypatch.setattr("hyperlaunch.run_folder.working_copy._GROWING_BYTES_PER_S", 1e-3)
+    names = "metrics.jsonl", "wandb/run.wandb", "own.txt"
+    with (copy := WorkingCopy(Url(bucket.url), alone())).uploading():
+        (copy.path / "wandb").mkdir()
+        for content in (b"a", b"ab"):
+            for name in names:
+                (copy.path / name).write_bytes(content)
+            copy.sync(paced=True)
+        assert [bucket.get(name) for name in names] == [b"a", b"a", b"ab"]
+    assert [bucket.get(name) for name in names] == [b"ab"] * 3
