@@ -44,8 +44,8 @@ class OnlineBatches(Batches):
         self._figures = rollout_metrics(self._rollouts) | {"sample_s": time.perf_counter() - started}
         advantages, weights = self._task.weigh(self._rollouts)
         self._note_idle_step(is_idle=not weights.any())
-        answers = answers_of(self._rollouts, advantages, weights, launch.data)
-        rows = AnswerRows(answers, self._task.packer(launch.job, launch.data))
+        self._answers = answers_of(self._rollouts, advantages, weights, launch.data)
+        rows = AnswerRows(self._answers, self._task.packer(launch.job, launch.data))
         self._task.measure(rows, number)
         batch = answer_batch(rows, launch.engine.inputs, self._trimmer, number)
         for count in range(1, self._task.config.updates_per_step + 1):
@@ -56,13 +56,13 @@ class OnlineBatches(Batches):
     def checked(self, result: StepResult) -> StepResult:
         """Only before the first update should the trainer agree with the sampler."""
         if self._num_updates == 1 and "sampler_gap" in result.terms:
-            logprobs = np.array([x for each in self._rollouts for x in each.logprobs if x is not None])
             # Over tokens that are drawn from a distribution, this mean estimates its entropy.
-            self._figures["entropy"] = 0.0 - float(logprobs.mean())
+            self._figures["entropy"] = 0.0 - float(_own_logprobs(self._rollouts).mean())
             self._figures["sampler_gap"] = result.terms["sampler_gap"].item()
             is_behind = self._rollouts[0].weights_of_step < self._number - 1
+            spread = float(_own_logprobs(self._answers).std())
             try:
-                check_gap(self._launch, self._number, result, float(logprobs.std()), is_behind)
+                check_gap(self._launch, self._number, result, spread, is_behind)
             except AnotherModel:
                 self._replay.set_aside_from(self._number)
                 raise
@@ -94,6 +94,10 @@ class OnlineBatches(Batches):
             f"The last {self._num_idle_steps} steps had nothing to learn from: {cause}. "
             f"rollouts/step-{self._number}.jsonl has the answers and their rewards."
         )
+
+
+def _own_logprobs(answers: Sequence[Rollout | Answer]) -> np.ndarray:
+    return np.array([x for answer in answers for x in answer.logprobs if x is not None])
 
 
 def answers_of(

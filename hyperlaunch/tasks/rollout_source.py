@@ -13,6 +13,7 @@ from hyperlaunch.rollouts.collector import Collector, Share
 from hyperlaunch.rollouts.rollout import Rollout
 from hyperlaunch.rollouts.store import RolloutStore
 from hyperlaunch.sampling.build import build_sampler
+from hyperlaunch.sampling.outcomes import gather_or_raise
 from hyperlaunch.sampling.sampler import Sampler
 from hyperlaunch.tasks.task import Launch
 
@@ -76,8 +77,8 @@ class RolloutSource:
     def idle_sampler(self) -> Sampler:
         """For other weights than a step's, such as their average."""
         if self._ahead is not None:
-            self._ahead.result()
-            self._launch.engine.world.gather(None)  # Another rank may be sampling from the same files.
+            # Another rank may be sampling from the same files. After a failure, no reward can be called.
+            gather_or_raise(self._launch.engine.world, [], self._ahead.result().error)
         self._loaded_step = None
         return self._sampler
 

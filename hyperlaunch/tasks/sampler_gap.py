@@ -23,7 +23,7 @@ class AnotherModel(HyperlaunchError):
 
 
 def check_gap(launch: Launch, step: int, result: StepResult, spread: float, is_behind: bool) -> None:
-    """`spread` is the standard deviation of the sampler's log-probabilities."""
+    """`spread` is the standard deviation of the sampler's log-probabilities, over the tokens of the gap."""
     generation, gap = launch.job.recipe.generation, result.terms["sampler_gap"].item()
     limit = generation.max_gap or _usual_limit(launch, result, spread) + _ONE_UPDATE * is_behind
     if not gap > limit:  # If it is NaN, so is the loss, which has a message of its own.

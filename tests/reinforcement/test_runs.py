@@ -3,6 +3,7 @@
 import io
 import shutil
 import signal
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -125,6 +126,30 @@ def test_a_reward_that_fails_costs_no_finished_step(folder, go):
     ):
         go("run", f"objective.rewards=[{REWARDS}.fails_in_step_three] train.steps=5")
     assert saved_steps(folder / "run") == [2]
+
+
+@pytest.mark.slow
+def test_an_evaluation_does_not_hide_a_reward_that_has_failed_a_step_ahead(folder, go):
+    keys = f"objective.rewards=[{REWARDS}.fails_in_step_three] train.steps=5 generation.ahead=true"
+    with serving(folder / "base") as server, pytest.raises(HyperlaunchError, match=r"raised .*no verdict"):
+        go("run", keys, f"generation.server={server.url} data.eval_fraction=0.2 eval.every=2")
+    assert saved_steps(folder / "run") == [2]
+
+
+def test_the_gaps_limit_follows_the_answers_that_it_is_measured_on(folder, go, monkeypatch):
+    """Late in a run, most groups are certain of one answer. The others round no worse for that."""
+    spreads = []
+
+    def certain_if_equal(task, rollouts):
+        is_equal = {x.group: len({y.reward for y in rollouts if y.group == x.group}) == 1 for x in rollouts}
+        assert set(is_equal.values()) == {False, True}
+        spreads.append(statistics.pstdev(y for x in rollouts if not is_equal[x.group] for y in x.logprobs))
+        return [replace(x, logprobs=[0.0] * len(x.logprobs)) if is_equal[x.group] else x for x in rollouts]
+
+    monkeypatch.setattr("hyperlaunch.tasks.grpo.Grpo.shaped", certain_if_equal)
+    monkeypatch.setattr("hyperlaunch.tasks.online_batches.check_gap", lambda *given: spreads.append(given[3]))
+    go("run", "train.steps=1 objective.prompts_per_step=10")
+    assert spreads[1] == pytest.approx(spreads[0])
 
 
 def test_a_sampler_with_old_weights_stops_the_run_before_the_update(folder, go, monkeypatch):
