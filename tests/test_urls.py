@@ -72,13 +72,16 @@ def test_objects_are_written_listed_read_and_removed(bucket, tmp_path, scheme):
             use(top / "y/3")
 
 
+def test_a_bucket_may_show_as_missing_only_at_the_first_write(bucket):
+    bucket.before = lambda method, key: 404 if method == "PUT" else None
+    with pytest.raises(InputError, match="is in a bucket that does not exist"):
+        Url(f"{bucket.url}/x").create(b"x")
+
+
 @pytest.mark.long
 def test_a_missing_bucket_and_wrong_keys_are_named(bucket, monkeypatch):
     with pytest.raises(InputError, match=r"run\.dir=s3://absent/x is in a bucket that does not exist"):
         Url("s3://absent/x").check("run.dir=")
-    bucket.before = lambda method, key: 404 if method == "PUT" else None
-    with pytest.raises(InputError, match="is in a bucket that does not exist"):
-        Url(f"{bucket.url}/x").create(b"x")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "ANOTHER")
     with pytest.raises(InputError, match="this machine's credentials"):
         Url(f"{bucket.url}/x").check()
