@@ -32,7 +32,7 @@ _USUAL_FIELDS = {
 _NO_TEMPLATE_BY_NAME = "The tokenizer's own is used. For another, name a Jinja file in data.chat_template."
 
 
-def translate_data(source: AxolotlSection, draft: Draft, of_pairs: bool) -> bool:
+def translate_data(source: AxolotlSection, draft: Draft, objective: str) -> bool:
     """Returns whether the run has data to evaluate on."""
     datasets, streams = source.entries("datasets"), _pretraining_datasets(source)
     if not datasets and not streams:
@@ -41,11 +41,13 @@ def translate_data(source: AxolotlSection, draft: Draft, of_pairs: bool) -> bool
     draft.set("data.path", [path for _, path in files])
     _translate_hub_keys(files, draft)
     tests = _translate_held_out(source, files, draft)
-    _translate_records([*datasets, *tests], streams, draft, of_pairs)
+    _translate_records([*datasets, *tests], streams, draft, objective)
     for holder in (source, *datasets):
         _translate_template(holder, draft)
 
-    if not draft.copy("data.pack", default=bool(streams)):
+    if objective == "grpo":
+        source.skip("sample_packing")  # Where the answers lie changes neither the batch nor the loss.
+    elif not draft.copy("data.pack", default=bool(streams)):
         draft.remark("Without packing, each record is padded to train.seq_len. data.pack=true is faster.")
     if source.get("curriculum_sampling", bool):
         draft.set("data.shuffle", False)
@@ -148,12 +150,15 @@ def _identity(dataset: AxolotlSection, path: str) -> tuple[str, ...]:
 
 
 def _translate_records(
-    datasets: list[AxolotlSection], streams: list[AxolotlSection], draft: Draft, of_pairs: bool
+    datasets: list[AxolotlSection], streams: list[AxolotlSection], draft: Draft, objective: str
 ) -> None:
     """All data sets share `data.fields`. Their kinds of record can mix, but each kind has one spelling."""
     fields: dict[str, Any] = {}
     for dataset in [*datasets, *streams]:
-        if of_pairs:
+        if objective == "grpo":
+            dataset.drop("type", "No function rewrites the records. Save them with the field prompt.")
+            continue
+        if objective in ("dpo", "reward"):
             own = _pair_fields(dataset, draft)
         else:
             own = _stream_fields(dataset) if dataset in streams else _fields(dataset, draft)
@@ -232,6 +237,8 @@ def _pair_fields(dataset: AxolotlSection, draft: Draft) -> dict[str, Any]:
     style, _, layout = dataset.get("type", str, "passthrough").partition(".")
     if style == "passthrough":
         return {}
+    if (style, layout) == ("bradley_terry", "chat_template"):
+        return {"prompt": ("input",), "as_chat": True}
     if style not in ("chat_template", "chatml", "llama3") or (layout or "default") not in _PAIR_PROMPTS:
         dataset.drop("type", "There is no such format here. Name the fields of its records in data.fields.")
         return {}

@@ -5,42 +5,67 @@ from hyperlaunch.axolotl.source import AxolotlSection
 from hyperlaunch.config.values import shown
 
 _LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "simpo": "simpo", "orpo": "orpo"}
+_PAIRS_SHARE = "A prompt and both its answers share one train.seq_len, and a longer pair is dropped."
 _OTHER_OBJECTIVES = {
-    "reward_model": "Add objective=reward to the recipe, with your pairs in data.path.",
     "process_reward_model": "Scoring each step needs an objective of your own, in objective._target_.",
     "diffusion": "Training by diffusion needs an objective of your own, in objective._target_.",
     "kd_trainer": "objective=distill runs the model in objective.teacher, and reads no stored probabilities.",
 }
 
 
-def translate_objective(source: AxolotlSection, draft: Draft) -> bool:
-    """Returns whether the data are pairs of answers."""
+def translate_objective(source: AxolotlSection, draft: Draft) -> str:
+    """Returns our objective's kind. The keys of GRPO are left to `translate_grpo`."""
     for name, advice in _OTHER_OBJECTIVES.items():
         if source.values.get(name) and (name == "diffusion" or source.get(name, bool)):
             raise source.origin(name).error(f"{name} cannot be translated. {advice} Remove it for the rest.")
     method = source.get("rl", str)
+    if source.get("reward_model", bool):
+        if method is not None:
+            raise source.origin("rl").error("rl and reward_model name two objectives. Remove one of them.")
+        source.skip("num_labels")  # axolotl gives a reward model one output, whatever this says.
+        draft.copy("objective.center_weight")
+        draft.remark(_PAIRS_SHARE)
+        return draft.set("objective.kind", "reward")
+    _refuse_classifier(source)
     if method is None:
-        return False
+        return "next_token"
+    if method == "grpo":
+        return draft.set("objective.kind", "grpo")
     if method not in _LOSSES:
         raise source.origin("rl").error(
-            f"rl={shown(method)} cannot be translated. Use one of {', '.join(_LOSSES)}, or remove it to "
-            "translate the rest."
+            f"rl={shown(method)} cannot be translated. Use one of {', '.join(_LOSSES)}, grpo, or remove it "
+            "to translate the rest."
         )
-    draft.set("objective.kind", "dpo")
+    _translate_preference(method, source, draft)
+    return draft.set("objective.kind", "dpo")
+
+
+def beta_of(source: AxolotlSection, trl: AxolotlSection) -> float | None:
+    """It has four names, of which the first decides."""
+    betas = [trl.get("beta", float)]
+    betas += [source.get(name, float) for name in ("rl_beta", "dpo_beta", "orpo_alpha")]
+    return next((beta for beta in betas if beta is not None), None)
+
+
+def _refuse_classifier(source: AxolotlSection) -> None:
+    """axolotl has no format for labelled texts, so the recipe does not say what its records hold."""
+    for name in ("model_type", "type_of_model"):
+        if str(source.values.get(name)).endswith("ForSequenceClassification"):
+            raise source.origin(name).error(
+                f"{name} names a classifier, which cannot be translated. Remove it to translate the rest, "
+                "and add objective=classify. For pairs of answers, set reward_model: true."
+            )
+
+
+def _translate_preference(method: str, source: AxolotlSection, draft: Draft) -> None:
     draft.set("objective.loss", _dpo_loss(source, draft) if method == "dpo" else _LOSSES[method])
-    betas = (
-        source.section("trl").get("beta", float),
-        source.get("rl_beta", float),
-        source.get("orpo_alpha", float),
-    )
-    draft.set("objective.beta", next((beta for beta in betas if beta is not None), None))
+    draft.set("objective.beta", beta_of(source, source.section("trl")))
     if method == "simpo":
         draft.copy("objective.margin")
         draft.set("objective.cross_entropy_weight", source.get("cpo_alpha", float, 1.0))
     elif method != "orpo":
         draft.set("objective.cross_entropy_weight", source.get("rpo_alpha", float))
-    draft.remark("A prompt and both its answers share one train.seq_len, and a longer pair is dropped.")
-    return True
+    draft.remark(_PAIRS_SHARE)
 
 
 def _dpo_loss(source: AxolotlSection, draft: Draft) -> str:

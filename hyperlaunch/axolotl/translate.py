@@ -12,6 +12,7 @@ from hyperlaunch.axolotl import training
 from hyperlaunch.axolotl.adapter import translate_adapter
 from hyperlaunch.axolotl.datasets import translate_data
 from hyperlaunch.axolotl.draft import Draft, is_local
+from hyperlaunch.axolotl.grpo import translate_grpo
 from hyperlaunch.axolotl.objective import translate_objective
 from hyperlaunch.axolotl.source import AxolotlSection
 from hyperlaunch.config.other_tools import NAMES
@@ -39,6 +40,8 @@ _NOT_NEEDED = """
     processor_type skip_prepare_dataset remove_unused_columns freeze_mm_modules lora_fan_in_fan_out
     hf_use_auth_token tokenizer_legacy fp8_enable_* dpo_use_liger_kernel dpo_padding_free
     precompute_ref_log_probs expert_parallel_backend expert_parallel_num_*
+    trl.log_completions trl.num_completions_to_print trl.use_liger_loss trl.vllm_lora_sync
+    trl.use_data_producer trl.skip_zero_advantage_batches trl.reward_num_workers
 """
 # What to say of keys that no rule reads.
 _REASONS = {
@@ -63,7 +66,9 @@ _REASONS = {
     "*.drop_system_message": "It is kept. data.allow_dropped=[system] accepts a template that leaves it out.",
     "*chat_template_kwargs": "Give each record the field chat_template_kwargs.",
     "resume_from_checkpoint": "axolotl's checkpoints do not load. A run here resumes from its run.dir.",
-    "hub_model_id": "Nothing is uploaded. `hyperlaunch export` writes a folder to upload.",
+    "hub_model_id": "The run uploads nothing. `hyperlaunch export --push` does.",
+    "vllm": "generation.server_args lists further arguments of `vllm serve`.",
+    "trl.rollout_func": "objective.environment names a class that answers between the model's turns.",
     "*mlflow_*": "Only the experiment is a key. MLflow reads MLFLOW_TRACKING_URI from the environment.",
     "wandb_*": "Only the project is a key. W&B reads WANDB_ENTITY and WANDB_MODE from the environment.",
 }
@@ -78,18 +83,25 @@ class Translation:
 def translate(file: Path, folder: Path, num_gpus: int | None = None) -> Translation:
     """`folder` is where the recipe will lie. `num_gpus` is how many axolotl trained on."""
     source = AxolotlSection(file, read_yaml(file))
+    if "model_name_or_path" in source.values and "base_model" not in source.values:
+        raise InputError(
+            f"{short_path(file)} is a config of TRL, and --from translates only axolotl's. Start from "
+            "`hyperlaunch init NAME`. docs/migrating.md has our key for each of TRL's."
+        )
     if "base_model" not in source.values:
         raise InputError(f"{short_path(file)} has no base_model. Name a recipe of axolotl after --from.")
     draft = Draft(source)
     training.translate_model(source, draft)
     translate_adapter(source, draft)
-    of_pairs = translate_objective(source, draft)
-    has_eval = translate_data(source, draft, of_pairs)
+    objective = translate_objective(source, draft)
+    has_eval = translate_data(source, draft, objective)
     training.translate_batch(source, draft, num_gpus)
     training.translate_optimizer(source, draft)
     training.translate_schedule(source, draft)
     training.translate_saving_and_evaluation(source, draft, has_eval)
     training.translate_memory_and_speed(source, draft)
+    if objective == "grpo":
+        translate_grpo(source, draft)
 
     values = {key.name: plain(draft.values[key.name]) for key in KEYS.values() if key.name in draft.values}
     try:

@@ -151,6 +151,8 @@ HUB = {"path": "team/qa", "type": "alpaca"}
 PAIRS = {"path": "team/pairs", "type": "chat_template.default"}
 HELD_OUT = {"val_set_size": 0.1}
 ADAPTER = {"adapter": "lora", "lora_r": 4}
+GRPO = {"rl": "grpo", "datasets": [{"path": "a.jsonl"}]}
+REWARDS = {"reward_funcs": ["mine.is_right"]}
 
 
 @pytest.mark.parametrize(
@@ -252,6 +254,80 @@ ADAPTER = {"adapter": "lora", "lora_r": 4}
             [],
         ),
         (
+            {
+                "reward_model": True,
+                "model_type": "AutoModelForSequenceClassification",
+                "num_labels": 1,
+                "center_rewards_coefficient": 0.01,
+                "datasets": [PAIRS | {"type": "bradley_terry.chat_template"}],
+            },
+            {
+                "objective.kind": "reward",
+                "objective.center_weight": 0.01,
+                "data.fields.prompt": ("input",),
+                "data.fields.as_chat": True,
+            },
+            [],
+        ),
+        (
+            {
+                **(GRPO | ADAPTER | {"lora_dropout": 0.1, "sequence_len": 100}),
+                "micro_batch_size": 4,
+                "gradient_accumulation_steps": 6,
+                "datasets": [{"path": "team/sums", "type": "mine.transform"}],
+                "trl": {
+                    "reward_funcs": ["team/judge", "mine.is_right"],
+                    "reward_weights": [0.5, 2],
+                    "num_generations": 4,
+                    "max_completion_length": 28,
+                    "beta": 0.04,
+                    "epsilon": 0.1,
+                    "loss_type": "dr_grpo",
+                    "scale_rewards": False,
+                    "top_p": 0.9,
+                    "top_k": 0,
+                    "use_vllm": True,
+                    "vllm_server_port": 8001,
+                    "mask_truncated_completions": True,
+                },
+            },
+            {
+                "objective.kind": "grpo",
+                "objective.rewards": ("mine.is_right",),
+                "objective.reward_model": "team/judge",
+                "objective.reward_weights": (2, 0.5),
+                "objective.group_size": 4,
+                "objective.kl_weight": 0.04,
+                "objective.normalize": "max_tokens",
+                "objective.scale_rewards": "none",
+                "objective.cut_off": "mask",
+                "generation.max_tokens": 28,
+                "generation.server": "http://localhost:8001",
+                "train.global_batch_size": 6,
+                "train.seq_len": 128,
+                "lora.dropout": None,
+                "data.pack": True,
+            },
+            ["datasets[0].type", "lora_dropout", "trl.top_p"],
+        ),
+        (
+            GRPO
+            | {"max_steps": 100, "save_steps": 10, "trl": REWARDS | {"num_iterations": 2, "epsilon": 0.1}},
+            {
+                "objective.updates_per_step": 2,
+                "objective.clip_low": 0.1,
+                "objective.clip_high": 0.1,
+                "train.steps": 50,
+                "checkpoint.every": 5,
+            },
+            [],
+        ),
+        (
+            GRPO | {"trl": REWARDS | {"use_vllm": True, "vllm_mode": "colocate"}},
+            {"generation.server": None, "generation.max_tokens": 512, "train.global_batch_size": 1},
+            ["trl.vllm_mode"],
+        ),
+        (
             {"expert_parallel_size": 2, "dp_shard_size": 4, "activation_offloading": True, "fp8": True},
             {"ep.size": 2, "train.global_batch_size": 8, "offload.activations": True, "precision": "fp8"},
             [],
@@ -337,7 +413,16 @@ def test_paths_keep_their_meaning_in_another_folder(translate, tmp_path):
         ("lora_r: 8", "", "ax.yml:19: adapter needs lora_r"),
         ("- path: team/talks", "- shards: 2", "ax.yml:7: datasets[0].path is missing"),
         ("flash_attention: true", "rl: kto", "ax.yml:40: rl=kto cannot be translated"),
-        ("flash_attention: true", "reward_model: true", "ax.yml:40: reward_model cannot be translated"),
+        ("flash_attention: true", "reward_model: true\nrl: dpo", "ax.yml:41: rl and reward_model name two"),
+        ("LlamaForCausalLM", "AutoModelForSequenceClassification", "ax.yml:2: model_type names a classifier"),
+        ("flash_attention: true", "rl: grpo", "trl.reward_funcs must list the rewards"),
+        ("flash_attention: true", "rl: grpo\ntrl: {reward_funcs: [a/b, c/d]}", "at most one reward model"),
+        (
+            "flash_attention: true",
+            "rl: grpo\ntrl: {reward_funcs: [a.b], loss_type: cispo}",
+            "ax.yml:41: trl.loss_type=cispo cannot be translated",
+        ),
+        ("base_model", "model_name_or_path", "ax.yml is a config of TRL"),
         ("flash_attention: true", "rl: dpo\ndpo_loss_type: hinge", "ax.yml:41: dpo_loss_type cannot be"),
         ("base_model", "model", "ax.yml has no base_model"),
         ("lora_dropout: 0.1", "lora_dropout: 1", "lora.dropout=1.0 would drop everything"),
