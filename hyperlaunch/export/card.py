@@ -12,6 +12,7 @@ from typing import Any
 from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.yaml_file import dump_yaml
 from hyperlaunch.export.checks import head_fields
+from hyperlaunch.export.configs import GENERATION_CONFIG
 from hyperlaunch.export.private import hub_id, public_data_sets, public_name, public_recipe
 from hyperlaunch.hub.downloads import commit_of
 from hyperlaunch.hub.model_files import CONFIG, read_json
@@ -41,6 +42,7 @@ class Card:
         adapter = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else None
         base = adapter["base_model_name_or_path"] if adapter else self.run.model.pretrained
         has_class = adapter is None and (folder / CONFIG).exists()
+        can_load = has_class or (adapter and base and self.built.hub_config)
         parts = [
             f"---\n{dump_yaml(self._metadata(base, adapter is not None, has_class))}---",
             f"# {self._kind().capitalize()}" + (", as a LoRA adapter" if adapter else ""),
@@ -49,11 +51,7 @@ class Card:
             self._data(),
             "## Results",
             *self._results(),
-            *(
-                self._loading(base, folder)
-                if has_class or (adapter and base and self.built.hub_config)
-                else ()
-            ),
+            *(self._loading(adapter, folder) if can_load else ()),
             "## Recipe",
             "These keys differ from their defaults. Files go by their names alone, and `(withheld)` stands "
             "for what could be private.",
@@ -115,35 +113,50 @@ class Card:
         return ["\n".join(lines), " ".join(notes)]
 
     def _figures(self) -> Iterator[str]:
-        """Of the last rows up to the checkpoint's step."""
+        """Of the last rows up to the checkpoint's step. The epoch, which both have, stands once."""
         for file in (EVAL_FILE, METRICS_FILE):
             last: dict[str, Any] = {}
             for row in read_rows(run_folder_of(self.saved.folder) / file):
                 last = row if type(row.get("step")) is int and row["step"] <= self.saved.step else last
             for name, value in last.items():
-                if name.removeprefix("eval_") not in _NO_RESULTS and isinstance(value, int | float):
+                is_result = name.removeprefix("eval_") not in _NO_RESULTS and isinstance(value, int | float)
+                if is_result and (file, name) != (EVAL_FILE, "epoch"):
                     yield f"| {_code(name).replace('|', '/')} | {value:.6g} | {last['step']:,} |"
 
-    def _loading(self, base: str | None, folder: Path) -> list[str]:
+    def _loading(self, adapter: dict[str, Any] | None, folder: Path) -> list[str]:
         auto = (
             "AutoModelForImageTextToText" if is_multimodal(self.built.hub_config) else "AutoModelForCausalLM"
         )
         auto = "AutoModelForSequenceClassification" if self.built.labels else auto
-        lines = [f"from transformers import {auto}, AutoTokenizer", ""]
-        lines += ['name = "."  # this folder, or its id on the hub']
+        imports = [f"from transformers import {auto}, AutoTokenizer"]
+        lines = ['name = "."  # this folder, or its id on the hub']
         if (folder / "tokenizer.json").exists():
             lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
-        if (folder / CONFIG).exists():
+        if adapter is None:
             lines.append(f"model = {auto}.from_pretrained(name)")
         else:
-            fields = head_fields(self.built)
-            fields |= {"ignore_mismatched_sizes": True} if fields else {}
-            options = "".join(f", {name}={value!r}" for name, value in fields.items())
-            lines.append(f"base = {auto}.from_pretrained({public_name(base or '')!r}{options})")
-            if self.built.token_tensors:
-                lines.append(f"base.resize_token_embeddings({self.built.vocab_size})")
-            lines = ["from peft import PeftModel", *lines, "model = PeftModel.from_pretrained(base, name)"]
-        return ["## Loading", _fenced("python", "\n".join(lines) + "\n")]
+            imports.insert(0, "from peft import PeftModel")
+            lines += self._loading_base(auto, adapter)
+            if (folder / GENERATION_CONFIG).exists():  # PEFT does not read it, and it has the end tokens.
+                imports[-1] += ", GenerationConfig"
+                lines.append("base.generation_config = GenerationConfig.from_pretrained(name)")
+            lines.append("model = PeftModel.from_pretrained(base, name)")
+        parts = ["## Loading", _fenced("python", "\n".join([*imports, "", *lines, ""]))]
+        if adapter and (bits := self.run.model.quantize):
+            parts.append(f"It trained beside weights in {bits}, so load the base in those bits.")
+        return parts
+
+    def _loading_base(self, auto: str, adapter: dict[str, Any]) -> list[str]:
+        fields = head_fields(self.built)
+        fields |= {"ignore_mismatched_sizes": True} if fields else {}
+        fields |= {"revision": adapter["revision"]} if adapter.get("revision") else {}
+        options = "".join(f", {name}={value!r}" for name, value in fields.items())
+        lines = [
+            f"base = {auto}.from_pretrained({public_name(adapter['base_model_name_or_path'])!r}{options})"
+        ]
+        if self.built.token_tensors:
+            lines.append(f"base.resize_token_embeddings({self.built.vocab_size})")
+        return lines
 
 
 def _code(text: str) -> str:

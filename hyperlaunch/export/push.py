@@ -27,10 +27,12 @@ _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write the
 
 def check_repository(name: str, is_public: bool) -> bool:
     """Refuse one that cannot be pushed to as asked. Returns whether the upload will be private."""
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import HfApi, errors, get_token
 
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         raise InputError(f"--push {without_credentials(name)} is no name of a repository. Use OWNER/NAME.")
+    if get_token() is None:
+        raise InputError(f"--push {name}: you are not logged in to the hub. {_LOG_IN}")
     try:
         is_private = HfApi().model_info(name, timeout=TIMEOUT_S).private
     except errors.HFValidationError as error:

@@ -11,7 +11,7 @@ from hyperlaunch.cli.main import main
 from hyperlaunch.export.command import export
 from hyperlaunch.export.private import public_name
 from hyperlaunch.export.push import push
-from tests.data.making import write_records
+from tests.data.making import chat, write_records
 from tests.heads.bases import labelled, save_base
 from tests.heads.bases import tune as tune_head
 from tests.hub_server import NAME, TOKEN, serving_hub
@@ -48,6 +48,22 @@ def test_the_card_has_the_base_the_data_the_recipe_and_the_results_of_its_step(t
         assert f"| `{name}` | {rows(tmp_path / 'run', file)[1][name]:.6g} | 2 |" in card.text
     recipe = yaml.safe_load(block(card.text, "yaml"))
     assert (recipe["lora"]["rank"], recipe["optimizer"]) == (2, {"lr": 0.02})
+    assert f"from_pretrained({NAME!r}, revision={commit!r})" in block(card.text, "python")
+
+
+@pytest.mark.slow
+def test_the_cards_code_gives_an_adapter_the_end_tokens_of_its_training(tmp_path, monkeypatch):
+    save_base(tmp_path / "base", "llama", eos_token_id=None)
+    write_records(tmp_path / "data.jsonl", [chat("ab", "cd")] * 8)
+    held_out = f"data.eval_path={tmp_path / 'data.jsonl'}"
+    tune_head(tmp_path, "run", "lora.rank=2 train.epochs=1 train.steps=null", held_out)
+    export(tmp_path / "run", tmp_path / "out", adapter=True)
+    text, loaded = (tmp_path / "out/README.md").read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    exec(block(text, "python").replace('"."', '"out"'), loaded)
+    ends = json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"]
+    assert ends and loaded["model"].generation_config.eos_token_id == ends
+    assert text.count("`epoch`") == 1
 
 
 @pytest.mark.parametrize("adapter", [False, True])
@@ -129,6 +145,9 @@ def test_a_push_is_private_replaces_an_earlier_one_and_spares_a_public_repositor
     tune(tmp_path, "run", "lora.rank=2", "train.steps=1")
     status, said = pushing("unused", name="https://me:hush@example.org/model")
     assert status and "OWNER/NAME" in said and "hush" not in said and not hub.requests
+    status, said = pushing("unused")
+    assert status and "not logged in" in said and not (tmp_path / "unused").exists()
+    monkeypatch.setenv("HF_TOKEN", "hf_that_may_not_write")
     status, said = pushing("kept")
     assert status and "hf auth login" in said and "config.json" in files("kept") and hub.is_private is None
 
