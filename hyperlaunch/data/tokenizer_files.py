@@ -10,6 +10,7 @@ from typing import Any
 from hyperlaunch.config.schema.data import DataConfig
 from hyperlaunch.data.sources.text import read_text
 from hyperlaunch.data.tekken import TEKKEN, converted
+from hyperlaunch.data.word_pieces import WORD_PIECES, from_word_pieces
 from hyperlaunch.errors import InputError
 from hyperlaunch.hub.downloads import download
 
@@ -174,16 +175,19 @@ def find_tokenizer(config: DataConfig, pretrained_dir: Path | None) -> Tokenizer
     main = readable_folder(path) / "tokenizer.json" if path.is_dir() else path
     if not main.is_file():
         raise InputError(
-            f"data.tokenizer: {path} has no tokenizer.json. Name a folder that has one; transformers writes "
-            "it with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+            f"data.tokenizer: {path} has no tokenizer.json. Name a folder that has one. transformers writes "
+            "it with AutoTokenizer.from_pretrained(MODEL).save_pretrained(NEW_FOLDER)."
         )
     return TokenizerFiles(main, template, config.fields.as_chat, config.add_tokens, bool(config.pictures))
 
 
 def readable_folder(folder: Path) -> Path:
-    """The folder itself, unless it has its tokenizer only in Mistral's format."""
-    is_tekken = (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists()
-    return _from_tekken(folder / TEKKEN) if is_tekken else folder
+    """The folder itself, unless it has its tokenizer only in Mistral's format or in BERT's."""
+    if (folder / "tokenizer.json").exists():
+        return folder
+    if (folder / TEKKEN).exists():
+        return _from_tekken(folder / TEKKEN)
+    return from_word_pieces(folder) if (folder / WORD_PIECES).exists() else folder
 
 
 def _from_tekken(file: Path) -> Path:
