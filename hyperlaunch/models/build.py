@@ -130,7 +130,7 @@ def _with_pretrained(built: BuiltModel, folder: Path, weights: bool) -> BuiltMod
         }
         if new:
             layers = ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in new))
-            notes.append(f"The pretrained model has no fitting head. Drawn from run.seed: {layers}.")
+            notes.append(f"The pretrained model has no fitting head, so a new run draws {layers}.")
         elif head:
             notes.append("The pretrained model has a fitting head, from which a new run starts.")
     if pretrained is not None and (ignored := pretrained.ignored):

@@ -34,12 +34,21 @@ _IF_MEANT = "If that is what you want, add checkpoint.allow_changes=true."
 
 
 class InitialWeights:
-    """`saved` is the checkpoint that the launch starts from, if any. Collective."""
+    """`saved` is the checkpoint that the launch starts from, if any. Collective.
+
+    With `is_new_run` it is another run's, and so need not have this model's head.
+    """
 
     def __init__(
-        self, config: ModelConfig, model: BuiltModel, saved: Reader | None, allow_changes: bool, world: World
+        self,
+        config: ModelConfig,
+        model: BuiltModel,
+        saved: Reader | None,
+        allow_changes: bool,
+        world: World,
+        is_new_run: bool = False,
     ) -> None:
-        self._finder = _Finder(config, model, allow_changes, world, log.info)
+        self._finder = _Finder(config, model, allow_changes, is_new_run, world, log.info)
         self.checkpoint = saved.folder if saved else None
         self.model, self.base = self._finder.of_checkpoint(saved) if saved else self._finder.of_new_run()
         """The model with the sources of those values, and the weights that its checkpoints leave out."""
@@ -57,6 +66,7 @@ class _Finder:
     config: ModelConfig
     model: BuiltModel
     allow_changes: bool
+    is_new_run: bool
     world: World
     say: Callable[[str], None]
 
@@ -123,6 +133,9 @@ class _Finder:
             return partial(fill_grown, partial(saved.fill, name), stored, new_rows_are_zero=True)
         if has_grown and name in self.model.token_tensors:
             return partial(fill_grown, partial(saved.fill, name), stored)
+        if self.is_new_run and name in head_tensors(self.model.module):
+            self.say(f"{saved.folder} has another number of outputs, so this run begins {name} anew.")
+            return self.model.sources[name]
         raise InputError(
             f"{name} has shape {list(shape)} in this model and {list(stored)} in {saved.folder}. "
             "Use the model that the checkpoint was saved from."
@@ -133,7 +146,7 @@ class _Finder:
         names = [name for name in names if name in saved.shapes or not (tower and tower.holds(name))]
         missing = [name for name in names if name not in saved.shapes]
         unused = [name for name in saved.shapes if name not in names]
-        if (head := head_tensors(self.model.module)) and set(head) <= set(missing):
+        if self.is_new_run and (head := head_tensors(self.model.module)) and set(head) <= set(missing):
             # A language model becomes a classifier or a reward model, which has no use for its output layer.
             self.say(f"{saved.folder} has no head, so this run begins one.")
             names, missing = ([name for name in each if name not in head] for each in (names, missing))

@@ -10,7 +10,7 @@ from hyperlaunch.config.schema.objective import ObjectiveConfig
 from hyperlaunch.data.load import Data, load_data
 from hyperlaunch.data.samples import TOKEN_TYPES
 from hyperlaunch.data.scored.backbone import Backbone
-from hyperlaunch.data.scored.labels import find_labels, listed
+from hyperlaunch.data.scored.labels import find_labels, listed, refuse_other_order
 from hyperlaunch.data.scored.rows import LabelledBuilder, ScoredPairBuilder, refuse_unlabelled
 from hyperlaunch.data.sources.find import find_sources
 from hyperlaunch.data.sources.formats import RECORDS
@@ -84,11 +84,14 @@ class Classify(_WithHead):
 
     def pinned(self, config: ObjectiveConfig, earlier: ObjectiveConfig) -> ObjectiveConfig:
         """The outputs of a checkpoint's head keep their meaning, whichever classes the data has now."""
+        refuse_other_order(config.labels, earlier.labels, "the checkpoint")
         return replace(config, labels=config.labels or earlier.labels)
 
     def settled(self, job: Job, downloads_data: bool = True) -> Job:
         job = super().settled(job, downloads_data)
+        of_model = _backbone_of(job).labels
         if self._config.labels:
+            refuse_other_order(self._config.labels, of_model, "model.pretrained")
             return job
         data = job.recipe.data
         sources = [source for each in find_sources(data) for source in each]
@@ -97,7 +100,7 @@ class Classify(_WithHead):
         for source in sources:
             refuse_unlabelled(source)
         files = [file for source in sources for file in source.fetched().of_format(*RECORDS)]
-        labels = find_labels(files, data.fields, _backbone_of(job).labels)
+        labels = find_labels(files, data.fields, of_model)
         return job.with_sections(objective=replace(self._config, labels=labels))
 
     def name_document(self, number: int) -> str:

@@ -75,7 +75,9 @@ def initial_weights(
         model = with_new_tokens(model, saved, data, world)
     if model.trained_tokens:
         log.info(describe_trained_tokens(model, data))
-    return InitialWeights(run.model, model, saved, run.checkpoint.allow_changes, world)
+    return InitialWeights(
+        run.model, model, saved, run.checkpoint.allow_changes, world, is_new_run=not resumes
+    )
 
 
 def settle_compiling(

@@ -178,6 +178,45 @@ def test_a_language_models_checkpoint_gets_a_head_from_the_seed(tmp_path):
     for name, seed in (("first", 0), ("again", 0), ("other", 1)):
         assert "has no head" in tune(tmp_path, name, SMALL, keys, f"run.seed={seed}")
     assert column(tmp_path / "first") == column(tmp_path / "again") != column(tmp_path / "other")
+    run = load_run(tmp_path / "sft", ["objective=reward", ON_ITSELF.format(tmp_path)])
+    with pytest.raises(InputError, match="would start untrained"):
+        run_here(evaluate_run, preflight_eval(Job(run), 1))
+
+
+@pytest.mark.slow
+def test_a_classifier_gets_other_classes_and_keeps_its_own_in_their_order(tmp_path):
+    write_records(tmp_path / "data.jsonl", labelled(8))
+    save_base(tmp_path / "base", "distilbert")
+    tune(tmp_path, "run", "objective=classify objective.labels=[a,b,c]")
+    write_export(tmp_path / "run", tmp_path / "out", check=False)
+    from_run = f"objective=classify checkpoint.init_from={tmp_path / 'run'}"
+    for start in (from_run, f"objective=classify model.pretrained={tmp_path / 'out'}"):
+        with pytest.raises(InputError, match="has learned them as a, b, c"):
+            tune(tmp_path, "refused", start, "objective.labels=[B,a,c]")
+
+    # Neither an evaluation nor a resume may draw a head in place of the one that has trained.
+    wider = "objective.labels=[a,b,c,d]"
+    with pytest.raises(InputError, match=r"classifier\.weight has shape"):
+        run = load_run(tmp_path / "run", [wider, ON_ITSELF.format(tmp_path)])
+        run_here(evaluate_run, preflight_eval(Job(run), 1))
+    with pytest.raises(InputError, match=r"classifier\.weight has shape"):
+        tune(tmp_path, "run", "objective=classify train.steps=3 checkpoint.allow_changes=true", wider)
+
+    tune(tmp_path, "wider", from_run, wider, "optimizer.lr=1e-30")
+    write_export(tmp_path / "wider", tmp_path / "wider_out", check=False)
+    before, after = (load(tmp_path / name)[0] for name in ("out", "wider_out"))
+    assert after.classifier.out_features == 4
+    torch.testing.assert_close(after.pre_classifier.weight, before.pre_classifier.weight)
+
+
+@pytest.mark.slow
+def test_an_encoder_whose_tokenizer_is_only_a_list_of_word_pieces(tmp_path):
+    base = save_base(tmp_path / "base", "bert", 3)
+    numbers = transformers.AutoTokenizer.from_pretrained(base).get_vocab()
+    (base / "vocab.txt").write_text("\n".join(sorted(numbers, key=numbers.get)))
+    (base / "tokenizer.json").unlink()
+    assert_step_of_transformers(tmp_path, "classify", labelled(8))
+    assert load(tmp_path / "out")[1].get_vocab() == numbers
 
 
 @pytest.mark.slow

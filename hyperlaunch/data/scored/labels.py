@@ -132,6 +132,16 @@ def find_labels(files: Sequence[Path], fields: FieldsConfig, of_model: Sequence[
     return tuple(names)
 
 
+def refuse_other_order(names: Sequence[str], of_head: Sequence[str], owner: str) -> None:
+    """A head that has learned these very classes would start by giving each the name of another."""
+    ours, theirs = ([name.casefold() for name in each] for each in (names, of_head))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise InputError(
+            f"objective.labels has the classes of {owner} in another order, and its head has learned them as "
+            f"{listed(of_head)}. Use that order."
+        )
+
+
 def listed(names: Sequence[str]) -> str:
     """For a terminal, which a name must not drive."""
     first = [name if name.isprintable() else ascii(name) for name in names[:8]]
