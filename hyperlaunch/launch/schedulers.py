@@ -52,7 +52,8 @@ def refuse_lone_process() -> None:
 
 
 def _variables_that_count_more_than(most: int) -> list[str]:
-    counts = _COPY_COUNTS + _RANK_COUNTS if most == 1 else _COPY_COUNTS
+    # Kubeflow's WORLD_SIZE counts the ranks, also those of a job with one node.
+    counts = _COPY_COUNTS + _RANK_COUNTS if most == 1 and _number("PET_NNODES") != 1 else _COPY_COUNTS
     numbers = _COPY_NUMBERS + _RANK_NUMBERS if most == 1 else _COPY_NUMBERS
     too_many = [name for name in counts if _number(name) > most]
     return too_many + [name for name in numbers if _number(name) >= most]

@@ -185,6 +185,7 @@ def test_one_of_several_copies_does_not_train_alone(tmp_path, monkeypatch, varia
     ("variables", "nnodes"),
     [
         ("WORLD_SIZE=1 RANK=0 PET_NNODES=1", "1"),
+        ("WORLD_SIZE=8 RANK=0 PET_NNODES=1 PET_NPROC_PER_NODE=8", "1"),  # a PyTorchJob with one pod
         ("SLURM_NNODES=1 SLURM_NTASKS=8 SLURM_PROCID=0", "1"),  # A batch script, which runs once.
         ("WORLD_SIZE=16 RANK=8 PET_NNODES=2 PET_NODE_RANK=1", "2"),
         ("SLURM_NNODES=3 SLURM_STEP_NUM_TASKS=3 SLURM_PROCID=2", "1:4"),
