@@ -93,6 +93,13 @@ def test_compose_reaches_a_server_on_its_host_and_may_write_its_folder(tmp_path_
     assert {"type": "bind", "source": folder, "target": folder, "read_only": False} in node["volumes"]
 
 
+@pytest.mark.parametrize("override", ["generation.server_dir=/dev/shm", "data.path=/dev/shm/*.jsonl"])
+def test_compose_leaves_shared_memory_writable(override):
+    for service in yaml.safe_load(compose_file(*grpo(MODEL, override)))["services"].values():
+        (bind,) = (each for each in service["volumes"][:-1] if each["target"] == "/dev/shm")
+        assert not bind["read_only"]
+
+
 def test_slurm_starts_the_server_on_the_last_gpus_and_ends_it(tmp_path):
     run, keys = grpo(
         MODEL,

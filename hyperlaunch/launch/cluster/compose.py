@@ -23,7 +23,7 @@ from hyperlaunch.config.schema.table import run_to_tree
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
 from hyperlaunch.launch.cluster.server import API_KEY, ServerBeside, ranks_beside_server, server_beside
 from hyperlaunch.launch.cluster.service_settings import service_settings
-from hyperlaunch.launch.machine import count_cores, count_gpus, has_gpu_driver
+from hyperlaunch.launch.machine import SHARED_MEMORY, count_cores, count_gpus, has_gpu_driver
 from hyperlaunch.machine.urls import is_url
 from hyperlaunch.version import __version__
 
@@ -117,9 +117,8 @@ def _server_service(server: ServerBeside, node: dict[str, Any], name: str, first
     """It shares the node's loopback, and its processes, which all end when the node's first one does."""
     of_hub = {key: value for key, value in node["environment"].items() if key.startswith("HF_")}
     *binds, cache = node["volumes"]
-    binds = [
-        bind | {"read_only": bind["read_only"] or bind["target"] not in of_hub.values()} for bind in binds
-    ]
+    written = (*of_hub.values(), str(SHARED_MEMORY))
+    binds = [bind | {"read_only": bind["read_only"] or bind["target"] not in written} for bind in binds]
     # Its image has neither this user nor a home for one.
     environment = {"USER": "vllm", "HOME": "/cache/vllm", "HF_HOME": "/cache/huggingface"}
     return {
@@ -170,7 +169,7 @@ def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -
     mounts = dict.fromkeys(outputs, False) | {path: False for path in of_settings if path.is_dir()}
     for path in sorted(inputs):
         if not any(path.is_relative_to(mounted) for mounted in mounts):
-            mounts[path] = True
+            mounts[path] = path != SHARED_MEMORY  # Processes talk through it.
     return [
         {"type": "bind", "source": _literal(str(path)), "target": _literal(str(path)), "read_only": read_only}
         for path, read_only in sorted(mounts.items())
