@@ -201,3 +201,26 @@ def test_the_dockerfile_builds_the_images_that_generated_files_name_and_not_as_r
         assert f"--target {device} -t hyperlaunch:{__version__}-{device}" in text
         stage = text.partition(f" AS {device}\n")[2].partition("\nFROM")[0]
         assert "USER trainer" in stage
+
+
+@pytest.mark.parametrize(
+    ("uri", "folders"),
+    [
+        ("", {"project"}),
+        ("sqlite:///{}/store/mlflow.db", {"store", "project"}),
+        ("file://{}/store", {"store"}),
+        ("{}/store", {"store"}),
+        ("http://127.0.0.1:5000", set()),
+    ],
+)
+def test_a_local_store_of_mlflow_can_be_written(tmp_path, monkeypatch, uri, folders):
+    for name in ("project", "store", "runs"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.format(tmp_path))
+    keys = ["+recipe=tiny", f"run.dir={tmp_path}/runs/a", "log.mlflow_experiment=a"]
+    text = compose_file(compose(keys), keys)
+    binds = yaml.safe_load(text)["services"]["node0"]["volumes"][:-1]
+    written = {bind["target"] for bind in binds if not bind["read_only"]}
+    assert {name for name in ("project", "store") if str(tmp_path / name) in written} == folders
+    assert text.count("MLFLOW_TRACKING_URI") == 1

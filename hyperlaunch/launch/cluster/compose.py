@@ -22,7 +22,7 @@ from hyperlaunch.config.schema.run import Run
 from hyperlaunch.config.schema.table import run_to_tree
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
 from hyperlaunch.launch.cluster.server import API_KEY, ServerBeside, ranks_beside_server, server_beside
-from hyperlaunch.launch.cluster.service_settings import service_settings
+from hyperlaunch.launch.cluster.service_settings import mlflow_folders, service_settings
 from hyperlaunch.launch.machine import SHARED_MEMORY, count_cores, count_gpus, has_gpu_driver
 from hyperlaunch.machine.urls import is_url
 from hyperlaunch.version import __version__
@@ -153,7 +153,7 @@ def _literal(text: str) -> str:
 
 
 def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -> list[dict[str, Any]]:
-    """The run folder and the hub's cache to write, and all else that the run names to read."""
+    """The run folder, MLflow's store and the hub's cache to write, and all other paths to read."""
     keys = {name: value for name, value in written_tree(run, paths_too=False).items() if name != "vars"}
     # Text from the environment may be a secret that only looks like a path.
     existing = [path for path in _paths_in(run_to_tree(run) | {"run": None}) if os.path.exists(path)]
@@ -166,6 +166,7 @@ def _mounts(run: Run, overrides: Sequence[str], of_settings: Collection[Path]) -
     inputs = {path for given in inputs for path in (given, given.resolve()) if path != path.parent}
     written = (run.run.dir, run.generation.server_dir)
     outputs = [_existing_part(Path(folder)) for folder in written if folder and not is_url(folder)]
+    outputs += map(_existing_part, mlflow_folders()) if run.log.mlflow_experiment else []
     mounts = dict.fromkeys(outputs, False) | {path: False for path in of_settings if path.is_dir()}
     for path in sorted(inputs):
         if not any(path.is_relative_to(mounted) for mounted in mounts):

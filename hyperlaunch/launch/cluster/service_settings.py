@@ -1,6 +1,7 @@
 """Which of the caller's settings for the hub, the trackers, buckets and NCCL a container gets."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,8 +55,17 @@ def service_settings(host_network: bool, uses_bucket: bool) -> ServiceSettings:
     if "HF_HOME" not in paths and offline.upper() in ("1", "ON", "YES", "TRUE"):
         paths["HF_HOME"] = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
     mounted = {name: path for name, path in paths.items() if os.path.exists(path)}
-    others = [name for name in given if name not in mounted]
+    others = [name for name in given if name not in (*mounted, *USUAL)]
     left_out = [name for name in others if name in paths or given[name].startswith("/")]
     passed = [*USUAL, *(_INTERFACES if host_network else ())]
     passed += [name for name in others if name not in left_out]
     return ServiceSettings(passed, mounted, left_out)
+
+
+def mlflow_folders() -> list[Path]:
+    """Those that a local store writes to. It keeps a database's artifacts in `./mlruns`."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    if uri.startswith("sqlite:///"):
+        return [Path(os.path.abspath(uri.removeprefix("sqlite:///"))).parent, Path.cwd() / "mlruns"]
+    folder = re.sub("^file:(//)?", "", uri)
+    return [] if re.match(r"databricks\b|[\w+-]+:", folder) else [Path(os.path.abspath(folder))]
