@@ -134,6 +134,7 @@ def test_a_model_of_its_own_shape_is_served_from_the_runs_first_weights():
         ("generation.server=https://localhost:8000", "no address for a server beside"),
         ("generation.server=http://localhost", "no address for a server beside"),
         ("run.dir=s3://bucket/run", "generation.server_dir"),
+        ("generation.server_args=['--header=${oc.env:VLLM_API_KEY}']", "server_args reads VLLM_API_KEY"),
         ("generation.server_gpus=8", "leaves none of a node's 8 GPUs"),
     ],
 )

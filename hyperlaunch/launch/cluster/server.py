@@ -23,6 +23,7 @@ LATEST = "latest"
 """In the folder of weights, a link to the newest whole ones."""
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
 _START_S = 1800  # A first start downloads the model and compiles it.
+_IN_THE_COMMAND = ("generation.server_args", "data.processor_args")
 _WHEN_WRITTEN = 'until [ -e "$0" ]; do sleep 1; done; exec "$@"'
 
 
@@ -68,6 +69,12 @@ def server_beside(run: Run, shared_dir: str | None = None) -> ServerBeside | Non
             f"generation.server={config.server} is no address for a server beside the run. Use "
             "http://localhost:8000, or generation.server_gpus=0 to start the server yourself."
         )
+    for reference in run.references:
+        if reference.variables and reference.name.startswith(_IN_THE_COMMAND):
+            raise InputError(
+                f"{reference.name} reads {' and '.join(reference.variables)}, and the server's command would "
+                "show the value. Write it out if it is no secret."
+            )
     settled: dict[str, object] = {}
     if shared_dir and config.server_dir is None:
         settled["generation.server_dir"] = escaped(shared_dir)
