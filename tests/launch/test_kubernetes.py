@@ -233,6 +233,30 @@ def test_the_server_runs_beside_the_trainer_and_shares_its_weights(objects):
     assert weights in server["volumeMounts"] and weights in trainer["volumeMounts"]
     assert any(word.startswith(weights["mountPath"]) for word in server["command"])
     assert "--host=127.0.0.1" in server["command"]
+    assert {"HF_TOKEN", "HF_ENDPOINT", "HTTPS_PROXY"} <= {each["name"] for each in server["env"]}
+
+
+@pytest.mark.parametrize(
+    ("server", "key"),
+    [("http://localhost:8000", "model.pretrained"), ("http://vllm:8000", "generation.server_dir")],
+)
+def test_what_the_server_reads_must_lie_on_a_volume(project, capsys, server, key):
+    keys = ["objective=grpo", "objective.rewards=[hyperlaunch.rewards.exact_match]", "train.seq_len=512"]
+    keys += [
+        "data.path=s3://b/p.jsonl",
+        "run.dir=s3://b/r",
+        f"generation.server={server}",
+        f"{key}=/shared/a",
+    ]
+    assert main(["kubernetes", *keys]) == 2
+    assert f"{key}=/shared/a lies on no --volume" in capsys.readouterr().err
+    assert main(["kubernetes", *keys, "--volume=shared:/shared"]) == 0
+
+
+def test_mlflow_needs_a_store_that_outlives_the_pod(project, capsys):
+    for flags, is_needed in (([], True), ([f"--volume=work:{project}"], False)):
+        assert main(["kubernetes", "+recipe=tiny", "log.mlflow_experiment=a", *flags]) == 0
+        assert ("key: MLFLOW_TRACKING_URI\n" in capsys.readouterr().out) == is_needed
 
 
 def test_a_replaced_pod_waits_until_its_own_name_leads_to_it(monkeypatch):

@@ -25,7 +25,7 @@ from hyperlaunch.data.load import check_sources
 from hyperlaunch.errors import InputError
 from hyperlaunch.launch.cluster import secret
 from hyperlaunch.launch.cluster.restart_command import run_name, train_arguments
-from hyperlaunch.launch.cluster.server import server_beside
+from hyperlaunch.launch.cluster.server import has_published_shape, server_beside
 from hyperlaunch.launch.kubernetes.options import DEFAULT_CLAIM, Claim, Options, is_on
 from hyperlaunch.launch.kubernetes.own_files import own_files
 from hyperlaunch.launch.kubernetes.pod import TRAINER, Pod, callers_places
@@ -56,6 +56,7 @@ def manifest(run: Run, overrides: Sequence[str], options: Options) -> str:
     if has_endpoint:
         settled["launch.rdzv_endpoint"] = f"{name}-0.{name}:{DEFAULT_PORT}"
     server = server_beside(run, _WEIGHTS)
+    _check_servers_folders(run, claims, is_beside=server is not None)
     pod = Pod(
         name=name,
         options=options,
@@ -66,7 +67,7 @@ def manifest(run: Run, overrides: Sequence[str], options: Options) -> str:
         ],
         device=device,
         num_ranks=num_ranks,
-        needed_secrets=_needed_secrets(run, overrides),
+        needed_secrets=_needed_secrets(run, overrides, claims),
         claims=claims,
         files=files,
         server=server,
@@ -113,14 +114,35 @@ def _with_run_dir(claims: Sequence[Claim], run_dir: str, name: str) -> Sequence[
     )
 
 
-def _needed_secrets(run: Run, overrides: Sequence[str]) -> list[str]:
+def _check_servers_folders(run: Run, claims: Sequence[Claim], is_beside: bool) -> None:
+    """The server has another image, or even another pod. Else the GPUs would wait for it until a deadline."""
+    config = run.generation
+    if is_beside and has_published_shape(run):
+        key, folder = "model.pretrained", run.model.pretrained
+    elif config.server is not None and not config.address.is_on_each_node:
+        key, folder = "generation.server_dir", config.server_dir
+    else:
+        return
+    if folder and os.path.isabs(folder) and not is_on(claims, Path(folder)):
+        raise InputError(
+            f"{key}={shown(folder)} lies on no --volume, so the vLLM server cannot read it. Put it on a "
+            "volume, and add --volume CLAIM:PATH."
+        )
+
+
+def _needed_secrets(run: Run, overrides: Sequence[str], claims: Sequence[Claim]) -> list[str]:
     """A variable that is not set here has a default in the recipe."""
     names = [name for name in environment_variables(overrides) if name in os.environ]
     names = [name for name in names if name not in (*callers_places(), "PATH")]
     if odd := next((name for name in names if not re.fullmatch(r"[\w.-]+", name, re.ASCII)), None):
         raise InputError(f"A Secret cannot hold the variable {shown(odd)}. Use letters, digits and _.")
-    shares_no_folder = run.launch.node_counts[-1] > 1 and is_url(run.run.dir)
-    return list(dict.fromkeys([*names, *[secret.VARIABLE] * shares_no_folder]))
+    if run.launch.node_counts[-1] > 1 and is_url(run.run.dir):
+        names.append(secret.VARIABLE)
+    if run.log.mlflow_experiment and not is_on(
+        claims, Path.cwd()
+    ):  # Its default store would go with the pod.
+        names.append("MLFLOW_TRACKING_URI")
+    return list(dict.fromkeys(names))
 
 
 def _metadata(name: str) -> dict[str, Any]:

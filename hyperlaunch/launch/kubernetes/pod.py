@@ -16,6 +16,8 @@ TRAINER = "trainer"
 GPU = "nvidia.com/gpu"
 _GRACE_S = 300  # for one step and one save
 _IMAGES_GROUP = 1000
+# The server gets no other keys of the Secret but its own, and so none of a bucket's.
+_WAY_TO_THE_HUB = ("HF_ENDPOINT", "HTTPS_PROXY", "NO_PROXY", "https_proxy", "no_proxy")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Pod:
             "command": list(map(literal, server.command)),
             "env": [
                 *_values(server.environment),
-                *(self._from_secret(name, optional=True) for name in server.secrets),
+                *(self._from_secret(name, optional=True) for name in (*server.secrets, *_WAY_TO_THE_HUB)),
             ],
             "resources": {"limits": {GPU: str(server.num_gpus)}},
             "volumeMounts": [mount for mount in mounts if mount["name"] not in ("home", "files")],
