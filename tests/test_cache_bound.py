@@ -68,6 +68,19 @@ def test_the_least_recently_used_of_any_kind_go_first(root):
     assert len(list(root.glob("data/*/*/*"))) == 2  # the entry and its lock
 
 
+def test_inductors_files_go_first_once_they_fill_half_of_the_cache_and_no_run_holds_them(root):
+    old = program(root, 1, 900)
+    for name in "abcd":
+        inductor = make(root, f"inductor/{1:016x}", 0, name)
+    cache.hold(inductor)
+    cache.trim()
+    assert inductor.exists() and not old.exists()
+    old = program(root, 1, 900)
+    end_the_run()
+    cache.trim()
+    assert old.exists() and not inductor.exists()
+
+
 def test_what_is_not_an_entry_is_neither_counted_nor_removed(root, tmp_path):
     names = ["notes.txt", "programs/mine.py", "data/train.jsonl", "data/v4/tokens/mine/a", "inductor/ab/c.py"]
     others = [make(root, name, 9000) for name in names]

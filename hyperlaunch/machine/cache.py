@@ -233,10 +233,13 @@ def _remove_oldest(most_bytes: int, purpose: str | None = None) -> int:
     """Measure the entries, and bring all, or those of `purpose`, below `most_bytes`. Returns the gain."""
     with _usage() as before:
         pass
-    entries = sorted(_entries(), key=lambda entry: entry.used_at)
-    sizes: Counter[str] = Counter()
+    entries, sizes = list(_entries()), Counter[str]()
     for entry in entries:
         sizes[entry.purpose] += entry.size
+        # Every run on CPUs uses Inductor's one entry, and adds to it. So it would never be the oldest.
+        if entry.purpose == "inductor" and entry.size > most_bytes / 2:
+            entry.used_at = 0.0
+    entries.sort(key=lambda entry: entry.used_at)
     total = sizes[purpose] if purpose else sizes.total()
     excess = total - _FILL * most_bytes if total > most_bytes else 0
     # A launcher does not hold what its ranks have used, and the same command will want that again.
