@@ -93,8 +93,9 @@ def compare(runs: Sequence[RunResults]) -> Comparison:
 
 
 def _name(run: RunResults, relative: str) -> str:
-    """A URL that shares no bucket with the others stands whole."""
-    return str(run.folder) if is_url(relative) else relative
+    """A folder that shares nothing with the others, or a URL that shares no bucket, stands whole."""
+    is_whole = is_url(relative) or f"/{relative}" == str(run.folder)
+    return str(run.folder) if is_whole else relative
 
 
 def _answers(run: RunResults) -> list[list[Answers]]:

@@ -39,7 +39,7 @@ class RunResults:
     @property
     def has_rewards(self) -> bool:
         """Then its losses say little: that of training stays near 0, and the other is minus the reward."""
-        return "reward" in self.curves
+        return "reward" in self.curves or "eval_reward" in self.curves
 
     @property
     def last_step(self) -> int:

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from hyperlaunch.config.stored import from_plain, save_run
+from hyperlaunch.report.comparison import compare
+from hyperlaunch.report.results import RunResults
 from hyperlaunch.run_folder.lock import lock_folder
 
 RELEASED = Path(__file__).parents[1] / "samples/0.1.0/run"
@@ -49,6 +51,19 @@ def test_results_keys_and_curves(call):
     top, *_, bottom = [line for line in printed.split("\n\n")[2].splitlines() if "|" in line]
     assert re.fullmatch(r"4 \| +2{30,}", top) and re.fullmatch(r"1 \| {60,}1+", bottom)
     assert call("compare", "sweep") == printed
+
+
+def test_a_baseline_with_no_steps_shows_its_reward_and_no_loss(call):
+    write_run("base", [])
+    Path("base/eval.jsonl").write_text('{"step": 0, "eval_loss": -0.25, "eval_reward": 0.25}\n')
+    printed = call("compare", "base")
+    row = dict(zip(*tables(printed)[0], strict=True))
+    assert (row["eval reward"], row["best eval"]) == ("0.2500", "0.2500") and "loss" not in printed
+
+
+def test_folders_that_share_only_the_root_keep_it():
+    folders = ["/shared/runs/a", "/scratch/b"]
+    assert list(compare([RunResults(Path(folder)) for folder in folders]).names.values()) == folders
 
 
 def test_a_run_of_the_first_release_differs_only_in_what_it_set(call):
