@@ -69,7 +69,8 @@ def _scores(
     """The divergence, and the log-probability of each label."""
     kind, size = f"{config.divergence}_kl", target.shape[-1]
     if logits.shape[-1] > size:  # The student has more spare rows. The divergence leaves them out.
-        (divergence,) = token_scores(logits[..., :size], labels, [kind], target, temperature)
+        counted = labels.clamp(max=size - 1)  # It asks only where a label is, and one may be such a row.
+        (divergence,) = token_scores(logits[..., :size], counted, [kind], target, temperature)
         return divergence, token_logprobs(logits, labels)
     divergence, logprob = token_scores(logits, labels, [kind, "logprob"], target, temperature)
     return divergence, logprob

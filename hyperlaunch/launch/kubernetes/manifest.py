@@ -138,10 +138,8 @@ def _needed_secrets(run: Run, overrides: Sequence[str], claims: Sequence[Claim])
         raise InputError(f"A Secret cannot hold the variable {shown(odd)}. Use letters, digits and _.")
     if run.launch.node_counts[-1] > 1 and is_url(run.run.dir):
         names.append(secret.VARIABLE)
-    if run.log.mlflow_experiment and not is_on(
-        claims, Path.cwd()
-    ):  # Its default store would go with the pod.
-        names.append("MLFLOW_TRACKING_URI")
+    if run.log.mlflow_experiment and not is_on(claims, Path.cwd()):
+        names.append("MLFLOW_TRACKING_URI")  # Its default store would go with the pod.
     return list(dict.fromkeys(names))
 
 
