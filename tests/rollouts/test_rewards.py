@@ -226,7 +226,8 @@ def test_an_encoder_as_a_reward_model_reads_a_chat_as_it_was_trained_to(tmp_path
 
     from hyperlaunch.rollouts.reward_model import RewardModel
 
-    folder = write_tokenizer(tmp_path / "model", config={"eos_token": "<end>"})
+    settings = {"eos_token": "<end>", "tokenizer_class": "PreTrainedTokenizerFast"}  # not RoBERTa's marks
+    folder = write_tokenizer(tmp_path / "model", config=settings)
     text = "<start>user\ncat?<end>\n<start>assistant\n sat<end>\n"
     ids = [0, *library_ids(folder, text), 0]
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
