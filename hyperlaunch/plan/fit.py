@@ -39,7 +39,7 @@ def refuse_if_too_large(
         raise _refusal(machine, least, "at least", _ways_to_hold_the_state(job, model, target, machine))
     most = most_bytes(job, model, target) + runtime_bytes(machine.hardware, _MOST_COMMUNICATORS)
     if sampling := plan_sampling(job, model, target, machine):
-        most += sampling.weight_bytes + sampling.cache_bytes
+        most += sampling.weight_bytes + sampling.cache_bytes + sampling.reward_model_bytes
     has_a_bound = model.objective.takes_tokens and not job.recipe.pass_config.offload.is_on
     if most > machine.usable_bytes or not has_a_bound:
         captures = Captures(model)

@@ -64,12 +64,13 @@ def tower_text(tower: TowerPlan) -> str:
 def sampling_text(plan: Plan) -> str:
     assert plan.sampling is not None
     weights, cache = map(size_text, (plan.sampling.weight_bytes, plan.sampling.cache_bytes))
-    memory = (
-        f"Between steps, each rank samples with {weights} of further weights and up to {cache} of cache. "
-        f"That adds {size_text(plan.fullest.sampling_bytes)} to what it needs."
-    )
+    memory = f"Between steps, each rank samples with {weights} of further weights and up to {cache} of cache."
     if plan.job.recipe.generation.server:
         memory = "The server samples, with memory of its own."
+    if plan.sampling.reward_model_bytes:
+        memory += f" The reward model takes {size_text(plan.sampling.reward_model_bytes)} at all times."
+    if plan.fullest.sampling_bytes or not plan.job.recipe.generation.server:
+        memory += f" That adds {size_text(plan.fullest.sampling_bytes)} to what a rank needs."
     if not plan.target.batch.varies:
         return f"Sampling: {memory}"
     return (

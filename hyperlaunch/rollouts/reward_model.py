@@ -1,27 +1,30 @@
 """A trained reward model as a reward function. It lives in the worker, beside the user's functions."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import logging
 
 from hyperlaunch.data.scored.backbone import Backbone
 from hyperlaunch.rollouts.worker import BadResult, still_working
+from hyperlaunch.sampling.memory import block_bytes
 
 
 class RewardModel:
     def __init__(self, folder: str, device: str) -> None:
         logging.disable_progress_bar()
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        dtype = "auto" if device.startswith("cuda") else torch.float32
+        dtype = _dtype(AutoConfig.from_pretrained(folder), on_gpu=device.startswith("cuda"))
         model, report = AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
         if missing := report["missing_keys"]:
             raise BadResult(f"has no weights for {min(missing)}. Name a model that was trained as one.")
         self._model = model.to(device).eval()
+        model.config.get_text_config().use_cache = False
         self._backbone = Backbone.in_folder(Path(folder))
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._longest = self._backbone.most_tokens or positions
@@ -49,3 +52,17 @@ class RewardModel:
             )
         still_working()
         return self._model(input_ids=torch.tensor([ids], device=self._model.device)).logits[0, 0].item()
+
+
+@cache  # A plan asks for each layout that it tries.
+def reward_model_bytes(folder: Path, num_tokens: int, on_gpu: bool) -> int:
+    """Its weights, and a block's activations for one text. This reads only the config."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
+    size = _dtype(config, on_gpu).itemsize
+    return model.num_parameters() * size + num_tokens * block_bytes(config.get_text_config(), size)
+
+
+def _dtype(config: Any, on_gpu: bool) -> torch.dtype:
+    return config.dtype if on_gpu and config.dtype else torch.float32

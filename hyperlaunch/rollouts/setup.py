@@ -93,7 +93,7 @@ def pin_reward_model(config: ObjectiveConfig, earlier: ObjectiveConfig) -> Objec
         return replace(config, reward_model_revision=pin_model(_KEY, name, asked, stored))
 
 
-def reward_model_folder(config: ObjectiveConfig) -> dict[str, Path]:
+def reward_model_folder(config: ObjectiveConfig, weights: bool = True) -> dict[str, Path]:
     """By its key, if there is one. It downloads what is missing."""
     name, revision = config.reward_model, config.reward_model_revision
     if name is None:
@@ -108,8 +108,9 @@ def reward_model_folder(config: ObjectiveConfig) -> dict[str, Path]:
                 f"{_KEY}={name} is no model for sequence classification with one label. Name the export of a "
                 "run with objective=reward, or another reward model."
             )
-        folder = resolve_pretrained(name, revision=revision)
-        weight_files(folder)
+        folder = resolve_pretrained(name, weights, revision)
+        if weights:
+            weight_files(folder)
     return {_KEY: folder}
 
 

@@ -108,7 +108,7 @@ class BatchCost:
             logits + (num_recurrent + 2) * state * bool(num_recurrent),
             2 * (_field(config, "num_key_value_heads") or heads) * head_width * size,
             tuple(each.get("sliding_window") or math.inf for each in attending),
-            (3 * (_field(config, "intermediate_size") or 4 * width) + 8 * width) * size,
+            block_bytes(config, size),
             heads * 8 if config._attn_implementation == "eager" else size,
         )
 
@@ -120,6 +120,12 @@ class BatchCost:
         cache = int(sum(kept) + max(kept, default=0)) * self.of_cached_token  # One layer is being copied.
         of_prompt = prompt_length * (self.of_computed_token + prompt_length * self.of_token_pair)
         return num_prompts * of_prompt + num_answers * (self.of_row + cache)
+
+
+def block_bytes(config: Any, itemsize: int) -> int:
+    """The activations that a block holds for a token, without gradients."""
+    width = config.hidden_size
+    return (3 * (_field(config, "intermediate_size") or 4 * width) + 8 * width) * itemsize
 
 
 def _field(config: Any, *names: str) -> int:
