@@ -14,11 +14,13 @@ from hyperlaunch.config.migrations import CHECKPOINT_FORMAT, RENDERED_ANEW
 from hyperlaunch.config.stored import load_run
 from hyperlaunch.errors import InputError
 from hyperlaunch.export.command import export
+from hyperlaunch.rollouts.store import RolloutStore
 from hyperlaunch.run_folder import provenance
 from hyperlaunch.run_folder.checkpoint.read import open_weights
 from hyperlaunch.train.preflight import preflight
 from hyperlaunch.train.trainer import train
 from tests.run_folder.saving import read
+from tests.samples import write_grpo
 from tests.samples.write import own_loop, take_steps
 from tests.samples.write_prompts import KEYS
 from tests.train.runs import column, rows, run_here
@@ -67,7 +69,7 @@ def test_a_run_of_that_release_exports(tmp_path, sample):
 def test_no_sample_is_left_out():
     """The others have tests of their own. That of the adapter is in train/test_served_adapters.py."""
     others = {folder.name for folder in HERE.glob("[0-9]*") if folder not in SAMPLES}
-    assert others == {"0.1.0-alpaca", "0.2.0-adapter", "0.2.0-dpo", "0.2.0-prompts"}
+    assert others == {"0.1.0-alpaca", "0.2.0-adapter", "0.2.0-dpo", "0.2.0-prompts", "0.3.0-grpo"}
 
 
 @pytest.mark.parametrize("folder", sorted(HERE.glob("*/own_loop")), ids=lambda f: f.parent.name)
@@ -85,6 +87,17 @@ def test_a_run_with_a_stored_reference_experts_and_muon_resumes(tmp_path):
     said = run_here(train, load_run(sample / "run", keys))
     assert "Resuming after step 3" in said and "Computing the starting model's" not in said
     assert column(sample / "run") == pytest.approx(column(sample), rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_run_with_stored_rollouts_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "0.3.0-grpo", tmp_path / "sample"))
+    rewards = [[each.reward for each in RolloutStore(Path("run")).read(step)] for step in range(1, 5)]
+    assert [sum(of_step) / 8 for of_step in rewards] == column(".", "reward")
+    assert "Resuming after step 2" in run_here(train, preflight(Job(compose(write_grpo.KEYS)), 1))
+    assert min(column("run", "grad_norm")) > 0
+    for name in ("reward", "grad_norm"):
+        assert column("run", name) == pytest.approx(column(".", name), rel=1e-5)
 
 
 @pytest.mark.long

@@ -74,6 +74,42 @@ objective:
   teacher_revision: null
   temperature: 1.0
   divergence: forward
+  on_policy: false
+  prompts_per_step: null
+  group_size: 8
+  rewards: []
+  reward_weights: []
+  reward_args: {}
+  reward_model: null
+  reward_model_revision: null
+  reward_timeout_s: 60.0
+  environment: null
+  environment_args: {}
+  max_turns: 8
+  scale_rewards: group
+  normalize: step
+  cut_off: keep
+  overlong_tokens: 0
+  kl_weight: 0.0
+  updates_per_step: 1
+  clip_low: 0.2
+  clip_high: 0.2
+  labels: []
+  center_weight: 0.0
+generation:
+  max_tokens: 256
+  temperature: 1.0
+  server: null
+  server_dir: null
+  server_wait_s: null
+  server_timeout_s: 1800.0
+  server_gpus: 1
+  server_args: []
+  merge_adapter: false
+  cache_gib: null
+  ahead: false
+  max_correction: 2.0
+  max_gap: null
 data:
   path:
   - /tmp/hyperlaunch-sample/tokens.npy
@@ -105,6 +141,8 @@ data:
     prompt: []
     completion: []
     messages: []
+    text_pair: []
+    label: null
     chosen: chosen
     rejected: rejected
     input_ids: null
@@ -162,10 +200,14 @@ eval:
   per_epoch: 1
   patience: null
   max_samples: null
+  prompts: []
+  as_chat: auto
 log:
   every: null
+  answers_every: 20
   tensorboard: false
   wandb_project: null
+  mlflow_experiment: null
 profile:
   steps: []
 engine: auto
