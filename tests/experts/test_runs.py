@@ -4,6 +4,7 @@ import pytest
 
 from hyperlaunch.config.compose import compose
 from hyperlaunch.config.job import Job
+from hyperlaunch.plan.captures import Captures
 from hyperlaunch.plan.changes import sketch_of
 from hyperlaunch.plan.machine import machine_for
 from hyperlaunch.plan.search import candidates
@@ -81,7 +82,7 @@ def test_the_plans_memory_holds_under_even_and_one_sided_routing():
 def test_the_search_varies_ep_within_the_experts():
     job = Job(compose([*SMALL, *MIXTURE.split(), "hardware=h100", "train.global_batch_size=8"]))
     machine = machine_for(job)
-    sketch = sketch_of(job, model_of(job, weights=False), False, machine)
+    sketch = sketch_of(job, Captures(model_of(job, weights=False)), False, machine)
     assert {each.target.mesh.ep for each in candidates(job, sketch, False, machine, ())} == {1, 2, 4}
 
 
