@@ -20,8 +20,8 @@ _WORKSPACE_BYTES = 64 * 2**20  # cuBLAS's workspace, the small tensors, and the 
 _TUNING_BYTES = 128 * 2**20
 _LONG_RANGE_BYTES = 2**30
 # Inductor orders a region's tensors in its own way, which moves the gaps. The GPU rehearsal
-# compares this with torch's own allocator.
-_MARGIN = 1.02
+# compares this with torch's own allocator, and `qwen3_4b_grpo` needs the most.
+_MARGIN = 1.021
 
 
 def reserved_bytes(fixed_bytes: int, requests: Iterable[Request]) -> int:
